@@ -1,0 +1,1 @@
+"""Data, training and command-line machinery that knows neither method."""

@@ -1,0 +1,41 @@
+"""Errors that the user can fix. The commands print them without a traceback and exit 2."""
+
+import math
+
+
+class UserError(ValueError):
+    """Wrong input, with its cause and its fix."""
+
+    def __init__(self, cause: str, fix: str = "") -> None:
+        super().__init__(f"{cause}\n{fix}".strip())
+
+
+def first_line(error: BaseException) -> str:
+    """Return the gist of a library's error, to quote in one of ours."""
+    lines = str(error).strip().splitlines()
+    return lines[0].rstrip(".") if lines else type(error).__name__
+
+
+def require_number(
+    key: str,
+    value: object,
+    *,
+    whole: bool = False,
+    above: float | None = None,
+    at_least: float | None = None,
+    at_most: float | None = None,
+) -> None:
+    """Refuse `value` unless it is a finite number within the given bounds."""
+    if (
+        isinstance(value, int | float)
+        and not isinstance(value, bool)
+        and (isinstance(value, int) or (not whole and math.isfinite(value)))
+        and (above is None or value > above)
+        and (at_least is None or value >= at_least)
+        and (at_most is None or value <= at_most)
+    ):
+        return
+    bounds = {"above": above, "at least": at_least, "at most": at_most}
+    limits = " and ".join(f"{word} {bound}" for word, bound in bounds.items() if bound is not None)
+    kind = "a whole number" if whole else "a number"
+    raise UserError(f"{key}={value} is not valid.", f"Give {kind} that is {limits}.")

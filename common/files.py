@@ -1,0 +1,69 @@
+"""Writing so that a kill at any moment leaves the old or the new, and reading what we wrote."""
+
+import json
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from common.errors import UserError, first_line
+
+
+@contextmanager
+def written_aside(target: Path) -> Iterator[Path]:
+    """Yield a path beside `target` to write a file or folder to, then sync it and move it there.
+
+    Only one process may write a target at a time.
+    """
+    aside = target.with_name(f".{target.name}.partial")
+    _remove(aside)
+    try:
+        yield aside
+        for path in [aside] if aside.is_file() else filter(Path.is_file, aside.rglob("*")):
+            with path.open("r+b") as file:
+                os.fsync(file.fileno())
+        if aside.is_dir() and target.is_dir():
+            shutil.rmtree(target)
+        aside.replace(target)
+    finally:
+        _remove(aside)
+
+
+def write_text(target: Path, text: str) -> None:
+    with written_aside(target) as aside:
+        aside.write_text(text, encoding="utf-8")
+
+
+def write_json(target: Path, value: Any) -> None:
+    write_text(target, json.dumps(value, indent=2) + "\n")
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        value = json.loads(path.read_bytes())
+    except (OSError, ValueError) as error:
+        raise UserError(f"{path} cannot be read: {first_line(error)}.", _RESTORE) from None
+    if not isinstance(value, dict):
+        raise UserError(f"{path} does not hold a JSON object.", _RESTORE)
+    return value
+
+
+def require_format(what: object, found: object, newest: int) -> None:
+    """Refuse something stored in a format that this release does not know."""
+    if not isinstance(found, int) or not 1 <= found <= newest:
+        raise UserError(
+            f"{what} has format {found}, and this release reads formats up to {newest}.",
+            "Upgrade proteus-mone.",
+        )
+
+
+_RESTORE = "Restore it from a copy."
+
+
+def _remove(path: Path) -> None:
+    if path.is_dir():
+        shutil.rmtree(path)
+    else:
+        path.unlink(missing_ok=True)

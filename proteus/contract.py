@@ -1,0 +1,194 @@
+"""What every memory rule must do, as checks that take the rule's class.
+
+Run them on a rule of your own with `python -m proteus.contract my_module.MyRule`, or give
+`CHECKS` to pytest. They need nothing but torch.
+"""
+
+import importlib
+import inspect
+import pkgutil
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import proteus.ops
+from common.errors import UserError
+from common.plugins import find
+from proteus.ops import Draw, Rule
+from proteus.ops.state import merge_rows, select_rows, state_tensors
+from proteus.schedule import Schedule
+
+TOLERANCE = 1e-9
+KERNELS = ("torch", "reference")
+
+
+def all_rules() -> list[type[Rule]]:
+    """Return every rule in `proteus.ops`, and every other one that has been imported."""
+    for module in pkgutil.iter_modules(proteus.ops.__path__, "proteus.ops."):
+        importlib.import_module(module.name)
+    found: list[Any] = [Rule]
+    for rule in found:
+        found += rule.__subclasses__()
+    return [rule for rule in found if not inspect.isabstract(rule)]
+
+
+@dataclass
+class Case:
+    """A rule with example inputs."""
+
+    rule: Rule
+    inputs: dict[str, Tensor]
+    weights: dict[str, Tensor]
+
+    @classmethod
+    def draw(cls, rule: type[Rule], length: int, seed: int = 0, batch: int = 2) -> "Case":
+        inputs, weights = rule.example(
+            Draw(batch, length, 2, 11, torch.Generator().manual_seed(seed))
+        )
+        return cls(rule(**weights), inputs, weights)
+
+    def mask(self, horizon: int, blocks: int = 4, late: int = 0) -> Tensor:
+        position = torch.arange(self.inputs["v"].shape[1]) + 1 + late
+        return Schedule("uniform", blocks, horizon).mask(position, self.rule.width(self.inputs))
+
+    def run(
+        self,
+        mask: Tensor | None = None,
+        state: Any = None,
+        kernel: str = "torch",
+        tokens: slice = slice(None),
+    ) -> tuple[Tensor, Any]:
+        inputs = {name: tensor[:, tokens] for name, tensor in self.inputs.items()}
+        return self.rule(None if mask is None else mask[..., tokens, :], state, kernel, **inputs)
+
+
+def _assert_close(actual: Any, expected: Any) -> None:
+    torch.testing.assert_close(actual, expected, rtol=0, atol=TOLERANCE)
+
+
+def fast_form_equals_definition(rule: type[Rule]) -> None:
+    """In outputs, states and all gradients, at awkward lengths, with blocks opening mid-chunk."""
+    for length, horizon in ((2, 4), (37, 30), (101, 94)):
+        case = Case.draw(rule, length)
+        leaves = [x.requires_grad_() for x in (*case.inputs.values(), *case.weights.values())]
+        shared = case.mask(horizon)
+        per_row = torch.stack([shared, case.mask(horizon, late=3).flip(-1)])
+        for mask in (None, shared, per_row):
+            results = []
+            for kernel in KERNELS:
+                output, state = case.run(mask, kernel=kernel)
+                values = [x for x in (output, *state_tensors(state)) if x.requires_grad]
+                generator = torch.Generator().manual_seed(1)
+                loss = sum((x * torch.randn(x.shape, generator=generator)).sum() for x in values)
+                results.append((output, state, torch.autograd.grad(loss, leaves)))
+            _assert_close(*results)
+
+
+def pieces_equal_the_whole(rule: type[Rule]) -> None:
+    """In outputs, states and the gradients that flow back through the state; decoding included."""
+    case = Case.draw(rule, 90)
+    leaves = [x.requires_grad_() for x in (*case.inputs.values(), *case.weights.values())]
+    mask, state, outputs = case.mask(70), None, []
+    for begin, end in pairwise((0, 1, 2, 7, 16, 17, 17, 30, 31, 32, 33, 77, 90)):
+        output, state = case.run(mask, state, tokens=slice(begin, end))
+        outputs.append(output)
+    results = [(torch.cat(outputs, 1), state), case.run(mask)]
+    _assert_close(*results)
+    _assert_close(*(torch.autograd.grad(output.sin().sum(), leaves) for output, _ in results))
+
+
+def rows_keep_to_themselves(rule: type[Rule]) -> None:
+    """Rows that have seen different numbers of tokens share a batch, as after left padding."""
+    case, rows = Case.draw(rule, 40), [torch.tensor([0]), torch.tensor([1])]
+    warm = [case.run(tokens=slice(seen))[1] for seen in (5, 18)]
+    mixed = merge_rows([select_rows(*pair) for pair in zip(warm, rows, strict=True)], rows)
+    for tokens in (slice(1), slice(None)):
+        together = case.run(state=mixed, tokens=tokens)
+        for state, row in zip(warm, rows, strict=True):
+            alone = case.run(state=state, tokens=tokens)
+            _assert_close(select_rows(together, row), select_rows(alone, row))
+
+
+def no_output_depends_on_a_later_token(rule: type[Rule]) -> None:
+    case, other = Case.draw(rule, 70), Case.draw(rule, 70, seed=1)
+    mask = case.mask(50)
+    before, _ = case.run(mask)
+    for cut in (53, 32, 9, 1):
+        for name, tensor in case.inputs.items():
+            tensor[:, cut:] = other.inputs[name][:, cut:]
+        after, _ = case.run(mask)
+        _assert_close(after[:, :cut], before[:, :cut])
+        assert not torch.allclose(after[:, cut:], before[:, cut:]), "the inputs are ignored"
+
+
+def locked_state_is_bit_identical(rule: type[Rule]) -> None:
+    case = Case.draw(rule, 45)
+    mask = case.mask(horizon=84)
+    locked = ~mask[-1]
+    start = case.rule.by_coordinate(case.rule.start(case.inputs))
+    assert locked.any()
+    for kernel in KERNELS:
+        end = case.rule.by_coordinate(case.run(mask, kernel=kernel)[1])
+        bits = [x[..., locked].contiguous().view(torch.int64) for x in (start, end)]
+        assert torch.equal(*bits), f"kernel={kernel} changed a locked coordinate"
+        assert (start != end)[..., ~locked].flatten(0, -2).any(0).all(), "an open one is unwritten"
+
+
+def one_block_equals_no_mask(rule: type[Rule]) -> None:
+    case = Case.draw(rule, 45)
+    for kernel in KERNELS:
+        masked = case.run(case.mask(45, blocks=1), kernel=kernel)
+        torch.testing.assert_close(masked, case.run(kernel=kernel), rtol=0, atol=0)
+
+
+def a_repeated_token_stays_finite(rule: type[Rule]) -> None:
+    """32K equal tokens in bfloat16, with the state kept in float32."""
+    token = Case.draw(rule, 1, batch=1)
+    inputs = {n: x.bfloat16().expand(1, 32768, *x.shape[2:]) for n, x in token.inputs.items()}
+    weights = {name: tensor.bfloat16() for name, tensor in token.weights.items()}
+    case = Case(rule(**weights), inputs, weights)
+    with torch.autocast("cpu", torch.bfloat16):
+        output, state = case.run(case.mask(8192))
+    assert output.dtype == torch.bfloat16
+    assert output.isfinite().all()
+    for tensor in filter(torch.is_floating_point, state_tensors(state)):
+        assert tensor.dtype == torch.float32
+        assert tensor.isfinite().all()
+
+
+CHECKS: tuple[Callable[[type[Rule]], None], ...] = (
+    fast_form_equals_definition,
+    pieces_equal_the_whole,
+    rows_keep_to_themselves,
+    no_output_depends_on_a_later_token,
+    locked_state_is_bit_identical,
+    one_block_equals_no_mask,
+    a_repeated_token_stays_finite,
+)
+
+
+def main(names: list[str]) -> int:
+    """Check the named rules, or all of them, and return the exit status."""
+    built_in = {rule.__name__: rule for rule in all_rules()}
+    try:
+        rules = [find("rule", name, built_in) for name in names or built_in]
+        for rule in rules:
+            if rule not in all_rules():
+                raise UserError(f"{rule} is not a rule.", "Name a subclass of proteus.ops.Rule.")
+    except UserError as error:
+        print(error, file=sys.stderr)
+        return 2
+    for rule in rules:
+        for check in CHECKS:
+            check(rule)
+            print(f"{rule.__name__}: {check.__name__.replace('_', ' ')}")
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main(sys.argv[1:]))

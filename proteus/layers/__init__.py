@@ -1,0 +1,26 @@
+"""The modules of a model: mixers, which differ by model, and what they all share."""
+
+from proteus.layers.attention import Attention
+from proteus.layers.mixer import Mixer, Tokens
+from proteus.layers.parts import Gate
+from proteus.layers.recurrent import RecurrentMixer
+from proteus.layers.rules import (
+    CombaMixer,
+    DeltaNetMixer,
+    GatedDeltaNetMixer,
+    RetNetMixer,
+    SWLAMixer,
+    TitansMixer,
+)
+
+MIXERS: dict[str, type[Mixer]] = {
+    "titans": TitansMixer,
+    "comba": CombaMixer,
+    "swla": SWLAMixer,
+    "retnet": RetNetMixer,
+    "deltanet": DeltaNetMixer,
+    "gated_deltanet": GatedDeltaNetMixer,
+    "attention": Attention,
+}
+
+__all__ = ["MIXERS", "Gate", "Mixer", "RecurrentMixer", "Tokens"]

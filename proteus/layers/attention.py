@@ -1,0 +1,82 @@
+"""Transformer++'s softmax attention, with rotary positions."""
+
+from collections.abc import Callable
+from functools import cache
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from common.errors import UserError, require_number
+from proteus.config import ProteusConfig
+from proteus.layers.mixer import Mixer, Tokens
+from proteus.layers.parts import Projection, at_least_float32
+
+
+class AttentionState(NamedTuple):
+    keys: Tensor  # [B, S, H, K], rotated
+    values: Tensor  # [B, S, H, K]
+    real: Tensor  # bool [B, S]
+
+
+class Attention(Mixer):
+    def __init__(self, config: ProteusConfig, rope_theta: float = 10000.0) -> None:
+        super().__init__()
+        require_number("model.rope_theta", rope_theta, above=0)
+        if config.head_dim % 2:
+            raise UserError(
+                f"Rotary positions need heads of an even width, not {config.head_dim}.",
+                "Change model.hidden_size or model.num_heads.",
+            )
+        self.config, self.rope_theta = config, rope_theta
+        self.qkv_proj = Projection(config, config.hidden_size, 3 * config.hidden_size)
+        self.o_proj = Projection(config, config.hidden_size, config.hidden_size, to_residual=True)
+
+    def forward(
+        self, x: Tensor, tokens: Tokens, state: AttentionState | None
+    ) -> tuple[Tensor, AttentionState]:
+        qk, v = self.qkv_proj(x).unflatten(-1, (3, self.config.num_heads, -1)).split([2, 1], 2)
+        q, k = self._rotate(qk, tokens.position).unbind(2)
+        v = v.squeeze(2)
+        real = x.new_ones(x.shape[:2], dtype=torch.bool) if tokens.real is None else tokens.real
+        mask = None
+        if state is not None:
+            k, v, real = (torch.cat(pair, 1) for pair in zip(state, (k, v, real), strict=True))
+        if state is not None or tokens.real is not None:
+            # SDPA's own causal mask aligns top-left, which is wrong after a cache.
+            key = torch.arange(k.shape[1], device=x.device)
+            query = key[-x.shape[1] :, None]
+            # Padding sees itself, so that no row of the softmax is empty.
+            mask = ((key <= query) & real[:, None, None]) | (key == query)
+        return self.o_proj(self._attend(q, k, v, mask).flatten(2)), AttentionState(k, v, real)
+
+    def mixing_flops(self, context: int) -> float:
+        """Two products with half of the context, on average."""
+        return 2 * context * self.config.hidden_size
+
+    def _rotate(self, qk: Tensor, position: Tensor) -> Tensor:
+        """qk [B, T, 2, H, K], position [B or 1, T]."""
+        first, second = at_least_float32(qk).chunk(2, -1)
+        half = first.shape[-1]
+        share = torch.arange(half, dtype=first.dtype, device=qk.device) / half
+        angle = (position - 1)[..., None, None, None] * self.rope_theta**-share
+        cos, sin = angle.cos(), angle.sin()
+        return torch.cat([first * cos - second * sin, second * cos + first * sin], -1).to(qk.dtype)
+
+    def _attend(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Tensor:
+        """All [B, T, H, K]. With no mask, plain causal attention."""
+        suits_flash = mask is None and q.is_cuda and q.dtype.itemsize == 2
+        if suits_flash and self.config.kernel == "auto" and (flash := _flash_attention()):
+            return flash(q, k, v, causal=True)
+        q, k, v = (x.transpose(1, 2) for x in (q, k, v))
+        return F.scaled_dot_product_attention(q, k, v, mask, is_causal=mask is None).transpose(1, 2)
+
+
+@cache
+def _flash_attention() -> Callable[..., Tensor] | None:
+    try:
+        from flash_attn import flash_attn_func
+    except ImportError:
+        return None
+    return flash_attn_func

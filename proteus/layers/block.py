@@ -1,0 +1,63 @@
+"""One layer of the stack: a mixer, then its MLPs."""
+
+import copy
+import inspect
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers.modeling_layers import GradientCheckpointingLayer
+
+from common.errors import UserError
+from common.plugins import find
+from proteus.config import ProteusConfig
+from proteus.layers import MIXERS
+from proteus.layers.feedforward import MLP
+from proteus.layers.mixer import Mixer, Tokens
+from proteus.layers.parts import RMSNorm
+
+
+class Block(GradientCheckpointingLayer):
+    def __init__(self, config: ProteusConfig) -> None:
+        super().__init__()
+        assert config.intermediate_size is not None
+        self.norm = RMSNorm(config.hidden_size, config.rms_norm_eps)
+        self.mixer = build_mixer(config)
+        count = len(config.periods or [1])
+        width = max(1, config.intermediate_size // count)
+        self.mlps = nn.ModuleList(MLP(config, width) for _ in range(count))
+
+    def forward(self, x: Tensor, tokens: Tokens, state: Any) -> tuple[Tensor, Any]:
+        mixed, state = self.mixer(self.norm(x), tokens, state)
+        x = x + mixed
+        for mlp in self.mlps:
+            x = mlp(x)
+        return x, state
+
+
+def build_mixer(config: ProteusConfig) -> Mixer:
+    mixer = find("mixer", config.mixer, MIXERS)
+    # A saved model names its mixer, so call nothing else.
+    if not (isinstance(mixer, type) and issubclass(mixer, Mixer)):
+        raise UserError(f"{config.mixer} is not a mixer.", "Subclass proteus.layers.Mixer.")
+    options = config.mixer_options or {}
+    try:
+        inspect.signature(mixer).bind(config, **options)
+    except TypeError as error:
+        raise UserError(f"Mixer {config.mixer}: {error}.", "Check the keys of `model`.") from None
+    return mixer(config, **options)
+
+
+def matched_mlp_width(config: ProteusConfig) -> int:
+    """Return the MLP width that brings a layer to 12 x hidden² parameters, as Llama's has.
+
+    A wider memory (`memory_expansion`) comes on top, so that it changes nothing else.
+    """
+    plain = copy.copy(config)
+    plain.memory_expansion = 1
+    with torch.device("meta"):
+        used = sum(parameter.numel() for parameter in build_mixer(plain).parameters())
+    hidden = config.hidden_size
+    # Matrix units want multiples of 64, for each MLP of a chain; a small model needs finer steps.
+    unit = len(config.periods or [1]) * (64 if hidden >= 512 else 8)
+    return unit * max(1, round(max(hidden, (12 * hidden**2 - used) / (3 * hidden)) / unit))

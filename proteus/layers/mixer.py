@@ -1,0 +1,31 @@
+"""What a block asks of the layer that mixes tokens."""
+
+from abc import ABC, abstractmethod
+from typing import Any, NamedTuple
+
+from torch import Tensor, nn
+
+from proteus.schedule import Schedule
+
+
+class Tokens(NamedTuple):
+    """Where the tokens of one forward pass stand."""
+
+    position: Tensor  # [B or 1, T]: counted from 1 over real tokens, across calls
+    real: Tensor | None  # bool [B, T], or None if nothing is padding
+    schedule: Schedule
+
+
+class Mixer(nn.Module, ABC):
+    """Built as `Mixer(config, **config.mixer_options)`."""
+
+    # How many coordinates the schedule divides into blocks; None where there is no memory.
+    memory_width: int | None = None
+
+    @abstractmethod
+    def forward(self, x: Tensor, tokens: Tokens, state: Any) -> tuple[Tensor, Any]:
+        """Map x [B, T, hidden] to the same shape. `state` is None before the first token."""
+
+    @abstractmethod
+    def mixing_flops(self, context: int) -> float:
+        """Return the forward FLOPs per token that are not in a linear layer."""

@@ -1,0 +1,84 @@
+"""Small modules. Each sets its own start values, as transformers initialises module by module."""
+
+import math
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from transformers.initialization import copy_
+
+from proteus.config import ProteusConfig
+
+
+def start_std(config: ProteusConfig) -> float:
+    """Nguyen and Salazar's small init (arXiv 1910.05895): 0.02 at a width of 1,000."""
+    return math.sqrt(2 / (5 * config.hidden_size))
+
+
+def at_least_float32(x: Tensor) -> Tensor:
+    return x.to(torch.promote_types(x.dtype, torch.float32))
+
+
+class Projection(nn.Linear):
+    """A linear map with no bias. One that adds to the residual stream starts smaller."""
+
+    def __init__(
+        self, config: ProteusConfig, inputs: int, outputs: int, to_residual: bool = False
+    ) -> None:
+        self.std = start_std(config) / math.sqrt(2 * config.num_hidden_layers if to_residual else 1)
+        super().__init__(inputs, outputs, bias=False)
+
+    def reset_parameters(self) -> None:
+        nn.init.normal_(self.weight, std=self.std)
+
+
+class Gate(nn.Linear):
+    """One logit per head and token, in float32: [B, T, hidden] -> [B, T, H].
+
+    `start` is the first bias: one number, or a range to spread over the heads.
+    """
+
+    def __init__(self, config: ProteusConfig, start: float | tuple[float, float] = 0.0) -> None:
+        self.start = start if isinstance(start, tuple) else (start, start)
+        self.std = start_std(config)
+        super().__init__(config.hidden_size, config.num_heads)
+
+    def reset_parameters(self) -> None:
+        nn.init.normal_(self.weight, std=self.std)
+        # transformers' version leaves a loaded tensor alone, as it makes torch.nn.init's do.
+        copy_(self.bias, torch.linspace(*self.start, self.out_features))
+
+    def forward(self, x: Tensor) -> Tensor:
+        # The bias is added in float32: near 6, bfloat16 moves in steps of 0.03.
+        return at_least_float32(F.linear(x, self.weight)) + self.bias
+
+
+class RMSNorm(nn.Module):
+    def __init__(self, dim: int, eps: float) -> None:
+        super().__init__()
+        self.weight, self.eps = nn.Parameter(torch.ones(dim)), eps
+
+    def reset_parameters(self) -> None:
+        nn.init.ones_(self.weight)
+
+    def forward(self, x: Tensor) -> Tensor:
+        wide = at_least_float32(x)
+        return F.rms_norm(wide, x.shape[-1:], self.weight.to(wide.dtype), self.eps).to(x.dtype)
+
+
+class CausalConv(nn.Conv1d):
+    """A depthwise convolution over the last `size` tokens, whose state is the tokens before."""
+
+    def __init__(self, channels: int, size: int) -> None:
+        super().__init__(channels, channels, size, groups=channels, bias=False)
+
+    def forward(  # type: ignore[override]
+        self, x: Tensor, past: Tensor | None
+    ) -> tuple[Tensor, Tensor]:
+        """x [B, T, C], past [B, size - 1, C] -> the output [B, T, C] and the next `past`."""
+        batch, length, channels = x.shape
+        past = x.new_zeros(batch, self.kernel_size[0] - 1, channels) if past is None else past
+        x = torch.cat([past, x], 1)
+        # Seen as a channels-last image, [B, T, C] is convolved with no transposing copy.
+        y = F.conv2d(x[:, None].permute(0, 3, 1, 2), self.weight[:, :, None], groups=channels)
+        return y.permute(0, 2, 3, 1).squeeze(1), x[:, length:].clone()

@@ -1,0 +1,99 @@
+"""The layer around a memory rule."""
+
+from abc import abstractmethod
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from proteus.config import ProteusConfig
+from proteus.layers.mixer import Mixer, Tokens
+from proteus.layers.parts import CausalConv, Projection, RMSNorm, at_least_float32
+from proteus.ops.state import group_rows, merge_rows, select_rows
+
+
+class RecurrentState(NamedTuple):
+    conv: Tensor | None
+    memory: Any
+
+
+class RecurrentMixer(Mixer):
+    """Projections, a short convolution, SiLU, unit q and k, the rule, a gated norm, a projection.
+
+    A subclass adds its gates and calls its rule in `recur`. It never sees padding.
+    """
+
+    memory_width: int
+
+    def __init__(self, config: ProteusConfig, key_dim: int | None = None) -> None:
+        super().__init__()
+        self.config = config
+        self.key_dim = self.memory_width = key_dim or config.head_dim * config.memory_expansion
+        hidden, keys = config.hidden_size, config.num_heads * self.key_dim
+        self.widths = [keys, keys, hidden]
+        self.qkv_proj = Projection(config, hidden, sum(self.widths))
+        self.conv = CausalConv(sum(self.widths), config.conv_size)
+        self.gate_proj = Projection(config, hidden, hidden)
+        self.norm = RMSNorm(config.head_dim, config.rms_norm_eps)
+        self.o_proj = Projection(config, hidden, hidden, to_residual=True)
+
+    @abstractmethod
+    def recur(self, x: Tensor, q: Tensor, k: Tensor, v: Tensor, **run: Any) -> tuple[Tensor, Any]:
+        """Call the rule, with gates made from x [B, T, hidden].
+
+        `run` holds `mask`, `state` and `kernel`, to pass on.
+        """
+
+    def mixing_flops(self, context: int) -> float:
+        """One write and one read of a K x V matrix per head, as in the token-by-token form."""
+        return 4 * self.key_dim * self.config.hidden_size
+
+    def forward(
+        self, x: Tensor, tokens: Tokens, state: RecurrentState | None
+    ) -> tuple[Tensor, RecurrentState]:
+        state = state or RecurrentState(None, None)
+        y, state = (self._mix if tokens.real is None else self._mix_padded)(x, tokens, state)
+        return self.o_proj(self.norm(y).flatten(2) * F.silu(self.gate_proj(x))), state
+
+    def _mix(
+        self, x: Tensor, tokens: Tokens, state: RecurrentState
+    ) -> tuple[Tensor, RecurrentState]:
+        qkv, conv = self.qkv_proj(x), state.conv
+        if x.shape[1] > 0:
+            qkv, conv = self.conv(qkv, conv)
+        elif conv is None:
+            conv = qkv.new_zeros(len(x), self.config.conv_size - 1, qkv.shape[-1])
+        heads = self.config.num_heads
+        q, k, v = (part.unflatten(-1, (heads, -1)) for part in F.silu(qkv).split(self.widths, -1))
+        q, k = _unit(q), _unit(k)
+        if not self.config.write:
+            k = k * 0
+        gated = tokens.schedule.blocks > 1
+        mask = tokens.schedule.mask(tokens.position, self.memory_width) if gated else None
+        y, memory = self.recur(x, q, k, v, mask=mask, state=state.memory, kernel=self.config.kernel)
+        return y, RecurrentState(conv, memory)
+
+    def _mix_padded(
+        self, x: Tensor, tokens: Tokens, state: RecurrentState
+    ) -> tuple[Tensor, RecurrentState]:
+        """Run the real tokens alone, in groups of rows that have equally many.
+
+        So padding, wherever it stands, leaves every state alone: the convolution's, SWLA's
+        window and Titans' place in its chunk too.
+        """
+        assert tokens.real is not None
+        groups, results = group_rows(tokens.real.sum(1)), []
+        for rows in groups:
+            real = tokens.real[rows]
+            shape = (len(rows), int(real[0].sum()))
+            packed = Tokens(tokens.position[rows][real].view(shape), None, tokens.schedule)
+            y, after = self._mix(x[rows][real].unflatten(0, shape), packed, select_rows(state, rows))
+            spread = y.new_zeros(*real.shape, *y.shape[2:]).index_put((real,), y.flatten(0, 1))
+            results.append((spread, after))
+        return merge_rows(results, groups)
+
+
+def _unit(x: Tensor) -> Tensor:
+    x = at_least_float32(x)
+    return x * torch.rsqrt((x * x).sum(-1, keepdim=True) + 1e-12)

@@ -1,0 +1,114 @@
+"""Each built-in rule's gates and learned constants."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from common.errors import require_number
+from proteus import ops
+from proteus.config import ProteusConfig
+from proteus.layers.parts import Gate
+from proteus.layers.recurrent import RecurrentMixer
+
+# Heads start with memories from about 8 to about 1,000 tokens long.
+DECAY_START = (2.0, 7.0)
+
+
+class RetNetMixer(RecurrentMixer):
+    def recur(self, x: Tensor, q: Tensor, k: Tensor, v: Tensor, **run: Any) -> tuple[Tensor, Any]:
+        # RetNet's fixed decay: head h keeps 1 - 2^(-5 - h).
+        head = torch.arange(self.config.num_heads, dtype=q.dtype, device=q.device)
+        log_decay = torch.log1p(-torch.exp2(-5 - head))
+        return ops.retnet(q, k, v, log_decay.expand(q.shape[:3]), **run)
+
+
+class SWLAMixer(RecurrentMixer):
+    def __init__(self, config: ProteusConfig, window: int = 2) -> None:
+        super().__init__(config)
+        require_number("model.window", window, whole=True, at_least=1)
+        self.decay = Gate(config, DECAY_START)
+        self.window = nn.ModuleList(Gate(config) for _ in range(window))
+
+    def recur(self, x: Tensor, q: Tensor, k: Tensor, v: Tensor, **run: Any) -> tuple[Tensor, Any]:
+        window = torch.stack([gate(x) for gate in self.window], -1).sigmoid()
+        return ops.swla(q, k, v, F.logsigmoid(self.decay(x)), window, **run)
+
+    def mixing_flops(self, context: int) -> float:
+        return super().mixing_flops(context) * (len(self.window) + 1) / 2
+
+
+class _DeltaMixer(RecurrentMixer):
+    """A rule that also reads the memory for its error, and writes that with strength beta."""
+
+    def __init__(self, config: ProteusConfig) -> None:
+        super().__init__(config)
+        self.beta = Gate(config)
+
+    def mixing_flops(self, context: int) -> float:
+        return 1.5 * super().mixing_flops(context)
+
+
+class DeltaNetMixer(_DeltaMixer):
+    def recur(self, x: Tensor, q: Tensor, k: Tensor, v: Tensor, **run: Any) -> tuple[Tensor, Any]:
+        return ops.deltanet(q, k, v, self.beta(x).sigmoid(), **run)
+
+
+class GatedDeltaNetMixer(_DeltaMixer):
+    def __init__(self, config: ProteusConfig) -> None:
+        super().__init__(config)
+        self.decay = Gate(config, DECAY_START)
+
+    def recur(self, x: Tensor, q: Tensor, k: Tensor, v: Tensor, **run: Any) -> tuple[Tensor, Any]:
+        log_decay = F.logsigmoid(self.decay(x))
+        return ops.gated_deltanet(q, k, v, log_decay, self.beta(x).sigmoid(), **run)
+
+
+class CombaMixer(_DeltaMixer):
+    def __init__(self, config: ProteusConfig) -> None:
+        super().__init__(config)
+        self.decay = Gate(config, DECAY_START)
+        self.feedback = nn.Parameter(torch.empty(config.num_heads))  # the logit of b
+        self.correction = nn.Parameter(torch.empty(config.num_heads))  # d
+
+    def reset_parameters(self) -> None:
+        nn.init.zeros_(self.feedback)
+        nn.init.constant_(self.correction, 0.02)
+
+    def recur(self, x: Tensor, q: Tensor, k: Tensor, v: Tensor, **run: Any) -> tuple[Tensor, Any]:
+        q, p = q - self.correction[:, None] * k, self.feedback.sigmoid()[:, None] * k
+        return ops.comba(q, k, v, p, F.logsigmoid(self.decay(x)), self.beta(x).sigmoid(), **run)
+
+
+class TitansMixer(RecurrentMixer):
+    """Args:
+    chunk: the tokens between the points at which the memory takes its gradients.
+    hidden_ratio: the memory's hidden units per coordinate of a key.
+    """
+
+    def __init__(self, config: ProteusConfig, chunk: int = 16, hidden_ratio: int = 4) -> None:
+        super().__init__(config, key_dim=config.head_dim)
+        require_number("model.chunk", chunk, whole=True, at_least=1)
+        require_number("model.hidden_ratio", hidden_ratio, whole=True, at_least=1)
+        self.chunk = chunk
+        self.memory_width = self.key_dim * hidden_ratio * config.memory_expansion
+        self.rate, self.momentum = Gate(config), Gate(config)
+        # Strong forgetting takes both matrices to zero, where their gradients vanish.
+        self.decay = Gate(config, 6.0)
+        self.w1 = nn.Parameter(torch.empty(config.num_heads, self.key_dim, self.memory_width))
+        self.w2 = nn.Parameter(torch.empty(config.num_heads, self.memory_width, self.key_dim))
+
+    def reset_parameters(self) -> None:
+        nn.init.normal_(self.w1)
+        nn.init.normal_(self.w2, std=0.05)
+
+    def recur(self, x: Tensor, q: Tensor, k: Tensor, v: Tensor, **run: Any) -> tuple[Tensor, Any]:
+        # A chunk's steps add up and momentum multiplies them, so both are capped.
+        rate, momentum = 0.05 * self.rate(x).sigmoid(), 0.9 * self.momentum(x).sigmoid()
+        log_decay = F.logsigmoid(self.decay(x))
+        return ops.titans(q, k, v, rate, momentum, log_decay, self.w1, self.w2, self.chunk, **run)
+
+    def mixing_flops(self, context: int) -> float:
+        """Seven K x D products: two for the key, three for its gradient, two for the query."""
+        return 14 * self.memory_width * self.config.hidden_size

@@ -1,0 +1,35 @@
+"""Memory rules as pure functions. They need nothing but torch.
+
+Each takes `mask=None, state=None, kernel="auto"` and returns `(output, state)`. Pieces of a
+sequence, with the state passed on and the mask sliced to match, give what the whole gives.
+
+    q, k, p                          [B, T, H, K]
+    v, output                        [B, T, H, V]
+    log_decay, beta, rate, momentum  [B, T, H]
+    mask                             bool [T, K] or [B, T, K]; for Titans, D in place of K
+
+A mask may only ever open coordinates, and the locked part of a state must be as the rule started
+it. The ops neither scale nor normalise their inputs: the layer does.
+"""
+
+from proteus.ops.comba import comba
+from proteus.ops.deltanet import deltanet, gated_deltanet
+from proteus.ops.retnet import retnet
+from proteus.ops.rule import KERNELS, Draw, MatrixRule, Rule
+from proteus.ops.swla import SWLAState, swla
+from proteus.ops.titans import TitansState, titans
+
+__all__ = [
+    "KERNELS",
+    "Draw",
+    "MatrixRule",
+    "Rule",
+    "SWLAState",
+    "TitansState",
+    "comba",
+    "deltanet",
+    "gated_deltanet",
+    "retnet",
+    "swla",
+    "titans",
+]

@@ -1,0 +1,40 @@
+"""Cutting sequences into chunks, and the decay between the steps of a chunk."""
+
+import torch.nn.functional as F
+from torch import Tensor
+
+# exp(-60) is below every tolerance, and far above the denormals that slow a CPU a hundredfold.
+LOG_FLOOR = -60.0
+
+
+def split_chunks(x: Tensor, size: int) -> Tensor:
+    """Cut [B, T, H, ...] into contiguous [N, B*H, size, ...], padding the last with zeros."""
+    if missing := -x.shape[1] % size:
+        x = F.pad(x, (0, 0) * (x.ndim - 2) + (0, missing))
+    x = x.unflatten(1, (-1, size)).movedim((1, 3), (0, 2))
+    return x.contiguous().flatten(1, 2)
+
+
+def join_chunks(x: Tensor, batch: int, length: int) -> Tensor:
+    """Undo `split_chunks`: [N, B*H, C, ...] -> [B, length, H, ...]."""
+    return x.unflatten(1, (batch, -1)).movedim((0, 2), (1, 3)).flatten(1, 2)[:, :length]
+
+
+def decay_from_start(log_decay: Tensor) -> Tensor:
+    """Return the share of a chunk's first state that is left after each step: [..., time]."""
+    return log_decay.cumsum(-1).clamp(min=LOG_FLOOR).exp()
+
+
+def decay_between(log_decay: Tensor) -> Tensor:
+    """Return the share of a write at step j that is left at step i (zero if j > i).
+
+    Args:
+        log_decay: [..., time], at most 0.
+
+    Returns:
+        [..., time (i), time (j)].
+    """
+    total = log_decay.clamp(min=LOG_FLOOR).cumsum(-1)
+    # Mask before exp: future gaps are positive, overflow, and turn the gradient into NaN.
+    gap = (total[..., :, None] - total[..., None, :]).tril()
+    return gap.clamp(min=LOG_FLOOR).exp().tril()
