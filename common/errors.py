@@ -1,13 +1,21 @@
-"""Errors that the user can fix. The commands print them without a traceback and exit 2."""
+"""The ways in which a command ends early, each printed without a traceback."""
 
 import math
 
 
 class UserError(ValueError):
-    """Wrong input, with its cause and its fix."""
+    """Wrong input, with its cause and its fix. Exit status 2."""
 
     def __init__(self, cause: str, fix: str = "") -> None:
         super().__init__(f"{cause}\n{fix}".strip())
+
+
+class RunFailedError(RuntimeError):
+    """A run cannot go on, for a reason that its message gives in full. Exit status 1."""
+
+
+class RunStoppedError(RuntimeError):
+    """A signal stopped a run, and it can be resumed. Exit status 143."""
 
 
 def first_line(error: BaseException) -> str:

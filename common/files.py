@@ -3,10 +3,12 @@
 import json
 import os
 import shutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
+
+import yaml
 
 from common.errors import UserError, first_line
 
@@ -41,13 +43,11 @@ def write_json(target: Path, value: Any) -> None:
 
 
 def read_json(path: Path) -> dict[str, Any]:
-    try:
-        value = json.loads(path.read_bytes())
-    except (OSError, ValueError) as error:
-        raise UserError(f"{path} cannot be read: {first_line(error)}.", _RESTORE) from None
-    if not isinstance(value, dict):
-        raise UserError(f"{path} does not hold a JSON object.", _RESTORE)
-    return value
+    return _read_mapping(path, json.loads)
+
+
+def read_yaml(path: Path) -> dict[str, Any]:
+    return _read_mapping(path, yaml.safe_load)
 
 
 def require_format(what: object, found: object, newest: int) -> None:
@@ -59,7 +59,15 @@ def require_format(what: object, found: object, newest: int) -> None:
         )
 
 
-_RESTORE = "Restore it from a copy."
+def _read_mapping(path: Path, parse: Callable[[bytes], Any]) -> dict[str, Any]:
+    fix = "Check the path, or restore the file from a copy."
+    try:
+        value = parse(path.read_bytes())
+    except (OSError, ValueError, yaml.YAMLError) as error:
+        raise UserError(f"{path} cannot be read: {first_line(error)}.", fix) from None
+    if not isinstance(value, dict):
+        raise UserError(f"{path} does not hold keys and values.", fix)
+    return value
 
 
 def _remove(path: Path) -> None:

@@ -11,6 +11,7 @@ __all__ = ["Schedule", "block_mask", "ops"]
 if find_spec("transformers") is not None:
     from proteus.cache import ProteusCache
     from proteus.config import ProteusConfig
+    from proteus.loading import load
     from proteus.model import ProteusForCausalLM, ProteusModel
 
-    __all__ += ["ProteusCache", "ProteusConfig", "ProteusForCausalLM", "ProteusModel"]
+    __all__ += ["ProteusCache", "ProteusConfig", "ProteusForCausalLM", "ProteusModel", "load"]

@@ -103,7 +103,9 @@ class ProteusModel(ProteusPreTrainedModel):
             hidden_states=(*hidden_states, x) if output_hidden_states else None,
         )
 
-    def _locate(self, x: Tensor, attention_mask: Tensor | None, cache: ProteusCache | None) -> Tokens:
+    def _locate(
+        self, x: Tensor, attention_mask: Tensor | None, cache: ProteusCache | None
+    ) -> Tokens:
         length = x.shape[1]
         real = None if attention_mask is None else attention_mask[:, -length:].bool()
         if real is None or real.all():

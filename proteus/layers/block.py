@@ -1,15 +1,13 @@
 """One layer of the stack: a mixer, then its MLPs."""
 
 import copy
-import inspect
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from common.errors import UserError
-from common.plugins import find
+from common.plugins import call, find_subclass
 from proteus.config import ProteusConfig
 from proteus.layers import MIXERS
 from proteus.layers.feedforward import MLP
@@ -36,16 +34,8 @@ class Block(GradientCheckpointingLayer):
 
 
 def build_mixer(config: ProteusConfig) -> Mixer:
-    mixer = find("mixer", config.mixer, MIXERS)
-    # A saved model names its mixer, so call nothing else.
-    if not (isinstance(mixer, type) and issubclass(mixer, Mixer)):
-        raise UserError(f"{config.mixer} is not a mixer.", "Subclass proteus.layers.Mixer.")
-    options = config.mixer_options or {}
-    try:
-        inspect.signature(mixer).bind(config, **options)
-    except TypeError as error:
-        raise UserError(f"Mixer {config.mixer}: {error}.", "Check the keys of `model`.") from None
-    return mixer(config, **options)
+    mixer = find_subclass("mixer", config.mixer, MIXERS, Mixer)
+    return call("model", mixer, config.mixer_options or {}, config)
 
 
 def matched_mlp_width(config: ProteusConfig) -> int:

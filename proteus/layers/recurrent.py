@@ -88,7 +88,9 @@ class RecurrentMixer(Mixer):
             real = tokens.real[rows]
             shape = (len(rows), int(real[0].sum()))
             packed = Tokens(tokens.position[rows][real].view(shape), None, tokens.schedule)
-            y, after = self._mix(x[rows][real].unflatten(0, shape), packed, select_rows(state, rows))
+            y, after = self._mix(
+                x[rows][real].unflatten(0, shape), packed, select_rows(state, rows)
+            )
             spread = y.new_zeros(*real.shape, *y.shape[2:]).index_put((real,), y.flatten(0, 1))
             results.append((spread, after))
         return merge_rows(results, groups)

@@ -1,9 +1,9 @@
 """Titans' long-term memory (Behrouz et al., arXiv 2501.00663): an MLP that learns as it reads.
 
-    M(x; W) = x + norm(w2ᵀ (mask * silu(w1ᵀ x)))
-    u = gradient of ½ |M(k; W°) - v|² at W°, the weights at the last multiple of `chunk`
-    Z = momentum Z - rate u,   W = a W + Z     on the open hidden units
-    y = M(q; W)
+M(x; W) = x + norm(w2ᵀ (mask * silu(w1ᵀ x)))
+u = gradient of ½ |M(k; W°) - v|² at W°, the weights at the last multiple of `chunk`
+Z = momentum Z - rate u,   W = a W + Z     on the open hidden units
+y = M(q; W)
 """
 
 from typing import NamedTuple
@@ -63,7 +63,9 @@ class Titans(Rule):
         momentum: Tensor,
         log_decay: Tensor,
     ) -> tuple[Tensor, TitansState]:
-        rate, momentum, decay = (x[..., None, None, None] for x in (rate, momentum, log_decay.exp()))
+        rate, momentum, decay = (
+            x[..., None, None, None] for x in (rate, momentum, log_decay.exp())
+        )
         is_open = mask[:, None, None, None]
         velocity = momentum * state.velocity - rate * _gradient(state.anchor, mask, k, v)
         velocity = torch.where(is_open, velocity, state.velocity)

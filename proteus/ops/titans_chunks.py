@@ -99,7 +99,9 @@ def _run_span(
     )
 
     whole = torch.cat([weights, velocity], -2).flatten(0, 1).unbind(1)  # 2 x [BH, 2K, D]
-    whole_anchor = [x[:, :key_dim] for x in whole] if anchor is None else anchor.flatten(0, 1).unbind(1)
+    whole_anchor = (
+        [x[:, :key_dim] for x in whole] if anchor is None else anchor.flatten(0, 1).unbind(1)
+    )
     # The loop carries the open units alone, and takes on more as they open.
     widths = sorted({0, *(cut.width for cut in cuts)})
     blocks = [b - a for a, b in pairwise([*widths, weights.shape[-1]])]
@@ -122,7 +124,9 @@ def _run_span(
     output = join_chunks(q + y, batch, live.numel())
 
     final = torch.stack(_widen(state, waiting[-1][:2]), 1).unflatten(0, (batch, -1))
-    anchor = None if held is None else torch.stack(_widen(held, waiting[-1][2:]), 1).view(weights.shape)
+    anchor = (
+        None if held is None else torch.stack(_widen(held, waiting[-1][2:]), 1).view(weights.shape)
+    )
     return output if slots is None else output[:, slots], *final.split(key_dim, -2), anchor
 
 

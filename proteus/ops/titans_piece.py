@@ -113,7 +113,9 @@ def _backward(
     d_y = d_normed.addcmul_(normed, radial, value=-1).mul_(scale)
     gate = hidden.sigmoid()
     # silu'' = σ (1 - σ) (2 + x - 2 silu)
-    curvature = torch.add(hidden, active, alpha=-2).add_(2).mul_(gate.addcmul_(gate, gate, value=-1))
+    curvature = (
+        torch.add(hidden, active, alpha=-2).add_(2).mul_(gate.addcmul_(gate, gate, value=-1))
+    )
     d_hidden = _through_silu(d_active.baddbmm_(d_y, anchor2), hidden)
     d_hidden.addcmul_(d_delta_hidden.mul_(delta_active), curvature)
 

@@ -1,0 +1,47 @@
+"""Running a sweep's jobs, one after another."""
+
+import signal
+import subprocess
+import sys
+from pathlib import Path
+from typing import Any
+
+STOPPED = 143
+
+
+def run_sweep(command: list[str], jobs: list[tuple[str, list[str]]], out: str) -> int:
+    """Run each job in `out/<its name>`, and return the sweep's exit status.
+
+    Each job is a fresh process with no `-m`, since Lightning starts further ranks by running the
+    command line again. A job that fails does not keep the others from running.
+    """
+    failed: dict[str, int] = {}
+    running: list[subprocess.Popen[bytes]] = []
+    signals: list[int] = []
+
+    def forward(number: int, _: Any) -> None:
+        signals.append(number)
+        for process in running:
+            process.terminate()
+
+    names = [name for name in ("SIGTERM", "SIGINT", "SIGUSR1") if hasattr(signal, name)]
+    before = {name: signal.signal(getattr(signal, name), forward) for name in names}
+    try:
+        for number, (name, arguments) in enumerate(jobs, 1):
+            print(f"Job {number} of {len(jobs)}: {name}", file=sys.stderr, flush=True)
+            running[:] = [subprocess.Popen([*command, *arguments, f"out={Path(out, name)}"])]
+            if signals:
+                running[0].terminate()
+            status = running[0].wait()
+            if signals or status == STOPPED:
+                return STOPPED
+            if status:
+                failed[name] = status
+    finally:
+        for name, handler in before.items():
+            signal.signal(getattr(signal, name), handler)
+    for name, status in failed.items():
+        print(f"Job {name} failed with exit status {status}.", file=sys.stderr)
+    if not failed:
+        return 0
+    return 2 if set(failed.values()) == {2} else 1

@@ -1,0 +1,4 @@
+"""From files to batches.
+
+files -> documents -> tokens, cached by shard -> packed sequences -> each rank's micro-batches
+"""

@@ -1,0 +1,144 @@
+"""The documents of one file: parquet, JSON Lines or text, as people save them."""
+
+import bz2
+import codecs
+import glob
+import gzip
+import io
+import json
+import lzma
+import zlib
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import zstandard
+
+from common.errors import UserError, first_line
+
+KINDS = {
+    ".parquet": "parquet",
+    ".jsonl": "jsonl",
+    ".ndjson": "jsonl",
+    ".json": "jsonl",
+    ".txt": "text",
+    ".text": "text",
+    ".md": "text",
+}
+OPENERS: dict[str, Callable[..., Any]] = {
+    ".gz": gzip.open,
+    ".zst": zstandard.open,
+    ".zstd": zstandard.open,
+    ".bz2": bz2.open,
+    ".xz": lzma.open,
+}
+# UTF-32 comes first: its little-endian mark begins with UTF-16's.
+MARKS = {
+    codecs.BOM_UTF32_LE: "utf-32",
+    codecs.BOM_UTF32_BE: "utf-32",
+    codecs.BOM_UTF16_LE: "utf-16",
+    codecs.BOM_UTF16_BE: "utf-16",
+}
+DAMAGE = (OSError, EOFError, zlib.error, lzma.LZMAError, zstandard.ZstdError, pa.ArrowException)
+
+
+def kind_of(path: Path) -> str | None:
+    """Return "parquet", "jsonl" or "text" by the file's ending, or None for any other."""
+    path = Path(path.name.lower())
+    return KINDS.get(Path(path.stem).suffix if path.suffix in OPENERS else path.suffix)
+
+
+def read_documents(path: Path, column: str = "text") -> Iterator[str]:
+    """Yield the documents that are not blank. A text file, or one of no known kind, is one."""
+    texts: Iterable[str | None]
+    try:
+        match kind_of(path):
+            case "parquet":
+                texts = _parquet(path, column)
+            case "jsonl":
+                texts = _json_lines(path, column)
+            case _:
+                texts = ["".join(_lines(path))]
+        yield from (text for text in texts if text and not text.isspace())
+    except DAMAGE as error:
+        raise UserError(
+            f"{path} cannot be read: {first_line(error)}.", "Replace it, or take it out."
+        ) from None
+
+
+def _parquet(path: Path, column: str) -> Iterator[str | None]:
+    from datasets import IterableDataset  # slow to import, and not needed once tokens are cached
+
+    with path.open("rb") as file:
+        schema = pq.read_schema(file)
+    column = _find_column(schema.names, column, str(path))
+    rows = IterableDataset.from_parquet(
+        glob.escape(str(path.absolute())), columns=[column], batch_size=256
+    )
+    for number, row in enumerate(rows, 1):
+        yield _require_text(row[column], column, f"{path}, row {number}")
+
+
+def _json_lines(path: Path, column: str) -> Iterator[str | None]:
+    for number, line in enumerate(_lines(path), 1):
+        # Joining files with `cat` leaves byte-order marks in the middle.
+        if not (line := line.lstrip("\ufeff").strip()):
+            continue
+        where, fix = f"{path}, line {number}", 'Write one object per line, like {"text": "..."}.'
+        try:
+            row = json.loads(line, strict=False)
+        except ValueError as error:
+            raise UserError(f"{where} is not JSON: {getattr(error, 'msg', error)}.", fix) from None
+        if not isinstance(row, dict):
+            raise UserError(f"{where} is not a JSON object.", fix)
+        text = _require_text(row[_find_column(list(row), column, where)], column, where)
+        # An escape such as \ud83d may stand for half of a character, which no tokenizer takes.
+        yield text and text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+
+
+def _lines(path: Path) -> Iterator[str]:
+    opener = OPENERS.get(path.suffix.lower(), open)
+    with opener(path, "rb") as file:
+        head = file.read(4)
+    encoding = next((name for mark, name in MARKS.items() if head.startswith(mark)), "utf-8-sig")
+    fix = "Save it as UTF-8, or take it out."
+    # Undecodable bytes are kept as surrogates, so that the error can name their line.
+    with io.TextIOWrapper(opener(path, "rb"), encoding, errors="surrogateescape") as file:
+        try:
+            for number, line in enumerate(file, 1):
+                if "\0" in line or not _is_unicode(line):
+                    raise UserError(f"{path}, line {number} is not UTF-8 text.", fix)
+                yield line
+        except UnicodeError as error:
+            raise UserError(f"{path} is not text: {first_line(error)}.", fix) from None
+
+
+def _is_unicode(line: str) -> bool:
+    try:
+        line.encode()
+    except UnicodeEncodeError:
+        return False
+    return True
+
+
+def _find_column(names: list[str], wanted: str, where: str) -> str:
+    if wanted in names:
+        return wanted
+    matches = [name for name in names if name.strip().lower() == wanted.lower()]
+    if len(matches) != 1:
+        raise UserError(
+            f"{where} has no single column `{wanted}`; it has {', '.join(names) or 'none'}.",
+            "Name the one that holds the text with data.column=.",
+        )
+    return matches[0]
+
+
+def _require_text(value: object, column: str, where: str) -> str | None:
+    if value is None or isinstance(value, str):
+        return value
+    raise UserError(
+        f"{where}: `{column}` holds {type(value).__name__}, not text.",
+        "Correct it, or name another column with data.column=.",
+    )

@@ -1,0 +1,122 @@
+"""FineWeb, from the Hub or from a folder with its layout."""
+
+import re
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock
+from huggingface_hub import HfApi, RepoFile, hf_hub_download
+from huggingface_hub.errors import (
+    EntryNotFoundError,
+    RepositoryNotFoundError,
+    RevisionNotFoundError,
+)
+
+from common.data.documents import kind_of, read_documents
+from common.data.packed import PackedText
+from common.data.shards import Shard, find_files, local_shards
+from common.errors import UserError, first_line
+from common.files import read_json, write_json
+
+DEFAULT_SUBSET = "sample-100BT"
+LISTING_FORMAT = 1
+
+
+class FineWeb(PackedText):
+    """Fetches and tokenizes one parquet file after another, until the run has enough.
+
+    Args:
+        path: a dataset on the Hub, or a folder.
+        subset: `sample-10BT`, `sample-100BT`, `sample-350BT` or a dump such as `CC-MAIN-2024-10`.
+            None is `sample-100BT`, or whatever a folder holds if it lacks that.
+        revision: of the dataset on the Hub.
+    """
+
+    reads_on_demand = True
+
+    def __init__(self, path: str, subset: str | None, revision: str, **settings: Any) -> None:
+        super().__init__(**settings)
+        self.path, self.subset, self.revision = str(path), subset, str(revision)
+        name = str(subset or DEFAULT_SUBSET)
+        is_sample = name.startswith("sample-")
+        self.prefix = name.replace("-", "/", 1) if is_sample else f"data/{name}"
+
+    def shards(self) -> list[Shard]:
+        on_hub = re.fullmatch(r"\w[\w.-]*/[\w.-]+", self.path) and not Path(self.path).exists()
+        if not on_hub:
+            return local_shards(self._local_files(), self.column, size=0)
+        return [
+            Shard(Path(name).name, [self.column, blob], partial(self._fetch, name, blob))
+            for name, blob in self._hub_files()
+        ]
+
+    def _local_files(self) -> list[Path]:
+        folder = Path(self.path).expanduser() / self.prefix
+        location = str(folder) if self.subset or folder.is_dir() else self.path
+        files = [file for file in find_files("data.path", location) if kind_of(file) == "parquet"]
+        if not files:
+            raise UserError(
+                f"{location} holds no parquet files.", "For other formats, use data=local."
+            )
+        folders = {file.parent for file in files}
+        if len(folders) > 1 and any(folder.parent.name == "sample" for folder in folders):
+            raise UserError(
+                f"{location} holds several of FineWeb's subsets, which contain one another.",
+                "Choose one, as in data.subset=sample-10BT.",
+            )
+        return files
+
+    def _hub_files(self) -> list[list[str]]:
+        """Return each file's name and content id. A commit's list is kept, for use offline."""
+        saved = self.cache_dir / "hub" / self.path / self.revision / f"{self.prefix}.json"
+        is_commit = re.fullmatch(r"[0-9a-f]{40}", self.revision)
+        if is_commit and saved.exists():
+            return read_json(saved)["files"]
+        with self._hub_errors():
+            entries = HfApi().list_repo_tree(
+                self.path, self.prefix, recursive=True, revision=self.revision, repo_type="dataset"
+            )
+            files = sorted(
+                [entry.path, entry.blob_id]
+                for entry in entries
+                if isinstance(entry, RepoFile) and entry.path.endswith(".parquet")
+            )
+            if is_commit:
+                saved.parent.mkdir(parents=True, exist_ok=True)
+                with FileLock(saved.with_suffix(".lock")):
+                    write_json(saved, {"format": LISTING_FORMAT, "files": files})
+        return files
+
+    def _fetch(self, name: str, blob: str) -> Iterator[str]:
+        """A download is kept until all of it is tokenized, so a cut-off run does not repeat it."""
+        folder = self.cache_dir / "downloads" / blob
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        with FileLock(folder.with_suffix(".lock")):
+            with self._hub_errors():
+                file = hf_hub_download(
+                    self.path, name, repo_type="dataset", revision=self.revision, local_dir=folder
+                )
+            yield from read_documents(Path(file), self.column)
+            shutil.rmtree(folder)
+
+    @contextmanager
+    def _hub_errors(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:  # the Hub's client and its transport each have their own kinds
+            absent = (RepositoryNotFoundError, RevisionNotFoundError, EntryNotFoundError)
+            if isinstance(error, absent) and not isinstance(error, FileNotFoundError):
+                raise UserError(
+                    f"There is no folder {self.path}, and the Hub has no {self.prefix} in a dataset "
+                    f"of that name at revision {self.revision}.",
+                    "Check data.path, data.subset and data.revision.",
+                ) from None
+            raise UserError(
+                f"{self.path} is no folder, and cannot be fetched from the Hub: {first_line(error)}.",
+                "Check the network and run the command again: finished shards are kept. "
+                "Or give a local copy with data.path=, or use data=stdlib.",
+            ) from None

@@ -1,0 +1,168 @@
+"""Documents packed end to end, and cut into sequences."""
+
+import hashlib
+import math
+import sys
+from abc import abstractmethod
+from bisect import bisect_right
+from itertools import accumulate
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from common.data.shards import Shard, find_files, local_shards
+from common.data.source import Sample, Source
+from common.data.token_cache import CachedShard, Holdout, TokenCache, cache_folder
+from common.data.tokenizer import Tokenizer
+from common.errors import UserError, require_number
+
+
+class TokenStream:
+    """Arrays of tokens seen as one, without copying them."""
+
+    def __init__(self, parts: list[NDArray[Any]]) -> None:
+        self.parts = parts
+        self.starts = list(accumulate(map(len, parts), initial=0))
+
+    def __len__(self) -> int:
+        return self.starts[-1]
+
+    def cut(self, begin: int, end: int) -> "TokenStream":
+        indices = range(bisect_right(self.starts, begin) - 1, len(self.parts))
+        spans = [(self.parts[i], self.starts[i]) for i in indices if self.starts[i] < end]
+        return TokenStream([part[max(0, begin - at) : end - at] for part, at in spans])
+
+    def sequences(self, context: int) -> int:
+        return max(0, len(self) - 1) // context
+
+    def sample(self, index: int, context: int) -> Sample:
+        parts = self.cut(index * context, (index + 1) * context + 1).parts
+        tokens = np.concatenate(parts).astype(np.int64)
+        return Sample(tokens[:-1], tokens[1:])
+
+
+def shuffled(index: int, size: int, key: str) -> int:
+    """Return item `index` of the permutation of range(size) that `key` picks.
+
+    A Feistel network, repeated until it lands in range. It needs no table, so memory and the
+    time to resume do not grow with the corpus.
+    """
+    bits = max(1, math.ceil((size - 1).bit_length() / 2))
+    while True:
+        left, right = divmod(index, 1 << bits)
+        for turn in range(6):
+            noise = hashlib.blake2b(f"{key}/{turn}/{right}".encode(), digest_size=8).digest()
+            left, right = right, left ^ (int.from_bytes(noise, "little") % (1 << bits))
+        index = (left << bits) | right
+        if index < size:
+            return index
+
+
+class PackedText(Source):
+    """A corpus with an end token after each document, in a new order of sequences each epoch.
+
+    Args:
+        validation_path: a file, folder or glob to validate on. Its documents are kept from
+            training, also where the corpus has copies of them.
+        validation_share: with no `validation_path`, the share of documents to hold out.
+        column: where parquet and JSON Lines hold the text.
+        cache_dir: where tokens are cached.
+    """
+
+    # Whether to read only as much of the corpus as the run trains on.
+    reads_on_demand = False
+
+    def __init__(
+        self,
+        context: int,
+        validation_samples: int,
+        validation_path: str | None = None,
+        validation_share: float = 0.02,
+        column: str = "text",
+        cache_dir: str | None = None,
+    ) -> None:
+        super().__init__(context, validation_samples)
+        require_number("data.validation_share", validation_share, above=0, at_most=0.5)
+        self.validation_share, self.column = validation_share, column
+        self.cache_dir = cache_folder(cache_dir)
+        self.validation_files: list[Path] = []
+        if validation_path is not None:
+            self.validation_files = find_files("data.validation_path", validation_path)
+
+    @abstractmethod
+    def shards(self) -> list[Shard]:
+        """Return the corpus, in order."""
+
+    def prepare(self, tokenizer: Tokenizer, train_samples: int) -> str:
+        shards, enough = self.shards(), float("inf")
+        given = self._given_validation(tokenizer)
+        holdout = Holdout(listed=frozenset(int(h) for shard in given for h in shard.hashes))
+        holdout = holdout if given else Holdout(self.validation_share)
+        if self.reads_on_demand:
+            for_validation = 0 if given else math.ceil(self.validation_samples / holdout.share)
+            enough = max(train_samples, for_validation) * self.context + 1
+        cached = TokenCache(self.cache_dir, tokenizer, holdout).load(shards, enough)
+
+        self.train = TokenStream([shard.kept for shard in cached])
+        held = TokenStream([shard.held for shard in cached])
+        self.validation = TokenStream([shard.kept for shard in given]) if given else held
+        if not given and not (self.train.sequences(self.context) and held.sequences(self.context)):
+            self._hold_out_the_end(TokenStream(self.train.parts + held.parts))
+        self._require_a_sequence(
+            self.train,
+            "The corpus, less what is also in data.validation_path," if held else "The corpus",
+        )
+        self.validation_samples = min(
+            self.validation_samples, self.validation.sequences(self.context)
+        )
+        epochs = train_samples / self.train.sequences(self.context)
+        print(
+            f"Data: {len(self.train):,} tokens to train on ({epochs:.2f} epochs), "
+            f"{len(self.validation):,} held out",
+            file=sys.stderr,
+        )
+        return hashlib.sha256(" ".join(s.digest for s in cached + given).encode()).hexdigest()
+
+    def train_sample(self, seed: int, index: int) -> Sample:
+        size = self.train.sequences(self.context)
+        epoch, index = divmod(index, size)
+        return self.train.sample(shuffled(index, size, f"{seed}/{epoch}"), self.context)
+
+    def validation_sample(self, index: int) -> Sample:
+        """Spread the samples evenly, so that a few of them still cover many documents."""
+        spread = index * self.validation.sequences(self.context) // self.validation_samples
+        return self.validation.sample(spread, self.context)
+
+    def target_count(self, seed: int, index: int) -> int:
+        return self.context
+
+    def _given_validation(self, tokenizer: Tokenizer) -> list[CachedShard]:
+        if not self.validation_files:
+            return []
+        shards = local_shards(self.validation_files, self.column)
+        cached = TokenCache(self.cache_dir, tokenizer, Holdout()).load(shards)
+        self._require_a_sequence(TokenStream([s.kept for s in cached]), "data.validation_path")
+        return cached
+
+    def _hold_out_the_end(self, tokens: TokenStream) -> None:
+        """Split a corpus with too few documents for a share of them to fill a sequence."""
+        self._require_a_sequence(tokens, "The corpus")
+        if len(tokens) < 2 * (self.context + 1):
+            raise UserError(
+                f"The corpus has {len(tokens):,} tokens. One sequence to train on and one to "
+                f"validate on take {2 * (self.context + 1):,}.",
+                "Add text, lower data.context, or give data.validation_path.",
+            )
+        cut = len(tokens) - max(self.context + 1, int(self.validation_share * len(tokens)))
+        self.train, self.validation = tokens.cut(0, cut), tokens.cut(cut, len(tokens))
+
+    def _require_a_sequence(self, tokens: TokenStream, what: str) -> None:
+        if len(tokens) == 0:
+            raise UserError(f"{what} is empty.", "Give files that hold text.")
+        if not tokens.sequences(self.context):
+            raise UserError(
+                f"{what} has {len(tokens):,} tokens, and one sequence takes {self.context + 1:,}.",
+                "Add text, or lower data.context.",
+            )

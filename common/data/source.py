@@ -1,0 +1,46 @@
+"""Where samples come from."""
+
+from abc import ABC, abstractmethod
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from common.data.tokenizer import Tokenizer
+from common.errors import require_number
+from common.loss import IGNORED
+
+
+class Sample(NamedTuple):
+    input_ids: NDArray[np.int64]  # [context]
+    targets: NDArray[np.int64]  # [context]: what should follow each input, or IGNORED
+
+
+class Source(ABC):
+    """Samples as a pure function of (seed, index), so that any rank can resume at any step.
+
+    Args:
+        context: tokens per sequence.
+        validation_samples: how many sequences to validate on, at most.
+    """
+
+    def __init__(self, context: int, validation_samples: int) -> None:
+        require_number("data.context", context, whole=True, at_least=1)
+        require_number("data.validation_samples", validation_samples, whole=True, at_least=1)
+        self.context, self.validation_samples = context, validation_samples
+
+    @abstractmethod
+    def prepare(self, tokenizer: Tokenizer, train_samples: int) -> str:
+        """Do the long work for a run of `train_samples`, and return the data's fingerprint."""
+
+    @abstractmethod
+    def train_sample(self, seed: int, index: int) -> Sample:
+        """Return sample `index` of the endless training order that `seed` picks."""
+
+    @abstractmethod
+    def validation_sample(self, index: int) -> Sample:
+        """Return one of `validation_samples` samples, which are the same for every seed."""
+
+    def target_count(self, seed: int, index: int) -> int:
+        """Return how many targets a training sample has. Override it to spare building one."""
+        return int((self.train_sample(seed, index).targets != IGNORED).sum())

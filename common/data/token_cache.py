@@ -1,0 +1,164 @@
+"""Tokenized shards on disk.
+
+One folder per shard, named by a hash of all that its tokens depend on:
+
+    kept.bin, held.bin   the tokens of the documents for training, and of those held out
+    hashes.bin           each document's hash, as little-endian uint64
+    shard.json           format, dtype, both token counts, and a digest of the tokens
+"""
+
+import hashlib
+import json
+import os
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from filelock import FileLock
+from numpy.typing import NDArray
+from tqdm import tqdm
+
+from common.data.shards import Shard
+from common.data.tokenizer import Tokenizer
+from common.errors import UserError
+from common.files import read_json, write_json, written_aside
+
+CACHE_FORMAT = 1
+SIDES = ("kept", "held")
+BATCH_CHARACTERS = 2**22
+
+
+def cache_folder(chosen: str | None) -> Path:
+    default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "proteus-mone"
+    return Path(chosen or os.environ.get("PROTEUS_MONE_CACHE") or default).expanduser()
+
+
+def document_hash(text: str) -> int:
+    """Hash the text rather than an id: copies of a page have different ids, and must not be split."""
+    return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8).digest(), "little")
+
+
+@dataclass(frozen=True)
+class Holdout:
+    """The documents to keep from training: a share of all, by hash, and those listed."""
+
+    share: float = 0.0
+    listed: frozenset[int] = frozenset()
+
+    def __contains__(self, document: int) -> bool:
+        return document < self.share * 2**64 or document in self.listed
+
+
+@dataclass(frozen=True)
+class CachedShard:
+    kept: NDArray[Any]
+    held: NDArray[Any]
+    hashes: NDArray[np.uint64]
+    digest: str
+
+    @classmethod
+    def open(cls, folder: Path) -> "CachedShard | None":
+        """Map a shard's files into memory, or return None if they are missing or damaged."""
+        try:
+            header = read_json(folder / "shard.json")
+            kept, held = (_map(folder / f"{side}.bin", header["dtype"]) for side in SIDES)
+            shard = cls(kept, held, _map(folder / "hashes.bin", "<u8"), header["digest"])
+            counts = [len(kept), len(held), len(shard.hashes)]
+            return shard if counts == [header[key] for key in (*SIDES, "documents")] else None
+        except (OSError, KeyError, ValueError):
+            return None
+
+
+class TokenCache:
+    def __init__(self, folder: Path, tokenizer: Tokenizer, holdout: Holdout) -> None:
+        self.folder, self.tokenizer, self.holdout = folder / "tokens", tokenizer, holdout
+        self._recipe = _digest(
+            [CACHE_FORMAT, tokenizer.fingerprint, holdout.share, sorted(holdout.listed)]
+        )
+
+    def load(self, shards: list[Shard], enough: float = float("inf")) -> list[CachedShard]:
+        """Tokenize shards in order, where not yet cached, until `enough` tokens are kept."""
+        cached: list[CachedShard] = []
+        for number, shard in enumerate(shards, 1):
+            if enough <= 0:
+                break
+            try:
+                cached.append(self._load(shard, enough, f"[{number}/{len(shards)}] {shard.name}"))
+            except OSError as error:
+                raise UserError(
+                    f"The token cache {self.folder} cannot be written: {error.strerror}.",
+                    "Make room there, or give another folder with data.cache_dir=.",
+                ) from None
+            enough -= len(cached[-1].kept)
+        return cached
+
+    def _load(self, shard: Shard, enough: float, label: str) -> CachedShard:
+        # A shard that was cut short has its own name, so that what a run reads does not depend
+        # on what other runs have cached.
+        key = _digest([self._recipe, shard.identity])
+        whole, cut = self.folder / key, self.folder / f"{key}-{enough}"
+
+        def lookup() -> CachedShard | None:
+            cached = CachedShard.open(whole)
+            return cached if cached and len(cached.kept) <= enough else CachedShard.open(cut)
+
+        if cached := lookup():
+            return cached
+        self.folder.mkdir(parents=True, exist_ok=True)
+        with FileLock(self.folder / f"{key}.lock"):
+            if not lookup():
+                building = self.folder / f"{key}-new"
+                with written_aside(building) as aside:
+                    kept = self._write(aside, shard.documents(), enough, label)
+                with written_aside(whole if kept <= enough else cut) as aside:
+                    building.replace(aside)
+        cached = lookup()
+        assert cached is not None
+        return cached
+
+    def _write(self, folder: Path, documents: Iterable[str], enough: float, label: str) -> int:
+        """Write documents until more than `enough` tokens are kept, and return how many are."""
+        folder.mkdir()
+        counts = dict.fromkeys((*SIDES, "documents"), 0)
+        digest = hashlib.sha256()
+        with (
+            (folder / "kept.bin").open("wb") as kept,
+            (folder / "held.bin").open("wb") as held,
+            (folder / "hashes.bin").open("wb") as hashes,
+            tqdm(desc=f"Tokenizing {label}", unit=" tokens", unit_scale=True) as progress,
+        ):
+            for text, tokens in self._tokenized(documents):
+                document = document_hash(text)
+                side, file = ("held", held) if document in self.holdout else ("kept", kept)
+                file.write(tokens.data)
+                hashes.write(document.to_bytes(8, "little"))
+                digest.update(side.encode() + tokens.tobytes())
+                counts[side] += len(tokens)
+                counts["documents"] += 1
+                progress.update(len(tokens))
+                if counts["kept"] > enough:
+                    break
+        header = {"format": CACHE_FORMAT, "dtype": self.tokenizer.dtype.str, **counts}
+        header |= {"tokenizer": self.tokenizer.fingerprint, "digest": digest.hexdigest()}
+        write_json(folder / "shard.json", header)
+        return counts["kept"]
+
+    def _tokenized(self, documents: Iterable[str]) -> Iterator[tuple[str, NDArray[Any]]]:
+        batch, characters = [], 0
+        for text in documents:
+            batch.append(text)
+            characters += len(text)
+            if characters >= BATCH_CHARACTERS:
+                yield from zip(batch, self.tokenizer.encode_documents(batch), strict=True)
+                batch, characters = [], 0
+        yield from zip(batch, self.tokenizer.encode_documents(batch), strict=True)
+
+
+def _digest(value: Any) -> str:
+    return hashlib.sha256(json.dumps(value).encode()).hexdigest()[:32]
+
+
+def _map(path: Path, dtype: str) -> NDArray[Any]:
+    return np.memmap(path, dtype, "r") if path.stat().st_size else np.empty(0, dtype)

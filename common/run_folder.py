@@ -1,0 +1,133 @@
+"""A run folder: its config, status and metrics. docs/formats.md describes each file."""
+
+import json
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import yaml
+from filelock import FileLock, Timeout
+
+from common.errors import UserError, first_line
+from common.files import read_json, read_yaml, require_format, write_json, write_text
+
+RUN_FORMAT = 1
+
+# Keys that leave the training unchanged, and may differ when a run resumes.
+FREE_KEYS = (
+    *("out", "logger", "checkpoint", "compile", "kernel"),
+    *("data.micro_batch_size", "data.cache_dir"),
+    *("trainer.accelerator", "trainer.devices", "trainer.num_nodes", "trainer.strategy"),
+    *("trainer.log_every_n_steps", "trainer.val_check_interval", "trainer.enable_progress_bar"),
+    *("trainer.profiler", "trainer.detect_anomaly"),
+)
+
+
+class RunFolder:
+    def __init__(self, path: str | Path) -> None:
+        self.path = Path(path).expanduser()
+        self.model, self.checkpoints = self.path / "model", self.path / "checkpoints"
+        self._config, self._record = self.path / "config.yaml", self.path / "run.json"
+        self._metrics = self.path / "metrics.jsonl"
+
+    def record(self) -> dict[str, Any]:
+        """Return what `run.json` holds, or nothing if no run has started here."""
+        if not os.path.isfile(self._record):  # noqa: PTH113, as Path's raises for a name too long
+            return {}
+        record = read_json(self._record)
+        require_format(self._record, record.get("format"), RUN_FORMAT)
+        return record
+
+    def update_record(self, **changes: Any) -> None:
+        write_json(self._record, {"format": RUN_FORMAT} | self.record() | changes)
+
+    def config(self) -> dict[str, Any]:
+        return read_yaml(self._config)
+
+    def require_same_run(self, config: dict[str, Any]) -> None:
+        """Refuse a folder that holds anything that a run of `config` would overwrite."""
+        ours = (self._config, self._metrics, self.model, self.checkpoints)
+        taken = [path.name for path in ours if os.path.lexists(path)]
+        if taken and not self.record():
+            raise UserError(
+                f"{self.path} is not a run, but holds {', '.join(taken)}.", "Choose another out=."
+            )
+        if not taken:
+            return
+        before, now = _flatten(self.config()), _flatten(config)
+        changed = [
+            f"  {key}: {before.get(key)} there, {now.get(key)} here"
+            for key in sorted(before.keys() | now.keys())
+            if _comparable(key, before.get(key)) != _comparable(key, now.get(key))
+        ]
+        if changed:
+            raise UserError(
+                "\n".join([f"{self.path} holds a run with another config:", *changed]),
+                "Choose another out=, or give those keys their earlier values.",
+            )
+
+    def require_writable(self) -> None:
+        existing = next(p for p in (self.path, *self.path.absolute().parents) if os.path.lexists(p))
+        if not existing.is_dir() or not os.access(existing, os.W_OK):
+            raise UserError(
+                f"out={self.path} cannot be written: {existing} is a file, or read-only.",
+                "Choose another out=.",
+            )
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """Hold the folder against a second launch. The system frees it if the process dies."""
+        lock = FileLock(self.path / ".lock", timeout=0)
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            lock.acquire()
+        except Timeout:
+            raise UserError(
+                f"Another process is training in {self.path}.",
+                "Wait for it, or choose another out=.",
+            ) from None
+        except OSError as error:
+            raise UserError(
+                f"out={self.path} cannot be written: {first_line(error)}.", "Choose another out=."
+            ) from None
+        try:
+            yield
+        finally:
+            lock.release()
+
+    def begin(self, config: dict[str, Any], step: int, **record: Any) -> None:
+        """Mark the run as running from `step`, and forget the metrics that came after it."""
+        self.update_record(status="running", error=None, **record)
+        write_text(self._config, yaml.safe_dump(config, sort_keys=False, allow_unicode=True))
+        rows = [row for row in self.metrics() if row["step"] <= step]
+        write_text(self._metrics, "".join(json.dumps(row) + "\n" for row in rows))
+        self.checkpoints.mkdir(exist_ok=True)
+
+    def metrics(self) -> list[dict[str, Any]]:
+        """Return the logged steps. A line that a kill cut short is left out."""
+        rows = []
+        for line in self._metrics.read_bytes().splitlines() if self._metrics.exists() else ():
+            try:
+                rows.append(json.loads(line))
+            except ValueError:
+                continue
+        return rows
+
+    def log(self, row: dict[str, Any]) -> None:
+        with self._metrics.open("a", encoding="utf-8") as file:
+            file.write(json.dumps(row) + "\n")
+
+
+def _flatten(config: dict[str, Any], prefix: str = "") -> dict[str, Any]:
+    flat = {}
+    for key, value in config.items():
+        if (name := f"{prefix}{key}") not in FREE_KEYS:
+            flat |= _flatten(value, f"{name}.") if isinstance(value, dict) else {name: value}
+    return flat
+
+
+def _comparable(key: str, value: Any) -> Any:
+    is_path = key.endswith("path") and isinstance(value, str)
+    return Path(value).expanduser().resolve() if is_path else value

@@ -1,0 +1,65 @@
+"""What this machine has, and how to get the most from it."""
+
+import ctypes
+import os
+import platform
+from typing import Any
+
+import torch
+from lightning.fabric.utilities.throughput import get_available_flops
+
+from common.errors import UserError
+
+
+def tune_process() -> None:
+    """Call before any tensor work, since threads inherit the handling of denormals."""
+    torch.set_flush_denormal(True)
+    if torch.cuda.is_available():
+        torch.set_float32_matmul_precision("high")
+    if platform.libc_ver()[0] == "glibc":
+        # Else each step gives its activations back to the system and faults them in again.
+        trim_threshold, mmap_threshold = -1, -3
+        ctypes.CDLL(None).mallopt(trim_threshold, 2**30)
+        ctypes.CDLL(None).mallopt(mmap_threshold, 2**25)
+
+
+def choose_accelerator(accelerator: str) -> str:
+    if accelerator != "auto":
+        return accelerator
+    return "cuda" if torch.cuda.is_available() else "cpu"
+
+
+def choose_precision(precision: Any, accelerator: str) -> Any:
+    if precision != "auto":
+        return precision
+    on_cuda = accelerator in ("cuda", "gpu") and torch.cuda.is_available()
+    fast = on_cuda and torch.cuda.is_bf16_supported(including_emulation=False)
+    return "bf16-mixed" if fast else "32-true"
+
+
+def require_room(parameters: int, device: torch.device) -> None:
+    """Refuse a model whose weights, gradients and two moments alone exceed the device's memory."""
+    if device.type == "cuda":
+        room = torch.cuda.get_device_properties(device).total_memory
+    elif hasattr(os, "sysconf"):
+        room = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    else:
+        return
+    if 16 * parameters > room:
+        raise UserError(
+            f"Training {parameters:,} parameters takes over {16 * parameters / 1e9:.0f} GB, and "
+            f"this {device.type} has {room / 1e9:.0f} GB.",
+            "Choose a smaller size=.",
+        )
+
+
+def peak_flops(device: torch.device, precision: str) -> float | None:
+    """Return the device's rated FLOP/s, where it is known."""
+    dtype = torch.bfloat16 if precision.startswith("bf16") else torch.float32
+    return get_available_flops(device, dtype) if device.type == "cuda" else None
+
+
+def describe(device: torch.device, count: int) -> dict[str, Any]:
+    name = torch.cuda.get_device_name(device) if device.type == "cuda" else platform.machine()
+    cores = {"cores": os.cpu_count(), "threads": torch.get_num_threads()}
+    return {"accelerator": device.type, "name": name, "devices": count} | cores

@@ -1,0 +1,148 @@
+"""A training run from start to end: check, prepare, fit, save."""
+
+import uuid
+from collections.abc import Callable
+from contextlib import nullcontext, suppress
+from typing import Any
+
+import torch
+
+from common.data.batches import Batches
+from common.data.source import Source
+from common.data.tokenizer import Tokenizer
+from common.errors import RunFailedError, RunStoppedError, UserError, first_line, require_number
+from common.files import written_aside
+from common.plugins import build, call
+from common.run_folder import RunFolder
+from common.train import hardware, provenance
+from common.train.checkpoints import Checkpoints
+from common.train.loggers import build_loggers, close_loggers, require_logger
+from common.train.model import Trainable
+from common.train.module import DivergedError, TrainingModule
+from common.train.monitor import Cadence, Monitor
+from common.train.optimizer import OptimizerSettings
+from common.train.trainer import build_trainer
+
+BuildModel = Callable[[dict[str, Any], Tokenizer], Trainable]
+
+
+def train(config: dict[str, Any], build_model: BuildModel) -> dict[str, Any]:
+    """Start, resume or skip the run of `config`, and return its last metrics."""
+    hardware.tune_process()
+    run = RunFolder(config["out"])
+    training = _Training(config, run, build_model)
+    run.require_same_run(config)
+    if run.record().get("status") != "done":
+        run.require_writable()
+        training.prepare()
+        # Only rank 0 writes the folder.
+        with run.locked() if training.trainer.is_global_zero else nullcontext():
+            run.require_same_run(config)
+            if run.record().get("status") != "done":
+                training.fit()
+    return (run.metrics() or [{}])[-1] if training.trainer.is_global_zero else {}
+
+
+def summarize(config: dict[str, Any], metrics: dict[str, Any]) -> str:
+    """Return the line that a command prints for a finished run."""
+    figures = (
+        f"{key} {metrics[key]:.4f}" for key in ("val/loss", "val/accuracy") if key in metrics
+    )
+    return ", ".join([f"{config['out']}: step {metrics['step']}", *figures])
+
+
+class _Training:
+    """Building one checks every setting, and neither takes long nor writes anything."""
+
+    def __init__(self, config: dict[str, Any], run: RunFolder, build_model: BuildModel) -> None:
+        self.config, self.run, self.build_model = config, run, build_model
+        settings, data, optimizer = config["trainer"], dict(config["data"]), config["optimizer"]
+        require_number("seed", config["seed"], whole=True, at_least=0, at_most=2**63 - 1)
+        require_logger(config["logger"])
+        if not isinstance(config["compile"], bool):
+            raise UserError(f"compile={config['compile']} is not true or false.")
+        cadence = Cadence(
+            settings["log_every_n_steps"],
+            settings["val_check_interval"],
+            config["checkpoint"]["every"],
+        )
+        self.monitor = Monitor(run, cadence, settings["enable_progress_bar"])
+        self.trainer = build_trainer(settings, self.monitor)
+        self.optimizer = call("optimizer", OptimizerSettings, optimizer)
+        sizes = data.pop("batch_size"), data.pop("micro_batch_size")
+        ranks = self.trainer.global_rank, self.trainer.num_devices * self.trainer.num_nodes
+        self.batches = Batches(build("data", data, Source), config["seed"], *sizes, *ranks)
+
+    def prepare(self) -> None:
+        """Load the tokenizer, try the model without memory, and then do the long work on the data."""
+        self.tokenizer = Tokenizer(str(self.config["tokenizer"]["name"]))
+        with torch.device("meta"):
+            model: Any = self.build_model(self.config, self.tokenizer)
+        self.parameters = sum(parameter.numel() for parameter in model.parameters())
+        hardware.require_room(self.parameters, self.trainer.strategy.root_device)
+        samples = self.config["trainer"]["max_steps"] * self.batches.batch_size
+        self.fingerprint = self.batches.source.prepare(self.tokenizer, samples)
+
+    def fit(self) -> None:
+        checkpoints = Checkpoints(self.run.checkpoints)
+        first_step, record = checkpoints.newest(), self.run.record()
+        if first_step and record.get("data_fingerprint") != self.fingerprint:
+            raise UserError(
+                f"The corpus or the tokenizer has changed since {self.run.path} began.",
+                "Restore it to resume, or choose another out=.",
+            )
+        module = self._build_module(first_step)
+        if not self.trainer.is_global_zero:
+            # Lightning kills rank 0 if another rank exits with an error, so rank 0 reports it.
+            with suppress(DivergedError):
+                self._run_steps(module, checkpoints)
+            return
+
+        self.run.begin(
+            self.config,
+            first_step,
+            id=record.get("id") or uuid.uuid4().hex[:16],
+            parameters=self.parameters,
+            data_fingerprint=self.fingerprint,
+            versions=provenance.versions(),
+            commit=provenance.commit(),
+            hardware=hardware.describe(self.trainer.strategy.root_device, self.batches.world_size),
+        )
+        try:
+            self.trainer.loggers = build_loggers(self.config, self.run)
+            step = self._run_steps(module, checkpoints)
+            if step == module.steps:
+                with written_aside(self.run.model) as folder:
+                    module.model.save_pretrained(folder)
+                    self.tokenizer.save(folder)
+            self.run.update_record(status="done" if step == module.steps else "interrupted")
+        except Exception as error:
+            self.run.update_record(status="failed", error=first_line(error))
+            if isinstance(error, DivergedError):
+                raise RunFailedError(
+                    f"{error} Earlier checkpoints are kept. Try a lower optimizer.lr in a new out=."
+                ) from None
+            raise
+        finally:
+            close_loggers(self.trainer.loggers, self.run.record()["status"] == "done")
+        if step < module.steps:
+            raise RunStoppedError(f"Stopped and saved at step {step}. The same command resumes.")
+
+    def _build_module(self, first_step: int) -> TrainingModule:
+        torch.manual_seed(self.config["seed"])
+        model = self.build_model(self.config, self.tokenizer)
+        if self.config["compile"]:
+            for block in model.repeated_blocks():
+                block.compile()
+        steps, clip = (self.config["trainer"][key] for key in ("max_steps", "gradient_clip_val"))
+        return TrainingModule(model, self.batches, self.optimizer, steps, clip, first_step)
+
+    def _run_steps(self, module: TrainingModule, checkpoints: Checkpoints) -> int:
+        """Train until the last step or a signal, and return the step reached."""
+        self.trainer.accumulate_grad_batches = self.batches.accumulation
+        resume_from = checkpoints.path(module.first_step) if module.first_step else None
+        try:
+            self.trainer.fit(module, ckpt_path=resume_from, weights_only=True)
+        finally:
+            self.monitor.close()
+        return module.step

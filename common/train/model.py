@@ -1,0 +1,30 @@
+"""What the training loop asks of a model."""
+
+from pathlib import Path
+from typing import Any, Protocol
+
+from torch import Tensor, nn
+
+from common.loss import Score
+
+
+class Trainable(Protocol):
+    """An `nn.Module` with these methods."""
+
+    def score(self, input_ids: Tensor, targets: Tensor) -> Score:
+        """Return the summed loss of `targets` [B, T], which are already shifted."""
+
+    def begin_step(self, step: int) -> None:
+        """Get ready for optimizer step `step`, counted from 1."""
+
+    def parameter_groups(self) -> list[dict[str, Any]]:
+        """Return the optimizer's groups."""
+
+    def flops_per_token(self, context: int) -> float:
+        """Return the FLOPs of training on one token."""
+
+    def repeated_blocks(self) -> list[nn.Module]:
+        """Return the modules to compile one by one."""
+
+    def save_pretrained(self, save_directory: Path) -> None:
+        """Write the final weights."""

@@ -1,0 +1,108 @@
+"""The LightningModule: what happens in a step, and in a validation."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import lightning as L
+import torch
+from torch import Tensor
+
+from common.data.batches import Batch, Batches
+from common.errors import UserError
+from common.files import require_format
+from common.loss import IGNORED
+from common.train.model import Trainable
+from common.train.optimizer import OptimizerSettings
+
+CHECKPOINT_FORMAT = 1
+
+
+class DivergedError(RuntimeError):
+    """The loss or its gradient is no longer finite."""
+
+
+class TrainingModule(L.LightningModule):
+    """Trains `model` up to step `steps`.
+
+    Samples and learning rates are functions of the step, so a checkpoint needs only the step,
+    the weights and the optimizer. Lightning's own counters start from zero in every launch, which
+    lets a run resume with another device count or accumulation.
+    """
+
+    def __init__(
+        self,
+        model: Trainable,
+        batches: Batches,
+        settings: OptimizerSettings,
+        steps: int,
+        clip: float | None,
+        first_step: int = 0,
+    ) -> None:
+        super().__init__()
+        self.model, self.batches, self.settings = model, batches, settings
+        self.steps, self.clip, self.first_step = steps, clip, first_step
+        self.learning_rate = 0.0
+        # Of the last finished step; the loss is this rank's share of the mean.
+        self.loss_share, self.grad_norm = torch.zeros(()), torch.zeros(())
+
+    @property
+    def step(self) -> int:
+        """The optimizer steps done, over all launches."""
+        return self.first_step + self.trainer.global_step
+
+    def train_dataloader(self) -> Iterator[Batch]:
+        return self.batches.training(range(self.first_step, self.steps))
+
+    def configure_optimizers(self) -> torch.optim.Optimizer:
+        return self.settings.build(self.model.parameter_groups())
+
+    def on_train_batch_start(self, batch: Batch, batch_idx: int) -> None:
+        if batch_idx % self.batches.accumulation == 0:
+            self.learning_rate = self.settings.learning_rate(self.step + 1, self.steps)
+            for group in self.trainer.optimizers[0].param_groups:
+                group["lr"] = self.learning_rate
+            self.model.begin_step(self.step + 1)
+            self.loss_share = torch.zeros((), device=self.device)
+
+    def training_step(self, batch: Batch) -> Tensor:
+        share = self.model.score(batch.input_ids, batch.targets).loss / max(1, batch.step_targets)
+        self.loss_share += share.detach()
+        # Lightning averages over micro-batches and ranks, and these shares should add up.
+        return share * (self.batches.accumulation * self.batches.world_size)
+
+    def configure_gradient_clipping(self, optimizer: Any, *_: Any, **__: Any) -> None:
+        """Lightning's own clipping refuses a fused optimizer under mixed precision."""
+        if hasattr(optimizer, "drop_locked_gradients"):
+            optimizer.drop_locked_gradients()
+        self.grad_norm = torch.nn.utils.clip_grad_norm_(self.parameters(), self.clip or torch.inf)
+        if not self.grad_norm.isfinite():
+            raise DivergedError(f"The loss or its gradient is not finite at step {self.step + 1}.")
+
+    @torch.no_grad()
+    def validate(self) -> dict[str, float]:
+        """Return the loss in nats per token, and the share of targets that were the top guess."""
+        totals = torch.zeros(3, dtype=torch.float64)
+        self.eval()
+        for input_ids, targets, _ in self.batches.validation():
+            with self.trainer.precision_plugin.forward_context():
+                score = self.model.score(input_ids.to(self.device), targets.to(self.device))
+            totals += torch.tensor([*map(float, score), float((targets != IGNORED).sum())])
+        self.train()
+        loss, correct, count = self.sum_over_ranks(totals.float()).tolist()
+        return {"val/loss": loss / count, "val/accuracy": correct / count}
+
+    def sum_over_ranks(self, tensor: Tensor) -> Tensor:
+        return self.trainer.strategy.reduce(tensor.to(self.device, copy=True), reduce_op="sum")
+
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        del checkpoint["loops"]
+        checkpoint.update(format=CHECKPOINT_FORMAT, global_step=self.step)
+
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        require_format("The checkpoint", checkpoint.get("format"), CHECKPOINT_FORMAT)
+        if checkpoint["global_step"] != self.first_step:
+            raise UserError(
+                f"The checkpoint named for step {self.first_step} holds step "
+                f"{checkpoint['global_step']}.",
+                "Give it back its name.",
+            )

@@ -1,0 +1,121 @@
+"""What happens between steps: logging, validation, checkpoints, and stopping on a signal."""
+
+import signal
+import sys
+import time
+from dataclasses import dataclass
+from typing import Any
+
+import lightning as L
+import torch
+from tqdm import tqdm
+
+from common.errors import require_number
+from common.run_folder import RunFolder
+from common.train.checkpoints import Checkpoints
+from common.train.hardware import peak_flops
+from common.train.module import TrainingModule
+
+STOP_SIGNALS = [getattr(signal, n) for n in ("SIGTERM", "SIGINT", "SIGUSR1") if hasattr(signal, n)]
+
+
+@dataclass(frozen=True)
+class Cadence:
+    """Every how many optimizer steps each thing happens. All three also happen at the last."""
+
+    log: int
+    validate: int
+    checkpoint: int
+
+    def __post_init__(self) -> None:
+        require_number("trainer.log_every_n_steps", self.log, whole=True, at_least=1)
+        require_number("trainer.val_check_interval", self.validate, whole=True, at_least=1)
+        require_number("checkpoint.every", self.checkpoint, whole=True, at_least=1)
+
+
+class Monitor(L.Callback):
+    """One callback, since the order matters: a checkpoint must come after its step's metrics."""
+
+    def __init__(self, run: RunFolder, cadence: Cadence, show_progress: bool) -> None:
+        self.run, self.cadence, self.show_progress = run, cadence, show_progress
+        self.checkpoints = Checkpoints(run.checkpoints)
+        self.signalled = False
+        self.handlers: dict[int, Any] = {}
+        self.progress = tqdm(disable=True)
+        self.shown: dict[str, str] = {}
+
+    def on_train_start(self, trainer: L.Trainer, module: Any) -> None:
+        # Lightning's handler, set just before this, exits 0 between micro-batches, unsaved.
+        self.handlers = {number: signal.signal(number, self._on_signal) for number in STOP_SIGNALS}
+        self.progress = tqdm(
+            desc="Training",
+            total=module.steps,
+            initial=module.step,
+            unit="step",
+            smoothing=0.05,
+            mininterval=0.2 if sys.stderr.isatty() else 15,
+            maxinterval=60,
+            disable=not (self.show_progress and trainer.is_global_zero),
+        )
+        self.tokens_per_step = module.batches.batch_size * module.batches.source.context
+        peak = peak_flops(module.device, trainer.precision)
+        flops = module.model.flops_per_token(module.batches.source.context)
+        self.peak_tokens_per_second = peak and peak * trainer.world_size / flops
+        self.timed_step, self.timed_since = module.step, time.perf_counter()
+
+    def on_train_batch_end(
+        self, trainer: L.Trainer, module: Any, outputs: Any, batch: Any, batch_idx: int
+    ) -> None:
+        if (batch_idx + 1) % module.batches.accumulation:
+            return
+        # A signal may reach one rank alone, and all must stop at the same step.
+        flag = module.loss_share.new_tensor(float(self.signalled))
+        loss, stopping = module.sum_over_ranks(torch.stack([module.loss_share, flag])).tolist()
+        step, ended = module.step, time.perf_counter()
+        speed = (step - self.timed_step) * self.tokens_per_step / (ended - self.timed_since)
+
+        def due(every: int) -> bool:
+            return step % every == 0 or step == module.steps
+
+        if due(self.cadence.log) or due(self.cadence.validate):
+            self._log(trainer, module, loss, speed, validate=due(self.cadence.validate))
+            self.timed_step, self.timed_since = step, ended
+        if due(self.cadence.checkpoint) or stopping:
+            trainer.save_checkpoint(self.checkpoints.path(step), weights_only=False)
+            if trainer.is_global_zero:
+                self.checkpoints.prune(step)
+        trainer.should_stop = bool(stopping)
+        self.shown |= {"loss": f"{loss:.3f}", "tokens/s": f"{speed:,.0f}"}
+        self.progress.set_postfix(self.shown, refresh=False)
+        self.progress.update()
+        self.timed_since += time.perf_counter() - ended
+
+    def close(self) -> None:
+        self.progress.close()
+        for number, handler in self.handlers.items():
+            # Lightning restores the handlers that it replaced itself.
+            if signal.getsignal(number) == self._on_signal:
+                signal.signal(number, handler)
+
+    def _log(
+        self, trainer: L.Trainer, module: TrainingModule, loss: float, speed: float, validate: bool
+    ) -> None:
+        row = {
+            "train/loss": loss,
+            "tokens": module.step * self.tokens_per_step,
+            "tokens_per_second": speed,
+            "learning_rate": module.learning_rate,
+            "grad_norm": float(module.grad_norm),
+        }
+        if self.peak_tokens_per_second:
+            row["mfu"] = speed / self.peak_tokens_per_second
+        if validate:
+            row |= module.validate()
+            self.shown["val"] = f"{row['val/loss']:.3f}"
+        if trainer.is_global_zero:
+            self.run.log({"step": module.step} | row)
+            for logger in trainer.loggers:
+                logger.log_metrics(row, module.step)
+
+    def _on_signal(self, *_: Any) -> None:
+        self.signalled = True

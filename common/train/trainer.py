@@ -1,0 +1,72 @@
+"""The `trainer` keys, as a Lightning `Trainer`."""
+
+import logging
+import warnings
+from typing import Any
+
+import lightning as L
+from lightning.fabric.utilities.exceptions import MisconfigurationException
+from lightning.pytorch.plugins.environments import SLURMEnvironment
+
+from common.errors import UserError, first_line, require_number
+from common.train.checkpoints import AtomicCheckpointIO
+from common.train.hardware import choose_accelerator, choose_precision
+
+# The loop handles these itself, in optimizer steps.
+OURS = (
+    "max_steps",
+    "gradient_clip_val",
+    "log_every_n_steps",
+    "val_check_interval",
+    "enable_progress_bar",
+)
+PASSED_ON = ("devices", "num_nodes", "strategy", "deterministic", "detect_anomaly", "profiler")
+PRECISIONS = ("auto", "32-true", "bf16-mixed", "64-true", "32", "bf16", "64")
+
+
+def build_trainer(settings: dict[str, Any], callback: L.Callback) -> L.Trainer:
+    """Return a trainer that knows its ranks. It starts no process until `fit`."""
+    known = (*OURS, *PASSED_ON, "accelerator", "precision")
+    if unknown := settings.keys() - known:
+        raise UserError(
+            f"trainer.{min(unknown)} is not supported.",
+            f"The trainer's keys are {', '.join(known)}. Accumulation follows from "
+            "data.batch_size and data.micro_batch_size.",
+        )
+    require_number("trainer.max_steps", settings["max_steps"], whole=True, at_least=1)
+    if settings["gradient_clip_val"] is not None:
+        require_number("trainer.gradient_clip_val", settings["gradient_clip_val"], at_least=0)
+    if str(settings["precision"]) not in PRECISIONS:
+        raise UserError(
+            f"trainer.precision={settings['precision']} is not supported.",
+            f"Use one of {', '.join(PRECISIONS[:4])}.",
+        )
+    _quieten_lightning()
+    accelerator = choose_accelerator(settings["accelerator"])
+    # Lightning's own requeueing saves in the middle of a step.
+    cluster = [SLURMEnvironment(auto_requeue=False)] if SLURMEnvironment.detect() else []
+    try:
+        return L.Trainer(
+            accelerator=accelerator,
+            precision=choose_precision(settings["precision"], accelerator),
+            callbacks=[callback],
+            plugins=[AtomicCheckpointIO(), *cluster],
+            max_epochs=1,
+            logger=False,
+            enable_checkpointing=False,
+            enable_model_summary=False,
+            enable_progress_bar=False,
+            use_distributed_sampler=False,
+            **{key: settings[key] for key in PASSED_ON if key in settings},
+        )
+    except (MisconfigurationException, ValueError, TypeError) as error:
+        raise UserError(
+            f"Lightning refuses these trainer settings: {first_line(error)}.",
+            "Check trainer.accelerator, trainer.devices and trainer.strategy.",
+        ) from None
+
+
+def _quieten_lightning() -> None:
+    for name in ("lightning.pytorch", "lightning.fabric"):
+        logging.getLogger(name).setLevel(logging.WARNING)
+    warnings.filterwarnings("ignore", r".*isinstance\(treespec, LeafSpec\)")

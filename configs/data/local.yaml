@@ -1,0 +1,7 @@
+defaults:
+  - /shared/text
+  - _self_
+
+_target_: common.data.local.Local
+path: null  # parquet, JSON Lines or text: a file, folder or glob
+column: text

@@ -1,0 +1,5 @@
+_target_: common.data.recall.Recall
+pairs: 8
+keys: 64
+values: 64
+gap: 32  # the least filler between the pairs and the questions; a longer context adds more

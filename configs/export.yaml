@@ -1,0 +1,3 @@
+# `proteus export`
+run: null  # a finished run
+out: null  # a new or empty folder

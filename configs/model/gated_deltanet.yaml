@@ -1,0 +1,7 @@
+# @package _global_
+defaults:
+  - /shared/recurrent
+
+model:
+  name: gated_deltanet
+  mixer: gated_deltanet

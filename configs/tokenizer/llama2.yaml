@@ -1,0 +1,1 @@
+name: meta-llama/Llama-2-7b-hf  # gated: accept its licence and run `hf auth login`

@@ -1,0 +1,2 @@
+strategy: ddp
+devices: auto  # every GPU of the node

@@ -1,0 +1,2 @@
+strategy: auto
+devices: 1

@@ -1,0 +1,5 @@
+import sys
+
+from proteus.cli import main
+
+sys.exit(main())

@@ -1,0 +1,58 @@
+"""`proteus generate`: continue a prompt."""
+
+from typing import Any
+
+import torch
+
+from common.errors import UserError, first_line, require_number
+from proteus.loading import load
+
+
+def command(config: dict[str, Any]) -> None:
+    if config["run"] is None:
+        raise UserError("No run is given.", "Add run=<the out= of a `proteus train`>.")
+    if not config["prompt"]:
+        raise UserError("The prompt is empty.", 'Add prompt="some text".')
+    prompt = str(config["prompt"])
+    if prompt.encode(errors="replace").decode() != prompt:
+        raise UserError("The prompt is not valid text.", "Give it in UTF-8.")
+    require_number("seed", config["seed"], whole=True, at_least=0, at_most=2**63 - 1)
+    options, device = _decoding_options(config), _device(config["device"])
+
+    model, tokenizer = load(config["run"])
+    if config["schedule"]["horizon"] is not None:
+        model.stretch_horizon(config["schedule"]["horizon"])
+    inputs = tokenizer(prompt, return_tensors="pt").to(device)
+    torch.manual_seed(config["seed"])
+    tokens = model.to(device).generate(**inputs, **options)[0]
+    print(tokenizer.decode(tokens, skip_special_tokens=True))
+
+
+def _decoding_options(config: dict[str, Any]) -> dict[str, Any]:
+    options = {key: config[key] for key in ("max_new_tokens", "num_beams")}
+    for key, value in options.items():
+        require_number(key, value, whole=True, at_least=1)
+    given = {
+        key: config[key] for key in ("temperature", "top_k", "top_p") if config[key] is not None
+    }
+    sampling = {"temperature": 1.0, "top_k": 0, "top_p": 1.0} | given
+    require_number("temperature", sampling["temperature"], at_least=0)
+    require_number("top_k", sampling["top_k"], whole=True, at_least=0)
+    require_number("top_p", sampling["top_p"], above=0, at_most=1)
+    do_sample = bool(given) if config["do_sample"] is None else config["do_sample"]
+    if not isinstance(do_sample, bool):
+        raise UserError(f"do_sample={do_sample} is not true or false.")
+    if not do_sample or sampling["temperature"] == 0:
+        return options | {"do_sample": False}
+    return options | sampling | {"do_sample": True, "temperature": float(sampling["temperature"])}
+
+
+def _device(name: str) -> torch.device:
+    if name == "auto":
+        name = "cuda" if torch.cuda.is_available() else "cpu"
+    try:
+        return torch.empty(0, device=name).device
+    except (RuntimeError, AssertionError, TypeError, ImportError) as error:
+        raise UserError(
+            f"device={name} is not available: {first_line(error)}.", "Use device=cpu."
+        ) from None
