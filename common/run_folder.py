@@ -121,7 +121,7 @@ class RunFolder:
 
 
 def _flatten(config: dict[str, Any], prefix: str = "") -> dict[str, Any]:
-    flat = {}
+    flat: dict[str, Any] = {}
     for key, value in config.items():
         if (name := f"{prefix}{key}") not in FREE_KEYS:
             flat |= _flatten(value, f"{name}.") if isinstance(value, dict) else {name: value}

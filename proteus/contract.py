@@ -84,7 +84,7 @@ def fast_form_equals_definition(rule: type[Rule]) -> None:
                 output, state = case.run(mask, kernel=kernel)
                 values = [x for x in (output, *state_tensors(state)) if x.requires_grad]
                 generator = torch.Generator().manual_seed(1)
-                loss = sum((x * torch.randn(x.shape, generator=generator)).sum() for x in values)
+                loss = [(x * torch.randn(x.shape, generator=generator)).sum() for x in values]
                 results.append((output, state, torch.autograd.grad(loss, leaves)))
             _assert_close(*results)
 

@@ -55,8 +55,9 @@ class GatedAdamW(torch.optim.AdamW):
     """
 
     def __init__(self, params: Any, **options: Any) -> None:
-        # The fused kernel takes over the unscaling of gradients, which the gated update lacks.
-        super().__init__(params, **options | {"fused": None})
+        # Fused, AdamW would expect the state of every group in its own layout.
+        options["fused"] = None
+        super().__init__(params, **options)
 
     @torch.no_grad()
     def drop_locked_gradients(self) -> None:

@@ -36,13 +36,14 @@ def load(run: str | Path) -> tuple[ProteusForCausalLM, Any]:
             raise UserError(
                 f"{file} is missing, cut off or damaged: {first_line(error)}.", RESTORE
             ) from None
-    model, report = ProteusForCausalLM.from_pretrained(
+    loaded: Any = ProteusForCausalLM.from_pretrained(
         folder,
         dtype=torch.float32,
         use_safetensors=True,
         ignore_mismatched_sizes=True,
         output_loading_info=True,
     )
+    model, report = loaded
     if any(report[key] for key in ("missing_keys", "mismatched_keys", "unexpected_keys")):
         raise UserError(f"The weights in {folder} do not fit its config.json.", RESTORE)
     try:

@@ -1,6 +1,6 @@
 """The language model, as a transformers `PreTrainedModel`."""
 
-from typing import Any, ClassVar
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -118,7 +118,7 @@ class ProteusModel(ProteusPreTrainedModel):
 
 
 class ProteusForCausalLM(ProteusPreTrainedModel, GenerationMixin):
-    _tied_weights_keys: ClassVar = {"lm_head.weight": "model.embed_tokens.weight"}
+    _tied_weights_keys = {"lm_head.weight": "model.embed_tokens.weight"}  # noqa: RUF012
 
     def __init__(self, config: ProteusConfig) -> None:
         super().__init__(config)

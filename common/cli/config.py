@@ -63,7 +63,8 @@ class Composer:
     def sweep(self, arguments: Sequence[str]) -> list[tuple[str, list[str]]]:
         """Return each job's name, made of its swept keys, and its arguments."""
         _, overrides = _split_literal(arguments)
-        choices, swept = [], []
+        choices: list[list[str]] = []
+        swept = []
         with self._hydra(overrides):
             parser = OverridesParser.create(GlobalHydra.instance().config_loader())
             for argument in arguments:

@@ -63,7 +63,7 @@ class Batches:
                 yield Batch(*_stack(samples), count)
 
     def validation(self) -> Iterator[Batch]:
-        """Every rank gets equally many batches; one that has run out gets a batch with no targets."""
+        """Every rank gets equally many batches: one that has run out gets no targets."""
         total, size = self.source.validation_samples, self.micro_batch_size
         ours = range(total)[self.rank :: self.world_size]
         for first in range(0, math.ceil(total / self.world_size), size):

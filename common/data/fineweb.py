@@ -111,12 +111,13 @@ class FineWeb(PackedText):
             absent = (RepositoryNotFoundError, RevisionNotFoundError, EntryNotFoundError)
             if isinstance(error, absent) and not isinstance(error, FileNotFoundError):
                 raise UserError(
-                    f"There is no folder {self.path}, and the Hub has no {self.prefix} in a dataset "
-                    f"of that name at revision {self.revision}.",
+                    f"There is no folder {self.path}, and the Hub has no {self.prefix} in a "
+                    f"dataset of that name at revision {self.revision}.",
                     "Check data.path, data.subset and data.revision.",
                 ) from None
             raise UserError(
-                f"{self.path} is no folder, and cannot be fetched from the Hub: {first_line(error)}.",
+                f"{self.path} is no folder, and cannot be fetched from the Hub: "
+                f"{first_line(error)}.",
                 "Check the network and run the command again: finished shards are kept. "
                 "Or give a local copy with data.path=, or use data=stdlib.",
             ) from None

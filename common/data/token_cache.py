@@ -36,7 +36,7 @@ def cache_folder(chosen: str | None) -> Path:
 
 
 def document_hash(text: str) -> int:
-    """Hash the text rather than an id: copies of a page have different ids, and must not be split."""
+    """Hash the text, not an id: copies of a page have different ids, and must stay together."""
     return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8).digest(), "little")
 
 

@@ -74,7 +74,7 @@ class _Training:
         self.batches = Batches(build("data", data, Source), config["seed"], *sizes, *ranks)
 
     def prepare(self) -> None:
-        """Load the tokenizer, try the model without memory, and then do the long work on the data."""
+        """Load the tokenizer, try the model on the meta device, and only then prepare the data."""
         self.tokenizer = Tokenizer(str(self.config["tokenizer"]["name"]))
         with torch.device("meta"):
             model: Any = self.build_model(self.config, self.tokenizer)

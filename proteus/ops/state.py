@@ -1,4 +1,4 @@
-"""A state is a tensor, None, or a (named) tuple of states. Every tensor's first axis is the batch."""
+"""A state is a tensor, None, or a (named) tuple of states. A tensor's first axis is the batch."""
 
 from collections.abc import Callable, Sequence
 from typing import Any

@@ -127,7 +127,8 @@ def _run_span(
     anchor = (
         None if held is None else torch.stack(_widen(held, waiting[-1][2:]), 1).view(weights.shape)
     )
-    return output if slots is None else output[:, slots], *final.split(key_dim, -2), anchor
+    weights, velocity = final.split(key_dim, -2)
+    return output if slots is None else output[:, slots], weights, velocity, anchor
 
 
 def _coefficients(

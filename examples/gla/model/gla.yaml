@@ -1,0 +1,8 @@
+# @package _global_
+defaults:
+  - /shared/recurrent
+
+model:
+  name: gla
+  mixer: gla.GLAMixer
+  decay_start: 4.0  # a key that ProteusConfig lacks goes to the mixer

@@ -1,0 +1,56 @@
+import os
+from typing import NamedTuple
+
+import pytest
+import torch
+
+from proteus.cli import main
+from tests.helpers import documents, write_jsonl
+
+
+class Result(NamedTuple):
+    status: int
+    out: str
+    err: str
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _isolated(tmp_path_factory):
+    """Keep the user's caches out of it, and give each test process one core."""
+    folder = tmp_path_factory.mktemp("cache")
+    os.environ["PROTEUS_MONE_CACHE"] = str(folder / "tokens")
+    os.environ["HF_MODULES_CACHE"] = str(folder / "modules")
+    os.environ["OMP_NUM_THREADS"] = "1"
+    torch.set_num_threads(1)
+
+
+@pytest.fixture
+def proteus_command(capfd):
+    """Run the command in this process, and check its exit status."""
+
+    def run(*arguments, status=0):
+        result = Result(main([str(argument) for argument in arguments]), *capfd.readouterr())
+        assert result.status == status, result.err
+        assert "Traceback" not in result.err
+        return result
+
+    return run
+
+
+@pytest.fixture(scope="session")
+def corpus(tmp_path_factory):
+    return write_jsonl(tmp_path_factory.mktemp("corpus") / "corpus.jsonl", documents(300))
+
+
+@pytest.fixture(scope="session")
+def micro(corpus):
+    """The arguments of a run that takes a second."""
+    on_cpu = "trainer.accelerator=cpu"
+    return ("train", "size=micro", "data=local", f"data.path={corpus}", on_cpu)
+
+
+@pytest.fixture(scope="session")
+def finished_run(tmp_path_factory, micro):
+    out = tmp_path_factory.mktemp("run") / "titans"
+    assert main([*micro, "schedule.blocks=4", f"out={out}"]) == 0
+    return out

@@ -1,0 +1,68 @@
+"""What several test files share."""
+
+import json
+import random
+import subprocess
+import sys
+from pathlib import Path
+
+import torch
+
+from common.cli.config import CONFIGS, Composer
+from common.data.tokenizer import Tokenizer
+from proteus.train import build_model
+
+ROOT = Path(__file__).parents[1]
+FIXTURES = ROOT / "tests" / "fixtures"
+MODELS = sorted(path.stem for path in (CONFIGS / "model").glob("*.yaml"))
+RECURRENT = [name for name in MODELS if name not in ("transformer", "hope")]
+
+
+def compose(*overrides):
+    return Composer("proteus").compose(overrides)
+
+
+def micro_model(name, *overrides):
+    """A micro model with blocks where it admits them, and no parameter at its start value."""
+    blocks = [] if name == "transformer" else ["schedule.blocks=4", "schedule.horizon=42"]
+    torch.manual_seed(0)
+    config = compose("size=micro", f"model={name}", *blocks, *overrides)
+    model = build_model(config, Tokenizer("bytes"))
+    with torch.no_grad():
+        for parameter in model.parameters():
+            parameter.add_(0.05 * torch.randn_like(parameter))
+    return model.eval()
+
+
+def random_ids(*shape, seed=0):
+    return torch.randint(256, shape, generator=torch.Generator().manual_seed(seed))
+
+
+def documents(count, seed=0, words=40):
+    """Distinct documents, with line breaks and text beyond ASCII."""
+    generator = random.Random(seed)
+    vocabulary = ["the", "memory", "opens", "a", "block", "café", "naïve", "記憶", "and\nthen"]
+    return [
+        f"Document {seed}-{index}: " + " ".join(generator.choices(vocabulary, k=words))
+        for index in range(count)
+    ]
+
+
+def write_jsonl(path, texts):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text("".join(json.dumps({"text": text}) + "\n" for text in texts))
+    return path
+
+
+def snapshot(folder):
+    """Every file's bytes and time of change."""
+    files = (path for path in folder.rglob("*") if path.is_file())
+    return {path: (path.read_bytes(), path.stat().st_mtime_ns) for path in files}
+
+
+def python(*arguments, status=0, **options):
+    """Run a new Python process, and check its exit status."""
+    command = [sys.executable, *map(str, arguments)]
+    result = subprocess.run(command, capture_output=True, text=True, timeout=600, **options)
+    assert result.returncode == status, result.stderr
+    return result

@@ -1,0 +1,68 @@
+import pytest
+import torch
+
+from proteus import contract
+from proteus.ops import titans_chunks
+from proteus.ops.comba import Comba
+from proteus.ops.matrix import chunked_delta
+from proteus.ops.titans import Titans
+from tests.helpers import RECURRENT, python
+
+RULES = [rule for rule in contract.all_rules() if rule.__module__.startswith("proteus.")]
+
+
+@pytest.mark.parametrize("check", contract.CHECKS)
+@pytest.mark.parametrize("rule", RULES)
+def test_contract(rule, check):
+    check(rule)
+
+
+def test_every_recurrent_model_has_a_rule_under_contract():
+    assert {rule.__name__.lower() for rule in RULES} == {n.replace("_", "") for n in RECURRENT}
+
+
+@pytest.mark.parametrize("check", contract.CHECKS[:2])
+def test_titans_keeps_the_contract_when_it_recomputes_spans(monkeypatch, check):
+    monkeypatch.setattr(titans_chunks, "STATE_BUDGET", 1)
+    check(Titans)
+
+
+def ignores_the_mask(self, state, mask, **inputs):
+    return chunked_delta(state, **inputs)
+
+
+def peeks_ahead(self, state, mask, v, **inputs):
+    return chunked_delta(state, v=v + 1e-6 * v.roll(-1, 1), **inputs)
+
+
+def forgets_its_state(self, state, mask, **inputs):
+    return chunked_delta(torch.zeros_like(state), **inputs)
+
+
+def blows_up(self, state, mask, beta, **inputs):
+    return chunked_delta(state, beta=100 * beta, **inputs)
+
+
+@pytest.mark.parametrize(
+    ("fault", "check"),
+    [
+        (ignores_the_mask, contract.fast_form_equals_definition),
+        (ignores_the_mask, contract.locked_state_is_bit_identical),
+        (peeks_ahead, contract.no_output_depends_on_a_later_token),
+        (forgets_its_state, contract.pieces_equal_the_whole),
+        (blows_up, contract.a_repeated_token_stays_finite),
+    ],
+)
+def test_a_faulty_rule_fails(monkeypatch, fault, check):
+    monkeypatch.setattr(Comba, "chunked", fault)
+    with pytest.raises(AssertionError):
+        check(Comba)
+
+
+def test_the_ops_need_only_torch():
+    absent = ["transformers", "lightning", "hydra", "datasets", "yaml"]
+    program = (
+        f"import sys; sys.modules.update(dict.fromkeys({absent}))\n"
+        "from proteus import contract; contract.one_block_equals_no_mask(contract.all_rules()[0])"
+    )
+    python("-c", program)
