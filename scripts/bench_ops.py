@@ -94,7 +94,9 @@ def main() -> int:
         (peer, baseline), *ours = race(entrants(length), options.rounds).items()
         print(f"| {peer} | {length:,} | {baseline:.3f} | | |")
         for name, seconds in ours:
-            print(f"| {name} | {length:,} | {seconds:.3f} | {baseline / seconds:.1f}x | {target}x |")
+            print(
+                f"| {name} | {length:,} | {seconds:.3f} | {baseline / seconds:.1f}x | {target}x |"
+            )
             missed |= baseline / seconds < target
     return int(missed)
 

@@ -14,7 +14,6 @@ from typing import Any
 
 import pyarrow as pa
 import pyarrow.parquet as pq
-import zstandard
 
 from common.errors import UserError, first_line
 
@@ -29,8 +28,8 @@ KINDS = {
 }
 OPENERS: dict[str, Callable[..., Any]] = {
     ".gz": gzip.open,
-    ".zst": zstandard.open,
-    ".zstd": zstandard.open,
+    # The zstandard package reads a cut-off file to its end without a word.
+    **dict.fromkeys((".zst", ".zstd"), lambda path, _: pa.input_stream(str(path), "zstd")),
     ".bz2": bz2.open,
     ".xz": lzma.open,
 }
@@ -41,7 +40,7 @@ MARKS = {
     codecs.BOM_UTF16_LE: "utf-16",
     codecs.BOM_UTF16_BE: "utf-16",
 }
-DAMAGE = (OSError, EOFError, zlib.error, lzma.LZMAError, zstandard.ZstdError, pa.ArrowException)
+DAMAGE = (OSError, EOFError, zlib.error, lzma.LZMAError, pa.ArrowException)
 
 
 def kind_of(path: Path) -> str | None:

@@ -67,10 +67,20 @@ class RMSNorm(nn.Module):
 
 
 class CausalConv(nn.Conv1d):
-    """A depthwise convolution over the last `size` tokens, whose state is the tokens before."""
+    """A depthwise convolution over the last `size` tokens, whose state is the tokens before.
 
-    def __init__(self, channels: int, size: int) -> None:
+    It starts near the identity, and the channels `look_back` add the previous token too.
+    """
+
+    def __init__(self, channels: int, size: int, look_back: slice = slice(0)) -> None:
+        self.look_back = look_back
         super().__init__(channels, channels, size, groups=channels, bias=False)
+
+    def reset_parameters(self) -> None:
+        start = torch.empty_like(self.weight).uniform_(-0.1, 0.1)
+        start[..., -1] += 1
+        start[self.look_back, :, -2:-1] += 1
+        copy_(self.weight, start)
 
     def forward(  # type: ignore[override]
         self, x: Tensor, past: Tensor | None

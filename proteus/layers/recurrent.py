@@ -33,7 +33,9 @@ class RecurrentMixer(Mixer):
         hidden, keys = config.hidden_size, config.num_heads * self.key_dim
         self.widths = [keys, keys, hidden]
         self.qkv_proj = Projection(config, hidden, sum(self.widths))
-        self.conv = CausalConv(sum(self.widths), config.conv_size)
+        # Keys that see the previous token file each value under what came before it. From random
+        # taps, a small Comba did not find associative recall in 1,500 steps; so it takes 200.
+        self.conv = CausalConv(sum(self.widths), config.conv_size, look_back=slice(keys, 2 * keys))
         self.gate_proj = Projection(config, hidden, hidden)
         self.norm = RMSNorm(config.head_dim, config.rms_norm_eps)
         self.o_proj = Projection(config, hidden, hidden, to_residual=True)

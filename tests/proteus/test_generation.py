@@ -21,7 +21,9 @@ def assert_close(actual, expected):
 
 def left_pad(rows):
     width = max(map(len, rows))
-    ids = torch.stack([torch.nn.functional.pad(row, (width - len(row), 0), value=7) for row in rows])
+    ids = torch.stack(
+        [torch.nn.functional.pad(row, (width - len(row), 0), value=7) for row in rows]
+    )
     return ids, torch.stack([torch.arange(width) >= width - len(row) for row in rows]).long()
 
 

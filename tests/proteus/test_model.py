@@ -133,7 +133,9 @@ def test_the_loss_in_pieces_equals_the_loss_of_all_logits(monkeypatch):
     expected = F.cross_entropy(logits.flatten(0, 1), targets.flatten(), reduction="sum")
     score = model.score(ids, targets)
     assert score.correct == (logits.argmax(-1) == targets).sum() >= 5
-    results = [(x, torch.autograd.grad(x, list(model.parameters()))) for x in (score.loss, expected)]
+    results = [
+        (x, torch.autograd.grad(x, list(model.parameters()))) for x in (score.loss, expected)
+    ]
     torch.testing.assert_close(*results, rtol=1e-4, atol=1e-4)
 
 

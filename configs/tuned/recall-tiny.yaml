@@ -1,0 +1,6 @@
+# @package _global_
+# Recall wants many short sequences, and little model.
+model: {hidden_size: 64, num_hidden_layers: 2, num_heads: 2, tie_word_embeddings: true}
+data: {context: 64, batch_size: 32, micro_batch_size: 32, validation_samples: 512}
+optimizer: {lr: 1.0e-2}
+trainer: {max_steps: 500, val_check_interval: 250}
