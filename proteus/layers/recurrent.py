@@ -34,7 +34,7 @@ class RecurrentMixer(Mixer):
         self.widths = [keys, keys, hidden]
         self.qkv_proj = Projection(config, hidden, sum(self.widths))
         # Keys that see the previous token file each value under what came before it. From random
-        # taps, a small Comba did not find associative recall in 1,500 steps; so it takes 200.
+        # taps, a small Comba is many times slower to find associative recall.
         self.conv = CausalConv(sum(self.widths), config.conv_size, look_back=slice(keys, 2 * keys))
         self.gate_proj = Projection(config, hidden, hidden)
         self.norm = RMSNorm(config.head_dim, config.rms_norm_eps)
