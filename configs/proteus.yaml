@@ -24,6 +24,7 @@ model:
   num_heads: ???
   intermediate_size: null  # null: 12 x hidden_size² parameters per layer, whatever the mixer
   tie_word_embeddings: false
+  start_as_lookup: false  # start a recurrent mixer's keys and queries as a lookup of the next token
 
 schedule:
   blocks: 16  # 1 is the base model

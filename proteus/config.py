@@ -22,6 +22,7 @@ class ProteusConfig(PreTrainedConfig):
             whatever its mixer.
         memory_expansion: multiplies the width of the keys, or Titans' hidden units.
         write: False keeps a recurrent memory from being written, as a control.
+        start_as_lookup: start with keys that equal the queries and also see the previous token.
         periods: Hope's chain of MLPs, by the optimizer steps between their updates. The schedule
             then runs over training steps and gates these MLPs' hidden units.
         decay_locked: apply weight decay to Hope's locked units.
@@ -44,6 +45,7 @@ class ProteusConfig(PreTrainedConfig):
     memory_expansion: int = 1
     conv_size: int = 4
     write: bool = True
+    start_as_lookup: bool = False
     periods: list[int] | None = None
     decay_locked: bool = False
     restart_bias_correction: bool = True
@@ -69,7 +71,7 @@ class ProteusConfig(PreTrainedConfig):
             require_number(f"model.{key}", getattr(self, key), whole=True, at_least=1)
         require_number("model.rms_norm_eps", self.rms_norm_eps, above=0)
         switches = "write decay_locked restart_bias_correction mask_forward tie_word_embeddings"
-        for key in switches.split():
+        for key in [*switches.split(), "start_as_lookup"]:
             if not isinstance(getattr(self, key), bool):
                 raise UserError(f"model.{key}={getattr(self, key)} is not true or false.")
         if self.hidden_size % self.num_heads:

@@ -32,6 +32,19 @@ class Projection(nn.Linear):
         nn.init.normal_(self.weight, std=self.std)
 
 
+class TwinProjection(Projection):
+    """A projection whose second `twins` outputs start as copies of the first."""
+
+    def __init__(self, config: ProteusConfig, inputs: int, outputs: int, twins: int) -> None:
+        self.twins = twins
+        super().__init__(config, inputs, outputs)
+
+    def reset_parameters(self) -> None:
+        start = torch.empty_like(self.weight).normal_(std=self.std)
+        start[self.twins : 2 * self.twins] = start[: self.twins]
+        copy_(self.weight, start)
+
+
 class Gate(nn.Linear):
     """One logit per head and token, in float32: [B, T, hidden] -> [B, T, H].
 
@@ -69,14 +82,17 @@ class RMSNorm(nn.Module):
 class CausalConv(nn.Conv1d):
     """A depthwise convolution over the last `size` tokens, whose state is the tokens before.
 
-    It starts near the identity, and the channels `look_back` add the previous token too.
+    With `look_back`, it starts near the identity, and those channels add the previous token.
     """
 
-    def __init__(self, channels: int, size: int, look_back: slice = slice(0)) -> None:
+    def __init__(self, channels: int, size: int, look_back: slice | None = None) -> None:
         self.look_back = look_back
         super().__init__(channels, channels, size, groups=channels, bias=False)
 
     def reset_parameters(self) -> None:
+        if self.look_back is None:
+            super().reset_parameters()
+            return
         start = torch.empty_like(self.weight).uniform_(-0.1, 0.1)
         start[..., -1] += 1
         start[self.look_back, :, -2:-1] += 1

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from proteus.config import ProteusConfig
 from proteus.layers.mixer import Mixer, Tokens
-from proteus.layers.parts import CausalConv, Projection, RMSNorm, at_least_float32
+from proteus.layers.parts import CausalConv, Projection, RMSNorm, TwinProjection, at_least_float32
 from proteus.ops.state import group_rows, merge_rows, select_rows
 
 
@@ -32,10 +32,10 @@ class RecurrentMixer(Mixer):
         self.key_dim = self.memory_width = key_dim or config.head_dim * config.memory_expansion
         hidden, keys = config.hidden_size, config.num_heads * self.key_dim
         self.widths = [keys, keys, hidden]
-        self.qkv_proj = Projection(config, hidden, sum(self.widths))
-        # Keys that see the previous token file each value under what came before it. From random
-        # taps, a small Comba is many times slower to find associative recall.
-        self.conv = CausalConv(sum(self.widths), config.conv_size, look_back=slice(keys, 2 * keys))
+        # As a lookup, a query matches the key that follows its own token, and finds what came next.
+        twins, look_back = (keys, slice(keys, 2 * keys)) if config.start_as_lookup else (0, None)
+        self.qkv_proj = TwinProjection(config, hidden, sum(self.widths), twins)
+        self.conv = CausalConv(sum(self.widths), config.conv_size, look_back)
         self.gate_proj = Projection(config, hidden, hidden)
         self.norm = RMSNorm(config.head_dim, config.rms_norm_eps)
         self.o_proj = Projection(config, hidden, hidden, to_residual=True)

@@ -12,9 +12,8 @@ from proteus.config import ProteusConfig
 from proteus.layers.parts import Gate
 from proteus.layers.recurrent import RecurrentMixer
 
-# Heads start with memories of 150 to 1,100 tokens long: forgetting is easier to learn than
-# recall across a gap that the memory cannot yet span.
-DECAY_START = (5.0, 7.0)
+# Heads start with memories from about 8 to about 1,100 tokens long.
+DECAY_START = (2.0, 7.0)
 
 
 class RetNetMixer(RecurrentMixer):
