@@ -24,6 +24,16 @@ def first_line(error: BaseException) -> str:
     return lines[0].rstrip(".") if lines else type(error).__name__
 
 
+def require_text(key: str, value: object) -> str:
+    """Return a command's free text, unless it is empty or was not valid UTF-8."""
+    text = "" if value is None else str(value)
+    if not text:
+        raise UserError(f"The {key} is empty.", f'Add {key}="some text".')
+    if text.encode(errors="replace").decode() != text:
+        raise UserError(f"The {key} is not valid text.", "Give it in UTF-8.")
+    return text
+
+
 def require_number(
     key: str,
     value: object,

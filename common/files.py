@@ -33,6 +33,22 @@ def written_aside(target: Path) -> Iterator[Path]:
         _remove(aside)
 
 
+@contextmanager
+def new_folder(out: str | Path) -> Iterator[Path]:
+    """Like `written_aside`, for a user's `out=`, which must be new or empty."""
+    target = Path(out).expanduser().resolve()
+    try:
+        if target.exists() and (target.is_file() or any(target.iterdir())):
+            raise UserError(f"{out} already holds something.", "Choose a new or empty folder.")
+        target.parent.mkdir(parents=True, exist_ok=True)
+        with written_aside(target) as aside:
+            yield aside
+    except OSError as error:
+        raise UserError(
+            f"{out} cannot be written: {first_line(error)}.", "Choose another out=."
+        ) from None
+
+
 def write_text(target: Path, text: str) -> None:
     with written_aside(target) as aside:
         aside.write_text(text, encoding="utf-8")

@@ -17,6 +17,7 @@ class Score(NamedTuple):
 
     loss: Tensor  # nats
     correct: Tensor  # how many were the most likely token
+    penalty: Tensor | None = None  # trained on with the loss, but not reported in it
 
 
 def score_targets(hidden: Tensor, head: nn.Linear, targets: Tensor) -> Score:

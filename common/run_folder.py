@@ -17,7 +17,7 @@ RUN_FORMAT = 1
 
 # Keys that leave the training unchanged, and may differ when a run resumes.
 FREE_KEYS = (
-    *("out", "logger", "checkpoint", "compile", "kernel"),
+    *("out", "logger", "checkpoint", "compile", "kernel", "activation_checkpointing"),
     *("data.micro_batch_size", "data.cache_dir"),
     *("trainer.accelerator", "trainer.devices", "trainer.num_nodes", "trainer.strategy"),
     *("trainer.log_every_n_steps", "trainer.val_check_interval", "trainer.enable_progress_bar"),
@@ -30,6 +30,7 @@ class RunFolder:
         self.path = Path(path).expanduser()
         self.model, self.checkpoints = self.path / "model", self.path / "checkpoints"
         self._config, self._record = self.path / "config.yaml", self.path / "run.json"
+        self.backbone = self.path / "backbone"
         self._metrics = self.path / "metrics.jsonl"
 
     def record(self) -> dict[str, Any]:
@@ -39,6 +40,25 @@ class RunFolder:
         record = read_json(self._record)
         require_format(self._record, record.get("format"), RUN_FORMAT)
         return record
+
+    def is_finished(self) -> bool:
+        """A run whose model was deleted is not: training again rebuilds it from its checkpoint."""
+        return self.record().get("status") == "done" and self.model.is_dir()
+
+    def final_model(self, marker: str, program: str) -> Path:
+        """Return the folder with the file `marker`: a run's model/, or this one, for an export."""
+        for candidate in (self.model, self.path):
+            if os.path.isfile(candidate / marker):  # noqa: PTH113
+                return candidate
+        fix = f"Give the out= of a `{program} train`; in a sweep, one job's folder."
+        if not os.path.lexists(self.path):
+            raise UserError(f"{self.path} does not exist.", fix)
+        if self.record() and not self.model.exists():
+            raise UserError(
+                f"The run {self.path} has no final model.",
+                f"Repeat its `{program} train` command to finish it.",
+            )
+        raise UserError(f"{self.path} is neither a run nor an export of {program}.", fix)
 
     def update_record(self, **changes: Any) -> None:
         write_json(self._record, {"format": RUN_FORMAT} | self.record() | changes)

@@ -58,6 +58,10 @@ class ProteusConfig(PreTrainedConfig):
     eos_token_id: int | None = None
     pad_token_id: int | None = None
 
+    @classmethod
+    def register_for_auto_class(cls, auto_class: Any = None) -> None:
+        """Else transformers would copy this file into every save; see `proteus.remote_code`."""
+
     @property
     def head_dim(self) -> int:
         return self.hidden_size // self.num_heads

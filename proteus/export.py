@@ -3,25 +3,12 @@
 from pathlib import Path
 from typing import Any
 
-from common.errors import UserError, first_line
-from common.files import read_json, write_json, written_aside
+from common.errors import UserError
+from common.files import new_folder
 from common.run_folder import RunFolder
 from proteus.loading import load, model_folder
 from proteus.model import ProteusForCausalLM
 
-REMOTE_MODULE = "modeling_proteus"
-REMOTE_CODE = '''\
-"""The model's code is in the proteus-mone package, which must be installed."""
-
-from proteus import ProteusConfig, ProteusForCausalLM, ProteusModel
-
-__all__ = ["ProteusConfig", "ProteusForCausalLM", "ProteusModel"]
-'''
-AUTO_CLASSES = {
-    "AutoConfig": "ProteusConfig",
-    "AutoModel": "ProteusModel",
-    "AutoModelForCausalLM": "ProteusForCausalLM",
-}
 CARD = """\
 ---
 library_name: transformers
@@ -64,24 +51,11 @@ def command(config: dict[str, Any]) -> None:
 def export(run: str | Path, out: str | Path) -> Path:
     """Write the model of `run` to the new or empty folder `out`, and return its path."""
     model, tokenizer = load(run)
-    target = Path(out).expanduser().resolve()
-    try:
-        if target.exists() and (target.is_file() or any(target.iterdir())):
-            raise UserError(f"{out} already holds something.", "Choose a new or empty folder.")
-        target.parent.mkdir(parents=True, exist_ok=True)
-        with written_aside(target) as folder:
-            model.save_pretrained(folder)
-            tokenizer.save_pretrained(folder)
-            auto_map = {auto: f"{REMOTE_MODULE}.{name}" for auto, name in AUTO_CLASSES.items()}
-            settings = read_json(folder / "config.json") | {"auto_map": auto_map}
-            write_json(folder / "config.json", settings)
-            (folder / f"{REMOTE_MODULE}.py").write_text(REMOTE_CODE, encoding="utf-8")
-            card = _model_card(model, RunFolder(model_folder(run).parent))
-            (folder / "README.md").write_text(card, encoding="utf-8")
-    except OSError as error:
-        raise UserError(
-            f"{out} cannot be written: {first_line(error)}.", "Choose another out=."
-        ) from None
+    card = _model_card(model, RunFolder(model_folder(run).parent))
+    with new_folder(out) as folder:
+        model.save_pretrained(folder)
+        tokenizer.save_pretrained(folder)
+        (folder / "README.md").write_text(card, encoding="utf-8")
     return Path(out)
 
 

@@ -4,20 +4,17 @@ from typing import Any
 
 import torch
 
-from common.errors import UserError, first_line, require_number
+from common.device import choose_device
+from common.errors import UserError, require_number, require_text
 from proteus.loading import load
 
 
 def command(config: dict[str, Any]) -> None:
     if config["run"] is None:
         raise UserError("No run is given.", "Add run=<the out= of a `proteus train`>.")
-    if not config["prompt"]:
-        raise UserError("The prompt is empty.", 'Add prompt="some text".')
-    prompt = str(config["prompt"])
-    if prompt.encode(errors="replace").decode() != prompt:
-        raise UserError("The prompt is not valid text.", "Give it in UTF-8.")
+    prompt = require_text("prompt", config["prompt"])
     require_number("seed", config["seed"], whole=True, at_least=0, at_most=2**63 - 1)
-    options, device = _decoding_options(config), _device(config["device"])
+    options, device = _decoding_options(config), choose_device(config["device"])
 
     model, tokenizer = load(config["run"])
     if config["schedule"]["horizon"] is not None:
@@ -42,17 +39,6 @@ def _decoding_options(config: dict[str, Any]) -> dict[str, Any]:
     do_sample = bool(given) if config["do_sample"] is None else config["do_sample"]
     if not isinstance(do_sample, bool):
         raise UserError(f"do_sample={do_sample} is not true or false.")
-    if not do_sample or sampling["temperature"] == 0:
+    if not do_sample or sampling["temperature"] < 1e-6:
         return options | {"do_sample": False}
     return options | sampling | {"do_sample": True, "temperature": float(sampling["temperature"])}
-
-
-def _device(name: str) -> torch.device:
-    if name == "auto":
-        name = "cuda" if torch.cuda.is_available() else "cpu"
-    try:
-        return torch.empty(0, device=name).device
-    except (RuntimeError, AssertionError, TypeError, ImportError) as error:
-        raise UserError(
-            f"device={name} is not available: {first_line(error)}.", "Use device=cpu."
-        ) from None

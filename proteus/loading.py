@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
-from transformers import PreTrainedTokenizerFast
 
+from common.data.tokenizer import load_saved
 from common.errors import UserError, first_line
 from common.files import read_json
 from common.run_folder import RunFolder
@@ -46,26 +46,8 @@ def load(run: str | Path) -> tuple[ProteusForCausalLM, Any]:
     model, report = loaded
     if any(report[key] for key in ("missing_keys", "mismatched_keys", "unexpected_keys")):
         raise UserError(f"The weights in {folder} do not fit its config.json.", RESTORE)
-    try:
-        return model, PreTrainedTokenizerFast.from_pretrained(folder)
-    except Exception as error:  # `tokenizers` raises a bare Exception
-        raise UserError(
-            f"The tokenizer in {folder} is missing or damaged: {first_line(error)}.", RESTORE
-        ) from None
+    return model, load_saved(folder)
 
 
 def model_folder(run: str | Path) -> Path:
-    """Return where the model of a run folder or an export lies."""
-    folder = RunFolder(run)
-    for candidate in (folder.model, folder.path):
-        if (candidate / "config.json").is_file():
-            return candidate
-    if record := folder.record():
-        raise UserError(
-            f"The run {run} has no final model; its status is {record.get('status')}.",
-            "Repeat its `proteus train` command to finish it.",
-        )
-    cause = "is neither a run nor an export" if folder.path.exists() else "does not exist"
-    raise UserError(
-        f"{run} {cause}.", "Give the out= of a `proteus train`; in a sweep, one job's folder."
-    )
+    return RunFolder(run).final_model("config.json", "proteus")

@@ -1,5 +1,6 @@
 """The language model, as a transformers `PreTrainedModel`."""
 
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -23,6 +24,7 @@ from proteus.hope import chain_groups, open_units
 from proteus.layers import Tokens
 from proteus.layers.block import Block, matched_mlp_width
 from proteus.layers.parts import Projection, RMSNorm, start_std
+from proteus.remote_code import AUTO_MAP, write_remote_code
 from proteus.schedule import Schedule
 
 
@@ -32,6 +34,17 @@ class ProteusPreTrainedModel(PreTrainedModel):
     supports_gradient_checkpointing = True
     _no_split_modules = ["Block"]  # noqa: RUF012
     _is_stateful = True
+    _supports_sdpa = True
+
+    @classmethod
+    def register_for_auto_class(cls, auto_class: Any = None) -> None:
+        """Else transformers would copy this file into every save; see `proteus.remote_code`."""
+
+    def save_pretrained(self, save_directory: Any, *arguments: Any, **options: Any) -> None:
+        self.config.auto_map = dict(AUTO_MAP)
+        Path(save_directory).mkdir(parents=True, exist_ok=True)
+        write_remote_code(Path(save_directory))
+        super().save_pretrained(save_directory, *arguments, **options)
 
     def _init_weights(self, module: nn.Module) -> None:
         if isinstance(module, nn.Embedding):
@@ -86,6 +99,11 @@ class ProteusModel(ProteusPreTrainedModel):
         if x.shape[1] == 0:
             raise UserError("The input holds no tokens.", "Give at least one.")
         cache = ProteusCache() if cache is None and use_cache else cache
+        if cache and cache.position is not None and len(cache.position) != len(x):
+            raise UserError(
+                f"The cache has {len(cache.position)} rows, and the input {len(x)}.",
+                "For beams, repeat its rows first with `cache.reorder_cache(rows)`.",
+            )
         tokens = self._locate(x, attention_mask, cache)
         states = list(cache.states) if cache and cache.states else [None] * len(self.layers)
         hidden_states = []
@@ -137,8 +155,15 @@ class ProteusForCausalLM(ProteusPreTrainedModel, GenerationMixin):
         use_cache: bool | None = None,
         output_hidden_states: bool | None = None,
         logits_to_keep: int = 0,
+        position_ids: Tensor | None = None,
+        output_attentions: bool | None = None,
     ) -> CausalLMOutputWithPast:
-        """`labels` [B, T] are shifted here, as everywhere in transformers; -100 is ignored."""
+        """`labels` [B, T] are shifted here, as everywhere in transformers; -100 is ignored.
+
+        `position_ids` are accepted but not used: positions follow from the mask and the cache.
+        """
+        if output_attentions:
+            raise UserError("These models do not return attention weights.")
         output = self.model(
             input_ids,
             attention_mask,

@@ -1,12 +1,15 @@
 """`proteus train`: this package's models on the common training loop."""
 
+import sys
 from dataclasses import fields
 from typing import Any
 
 from common.data.tokenizer import Tokenizer
 from common.errors import UserError
-from common.train.loop import summarize, train
+from common.plugins import find_subclass
+from common.train.loop import Method, summarize, train
 from proteus.config import ProteusConfig
+from proteus.hope import GatedAdamW
 from proteus.model import ProteusForCausalLM
 
 
@@ -24,9 +27,19 @@ def build_model(config: dict[str, Any], tokenizer: Tokenizer) -> ProteusForCausa
     }
     if clash := settings.keys() & derived.keys():
         raise UserError(f"model.{min(clash)} follows from other keys.", "Leave it out.")
-    return ProteusForCausalLM(ProteusConfig(**settings, **derived))
+    model = ProteusForCausalLM(ProteusConfig(**settings, **derived))
+    if config["activation_checkpointing"]:
+        model.activation_checkpointing_enable()
+    return model
 
 
 def command(config: dict[str, Any]) -> None:
-    if metrics := train(config, build_model):
+    schedule, optimizer = config["schedule"], config["optimizer"]["_target_"]
+    if config["model"].get("periods"):
+        find_subclass("optimizer of Hope", optimizer, {}, GatedAdamW)
+    if schedule["blocks"] == 1 and (schedule["name"] != "uniform" or schedule["start"]):
+        print(
+            "With schedule.blocks=1 this is the base model, whatever the schedule.", file=sys.stderr
+        )
+    if metrics := train(config, Method(build_model)):
         print(summarize(config, metrics))

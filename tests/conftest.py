@@ -25,16 +25,22 @@ def _isolated(tmp_path_factory):
 
 
 @pytest.fixture
-def proteus_command(capfd):
-    """Run the command in this process, and check its exit status."""
+def run_command(capfd):
+    """Run a command in this process, and check its exit status."""
 
-    def run(*arguments, status=0):
-        result = Result(main([str(argument) for argument in arguments]), *capfd.readouterr())
+    def run(program, arguments, status):
+        capfd.readouterr()
+        result = Result(program([str(argument) for argument in arguments]), *capfd.readouterr())
         assert result.status == status, result.err
         assert "Traceback" not in result.err
         return result
 
     return run
+
+
+@pytest.fixture
+def proteus_command(run_command):
+    return lambda *arguments, status=0: run_command(main, arguments, status)
 
 
 @pytest.fixture(scope="session")

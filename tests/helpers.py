@@ -6,7 +6,9 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 import torch
+from huggingface_hub import snapshot_download
 
 from common.cli.config import CONFIGS, Composer
 from common.data.tokenizer import Tokenizer
@@ -66,3 +68,12 @@ def python(*arguments, status=0, **options):
     result = subprocess.run(command, capture_output=True, text=True, timeout=600, **options)
     assert result.returncode == status, result.stderr
     return result
+
+
+def downloaded(name):
+    """The folder of a model from the Hub. The test is skipped where it cannot be had."""
+    try:
+        wanted = ["*.json", "*.txt", "model.safetensors"]
+        return snapshot_download(name, allow_patterns=wanted, ignore_patterns="*/*")
+    except Exception as error:
+        pytest.skip(f"{name} cannot be downloaded: {type(error).__name__}")

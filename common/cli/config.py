@@ -17,7 +17,7 @@ from hydra.core.global_hydra import GlobalHydra
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Quote, QuotedString
 from hydra.errors import HydraException, MissingConfigException, OverrideParseException
-from omegaconf import OmegaConf
+from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from common.errors import UserError, first_line
@@ -28,9 +28,10 @@ _PACKAGE = Path(__file__).parents[1]
 CONFIGS = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
 
 # Free text and paths, which Hydra's grammar would refuse, sweep or interpolate.
-TEXT_KEYS = ("prompt",)
+TEXT_KEYS = ("prompt", "question", "prefix", "method.query_prefix", "method.passage_prefix")
 PATH_KEYS = (
-    *("out", "run", "tokenizer.name"),
+    *("out", "run", "context", "memory_file", "tokenizer.name", "backbone.name", "data.haystack"),
+    "method.encoder",
     *("data.path", "data.validation_path", "data.cache_dir", "data.column"),
 )
 
@@ -100,13 +101,28 @@ class Composer:
             }
 
     def _compose(self, overrides: list[str]) -> dict[str, Any]:
-        name = self.name
+        if deleted := [override for override in overrides if override.startswith("~")]:
+            raise UserError(f"`{deleted[0]}` would delete a key.", "Give it a value instead.")
         if self.saved is not None:
-            name = "saved"
-            ConfigStore.instance().store(name, _escaped(read_yaml(Path(self.saved).expanduser())))
-        composed = hydra.compose(name, [*self._search_path(), *overrides])
-        config: Any = OmegaConf.to_container(composed, resolve=True, throw_on_missing=True)
-        return config
+            return self._compose_saved(Path(self.saved).expanduser(), overrides)
+        return _resolved(hydra.compose(self.name, [*self._search_path(), *overrides]))
+
+    def _compose_saved(self, path: Path, overrides: list[str]) -> dict[str, Any]:
+        saved = read_yaml(path)
+        if missing := _resolved(hydra.compose(self.name)).keys() - saved.keys():
+            raise UserError(f"{path} lacks the key {min(missing)}.", "Give a run's config.yaml.")
+        # A saved config is resolved, so nothing in it follows a change to another key.
+        sources = {"data.context", "trainer.max_steps"} if "schedule" in saved else set()
+        keys = {override.partition("=")[0].lstrip("+") for override in overrides}
+        for key in keys:
+            if (CONFIGS / key).is_dir():
+                raise UserError(f"{key}= cannot be chosen with --config.", "Override single keys.")
+            if key in sources and "schedule.horizon" not in keys:
+                raise UserError(
+                    f"With --config, schedule.horizon does not follow {key}.", "Give it as well."
+                )
+        ConfigStore.instance().store("saved", _escaped(saved))
+        return _resolved(hydra.compose("saved", [*self._search_path(), *overrides]))
 
     def _search_path(self) -> list[str]:
         if self.config_dir is None:
@@ -148,6 +164,11 @@ class Composer:
             others = [group for group in groups if not group.startswith(f"{found[1]}=")]
             return _no_such_key(found[1], self.compose(others))
         return f"The config cannot be composed: {first_line(error)}.", "See --help."
+
+
+def _resolved(composed: DictConfig) -> dict[str, Any]:
+    config: Any = OmegaConf.to_container(composed, resolve=True, throw_on_missing=True)
+    return config
 
 
 def _split_literal(arguments: Sequence[str]) -> tuple[dict[str, str | None], list[str]]:

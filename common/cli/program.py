@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import NoReturn
 
 import yaml
+from transformers.utils.logging import set_tqdm_hook
 
 from common.cli.config import Composer
 from common.cli.sweep import STOPPED, run_sweep
@@ -73,6 +74,8 @@ class Program:
             print(yaml.safe_dump_all(configs, sort_keys=False, allow_unicode=True), end="")
             return 0
         if not options.multirun:
+            # transformers draws bars for loading and saving weights, which take a moment.
+            set_tqdm_hook(lambda bar, args, options: bar(*args, **options | {"disable": True}))
             pkgutil.resolve_name(verb.function)(configs[0])
             return 0
         command = [sys.executable, "-m", self.name, options.verb]

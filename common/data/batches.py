@@ -3,21 +3,37 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 
 from common.data.source import Sample, Source
 from common.errors import UserError, require_number
 from common.loss import IGNORED
 
+NO_TOKEN = -1
+
 
 class Batch(NamedTuple):
+    """Samples, padded on the right."""
+
     input_ids: Tensor  # [B, T]
     targets: Tensor  # [B, T]
+    context: Tensor | None = None  # [B, N], padded with NO_TOKEN
     step_targets: int = 0  # in training: the targets of the whole step, over all ranks
+
+    @property
+    def tensors(self) -> list[Tensor]:
+        """The arguments of a model's `score`."""
+        return [x for x in (self.input_ids, self.targets, self.context) if x is not None]
+
+    @property
+    def tokens(self) -> int:
+        """The inputs, with their padding, and the real tokens of the contexts."""
+        written = 0 if self.context is None else int((self.context != NO_TOKEN).sum())
+        return self.input_ids.numel() + written
 
 
 @dataclass(frozen=True)
@@ -60,7 +76,7 @@ class Batches:
                 samples = [
                     self.source.train_sample(self.seed, i) for i in ours[first : first + size]
                 ]
-                yield Batch(*_stack(samples), count)
+                yield _collate(samples)._replace(step_targets=count)
 
     def validation(self) -> Iterator[Batch]:
         """Every rank gets equally many batches: one that has run out gets no targets."""
@@ -68,10 +84,15 @@ class Batches:
         ours = range(total)[self.rank :: self.world_size]
         for first in range(0, math.ceil(total / self.world_size), size):
             indices = ours[first : first + size]
-            input_ids, targets = _stack([self.source.validation_sample(i) for i in indices or [0]])
-            yield Batch(input_ids, targets if indices else torch.full_like(targets, IGNORED))
+            batch = _collate([self.source.validation_sample(i) for i in indices or [0]])
+            yield batch if indices else batch._replace(targets=batch.targets.fill_(IGNORED))
 
 
-def _stack(samples: list[Sample]) -> tuple[Tensor, Tensor]:
-    input_ids, targets = (torch.from_numpy(np.stack(part)) for part in zip(*samples, strict=True))
-    return input_ids, targets
+def _collate(samples: list[Sample]) -> Batch:
+    def padded(rows: tuple[Any, ...], padding: int) -> Tensor:
+        tensors = [torch.as_tensor(row, dtype=torch.long) for row in rows]
+        return pad_sequence(tensors, batch_first=True, padding_value=padding)
+
+    input_ids, targets, contexts = zip(*samples, strict=True)
+    context = None if contexts[0] is None else padded(contexts, NO_TOKEN)
+    return Batch(padded(input_ids, 0), padded(targets, IGNORED), context)

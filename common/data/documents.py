@@ -9,6 +9,7 @@ import json
 import lzma
 import zlib
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -52,7 +53,7 @@ def kind_of(path: Path) -> str | None:
 def read_documents(path: Path, column: str = "text") -> Iterator[str]:
     """Yield the documents that are not blank. A text file, or one of no known kind, is one."""
     texts: Iterable[str | None]
-    try:
+    with _reading(path):
         match kind_of(path):
             case "parquet":
                 texts = _parquet(path, column)
@@ -61,9 +62,21 @@ def read_documents(path: Path, column: str = "text") -> Iterator[str]:
             case _:
                 texts = ["".join(_lines(path))]
         yield from (text for text in texts if text and not text.isspace())
+
+
+def read_text(path: Path) -> Iterator[str]:
+    """Yield a text file in pieces of bounded size, however long its lines."""
+    with _reading(path):
+        yield from _lines(path, longest=2**16)
+
+
+@contextmanager
+def _reading(path: Path) -> Iterator[None]:
+    try:
+        yield
     except DAMAGE as error:
         raise UserError(
-            f"{path} cannot be read: {first_line(error)}.", "Replace it, or take it out."
+            f"{path} cannot be read: {first_line(error)}.", "Check the path, or replace the file."
         ) from None
 
 
@@ -97,19 +110,21 @@ def _json_lines(path: Path, column: str) -> Iterator[str | None]:
         yield text and text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
 
 
-def _lines(path: Path) -> Iterator[str]:
+def _lines(path: Path, longest: int = -1) -> Iterator[str]:
     opener = OPENERS.get(path.suffix.lower(), open)
     with opener(path, "rb") as file:
         head = file.read(4)
     encoding = next((name for mark, name in MARKS.items() if head.startswith(mark)), "utf-8-sig")
-    fix = "Save it as UTF-8, or take it out."
+    fix = "Give a text file, saved as UTF-8."
     # Undecodable bytes are kept as surrogates, so that the error can name their line.
     with io.TextIOWrapper(opener(path, "rb"), encoding, errors="surrogateescape") as file:
         try:
-            for number, line in enumerate(file, 1):
+            number = 1
+            while line := file.readline(longest):
                 if "\0" in line or not _is_unicode(line):
                     raise UserError(f"{path}, line {number} is not UTF-8 text.", fix)
                 yield line
+                number += line.endswith("\n")
         except UnicodeError as error:
             raise UserError(f"{path} is not text: {first_line(error)}.", fix) from None
 

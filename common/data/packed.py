@@ -98,7 +98,7 @@ class PackedText(Source):
     def prepare(self, tokenizer: Tokenizer, train_samples: int) -> str:
         shards, enough = self.shards(), float("inf")
         given = self._given_validation(tokenizer)
-        holdout = Holdout(listed=frozenset(int(h) for shard in given for h in shard.hashes))
+        holdout = Holdout(listed=frozenset(h for shard in given for h in shard.hashes()))
         holdout = holdout if given else Holdout(self.validation_share)
         if self.reads_on_demand:
             for_validation = 0 if given else math.ceil(self.validation_samples / holdout.share)
@@ -108,7 +108,9 @@ class PackedText(Source):
         self.train = TokenStream([shard.kept for shard in cached])
         held = TokenStream([shard.held for shard in cached])
         self.validation = TokenStream([shard.kept for shard in given]) if given else held
-        if not given and not (self.train.sequences(self.context) and held.sequences(self.context)):
+        too_few = not (self.train.sequences(self.context) and held.sequences(self.context))
+        too_many = len(held) > (0.1 + 2 * holdout.share) * (len(held) + len(self.train))
+        if not given and (too_few or too_many):
             self._hold_out_the_end(TokenStream(self.train.parts + held.parts))
         self._require_a_sequence(
             self.train,
@@ -147,7 +149,7 @@ class PackedText(Source):
         return cached
 
     def _hold_out_the_end(self, tokens: TokenStream) -> None:
-        """Split a corpus with too few documents for a share of them to fill a sequence."""
+        """Split a corpus of so few documents that a share of them is too little or too much."""
         self._require_a_sequence(tokens, "The corpus")
         if len(tokens) < 2 * (self.context + 1):
             raise UserError(

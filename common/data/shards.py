@@ -2,6 +2,7 @@
 
 import glob
 import os
+import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
@@ -25,9 +26,10 @@ class Shard:
 def find_files(key: str, location: str) -> list[Path]:
     """Return the corpus files of a file, folder or glob, in an order that is the same anywhere."""
     path = Path(location).expanduser()
+    pattern = glob.escape(str(path)) if os.path.lexists(path) else str(path)
     if not location.strip():
         raise UserError(f"{key} is empty.", "Give a file, a folder or a glob.")
-    matches = [path] if path.exists() else list(map(Path, glob.glob(str(path), recursive=True)))  # noqa: PTH207
+    matches = list(map(Path, glob.glob(pattern, recursive=True)))  # noqa: PTH207
     if not matches:
         raise UserError(f"{key}={location} does not exist.", "Give a file, a folder or a glob.")
     files = {file for match in matches for file in (_below(match) if match.is_dir() else [match])}
@@ -40,6 +42,7 @@ def find_files(key: str, location: str) -> list[Path]:
 
 
 def _below(folder: Path) -> Iterator[Path]:
+    skipped = []
     for parent, folders, names in os.walk(folder, followlinks=True):
         # Hidden entries belong to tools, such as macOS's ._ twins; a link to above would loop.
         here = Path(parent).resolve()
@@ -53,8 +56,17 @@ def _below(folder: Path) -> Iterator[Path]:
         # A card or licence beside data files describes them.
         has_tables = any(kind_of(file) in ("parquet", "jsonl") for file in files) or folders
         for file in files:
-            if kind_of(file) and not (has_tables and file.stem.upper() in ("README", "LICENSE")):
+            if has_tables and file.stem.upper() in ("README", "LICENSE"):
+                continue
+            if kind_of(file):
                 yield file
+            else:
+                skipped.append(file)
+    if skipped:
+        print(
+            f"Not read, for their endings: {len(skipped)} files, such as {skipped[0]}",
+            file=sys.stderr,
+        )
 
 
 def local_shards(files: list[Path], column: str, size: int = SHARD_BYTES) -> list[Shard]:

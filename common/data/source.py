@@ -12,8 +12,9 @@ from common.loss import IGNORED
 
 
 class Sample(NamedTuple):
-    input_ids: NDArray[np.int64]  # [context]
-    targets: NDArray[np.int64]  # [context]: what should follow each input, or IGNORED
+    input_ids: NDArray[np.int64]  # [T]
+    targets: NDArray[np.int64]  # [T]: what should follow each input, or IGNORED
+    context: NDArray[np.int64] | None = None  # [N]: for a model that writes it to a memory first
 
 
 class Source(ABC):

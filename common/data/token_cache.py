@@ -10,7 +10,9 @@ One folder per shard, named by a hash of all that its tokens depend on:
 import hashlib
 import json
 import os
+import sys
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -55,7 +57,7 @@ class Holdout:
 class CachedShard:
     kept: NDArray[Any]
     held: NDArray[Any]
-    hashes: NDArray[np.uint64]
+    folder: Path
     digest: str
 
     @classmethod
@@ -64,11 +66,14 @@ class CachedShard:
         try:
             header = read_json(folder / "shard.json")
             kept, held = (_map(folder / f"{side}.bin", header["dtype"]) for side in SIDES)
-            shard = cls(kept, held, _map(folder / "hashes.bin", "<u8"), header["digest"])
-            counts = [len(kept), len(held), len(shard.hashes)]
-            return shard if counts == [header[key] for key in (*SIDES, "documents")] else None
-        except (OSError, KeyError, ValueError):
+            counts = [len(kept), len(held), (folder / "hashes.bin").stat().st_size / 8]
+        except (FileNotFoundError, KeyError, ValueError):
             return None
+        whole = counts == [header.get(key) for key in (*SIDES, "documents")]
+        return cls(kept, held, folder, header["digest"]) if whole else None
+
+    def hashes(self) -> list[int]:
+        return np.fromfile(self.folder / "hashes.bin", "<u8").tolist()
 
 
 class TokenCache:
@@ -80,6 +85,7 @@ class TokenCache:
 
     def load(self, shards: list[Shard], enough: float = float("inf")) -> list[CachedShard]:
         """Tokenize shards in order, where not yet cached, until `enough` tokens are kept."""
+        _allow_open_files(2 * len(shards))
         cached: list[CachedShard] = []
         for number, shard in enumerate(shards, 1):
             if enough <= 0:
@@ -88,7 +94,7 @@ class TokenCache:
                 cached.append(self._load(shard, enough, f"[{number}/{len(shards)}] {shard.name}"))
             except OSError as error:
                 raise UserError(
-                    f"The token cache {self.folder} cannot be written: {error.strerror}.",
+                    f"The token cache {self.folder} cannot be used: {error.strerror}.",
                     "Make room there, or give another folder with data.cache_dir=.",
                 ) from None
             enough -= len(cached[-1].kept)
@@ -154,6 +160,17 @@ class TokenCache:
                 yield from zip(batch, self.tokenizer.encode_documents(batch), strict=True)
                 batch, characters = [], 0
         yield from zip(batch, self.tokenizer.encode_documents(batch), strict=True)
+
+
+def _allow_open_files(more: int) -> None:
+    """Each mapped file holds a descriptor, and the usual soft limit is as low as 256."""
+    if sys.platform != "win32":
+        import resource
+
+        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        wanted = soft + more if hard == resource.RLIM_INFINITY else min(soft + more, hard)
+        with suppress(OSError, ValueError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
 
 
 def _digest(value: Any) -> str:

@@ -1,9 +1,12 @@
-"""Text to tokens, for training data."""
+"""Text to tokens."""
 
 import hashlib
 import json
+from bisect import bisect_left
+from collections.abc import Iterable, Iterator
+from itertools import chain
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import tokenizers
@@ -16,6 +19,14 @@ from common.errors import UserError, first_line
 
 BYTES = "bytes"
 BYTES_END = "<|endoftext|>"
+# A stream is tokenized in blocks of characters, each with a margin of context on both sides.
+BLOCK, MARGIN = 2**14, 2**10
+
+
+class Parts(NamedTuple):
+    backend: tokenizers.Tokenizer
+    end_token: str
+    chat_template: str | None = None
 
 
 class Tokenizer:
@@ -24,9 +35,11 @@ class Tokenizer:
     It adds no special tokens of its own, and their spellings inside a text stay text.
     """
 
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, made: Parts | None = None) -> None:
         self.name = name
-        self.backend, self.end_token = _bytes() if name == BYTES else _pretrained(name)
+        self.backend, self.end_token, self.chat_template = made or (
+            _bytes() if name == BYTES else _pretrained(name)
+        )
         self.backend.post_processor = None
         self.backend.no_truncation()
         self.backend.no_padding()
@@ -37,17 +50,84 @@ class Tokenizer:
         definition = json.dumps([json.loads(self.backend.to_str()), self.end_id], sort_keys=True)
         self.fingerprint = hashlib.sha256(definition.encode()).hexdigest()
 
+    @classmethod
+    def saved_in(cls, folder: Path) -> "Tokenizer":
+        """Open what `save` wrote."""
+        saved = load_saved(folder)
+        return cls(
+            str(folder), Parts(saved.backend_tokenizer, saved.eos_token, saved.chat_template)
+        )
+
+    def encode(self, text: str) -> list[int]:
+        return self.backend.encode_batch_fast([text], add_special_tokens=False)[0].ids
+
+    def decode(self, tokens: list[int]) -> str:
+        return self.backend.decode(tokens)
+
     def encode_documents(self, texts: list[str]) -> list[NDArray[Any]]:
         """Return each text's tokens, followed by the end token."""
-        rows: list[Any]
+        rows: Iterable[Any]
         if self.name == BYTES:  # the same ids as the backend's, a hundred times as fast
-            rows = [np.frombuffer(text.encode(), np.uint8) for text in texts]
+            rows = (np.frombuffer(text.encode(), np.uint8) for text in texts)
         else:
-            rows = [
-                row.ids for row in self.backend.encode_batch_fast(texts, add_special_tokens=False)
-            ]
+            # The backend takes a hundred times a text's size in memory, so long ones stream.
+            long = {index for index, text in enumerate(texts) if len(text) > 64 * BLOCK}
+            short = ["" if index in long else text for index, text in enumerate(texts)]
+            rows = (
+                np.fromiter(chain.from_iterable(self.encode_stream([texts[index]])), self.dtype)
+                if index in long
+                else row.ids
+                for index, row in enumerate(
+                    self.backend.encode_batch_fast(short, add_special_tokens=False)
+                )
+            )
         end = np.array([self.end_id], self.dtype)
         return [np.concatenate([np.asarray(row, self.dtype), end]) for row in rows]
+
+    def encode_stream(self, pieces: Iterable[str]) -> Iterator[list[int]]:
+        """Yield the tokens of the joined `pieces`, without ever holding much of the text."""
+        text, done = "", 0  # the tokens of text[:done] are already out
+        for block in (p[i : i + BLOCK] for p in pieces for i in range(0, len(p), BLOCK)):
+            text += block
+            if len(text) - done < BLOCK:
+                continue
+            ids, starts = self._encode_after(text, done)
+            # A character's several tokens share one start, and `bisect_left` keeps them together.
+            cut = bisect_left(starts, len(text) - MARGIN)
+            if 0 < cut < len(ids):
+                yield ids[:cut]
+                kept = starts[bisect_left(starts, starts[cut] - MARGIN)]
+                text, done = text[kept:], starts[cut] - kept
+        yield self._encode_after(text, done)[0]
+
+    def chat_frame(self) -> tuple[list[int], list[int]] | None:
+        """Return the chat template's tokens before a user's message, and from it to the reply."""
+        if self.chat_template is None:
+            return None
+        ours = PreTrainedTokenizerFast(
+            tokenizer_object=self.backend, eos_token=self.end_token, split_special_tokens=False
+        )
+        framed = ours.apply_chat_template(
+            [{"role": "user", "content": "\0"}],
+            chat_template=self.chat_template,
+            tokenize=False,
+            add_generation_prompt=True,
+        )
+        before, after = (
+            ours.encode(part, add_special_tokens=False) for part in str(framed).split("\0")
+        )
+        return before, after
+
+    def _encode_after(self, text: str, done: int) -> tuple[list[int], list[int]]:
+        """Return the tokens of text[done:] as they are after text[:done], and where each starts."""
+        encoded = self.backend.encode(text, add_special_tokens=False)
+        starts = [start for start, _ in encoded.offsets]
+        first = bisect_left(starts, done)
+        if done and starts[first : first + 1] != [done]:
+            # A token now spans the cut, as in a very long run of one letter: lose no text.
+            ids, starts = self._encode_after(text[done:], 0)
+            return ids, [done + start for start in starts]
+        return encoded.ids[first:], starts[first:]
 
     def save(self, folder: Path) -> None:
         """Write files from which `AutoTokenizer` tokenizes as training did."""
@@ -57,6 +137,7 @@ class Tokenizer:
             bos_token=self.end_token,
             eos_token=self.end_token,
             pad_token=self.end_token,
+            chat_template=self.chat_template,
             padding_side="left",
             split_special_tokens=True,
             clean_up_tokenization_spaces=False,
@@ -64,7 +145,18 @@ class Tokenizer:
         ).save_pretrained(folder)
 
 
-def _bytes() -> tuple[tokenizers.Tokenizer, str]:
+def load_saved(folder: Path) -> Any:
+    """Return a model folder's tokenizer, as transformers' class."""
+    try:
+        return PreTrainedTokenizerFast.from_pretrained(folder)
+    except Exception as error:  # `tokenizers` raises a bare Exception
+        raise UserError(
+            f"The tokenizer in {folder} is missing or damaged: {first_line(error)}.",
+            "Copy the folder again.",
+        ) from None
+
+
+def _bytes() -> Parts:
     vocabulary = {symbol: byte for byte, symbol in bytes_to_unicode().items()}
     backend = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, merges=[]))
     backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(
@@ -72,10 +164,10 @@ def _bytes() -> tuple[tokenizers.Tokenizer, str]:
     )
     backend.decoder = tokenizers.decoders.ByteLevel()
     backend.add_special_tokens([BYTES_END])
-    return backend, BYTES_END
+    return Parts(backend, BYTES_END)
 
 
-def _pretrained(name: str) -> tuple[tokenizers.Tokenizer, str]:
+def _pretrained(name: str) -> Parts:
     other = "another Hub id or folder with tokenizer.name=, or use tokenizer=bytes"
     try:
         tokenizer = AutoTokenizer.from_pretrained(
@@ -99,4 +191,8 @@ def _pretrained(name: str) -> tuple[tokenizers.Tokenizer, str]:
             f"The tokenizer {name} has no tokenizer.json, or no token that ends a document.",
             f"Give {other}.",
         )
-    return tokenizer.backend_tokenizer, str(end_token)
+    template = tokenizer.chat_template and tokenizer.get_chat_template()
+    if template and tokenizer.bos_token:
+        # `save` makes the end token the first one too, and the template means the original.
+        template = f"{{%- set bos_token = {json.dumps(tokenizer.bos_token)} %}}{template}"
+    return Parts(tokenizer.backend_tokenizer, str(end_token), template or None)

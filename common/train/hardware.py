@@ -14,8 +14,6 @@ from common.errors import UserError
 def tune_process() -> None:
     """Call before any tensor work, since threads inherit the handling of denormals."""
     torch.set_flush_denormal(True)
-    if torch.cuda.is_available():
-        torch.set_float32_matmul_precision("high")
     if platform.libc_ver()[0] == "glibc":
         # Else each step gives its activations back to the system and faults them in again.
         trim_threshold, mmap_threshold = -1, -3
@@ -37,7 +35,7 @@ def choose_precision(precision: Any, accelerator: str) -> Any:
     return "bf16-mixed" if fast else "32-true"
 
 
-def require_room(parameters: int, device: torch.device) -> None:
+def require_room(parameters: int, trained: int, device: torch.device) -> None:
     """Refuse a model whose weights, gradients and two moments alone exceed the device's memory."""
     if device.type == "cuda":
         room = torch.cuda.get_device_properties(device).total_memory
@@ -45,12 +43,19 @@ def require_room(parameters: int, device: torch.device) -> None:
         room = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
     else:
         return
-    if 16 * parameters > room:
+    needed = 4 * parameters + 12 * trained
+    if needed > room:
         raise UserError(
-            f"Training {parameters:,} parameters takes over {16 * parameters / 1e9:.0f} GB, and "
+            f"Training {parameters:,} parameters takes over {needed / 1e9:.0f} GB, and "
             f"this {device.type} has {room / 1e9:.0f} GB.",
-            "Choose a smaller size=.",
+            "Choose a smaller model.",
         )
+
+
+def allow_tf32(precision: str) -> None:
+    """Under bf16, what stays in float32 may use the tensor cores; `32-true` stays exact."""
+    if torch.cuda.is_available() and precision.startswith("bf16"):
+        torch.set_float32_matmul_precision("high")
 
 
 def peak_flops(device: torch.device, precision: str) -> float | None:

@@ -3,6 +3,7 @@
 import uuid
 from collections.abc import Callable
 from contextlib import nullcontext, suppress
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -23,22 +24,40 @@ from common.train.monitor import Cadence, Monitor
 from common.train.optimizer import OptimizerSettings
 from common.train.trainer import build_trainer
 
-BuildModel = Callable[[dict[str, Any], Tokenizer], Trainable]
+Config = dict[str, Any]
 
 
-def train(config: dict[str, Any], build_model: BuildModel) -> dict[str, Any]:
+def _named_tokenizer(config: Config) -> Tokenizer:
+    return Tokenizer(str(config["tokenizer"]["name"]))
+
+
+@dataclass(frozen=True)
+class Method:
+    """What the loop is to train.
+
+    Args:
+        build_model: also called on the meta device, to check the config before any long work.
+        make_inputs: puts into the run folder whatever `build_model` needs there.
+    """
+
+    build_model: Callable[[Config, Tokenizer], Trainable]
+    load_tokenizer: Callable[[Config], Tokenizer] = _named_tokenizer
+    make_inputs: Callable[[Config, Tokenizer], None] | None = None
+
+
+def train(config: Config, method: Method) -> dict[str, Any]:
     """Start, resume or skip the run of `config`, and return its last metrics."""
     hardware.tune_process()
     run = RunFolder(config["out"])
-    training = _Training(config, run, build_model)
+    training = _Training(config, run, method)
     run.require_same_run(config)
-    if run.record().get("status") != "done":
+    if not run.is_finished():
         run.require_writable()
         training.prepare()
         # Only rank 0 writes the folder.
         with run.locked() if training.trainer.is_global_zero else nullcontext():
             run.require_same_run(config)
-            if run.record().get("status") != "done":
+            if not run.is_finished():
                 training.fit()
     return (run.metrics() or [{}])[-1] if training.trainer.is_global_zero else {}
 
@@ -54,13 +73,14 @@ def summarize(config: dict[str, Any], metrics: dict[str, Any]) -> str:
 class _Training:
     """Building one checks every setting, and neither takes long nor writes anything."""
 
-    def __init__(self, config: dict[str, Any], run: RunFolder, build_model: BuildModel) -> None:
-        self.config, self.run, self.build_model = config, run, build_model
+    def __init__(self, config: dict[str, Any], run: RunFolder, method: Method) -> None:
+        self.config, self.run, self.method = config, run, method
         settings, data, optimizer = config["trainer"], dict(config["data"]), config["optimizer"]
         require_number("seed", config["seed"], whole=True, at_least=0, at_most=2**63 - 1)
         require_logger(config["logger"])
-        if not isinstance(config["compile"], bool):
-            raise UserError(f"compile={config['compile']} is not true or false.")
+        for key in ("compile", "activation_checkpointing"):
+            if not isinstance(config[key], bool):
+                raise UserError(f"{key}={config[key]} is not true or false.")
         cadence = Cadence(
             settings["log_every_n_steps"],
             settings["val_check_interval"],
@@ -75,11 +95,12 @@ class _Training:
 
     def prepare(self) -> None:
         """Load the tokenizer, try the model on the meta device, and only then prepare the data."""
-        self.tokenizer = Tokenizer(str(self.config["tokenizer"]["name"]))
+        self.tokenizer = self.method.load_tokenizer(self.config)
         with torch.device("meta"):
-            model: Any = self.build_model(self.config, self.tokenizer)
+            model: Any = self.method.build_model(self.config, self.tokenizer)
         self.parameters = sum(parameter.numel() for parameter in model.parameters())
-        hardware.require_room(self.parameters, self.trainer.strategy.root_device)
+        trained = sum(p.numel() for p in model.parameters() if p.requires_grad)
+        hardware.require_room(self.parameters, trained, self.trainer.strategy.root_device)
         samples = self.config["trainer"]["max_steps"] * self.batches.batch_size
         self.fingerprint = self.batches.source.prepare(self.tokenizer, samples)
 
@@ -91,13 +112,15 @@ class _Training:
                 f"The corpus or the tokenizer has changed since {self.run.path} began.",
                 "Restore it to resume, or choose another out=.",
             )
-        module = self._build_module(first_step)
         if not self.trainer.is_global_zero:
             # Lightning kills rank 0 if another rank exits with an error, so rank 0 reports it.
             with suppress(DivergedError):
-                self._run_steps(module, checkpoints)
+                self._run_steps(self._build_module(first_step), checkpoints)
             return
 
+        if self.method.make_inputs:
+            self.method.make_inputs(self.config, self.tokenizer)
+        module = self._build_module(first_step)
         self.run.begin(
             self.config,
             first_step,
@@ -130,7 +153,7 @@ class _Training:
 
     def _build_module(self, first_step: int) -> TrainingModule:
         torch.manual_seed(self.config["seed"])
-        model = self.build_model(self.config, self.tokenizer)
+        model = self.method.build_model(self.config, self.tokenizer)
         if self.config["compile"]:
             for block in model.repeated_blocks():
                 block.compile()
@@ -139,6 +162,7 @@ class _Training:
 
     def _run_steps(self, module: TrainingModule, checkpoints: Checkpoints) -> int:
         """Train until the last step or a signal, and return the step reached."""
+        hardware.allow_tf32(self.trainer.precision)
         self.trainer.accumulate_grad_batches = self.batches.accumulation
         resume_from = checkpoints.path(module.first_step) if module.first_step else None
         try:

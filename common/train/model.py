@@ -12,16 +12,19 @@ class Trainable(Protocol):
     """An `nn.Module` with these methods."""
 
     def score(self, input_ids: Tensor, targets: Tensor) -> Score:
-        """Return the summed loss of `targets` [B, T], which are already shifted."""
+        """Return the summed loss of `targets` [B, T], which are already shifted.
+
+        Where the source gives contexts, they come as a third argument.
+        """
 
     def begin_step(self, step: int) -> None:
         """Get ready for optimizer step `step`, counted from 1."""
 
     def parameter_groups(self) -> list[dict[str, Any]]:
-        """Return the optimizer's groups."""
+        """Return the optimizer's groups. `lr_share` scales a group's learning rate."""
 
-    def flops_per_token(self, context: int) -> float:
-        """Return the FLOPs of training on one token."""
+    def flops_per_token(self, context: int) -> float | None:
+        """Return the FLOPs of training on one token, where they are known."""
 
     def repeated_blocks(self) -> list[nn.Module]:
         """Return the modules to compile one by one."""

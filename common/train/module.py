@@ -1,5 +1,6 @@
 """The LightningModule: what happens in a step, and in a validation."""
 
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -42,7 +43,9 @@ class TrainingModule(L.LightningModule):
         self.model, self.batches, self.settings = model, batches, settings
         self.steps, self.clip, self.first_step = steps, clip, first_step
         self.learning_rate = 0.0
-        # Of the last finished step; the loss is this rank's share of the mean.
+        self.tokens = 0  # over all steps and ranks
+        # Of the last finished step; the shares are this rank's.
+        self.tokens_share = 0
         self.loss_share, self.grad_norm = torch.zeros(()), torch.zeros(())
 
     @property
@@ -60,15 +63,17 @@ class TrainingModule(L.LightningModule):
         if batch_idx % self.batches.accumulation == 0:
             self.learning_rate = self.settings.learning_rate(self.step + 1, self.steps)
             for group in self.trainer.optimizers[0].param_groups:
-                group["lr"] = self.learning_rate
+                group["lr"] = self.learning_rate * group.get("lr_share", 1.0)
             self.model.begin_step(self.step + 1)
-            self.loss_share = torch.zeros((), device=self.device)
+            self.loss_share, self.tokens_share = torch.zeros((), device=self.device), 0
 
     def training_step(self, batch: Batch) -> Tensor:
-        share = self.model.score(batch.input_ids, batch.targets).loss / max(1, batch.step_targets)
-        self.loss_share += share.detach()
+        score, count = self.model.score(*batch.tensors), max(1, batch.step_targets)
+        self.loss_share += score.loss.detach() / count
+        self.tokens_share += batch.tokens
+        objective = score.loss if score.penalty is None else score.loss + score.penalty
         # Lightning averages over micro-batches and ranks, and these shares should add up.
-        return share * (self.batches.accumulation * self.batches.world_size)
+        return objective / count * (self.batches.accumulation * self.batches.world_size)
 
     def configure_gradient_clipping(self, optimizer: Any, *_: Any, **__: Any) -> None:
         """Lightning's own clipping refuses a fused optimizer under mixed precision."""
@@ -83,12 +88,16 @@ class TrainingModule(L.LightningModule):
         """Return the loss in nats per token, and the share of targets that were the top guess."""
         totals = torch.zeros(3, dtype=torch.float64)
         self.eval()
-        for input_ids, targets, _ in self.batches.validation():
+        for batch in self.batches.validation():
             with self.trainer.precision_plugin.forward_context():
-                score = self.model.score(input_ids.to(self.device), targets.to(self.device))
-            totals += torch.tensor([*map(float, score), float((targets != IGNORED).sum())])
+                score = self.model.score(*(tensor.to(self.device) for tensor in batch.tensors))
+            totals += torch.tensor(
+                [float(x) for x in (score.loss, score.correct, (batch.targets != IGNORED).sum())]
+            )
         self.train()
         loss, correct, count = self.sum_over_ranks(totals.float()).tolist()
+        if not math.isfinite(loss):
+            raise DivergedError(f"The validation loss is not finite at step {self.step}.")
         return {"val/loss": loss / count, "val/accuracy": correct / count}
 
     def sum_over_ranks(self, tensor: Tensor) -> Tensor:
@@ -96,7 +105,9 @@ class TrainingModule(L.LightningModule):
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         del checkpoint["loops"]
-        checkpoint.update(format=CHECKPOINT_FORMAT, global_step=self.step)
+        checkpoint.update(format=CHECKPOINT_FORMAT, global_step=self.step, tokens=self.tokens)
+        for key in self._frozen():
+            del checkpoint["state_dict"][key]
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         require_format("The checkpoint", checkpoint.get("format"), CHECKPOINT_FORMAT)
@@ -106,3 +117,10 @@ class TrainingModule(L.LightningModule):
                 f"{checkpoint['global_step']}.",
                 "Give it back its name.",
             )
+        self.tokens = checkpoint["tokens"]
+        checkpoint["state_dict"].update(self._frozen())
+
+    def _frozen(self) -> dict[str, Tensor]:
+        """Return the weights that are not trained, and so stay out of checkpoints."""
+        named = self.named_parameters(remove_duplicate=False)
+        return {key: parameter for key, parameter in named if not parameter.requires_grad}

@@ -57,11 +57,10 @@ class Monitor(L.Callback):
             maxinterval=60,
             disable=not (self.show_progress and trainer.is_global_zero),
         )
-        self.tokens_per_step = module.batches.batch_size * module.batches.source.context
         peak = peak_flops(module.device, trainer.precision)
         flops = module.model.flops_per_token(module.batches.source.context)
-        self.peak_tokens_per_second = peak and peak * trainer.world_size / flops
-        self.timed_step, self.timed_since = module.step, time.perf_counter()
+        self.peak_tokens_per_second = peak and flops and peak * trainer.world_size / flops
+        self.timed_tokens, self.timed_since = module.tokens, time.perf_counter()
 
     def on_train_batch_end(
         self, trainer: L.Trainer, module: Any, outputs: Any, batch: Any, batch_idx: int
@@ -69,17 +68,18 @@ class Monitor(L.Callback):
         if (batch_idx + 1) % module.batches.accumulation:
             return
         # A signal may reach one rank alone, and all must stop at the same step.
-        flag = module.loss_share.new_tensor(float(self.signalled))
-        loss, stopping = module.sum_over_ranks(torch.stack([module.loss_share, flag])).tolist()
+        shares = torch.tensor([float(module.loss_share), module.tokens_share, self.signalled])
+        loss, tokens, stopping = module.sum_over_ranks(shares).tolist()
+        module.tokens += round(tokens)
         step, ended = module.step, time.perf_counter()
-        speed = (step - self.timed_step) * self.tokens_per_step / (ended - self.timed_since)
+        speed = (module.tokens - self.timed_tokens) / (ended - self.timed_since)
 
         def due(every: int) -> bool:
             return step % every == 0 or step == module.steps
 
         if due(self.cadence.log) or due(self.cadence.validate):
             self._log(trainer, module, loss, speed, validate=due(self.cadence.validate))
-            self.timed_step, self.timed_since = step, ended
+            self.timed_tokens, self.timed_since = module.tokens, ended
         if due(self.cadence.checkpoint) or stopping:
             trainer.save_checkpoint(self.checkpoints.path(step), weights_only=False)
             if trainer.is_global_zero:
@@ -102,7 +102,7 @@ class Monitor(L.Callback):
     ) -> None:
         row = {
             "train/loss": loss,
-            "tokens": module.step * self.tokens_per_step,
+            "tokens": module.tokens,
             "tokens_per_second": speed,
             "learning_rate": module.learning_rate,
             "grad_norm": float(module.grad_norm),

@@ -13,7 +13,7 @@ from common.plugins import find_subclass
 @dataclass(frozen=True)
 class OptimizerSettings:
     """Args:
-    _target_: the import path of `torch.optim.AdamW`, or of a class with its arguments.
+    _target_: the import path of `torch.optim.AdamW`, or of a subclass.
     warmup: the share of the steps over which the rate rises from zero.
     final_lr_share: where the cosine ends, as a share of `lr`.
     """
@@ -57,4 +57,4 @@ class OptimizerSettings:
         return self.lr * (self.final_lr_share + (1 - self.final_lr_share) * cosine)
 
     def _optimizer_class(self) -> Any:
-        return find_subclass("optimizer", self._target_, {}, torch.optim.Optimizer)
+        return find_subclass("optimizer", self._target_, {}, torch.optim.AdamW)

@@ -21,6 +21,7 @@ OURS = (
     "enable_progress_bar",
 )
 PASSED_ON = ("devices", "num_nodes", "strategy", "deterministic", "detect_anomaly", "profiler")
+STRATEGIES = ("auto", "ddp", "ddp_find_unused_parameters_true")
 PRECISIONS = ("auto", "32-true", "bf16-mixed", "64-true", "32", "bf16", "64")
 
 
@@ -40,6 +41,10 @@ def build_trainer(settings: dict[str, Any], callback: L.Callback) -> L.Trainer:
         raise UserError(
             f"trainer.precision={settings['precision']} is not supported.",
             f"Use one of {', '.join(PRECISIONS[:4])}.",
+        )
+    if settings["strategy"] not in STRATEGIES:
+        raise UserError(
+            f"trainer.strategy={settings['strategy']} is not supported.", "Use trainer=ddp."
         )
     _quieten_lightning()
     accelerator = choose_accelerator(settings["accelerator"])
@@ -69,4 +74,5 @@ def build_trainer(settings: dict[str, Any], callback: L.Callback) -> L.Trainer:
 def _quieten_lightning() -> None:
     for name in ("lightning.pytorch", "lightning.fabric"):
         logging.getLogger(name).setLevel(logging.WARNING)
+    warnings.filterwarnings("ignore", r"Found \d+ module\(s\) in eval mode")  # a frozen backbone
     warnings.filterwarnings("ignore", r".*isinstance\(treespec, LeafSpec\)")

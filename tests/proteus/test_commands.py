@@ -108,6 +108,8 @@ import sys, torch
 from transformers import AutoModelForCausalLM, pipeline
 folder, ids, out, prompt = sys.argv[1:]
 model = AutoModelForCausalLM.from_pretrained(folder, **options)
+model.save_pretrained("again")
+model = AutoModelForCausalLM.from_pretrained("again", **options)
 torch.save(model(torch.tensor([eval(ids)])).logits, out)
 generate = pipeline("text-generation", folder, device="cpu", **options)
 results = generate([prompt, "A"], max_new_tokens=12, do_sample=False, batch_size=2)
@@ -122,6 +124,7 @@ def test_an_export_in_a_new_process(first, finished_run, exported, tmp_path):
     ids, out = random_ids(1, 70), tmp_path / "logits.pt"
     program = OUTSIDE.format(first=first)
     result = python("-c", program, exported, ids[0].tolist(), out, PROMPT, cwd=tmp_path, input="")
+    assert [file.name for file in tmp_path.glob("again/*.py")] == ["modeling_proteus.py"]
     assert torch.equal(torch.load(out), proteus.load(finished_run)[0](ids).logits)
     assert result.stdout.strip() == ascii([greedy(exported, text, 12) for text in (PROMPT, "A")])
 

@@ -20,7 +20,7 @@ AWKWARD = "données (1), ${x} it's \\${y} [a]=b"
         ("model=transformer schedule=power", "no memory for a schedule"),
         ("model=hope model.periods=[0]", "model.periods=0"),
         ("model.num_heads=5", "does not split into 5 heads"),
-        ("model.hidden_size=1048576", "Choose a smaller size"),
+        ("model.hidden_size=1048576", "Choose a smaller model"),
         ("schedule.blocks=1,2", "Add -m"),
         ("seed", "`seed` cannot be read"),
         ("seed=abc", "seed=abc is not valid"),
@@ -41,6 +41,12 @@ AWKWARD = "données (1), ${x} it's \\${y} [a]=b"
         ("tokenizer.name=empty", "tokenizer empty cannot be loaded"),
         ("out=short.jsonl/run", "cannot be written"),
         ("out=taken", "is not a run, but holds config.yaml"),
+        ("trainer.strategy=ddp_spawn", "Use trainer=ddp"),
+        ("optimizer._target_=torch.optim.SGD", "cannot serve as the optimizer"),
+        ("model=hope optimizer._target_=torch.optim.AdamW", "GatedAdamW"),
+        ("~trainer.max_steps", "would delete a key"),
+        ("data.path=" + "x" * 999, "does not exist"),
+        ("--config taken/config.yaml", "lacks the key"),
         ("--bogus", "unrecognized arguments"),
     ],
 )
@@ -80,6 +86,9 @@ def test_paths_stay_literal_and_a_saved_config_repeats_the_run(
     assert RunFolder(first).config()["data"]["path"] == str(data)
     proteus_command("train", "--config", first / "config.yaml", f"out={second}")
     assert len({(run / "model/model.safetensors").read_bytes() for run in (first, second)}) == 1
+    for change, message in (("data.context=32", "horizon"), ("model=swla", "cannot be chosen")):
+        again = proteus_command("train", "--config", first / "config.yaml", change, status=2)
+        assert message in again.err
 
 
 def test_a_sweep_gives_each_job_a_folder_and_outlives_a_failing_one(

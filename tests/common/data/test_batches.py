@@ -38,7 +38,7 @@ def test_a_batch_that_does_not_split_is_refused():
 def test_recall_asks_each_key_once_after_the_gap():
     answers = set()
     for index in range(100):
-        tokens, targets = SOURCE.train_sample(0, index)
+        tokens, targets, _ = SOURCE.train_sample(0, index)
         stored, asked = dict(tokens[:16].reshape(8, 2)), np.flatnonzero(targets != IGNORED)
         assert sorted(tokens[asked]) == sorted(stored)
         assert [stored[key] for key in tokens[asked]] == targets[asked].tolist()

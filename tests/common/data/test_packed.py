@@ -9,6 +9,7 @@ from transformers import AutoTokenizer, PreTrainedTokenizerFast
 from common.data import shards
 from common.data.local import Local
 from common.data.packed import TokenStream, shuffled
+from common.data.token_cache import Holdout, document_hash
 from common.data.tokenizer import Tokenizer
 from common.errors import UserError
 from tests.helpers import documents, write_jsonl
@@ -55,6 +56,13 @@ def test_a_single_document_is_split_at_its_end(tmp_path, seed, share):
     source = prepared(write_jsonl(tmp_path / "a.jsonl", [text]), validation_share=share)
     assert texts_of(TokenStream(source.train.parts + source.validation.parts)) == [text]
     assert min(len(source.train), len(source.validation)) >= 33
+
+
+def test_one_large_document_is_not_held_out_whole(tmp_path):
+    books = (documents(1, seed, words=2000)[0] for seed in range(999))
+    book = next(book for book in books if document_hash(book) in Holdout(0.02))
+    source = prepared(write_jsonl(tmp_path / "a.jsonl", [book, *documents(1)]))
+    assert len(source.validation) < 0.03 * len(source.train)
 
 
 def test_an_epoch_holds_each_sequence_once_and_the_next_has_a_new_order(corpus):

@@ -13,6 +13,7 @@ from common.data.local import Local
 from common.data.tokenizer import Tokenizer
 from common.run_folder import RunFolder
 from common.train.module import TrainingModule
+from proteus.layers.feedforward import MLP
 from proteus.model import ProteusForCausalLM
 from proteus.train import build_model
 from tests.helpers import MODELS, documents, python, snapshot, write_jsonl
@@ -171,6 +172,29 @@ def test_a_diverged_run_fails_and_keeps_its_checkpoint(
     assert RunFolder(tmp_path).record()["status"] == "failed"
     saved = torch.load(tmp_path / "checkpoints/step-00000004.ckpt", weights_only=True)
     assert all(tensor.isfinite().all() for tensor in saved["state_dict"].values())
+
+
+def test_a_last_step_that_ruins_the_model_is_a_failure(micro, tmp_path, proteus_command):
+    arguments = (*micro, "optimizer.lr=1e20", "trainer.max_steps=1", f"out={tmp_path}")
+    assert "validation loss is not finite" in proteus_command(*arguments, status=1).err
+    assert not (tmp_path / "model").exists()
+
+
+def test_a_deleted_model_is_rebuilt(finished_run, micro, tmp_path, proteus_command):
+    run = shutil.copytree(finished_run, tmp_path / "run")
+    shutil.rmtree(run / "model")
+    proteus_command(*micro, "schedule.blocks=4", f"out={run}")
+    torch.testing.assert_close(weights(run), weights(finished_run), rtol=0, atol=0)
+
+
+def test_activation_checkpointing_recomputes_and_changes_nothing(
+    finished_run, micro, tmp_path, proteus_command, monkeypatch
+):
+    calls, forward = [], MLP.forward
+    monkeypatch.setattr(MLP, "forward", lambda *x: calls.append(None) or forward(*x))
+    proteus_command(*micro, "schedule.blocks=4", "activation_checkpointing=true", f"out={tmp_path}")
+    assert len(calls) == 2 * (2 * 20 + 2)  # layers x (passes x steps + validation batches)
+    torch.testing.assert_close(weights(tmp_path), weights(finished_run))
 
 
 def test_a_second_launch_is_refused(micro, tmp_path, proteus_command):

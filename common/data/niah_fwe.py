@@ -1,0 +1,90 @@
+"""RULER's tasks as training data, with the loss on the answers alone."""
+
+import hashlib
+import random
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+
+from common.data.source import Sample, Source
+from common.data.tokenizer import Tokenizer
+from common.errors import UserError, require_number
+from common.loss import IGNORED
+from common.plugins import call
+from common.tasks.example import Example
+from common.tasks.prompts import Prompts
+from common.tasks.ruler import TASKS, Ruler
+
+
+class NiahFwe(Source):
+    """Args:
+    context, min_context, length_step: an example's length is one of `context`,
+        `context - length_step` and so on, down to `min_context`.
+    tasks: taken in turn; name one twice for twice the share.
+    questions: how many of an example's needles to ask for, one after another.
+    chat: put questions into the tokenizer's chat template.
+    in_context: put the context before the question, rather than into `Sample.context`.
+    settings: those of `Ruler`.
+    """
+
+    def __init__(
+        self,
+        context: int,
+        validation_samples: int,
+        min_context: int,
+        length_step: int,
+        tasks: list[str],
+        questions: int = 1,
+        chat: bool = True,
+        in_context: bool = False,
+        **settings: Any,
+    ) -> None:
+        super().__init__(context, validation_samples)
+        require_number("data.min_context", min_context, whole=True, at_least=1)
+        require_number("data.length_step", length_step, whole=True, at_least=1)
+        require_number("data.questions", questions, whole=True, at_least=1)
+        if not (isinstance(tasks, list) and tasks and all(task in TASKS for task in tasks)):
+            raise UserError(f"data.tasks={tasks} is not a list of {', '.join(TASKS)}.")
+        self.lengths = range(context, min(min_context, context) - 1, -length_step)
+        self.tasks, self.questions, self.chat, self.in_context = tasks, questions, chat, in_context
+        self.ruler = call("data", Ruler, settings)
+        # A step asks for each of its samples twice: to count the targets, and to train.
+        self._sample = lru_cache(4096)(self._build_sample)
+
+    def prepare(self, tokenizer: Tokenizer, train_samples: int) -> str:
+        self.use_tokenizer(tokenizer)
+        # Trying the shortest length now refuses it before the training, not in the middle.
+        probes = [self.example(t, self.lengths[-1], i) for t in self.tasks for i in range(16)]
+        return hashlib.sha256(repr([tokenizer.fingerprint, probes]).encode()).hexdigest()
+
+    def use_tokenizer(self, tokenizer: Tokenizer) -> None:
+        self.prompts = Prompts(tokenizer, self.chat)
+
+    def example(self, task: str, length: int, index: int, seed: int = 0) -> Example:
+        """Return an example for evaluation. Training has none of its keys or prose."""
+        return self.ruler.example(task, length, f"{seed}/{index}", True, self.prompts.count)
+
+    def train_sample(self, seed: int, index: int) -> Sample:
+        return self._sample(f"train/{seed}/{index}", index, False)
+
+    def validation_sample(self, index: int) -> Sample:
+        return self._sample(f"validation/{index}", index, True)
+
+    def _build_sample(self, seed: str, index: int, held_out: bool) -> Sample:
+        task, length = self.tasks[index % len(self.tasks)], random.Random(seed).choice(self.lengths)
+        example = self.ruler.example(task, length, seed, held_out, self.prompts.count)
+        tokens: list[int] = []
+        targets: list[int] = []
+        for question in example.questions[: self.questions]:
+            if self.in_context and not tokens:
+                prompt = self.prompts.in_context(example.context, question)
+            else:
+                prompt = self.prompts.question(question.text, question.prefix)
+            answer = self.prompts.answer(question)
+            tokens += prompt + answer
+            targets += [IGNORED] * len(prompt) + answer
+        context = (
+            None if self.in_context else np.array(self.prompts.tokenizer.encode(example.context))
+        )
+        return Sample(np.array(tokens[:-1]), np.array(targets[1:]), context)

@@ -1,0 +1,59 @@
+"""An example, and how an answer to it is scored."""
+
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from common.errors import UserError
+
+
+@dataclass(frozen=True)
+class Question:
+    text: str
+    prefix: str  # the start of the answer, which the model continues
+    answers: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Example:
+    context: str
+    questions: tuple[Question, ...]  # evaluation asks the first; training may ask more
+    candidate: str  # a regular expression for anything that could be an answer
+
+    @property
+    def question(self) -> Question:
+        return self.questions[0]
+
+    def score(self, prediction: str) -> dict[str, float]:
+        """Return RULER's `match`, and `strict`, which listing every candidate cannot win.
+
+        `match` is the share of the answers found anywhere, ignoring case. `strict` is 1 if the
+        first distinct candidates are exactly the answers.
+        """
+        text, answers = prediction.lower(), {answer.lower() for answer in self.question.answers}
+        first = list(dict.fromkeys(re.findall(self.candidate, text)))[: len(answers)]
+        found = sum(answer in text for answer in answers)
+        return {"match": found / len(answers), "strict": float(set(first) == answers)}
+
+
+def largest_that_fits(tokens: Callable[[int], int], least: int, length: int, task: str) -> int:
+    """Return the largest n >= `least` with tokens(n) <= `length`, for tokens that grow with n.
+
+    It interpolates, since each try tokenizes a whole prompt.
+    """
+    low, low_tokens = least, tokens(least)
+    if low_tokens > length:
+        raise UserError(
+            f"A length of {length} is too short for {task}.",
+            f"The shortest that fits this example is {low_tokens}.",
+        )
+    high, per_unit = least + 4 * length, 1.0
+    while high - low > 1:
+        guess = min(high - 1, low + max(1, int((length - low_tokens) / per_unit)))
+        count = tokens(guess)
+        per_unit = max(0.25, (count - low_tokens) / (guess - low))
+        if count <= length:
+            low, low_tokens = guess, count
+        else:
+            high = guess
+    return low

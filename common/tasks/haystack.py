@@ -1,0 +1,61 @@
+"""The text that needles are hidden in."""
+
+import random
+from functools import cached_property
+
+from common.data.documents import read_documents
+from common.data.shards import find_files
+from common.errors import UserError, first_line
+from common.tasks.wording import NOISE
+from common.tasks.words import filler_words
+
+ESSAYS = "baber/paul_graham_essays"
+MOST_WORDS = 2_000_000
+
+
+class Haystack:
+    """`essays` (RULER's, from the Hub), `noise`, `words` (random nouns), or a path to prose.
+
+    Training draws from the first four fifths of a prose text, and evaluation from the rest.
+    """
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self.separator = "\n" if name == "noise" else " "
+        is_path = name not in ("essays", "noise", "words")
+        self.files = find_files("data.haystack", name) if is_path else []
+
+    def draw(self, generator: random.Random, held_out: bool, count: int) -> list[str]:
+        """Return `count` units: words, or lines of noise. Prose repeats where it is too short."""
+        if self.name == "noise":
+            return [NOISE] * count
+        if self.name == "words":
+            return generator.choices(filler_words(), k=count)
+        cut = len(self.prose) * 4 // 5
+        begin, size = (cut, len(self.prose) - cut) if held_out else (0, cut)
+        first = generator.randrange(size)
+        return [self.prose[begin + (first + index) % size] for index in range(count)]
+
+    @cached_property
+    def prose(self) -> list[str]:
+        texts = (text for file in self.files for text in read_documents(file))
+        words: list[str] = []
+        for text in texts if self.files else _essays():
+            words += text.split()
+            if len(words) >= MOST_WORDS:
+                break
+        if len(words) < 100:
+            raise UserError(f"data.haystack={self.name} has under 100 words.", "Give more prose.")
+        return words
+
+
+def _essays() -> list[str]:
+    from datasets import load_dataset
+
+    try:
+        return list(load_dataset(ESSAYS, split="train")["text"])
+    except Exception as error:  # the Hub's client and its transport each have their own kinds
+        raise UserError(
+            f"The essays {ESSAYS} cannot be fetched: {first_line(error)}.",
+            "Check the network, or give other prose with data.haystack=<file or folder>.",
+        ) from None

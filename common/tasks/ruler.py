@@ -1,0 +1,191 @@
+"""RULER's needle and frequent-word tasks (Hsieh et al., arXiv 2404.06654), from a seed.
+
+    niah_single_2     ... apple 1234 ...                  find apple -> 1234
+    niah_multikey_1   ... pear 1702 ... apple 1234 ...    find apple -> 1234    (four needles)
+    fwe               ... fig ... kiwi fig ... plum fig   top words  -> the three most frequent
+
+The defaults are RULER's. Unlike RULER, keys and values are distinct, no answer occurs in the
+haystack, and training and evaluation share neither keys nor prose.
+"""
+
+import math
+import random
+import re
+import string
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, fields
+from functools import cached_property
+from typing import Any
+
+from common.errors import UserError, require_number
+from common.tasks.example import Example, Question, largest_that_fits
+from common.tasks.haystack import Haystack
+from common.tasks.wording import WORDINGS
+from common.tasks.words import MOST_CODED_WORDS, coded_words, key_words, stable_hash, word_list
+
+NEEDLES = {"niah_single_2": 1, "niah_multikey_1": 4}
+TASKS = (*NEEDLES, "fwe")
+DEPTHS = [round(100 * index / 39) / 100 for index in range(40)]
+NOISE_WORD = "..."
+ZETA_OF_2 = math.pi**2 / 6
+
+
+@dataclass(frozen=True)
+class Ruler:
+    """Args:
+    wording: a key of `WORDINGS`.
+    haystack: see `Haystack`.
+    any_offset: put needles between any two words, not at 40 depths between sentences.
+    keys: draw keys from this many nouns. None: any adjective-noun.
+    values: the least and the greatest value.
+    room: the tokens kept for the answer. None: 128 for needles and 50 for FWE.
+    fwe_vocabulary: the different words of an example. None: one per 50 tokens.
+    fwe_pool: draw those from this many nouns. None: six random letters each.
+    """
+
+    wording: str = "ruler"
+    haystack: str = "essays"
+    any_offset: bool = False
+    keys: int | None = None
+    values: tuple[int, int] = (1_000_000, 9_999_999)
+    room: int | None = None
+    fwe_vocabulary: int | None = None
+    fwe_pool: int | None = None
+
+    def __post_init__(self) -> None:
+        if self.wording not in WORDINGS:
+            raise UserError(f"data.wording={self.wording} is not one of {', '.join(WORDINGS)}.")
+        if not isinstance(self.values, list | tuple) or len(self.values) != 2:
+            raise UserError(f"data.values={self.values} is not a pair like [100,999].")
+        object.__setattr__(self, "values", tuple(self.values))
+        require_number("data.values", self.values[0], whole=True, at_least=0)
+        require_number("data.values", self.values[1], whole=True, at_least=self.values[0] + 9)
+        limits = {
+            "keys": (64, len(key_words())),
+            "room": (1, None),
+            "fwe_pool": (5, MOST_CODED_WORDS),
+            "fwe_vocabulary": (5, self.fwe_pool),
+        }
+        for key, (least, most) in limits.items():
+            if (value := getattr(self, key)) is not None:
+                require_number(f"data.{key}", value, whole=True, at_least=least, at_most=most)
+        _ = self._haystack
+
+    def changes(self) -> dict[str, Any]:
+        """Return the settings that are not RULER's."""
+        default = {field.name: field.default for field in fields(self)}
+        return {key: value for key, value in asdict(self).items() if value != default[key]}
+
+    def room_for(self, task: str) -> int:
+        return self.room or (50 if task == "fwe" else 128)
+
+    def example(
+        self, task: str, length: int, seed: str, held_out: bool, count: Callable[[Example], int]
+    ) -> Example:
+        """Return the largest example whose prompt, by `count`, leaves room within `length`."""
+        generator = random.Random(f"{task}/{length}/{held_out}/{seed}")
+        if task == "fwe":
+            build, least = self._frequent_words(generator, length), _least_untied()
+        else:
+            build, least = self._needles(generator, NEEDLES[task], length, held_out), 0
+        room = self.room_for(task)
+        size = largest_that_fits(lambda n: count(build(n)) + room, least, length, task)
+        while task == "fwe" and _tied(size):
+            size -= 1
+        return build(size)
+
+    @cached_property
+    def _haystack(self) -> Haystack:
+        return Haystack(str(self.haystack))
+
+    def _needles(
+        self, generator: random.Random, count: int, length: int, held_out: bool
+    ) -> Callable[[int], Example]:
+        wording, haystack = WORDINGS[self.wording], self._haystack
+        units = haystack.draw(generator, held_out, length)
+        keys = _distinct(count, lambda: self._key(generator, held_out))
+        text = " ".join(units)
+        values = _distinct(count, lambda: str(generator.randint(*self.values)), absent_from=text)
+        at_random = self.any_offset or haystack.name in ("noise", "words")
+        depths = (
+            [generator.random() for _ in keys] if at_random else generator.sample(DEPTHS, count)
+        )
+        needles = [wording.needle.format(key=k, value=v) for k, v in zip(keys, values, strict=True)]
+        questions = tuple(
+            Question(
+                wording.needle_question.format(key=k), wording.needle_prefix.format(key=k), (v,)
+            )
+            for k, v in zip(keys, values, strict=True)
+        )
+
+        def build(size: int) -> Example:
+            parts = units[:size]
+            places = range(len(parts) + 1) if at_random else _sentence_ends(parts)
+            for depth, needle in sorted(zip(depths, needles, strict=True), reverse=True):
+                parts.insert(places[min(int(depth * len(places)), len(places) - 1)], needle)
+            context = wording.needle_instruction + haystack.separator.join(parts)
+            return Example(context, questions, r"\d+")
+
+        return build
+
+    def _key(self, generator: random.Random, held_out: bool) -> str:
+        """A fifth of the keys, by their hash, belong to evaluation."""
+        while True:
+            if self.keys is None:
+                key = "-".join(generator.choice(word_list(k)) for k in ("adjective", "noun"))
+            else:
+                key = key_words()[generator.randrange(self.keys)]
+            if (stable_hash(key) % 5 == 0) == held_out:
+                return key
+
+    def _frequent_words(self, generator: random.Random, length: int) -> Callable[[int], Example]:
+        wording, count = WORDINGS[self.wording], self.fwe_vocabulary or (length - 50) // 50
+        if count < 5:
+            raise UserError(
+                f"A length of {length} gives FWE a vocabulary of under five words.",
+                "The shortest that fits is 300; or set data.fwe_vocabulary.",
+            )
+        if self.fwe_pool:
+            pool = coded_words(self.fwe_pool)
+            words, candidate = generator.sample(pool, min(count - 1, len(pool))), "|".join(pool)
+        else:
+            letters, candidate = string.ascii_lowercase, r"\b[a-z]{6}\b"
+            words = _distinct(count - 1, lambda: "".join(generator.choices(letters, k=6)))
+        questions = (Question(wording.words_question, wording.words_prefix, tuple(words[:3])),)
+        order = generator.random()
+
+        def build(size: int) -> Example:
+            ranked = enumerate([NOISE_WORD, *words], 1)
+            stream = [word for rank, word in ranked for _ in range(_occurrences(size, rank))]
+            random.Random(order).shuffle(stream)
+            return Example(wording.words_instruction + " ".join(stream), questions, candidate)
+
+        return build
+
+
+def _occurrences(size: int, rank: int) -> int:
+    return int(size / rank**2 / ZETA_OF_2)
+
+
+def _tied(size: int) -> bool:
+    """Whether the third answer would be no more frequent than the next word."""
+    return _occurrences(size, 4) == _occurrences(size, 5)
+
+
+def _least_untied() -> int:
+    return math.ceil(4**2 * ZETA_OF_2)
+
+
+def _sentence_ends(words: list[str]) -> list[int]:
+    ends = (i for i, word in enumerate(words, 1) if re.search(r"[.!?][\"'”’)]*$", word))
+    return sorted({0, *ends, len(words)})
+
+
+def _distinct(count: int, draw: Callable[[], str], absent_from: str = "") -> list[str]:
+    found: dict[str, None] = {}
+    for _ in range(1000 + 10 * count):
+        if (item := draw()) not in absent_from:
+            found[item] = None
+        if len(found) == count:
+            return list(found)
+    raise UserError("Nearly every value occurs in the haystack.", "Widen data.values.")

@@ -1,0 +1,39 @@
+"""The sentences of the tasks.
+
+`ruler` is the benchmark's own wording (Hsieh et al., arXiv 2404.06654; Apache-2.0), which is part
+of its definition. The others are shorter, for small runs.
+"""
+
+from typing import NamedTuple
+
+
+class Wording(NamedTuple):
+    needle_instruction: str
+    needle: str
+    needle_question: str
+    needle_prefix: str
+    words_instruction: str
+    words_question: str
+    words_prefix: str
+
+
+WORDINGS = {
+    "ruler": Wording(
+        "A special magic number is hidden within the following text. Make sure to memorize it. "
+        "I will quiz you about the number afterwards.\n",
+        "One of the special magic numbers for {key} is: {value}.",
+        "What is the special magic number for {key} mentioned in the provided text?",
+        "The special magic number for {key} mentioned in the provided text is",
+        "Read the following coded text and track the frequency of each coded word. Find the three "
+        "most frequently appeared coded words. ",
+        "Question: Do not provide any explanation. Please ignore the dots '....'. What are the "
+        "three most frequently appeared words in the above coded text?",
+        "Answer: According to the coded text above, the three most frequently appeared words are:",
+    ),
+    "short": Wording(
+        "", "The {key} code is {value}.", "The {key} code is", "", "", "The top words are", ""
+    ),
+    "bare": Wording("", "{key} {value}", "find {key}", "", "", "top words", ""),
+}
+
+NOISE = "The grass is green. The sky is blue. The sun is yellow. Here we go. There and back again."

@@ -1,0 +1,7 @@
+# `mone ask`
+run: null  # a finished run, or an export
+memory_file: null
+question: null
+prefix: ""  # the start of the answer, which the model continues
+max_new_tokens: 64
+device: auto

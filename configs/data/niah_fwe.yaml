@@ -1,0 +1,15 @@
+# MoNe's three tasks. These values are RULER's; common/tasks/ruler.py explains each.
+_target_: common.data.niah_fwe.NiahFwe
+tasks: [niah_single_2, niah_multikey_1, fwe]
+min_context: 1024
+length_step: 512
+questions: 1  # how many of an example's needles training asks for
+chat: true  # questions go into the backbone's chat template
+wording: ruler  # ruler, short or bare
+haystack: essays  # essays, noise, words, or a file or folder of prose
+any_offset: false
+keys: null
+values: [1000000, 9999999]
+room: null
+fwe_vocabulary: null
+fwe_pool: null

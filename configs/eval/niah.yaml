@@ -1,0 +1,1 @@
+tasks: [niah_single_2, niah_multikey_1]

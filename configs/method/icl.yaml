@@ -1,0 +1,2 @@
+_target_: mone.methods.InContext
+name: icl

@@ -1,0 +1,2 @@
+_target_: mone.methods.Adapted
+name: lora

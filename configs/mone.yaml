@@ -1,0 +1,44 @@
+# `mone train`. The values here are the paper's; a backbone overrides them with its own recipe.
+defaults:
+  - /shared/training
+  - _self_
+  - data: niah_fwe
+  - method: mone
+  - trainer: single
+  - logger: local
+  - backbone: qwen2.5-0.5b
+
+out: runs/${method.name}-segment${memory.segment}-seed${seed}
+activation_checkpointing: true
+adapter_lr_share: 0.05  # the adapters' learning rate, as a share of optimizer.lr
+
+memory:
+  segment: 512  # tokens per update of the fast weights
+  heads: 4
+  layers: null  # null: all; a number: the last so many; or a list of indices
+  rank: 128  # of the adapters (LoRA) on q, k, v and o
+  alpha: 128.0
+  read_while_writing: true  # a segment's tokens read what earlier segments wrote
+  adapt_while_writing: true  # false: segments run through the backbone without the adapters
+  momentum: true
+  renormalize: true  # each row of the fast weights keeps its norm
+  local_positions: true  # positions start at 0 in every segment and in the question
+  sparsity: 0.0  # the weight of the mean log rate in the loss, which silences filler
+  sparsity_after: 0.3  # the share of the steps before that term begins
+  start_rate: 0.3
+  start_momentum: 0.5
+  start_gate: 1.0
+
+data:
+  context: 4096  # the longest training example, in tokens
+  batch_size: 16
+  micro_batch_size: 4
+  validation_samples: 96
+
+optimizer:
+  lr: 1.0e-3
+  warmup: 0.01524  # 200 steps
+  final_lr_share: 0.01
+
+trainer:
+  max_steps: 13125  # 30,000 examples for each of 7 lengths

@@ -1,0 +1,5 @@
+import sys
+
+from mone.cli import main
+
+sys.exit(main())

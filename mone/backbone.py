@@ -1,0 +1,91 @@
+"""Loading a pretrained backbone, and finding out whether MoNe can attach to it."""
+
+import hashlib
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from common.errors import UserError, first_line
+from mone.memory import PROJECTIONS
+from mone.model import MoNe
+from mone.settings import MemorySettings
+
+SUPPORTED = "Choose a Llama- or Qwen-like model with backbone.name=, or backbone=tiny."
+
+
+def load_backbone(name: str | Path, weights: bool = True) -> Any:
+    """Return the float32 model of a Hub id or folder; without `weights`, just its shape."""
+    name = str(Path(name).expanduser()) if str(name).startswith("~") else str(name)
+    options: dict[str, Any] = {"dtype": torch.float32, "attn_implementation": "sdpa"}
+    try:
+        config = AutoConfig.from_pretrained(name, trust_remote_code=False)
+        with torch.device("meta"):
+            shape = AutoModelForCausalLM.from_config(config, trust_remote_code=False, **options)
+        _require_layout(name, shape)
+        if not weights:
+            return shape
+        return AutoModelForCausalLM.from_pretrained(name, use_safetensors=True, **options)
+    except UserError:
+        raise
+    except Exception as error:  # the loaders raise all kinds
+        raise UserError(
+            f"The backbone {name} cannot be loaded: {first_line(error)}.",
+            f"Check the name and the network. {SUPPORTED}",
+        ) from None
+
+
+def attach(backbone: Any, settings: MemorySettings, with_memory: bool = True) -> MoNe:
+    """Return `backbone` with new trained parts, unless our way of running it changes its output."""
+    model = MoNe(backbone, settings, with_memory)
+    if backbone.device.type == "meta":
+        return model
+    tokens = torch.arange(12)[None] % backbone.config.vocab_size
+    with torch.no_grad():
+        expected = backbone(tokens, use_cache=False).logits
+        try:
+            actual = backbone.lm_head(model.hidden_states(tokens, None))
+            same = torch.allclose(actual, expected, rtol=1e-3, atol=1e-3 * float(expected.std()))
+        except (RuntimeError, TypeError, ValueError):
+            same = False
+    if not same:
+        raise UserError(
+            f"The backbone is not supported: {backbone.config.model_type} has Llama's layout, "
+            "but computes something else.",
+            SUPPORTED,
+        )
+    return model
+
+
+def window_of(backbone: Any) -> int:
+    return backbone.config.max_position_embeddings
+
+
+def fingerprint(backbone: Any) -> str:
+    """Hash a sample of every weight, which is quick and tells fine-tuned variants apart."""
+    digest = hashlib.sha256()
+    for tensor in backbone.parameters():
+        sample = tensor.detach().flatten()[:: 1 + tensor.numel() // 1024]
+        digest.update(sample.float().cpu().contiguous().numpy().tobytes())
+    return digest.hexdigest()
+
+
+def _require_layout(name: str, model: Any) -> None:
+    decoder = getattr(model, "model", None)
+    layers = getattr(decoder, "layers", [])
+    attentions = [getattr(layer, "self_attn", None) for layer in layers]
+    if not (
+        all(hasattr(decoder, part) for part in ("embed_tokens", "rotary_emb", "norm", "layers"))
+        and all(hasattr(layer, "input_layernorm") for layer in layers)
+        and all(isinstance(getattr(a, p, None), nn.Linear) for a in attentions for p in PROJECTIONS)
+        and all(hasattr(a, part) for a in attentions for part in ("head_dim", "scaling"))
+    ):
+        raise UserError(
+            f"The backbone {name} is not supported: {model.config.model_type} lacks separate "
+            "q, k, v and o projections with rotary positions.",
+            SUPPORTED,
+        )
+    if getattr(model.config, "sliding_window", None):
+        raise UserError(f"The backbone {name} is not supported: it has sliding windows.", SUPPORTED)

@@ -1,0 +1,53 @@
+"""The `mone` command."""
+
+from common.cli.program import Program, Verb
+
+PROGRAM = Program(
+    "mone",
+    "Give a frozen language model a memory that reads a long text once, and answers without it.",
+    {
+        "train": Verb(
+            "mone",
+            "mone.train:command",
+            "train the memory of a backbone, or resume a run",
+            (
+                "backbone=tiny out=runs/m",
+                "-m memory.segment=128,256,512 out=runs/segments",
+                "method=lora out=runs/l",
+            ),
+            sweeps=True,
+        ),
+        "write": Verb(
+            "write",
+            "mone.commands:write",
+            "write a text file to a memory file",
+            (
+                "run=runs/m context=book.txt out=book.safetensors",
+                "run=runs/m context=sequel.txt memory_file=book.safetensors out=both.safetensors",
+            ),
+        ),
+        "ask": Verb(
+            "ask",
+            "mone.commands:ask",
+            "answer a question from a memory file",
+            ('run=runs/m memory_file=book.safetensors question="Who ...?"',),
+        ),
+        "eval": Verb(
+            "mone_eval",
+            "mone.evaluate:command",
+            "score a method on the run's tasks",
+            (
+                "run=runs/m eval=niah eval.lengths=[4096,131072] eval.controls=true",
+                "run=runs/m method=rag",
+            ),
+        ),
+        "export": Verb(
+            "export",
+            "mone.export:command",
+            "write the trained parts with a model card, for `mone.load`",
+            ("run=runs/m out=export/m",),
+        ),
+    },
+)
+
+main = PROGRAM.main

@@ -1,0 +1,50 @@
+"""Greedy answers, with or without attachments."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import DynamicCache
+
+from mone.attention import Attachment
+
+
+@torch.inference_mode()
+def greedy(
+    backbone: Any,
+    prompts: list[list[int]],
+    max_new_tokens: int,
+    stop: set[int],
+    attachments: dict[int, Attachment] | None = None,
+    first: Tensor | int = 0,
+) -> list[list[int]]:
+    """Return each prompt's continuation, up to a token of `stop`. Positions begin at `first`."""
+    width, device = max(map(len, prompts)), backbone.device
+    tokens = torch.tensor([[0] * (width - len(row)) + row for row in prompts], device=device)
+    real = torch.tensor(
+        [[0] * (width - len(row)) + [1] * len(row) for row in prompts], device=device
+    )
+    positions = (real.cumsum(1) - 1).clamp(min=0) + first
+    cache, extra = DynamicCache(), {"attachments": attachments} if attachments else {}
+    answers: list[list[int]] = [[] for _ in prompts]
+    going = set(range(len(prompts)))
+    for _ in range(max_new_tokens):
+        output = backbone(
+            tokens,
+            real,
+            position_ids=positions,
+            cache=cache,
+            use_cache=True,
+            logits_to_keep=1,
+            **extra,
+        )
+        tokens = output.logits.argmax(-1)
+        for row, token in enumerate(tokens[:, 0].tolist()):
+            if token in stop:
+                going.discard(row)
+            if row in going:
+                answers[row].append(token)
+        if not going:
+            break
+        real, positions = torch.cat([real, torch.ones_like(tokens)], 1), positions[:, -1:] + 1
+    return answers

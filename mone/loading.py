@@ -1,0 +1,71 @@
+"""The trained parts on disk: `mone.json`, `model.safetensors` and the tokenizer."""
+
+import json
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import load_file, save_file
+
+from common.data.tokenizer import Tokenizer
+from common.errors import UserError, first_line
+from common.files import read_json, require_format, write_json
+from common.plugins import call
+from common.run_folder import RunFolder
+from common.tasks.prompts import Prompts
+from mone.backbone import attach, fingerprint, load_backbone
+from mone.model import MoNe
+from mone.reader import Reader
+from mone.settings import MemorySettings
+from mone.state import checksum
+
+PARTS_FORMAT = 1
+TINY = "tiny"
+DESCRIPTION, WEIGHTS = "mone.json", "model.safetensors"
+
+
+def save_parts(model: MoNe, description: dict[str, Any], folder: Path) -> None:
+    tensors = {key: tensor.cpu().contiguous() for key, tensor in model.trained_tensors().items()}
+    saved: dict[str, Any] = {"format": PARTS_FORMAT, "method": "mone" if model.memories else "lora"}
+    saved |= description | {"memory": asdict(model.settings)}
+    facts = {"backbone": description["backbone_fingerprint"], "memory": json.dumps(saved["memory"])}
+    folder.mkdir(parents=True, exist_ok=True)
+    save_file(tensors, folder / WEIGHTS)
+    write_json(folder / DESCRIPTION, saved | {"fingerprint": checksum(tensors, facts)})
+
+
+def load(run: str | Path, device: str | torch.device = "cpu") -> Reader:
+    """Return the reader of a finished `mone train` run, or of an export."""
+    folder = RunFolder(run).final_model(DESCRIPTION, "mone")
+    saved = read_json(folder / DESCRIPTION)
+    require_format(folder / DESCRIPTION, saved.get("format"), PARTS_FORMAT)
+    restore = "Copy the folder again."
+    try:
+        tensors = load_file(folder / WEIGHTS)
+    except (SafetensorError, OSError) as error:
+        raise UserError(
+            f"{folder / WEIGHTS} is missing, cut off or damaged: {first_line(error)}.", restore
+        ) from None
+    name = str(own_backbone(folder)) if saved["backbone"] == TINY else saved["backbone"]
+    backbone = load_backbone(name)
+    if fingerprint(backbone) != saved["backbone_fingerprint"]:
+        raise UserError(
+            f"The weights of {name} are not those that {run} was trained on.",
+            f"Set `backbone` in {folder / DESCRIPTION} to a folder with the earlier ones.",
+        )
+    with torch.random.fork_rng():
+        settings = call("memory", MemorySettings, saved["memory"])
+        model = attach(backbone, settings, with_memory=saved["method"] == "mone")
+    expected = {key: tensor.shape for key, tensor in model.trained_tensors().items()}
+    if {key: tensor.shape for key, tensor in tensors.items()} != expected:
+        raise UserError(f"The weights in {folder} do not fit its {DESCRIPTION}.", restore)
+    model.load_state_dict(tensors, strict=False)
+    prompts = Prompts(Tokenizer.saved_in(folder), saved["data"]["chat"])
+    return Reader(model.to(device).eval(), prompts, saved["fingerprint"], saved["backbone"])
+
+
+def own_backbone(folder: Path) -> Path:
+    """Return where a tiny backbone lies: inside an export, or beside a run's model."""
+    return folder / "backbone" if (folder / "backbone").is_dir() else folder.parent / "backbone"

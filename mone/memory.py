@@ -1,0 +1,126 @@
+"""One layer's trained parts: adapters on its projections, and what drives its fast weights."""
+
+import math
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from common.errors import UserError
+from mone import ops
+from mone.settings import MemorySettings
+
+PROJECTIONS = ("q_proj", "k_proj", "v_proj", "o_proj")
+
+
+class FastWeights(NamedTuple):
+    weights: Tensor  # [B, H, 3, D, D]
+    velocity: Tensor
+
+
+class Adapters(nn.Module):
+    """LoRA on an attention module's four projections. It starts as no change."""
+
+    def __init__(self, attention: Any, settings: MemorySettings) -> None:
+        super().__init__()
+        self.scale = settings.alpha / settings.rank
+        self.down, self.up = nn.ModuleDict(), nn.ModuleDict()
+        for name in PROJECTIONS:
+            frozen = getattr(attention, name)
+            self.down[name] = nn.Linear(frozen.in_features, settings.rank, bias=False)
+            self.up[name] = up = nn.Linear(settings.rank, frozen.out_features, bias=False)
+            nn.init.zeros_(up.weight)
+
+    def forward(self, attention: Any, name: str, x: Tensor) -> Tensor:
+        change = self.up[name](self.down[name](x))
+        return torch.add(getattr(attention, name)(x), change, alpha=self.scale)
+
+
+class LayerMemory(nn.Module):
+    """Turns a layer's projections into writes and reads. The fast weights are passed in and out."""
+
+    def __init__(self, attention: Any, settings: MemorySettings) -> None:
+        super().__init__()
+        hidden, heads = attention.q_proj.in_features, settings.heads
+        if hidden % heads:
+            raise UserError(
+                f"memory.heads={heads} does not divide the backbone's width of {hidden}.",
+                "Choose a number that does.",
+            )
+        self.settings, self.hidden, self.attention_head = settings, hidden, attention.head_dim
+        dim = hidden // heads
+        self.start = nn.Parameter(torch.randn(heads, 3, dim, dim) / math.sqrt(dim))
+        self.q_scale, self.k_scale = (nn.Parameter(torch.ones(hidden)) for _ in range(2))
+        self.q_shift, self.k_shift = (nn.Parameter(torch.zeros(hidden)) for _ in range(2))
+        self.gate = nn.Parameter(torch.full((hidden,), float(settings.start_gate)))
+        rate, momentum = settings.start_rate, settings.start_momentum
+        self.rate = _constant(hidden, 3 * heads, rate + math.log(-math.expm1(-rate)))
+        self.momentum = None
+        if settings.momentum:
+            self.momentum = _constant(hidden, heads, math.log(momentum / (1 - momentum)))
+
+    def unwritten(self, batch: int) -> FastWeights:
+        weights = self.start.expand(batch, -1, -1, -1, -1)
+        return FastWeights(weights, torch.zeros_like(weights))
+
+    def read(self, weights: Tensor, q: Tensor) -> Tensor:
+        """Return one memory entry per token, [B, T, hidden], from the q projection."""
+        recalled = ops.read(weights, self._unit(q, self.q_scale, self.q_shift))
+        return self.gate * F.rms_norm(recalled, recalled.shape[-1:], eps=1e-6).flatten(2)
+
+    def write(
+        self, state: FastWeights, x: Tensor, k: Tensor, v: Tensor, real: Tensor
+    ) -> tuple[FastWeights, Tensor]:
+        """Write segments in turn.
+
+        Args:
+            x, k, v: [B, S, T, ...]: the layer's normed input, and its k and v projections.
+            real: bool [B, S, T]. A segment with no real token leaves its row alone.
+
+        Returns:
+            The new state, and each row's sum over its tokens of the mean log rate, [B].
+        """
+        k, v = self._unit(k, self.k_scale, self.k_shift), self._heads(F.silu(self._widen(v)))
+        rates = F.softplus(self.rate(x).to(k.dtype))
+        log_rates = ((rates + 1e-6).log().mean(-1) * real).sum((1, 2))
+        rates = (rates * real[..., None]).unflatten(-1, (-1, 3))
+        if self.momentum is None:
+            momentum = rates.new_zeros(*real.shape[:2], self.settings.heads)
+        else:
+            by_token = self.momentum(x).to(k.dtype).sigmoid() * real[..., None]
+            momentum = by_token.sum(2) / real.sum(2, keepdim=True).clamp(min=1)
+        segments = zip(*(t.unbind(1) for t in (k, v, rates, momentum, real.any(2))), strict=True)
+        for keys, values, its_rates, its_momentum, live in segments:
+            written = ops.write(
+                *state, keys, values, its_rates, its_momentum, self.settings.renormalize
+            )
+            if live.all():
+                state = FastWeights(*written)
+            else:
+                pairs = zip(written, state, strict=True)
+                state = FastWeights(
+                    *(torch.where(live.view(-1, 1, 1, 1, 1), *pair) for pair in pairs)
+                )
+        return state, log_rates
+
+    def _unit(self, x: Tensor, scale: Tensor, shift: Tensor) -> Tensor:
+        return F.normalize(self._heads(F.silu(self._widen(x) * scale + shift)), dim=-1)
+
+    def _widen(self, x: Tensor) -> Tensor:
+        """Repeat grouped heads up to the hidden width, so that each meets its own queries."""
+        if x.shape[-1] == self.hidden:
+            return x
+        heads = x.unflatten(-1, (-1, self.attention_head))
+        wide = heads.repeat_interleave(math.ceil(self.hidden / x.shape[-1]), -2)
+        return wide.flatten(-2)[..., : self.hidden]
+
+    def _heads(self, x: Tensor) -> Tensor:
+        return x.unflatten(-1, (self.settings.heads, -1))
+
+
+def _constant(inputs: int, outputs: int, bias: float) -> nn.Linear:
+    layer = nn.Linear(inputs, outputs)
+    nn.init.zeros_(layer.weight)
+    nn.init.constant_(layer.bias, bias)
+    return layer

@@ -1,0 +1,163 @@
+"""The ways to answer an example: from a memory, its controls, and the baselines."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from itertools import islice
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from transformers import AutoModel, AutoTokenizer
+
+from common.errors import UserError, first_line, require_number
+from common.tasks.example import Example
+from mone.decoding import greedy
+from mone.reader import Reader
+from mone.state import Memory
+
+# One answer per example, under each name that the method reports.
+Answers = Iterator[dict[str, str]]
+
+
+class Method(ABC):
+    def __init__(self, reader: Reader, name: str) -> None:
+        self.reader, self.name = reader, name
+
+    @abstractmethod
+    def answer(self, examples: Sequence[Example], room: int) -> Answers:
+        """Yield each example's answers, of at most `room` tokens."""
+
+
+class FromMemory(Method):
+    """MoNe. As `unwritten` it asks the start weights, and as `swapped` the next example's memory.
+
+    A memory can seem to work through a leak or a guessable answer; those two must be at chance.
+    """
+
+    CONTROLS = ("unwritten", "swapped")
+
+    def __init__(self, reader: Reader, name: str, controls: bool = False) -> None:
+        super().__init__(reader, name)
+        self.names = list(dict.fromkeys([name, *self.CONTROLS * controls]))
+        self.unwritten = reader.unwritten()
+
+    def answer(self, examples: Sequence[Example], room: int) -> Answers:
+        if "swapped" in self.names and len(examples) < 2:
+            raise UserError("Swapping memories takes two examples.", "Raise eval.samples.")
+        written = map(self._write, examples)
+        first = own = next(written)
+        for example in examples:
+            following = next(written, first)
+            memories = [
+                {"unwritten": self.unwritten, "swapped": following}.get(n, own) for n in self.names
+            ]
+            question, count = example.question, len(memories)
+            answers = self.reader.ask_many(
+                memories, [question.text] * count, room, [question.prefix] * count
+            )
+            yield dict(zip(self.names, answers, strict=True))
+            own = following
+
+    def _write(self, example: Example) -> Memory:
+        return self.unwritten if self.names == ["unwritten"] else self.reader.write(example.context)
+
+
+class InContext(Method):
+    """The whole context in the prompt, never cut, also past the backbone's window."""
+
+    def answer(self, examples: Sequence[Example], room: int) -> Answers:
+        for example in examples:
+            yield {self.name: self._continue(example.context, example, room)}
+
+    def _continue(self, context: str, example: Example, room: int) -> str:
+        reader = self.reader
+        prompt = reader.prompts.in_context(context, example.question)
+        (tokens,) = greedy(reader.model.backbone, [prompt], room, reader.stop, self._attachments())
+        return reader.tokenizer.decode(tokens).strip()
+
+    def _attachments(self) -> Any:
+        return None
+
+
+class Adapted(InContext):
+    """In context, with adapters that were trained as MoNe's are."""
+
+    def __init__(self, reader: Reader, name: str) -> None:
+        super().__init__(reader, name)
+        if reader.model.memories:
+            raise UserError(
+                "method=lora needs adapters that were trained in context, and this run's were not.",
+                "Give a run of `mone train method=lora`.",
+            )
+
+    def _attachments(self) -> Any:
+        return self.reader.model.attachments(None)
+
+
+class Retrieval(InContext):
+    """In context, from the `k` chunks nearest to the question by cosine, in the text's order.
+
+    Args:
+        encoder: a Hub id or folder.
+        pooling: `cls` or `mean`, as the encoder was trained.
+        chunk: the backbone's tokens per chunk.
+    """
+
+    def __init__(
+        self,
+        reader: Reader,
+        name: str,
+        encoder: str,
+        pooling: str,
+        query_prefix: str,
+        passage_prefix: str,
+        chunk: int,
+        k: list[int],
+    ) -> None:
+        super().__init__(reader, name)
+        self.k: list[Any] = k if isinstance(k, list) and k else [k]
+        for key, value in (("chunk", chunk), *(("k", count) for count in self.k)):
+            require_number(f"method.{key}", value, whole=True, at_least=1)
+        if pooling not in ("cls", "mean"):
+            raise UserError(f"method.pooling={pooling} is not cls or mean.")
+        self.pooling, self.chunk, self.prefixes = pooling, chunk, (query_prefix, passage_prefix)
+        try:
+            self.tokenizer = AutoTokenizer.from_pretrained(encoder, trust_remote_code=False)
+            self.encoder = AutoModel.from_pretrained(
+                encoder, use_safetensors=True, trust_remote_code=False
+            ).to(reader.device)
+        except Exception as error:  # the loaders raise all kinds
+            raise UserError(
+                f"The encoder {encoder} cannot be loaded: {first_line(error)}.",
+                "Check the network, or name another with method.encoder=.",
+            ) from None
+
+    def answer(self, examples: Sequence[Example], room: int) -> Answers:
+        for example in examples:
+            ranked = self.retrieve(example)
+            contexts = {k: "\n".join(text for _, text in sorted(ranked[:k])) for k in self.k}
+            yield {
+                f"{self.name}@{k}": self._continue(c, example, room) for k, c in contexts.items()
+            }
+
+    def retrieve(self, example: Example) -> list[tuple[int, str]]:
+        """Return each chunk's number and text, nearest first."""
+        tokenizer = self.reader.tokenizer
+        tokens = tokenizer.encode(example.context)
+        chunks = [
+            tokenizer.decode(tokens[i : i + self.chunk]) for i in range(0, len(tokens), self.chunk)
+        ]
+        query = self._embed([self.prefixes[0] + example.question.text])[0]
+        nearness = self._embed([self.prefixes[1] + chunk for chunk in chunks]) @ query
+        return [(i, chunks[i]) for i in nearness.argsort(descending=True, stable=True).tolist()]
+
+    @torch.inference_mode()
+    def _embed(self, texts: list[str]) -> Tensor:
+        vectors, stream = [], iter(texts)
+        while texts := list(islice(stream, 32)):
+            batch = self.tokenizer(texts, padding=True, truncation=True, return_tensors="pt")
+            hidden = self.encoder(**batch.to(self.reader.device)).last_hidden_state
+            mask = batch.attention_mask[..., None]
+            vectors.append(hidden[:, 0] if self.pooling == "cls" else (hidden * mask).sum(1))
+        return F.normalize(torch.cat(vectors), dim=-1)

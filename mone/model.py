@@ -1,0 +1,140 @@
+"""A frozen backbone with its trained parts."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from common.data.batches import NO_TOKEN
+from mone.attention import Attachment, MemoryAttention
+from mone.memory import Adapters, FastWeights, LayerMemory
+from mone.settings import MemorySettings
+
+State = dict[int, FastWeights]  # by layer
+
+
+class MoNe(nn.Module):
+    """Args:
+    backbone: a Llama- or Qwen-like causal language model. It is frozen and wrapped in place.
+    with_memory: False gives the adapters alone, for the in-context baseline.
+    """
+
+    def __init__(self, backbone: Any, settings: MemorySettings, with_memory: bool = True) -> None:
+        super().__init__()
+        self.backbone, self.settings = backbone.requires_grad_(False).eval(), settings
+        self.layers = settings.layer_indices(len(backbone.model.layers))
+        self.checkpointing = False
+        self.adapters: Any = nn.ModuleDict()
+        self.memories: Any = nn.ModuleDict()
+        for index in self.layers:
+            layer = backbone.model.layers[index]
+            self.adapters[str(index)] = Adapters(layer.self_attn, settings)
+            layer.self_attn = MemoryAttention(layer.self_attn)
+        # After all adapters, so that those start alike with and without a memory.
+        for index in self.layers if with_memory else ():
+            attention = backbone.model.layers[index].self_attn.frozen
+            self.memories[str(index)] = LayerMemory(attention, settings)
+
+    def trained_tensors(self) -> dict[str, Tensor]:
+        return {k: v for k, v in self.state_dict().items() if not k.startswith("backbone.")}
+
+    def unwritten(self, batch: int = 1) -> State:
+        return {int(index): memory.unwritten(batch) for index, memory in self.memories.items()}
+
+    def attachments(self, state: State | None) -> dict[int, Attachment]:
+        """Return the adapters, with reads of `state` if there is one."""
+        return {
+            index: Attachment(
+                self.adapters[str(index)],
+                partial(self.memories[str(index)].read, state[index].weights) if state else None,
+            )
+            for index in self.layers
+        }
+
+    def write(
+        self, state: State, context: Tensor, written: Tensor | int = 0
+    ) -> tuple[State, Tensor]:
+        """Write `context` [B, N], padded on the right with `NO_TOKEN`, as new segments.
+
+        Args:
+            written: the tokens written before, from which positions go on if they are not local.
+
+        Returns:
+            The new state, and each row's mean log rate [B].
+        """
+        size = min(self.settings.segment, context.shape[1])
+        segments = F.pad(context, (0, -context.shape[1] % size), value=NO_TOKEN)
+        positions = torch.arange(segments.shape[1], device=context.device).view(-1, size)
+        positions = positions % size if self.settings.local_positions else positions + written
+        # Segments that do not read the memory are independent, and run as one batch.
+        together = 1 if self.settings.read_while_writing else len(positions)
+        groups = segments.unflatten(1, (-1, size)).split(together, 1)
+        total = context.new_zeros(len(context), dtype=torch.float32)
+        for group, group_positions in zip(groups, positions.split(together), strict=True):
+            state, log_rates = self._write_segments(state, group, group_positions)
+            total = total + log_rates
+        return state, total / (len(self.layers) * (context != NO_TOKEN).sum(1).clamp(min=1))
+
+    def hidden_states(self, tokens: Tensor, state: State | None, first: Tensor | int = 0) -> Tensor:
+        """Run whole sequences [B, T], padded on the right, whose positions begin at `first`."""
+        positions = torch.arange(tokens.shape[1], device=tokens.device)[None] + first
+        depth = len(self.backbone.model.layers)
+        hidden = self.run_layers(tokens, positions, self.attachments(state), depth)[depth]
+        return self.backbone.model.norm(hidden)
+
+    def run_layers(
+        self, tokens: Tensor, positions: Tensor, attachments: dict[int, Attachment], depth: int
+    ) -> dict[int, Tensor]:
+        """Run the first `depth` layers. Return the input of each memory layer, and of the next."""
+        decoder, inputs = self.backbone.model, {}
+        x = decoder.embed_tokens(tokens)
+        rotary = decoder.rotary_emb(x, positions)
+        for index, layer in enumerate(decoder.layers[:depth]):
+            extra = {}
+            if index in self.layers:
+                inputs[index], extra = x, {"attachments": attachments}
+            x = self._maybe_recomputed(partial(layer, position_embeddings=rotary, **extra), x)
+        return inputs | {depth: x}
+
+    def _write_segments(
+        self, state: State, segments: Tensor, positions: Tensor
+    ) -> tuple[State, Tensor]:
+        """segments [B, S, T], positions [S, T]."""
+        real = segments != NO_TOKEN
+        rows, columns = real.any(2).nonzero(as_tuple=True)
+        attachments = {}
+        if self.settings.read_while_writing:
+            attachments = self.attachments(
+                {index: FastWeights(*(x[rows] for x in fast)) for index, fast in state.items()}
+            )
+        elif self.settings.adapt_while_writing:
+            attachments = self.attachments(None)
+        tokens = segments[rows, columns].clamp(min=0)
+        # Nothing past the input of the last memory layer is needed.
+        inputs = self.run_layers(tokens, positions[columns], attachments, self.layers[-1])
+
+        def write_layer(index: int, x: Tensor, *fast: Tensor) -> tuple[FastWeights, Tensor]:
+            layer, adapters = self.backbone.model.layers[index], self.adapters[str(index)]
+            x = layer.input_layernorm(x)
+            k, v = (adapters(layer.self_attn.frozen, name, x) for name in ("k_proj", "v_proj"))
+            spread = (
+                t.new_zeros(*real.shape, t.shape[-1]).index_put((rows, columns), t)
+                for t in (x, k, v)
+            )
+            return self.memories[str(index)].write(FastWeights(*fast), *spread, real)
+
+        results = {
+            index: self._maybe_recomputed(partial(write_layer, index), inputs[index], *state[index])
+            for index in self.layers
+        }
+        log_rates = torch.stack([result[1] for result in results.values()]).sum(0)
+        return {index: result[0] for index, result in results.items()}, log_rates
+
+    def _maybe_recomputed(self, function: Callable[..., Any], *arguments: Tensor) -> Any:
+        if self.checkpointing and torch.is_grad_enabled():
+            return checkpoint(function, *arguments, use_reentrant=False, preserve_rng_state=False)
+        return function(*arguments)

@@ -1,0 +1,66 @@
+"""The fast-weight network, as pure functions.
+
+    M(x) = W_out [silu(W_in x) * (W_gate x)]          loss = -vᵀ M(k)
+
+    weights, velocity   [B, H, 3, D, D], in the order in, gate, out; each stored as [out, in]
+    q, k, v             [B, T, H, D]
+    rates               [B, T, H, 3]
+    momentum            [B, H]
+
+They compute in float32, or in float64 for float64 inputs, whatever autocast says.
+"""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+
+def read(weights: Tensor, q: Tensor) -> Tensor:
+    """Return M(q), as [B, T, H, D]."""
+    dtype = torch.promote_types(q.dtype, torch.float32)
+    with torch.autocast(q.device.type, enabled=False):
+        w_in, w_gate, w_out = weights.to(dtype).unbind(2)
+        x = q.to(dtype).transpose(1, 2)
+        return ((F.silu(x @ w_in.mT) * (x @ w_gate.mT)) @ w_out.mT).transpose(1, 2).to(q.dtype)
+
+
+def write(
+    weights: Tensor,
+    velocity: Tensor,
+    k: Tensor,
+    v: Tensor,
+    rates: Tensor,
+    momentum: Tensor,
+    renormalize: bool = True,
+) -> tuple[Tensor, Tensor]:
+    """Write one segment, with every token's gradient taken at `weights`.
+
+        velocity = momentum velocity + Σ_t rates[t] gradient[t]
+        weights = weights - velocity, each row scaled back to the norm it had before
+
+    The gradients are in closed form: autograd cannot run under inference mode.
+    """
+    dtype = torch.promote_types(k.dtype, torch.float32)
+    with torch.autocast(k.device.type, enabled=False):
+        weights = weights.to(dtype)
+        w_in, w_gate, w_out = weights.unbind(2)
+        k, v, rates = (x.to(dtype).transpose(1, 2) for x in (k, v, rates))  # [B, H, T, ...]
+        rate_in, rate_gate, rate_out = rates.split(1, -1)
+        a, b, z = k @ w_in.mT, k @ w_gate.mT, v @ w_out
+        gate = a.sigmoid()
+        active = a * gate
+        slope = gate + active * (1 - gate)
+        descent = [
+            (z * b * slope).mT @ (rate_in * k),
+            (z * active).mT @ (rate_gate * k),
+            (rate_out * v).mT @ (active * b),
+        ]
+        velocity = momentum.to(dtype)[..., None, None, None] * velocity - torch.stack(descent, 2)
+        updated = weights - velocity
+        if renormalize:
+            updated = updated * (_row_norms(weights) / _row_norms(updated).clamp(min=1e-12))
+        return updated, velocity
+
+
+def _row_norms(x: Tensor) -> Tensor:
+    return torch.linalg.vector_norm(x, dim=-1, keepdim=True)

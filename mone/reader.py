@@ -1,0 +1,137 @@
+"""Write a text once, and ask about it many times."""
+
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain, islice
+from pathlib import Path
+
+import torch
+from tqdm import tqdm
+
+from common.data.documents import read_text
+from common.errors import UserError, require_number
+from common.tasks.prompts import Prompts
+from mone.backbone import window_of
+from mone.decoding import greedy
+from mone.memory import FastWeights
+from mone.model import MoNe
+from mone.state import Memory
+
+# Independent segments run together, up to this many tokens.
+TOKENS_AT_ONCE = 2048
+
+
+class Reader:
+    """A trained model; `mone.load` returns one. No method changes a memory that it is given."""
+
+    def __init__(self, model: MoNe, prompts: Prompts, fingerprint: str, backbone: str) -> None:
+        self.model, self.prompts, self.tokenizer = model, prompts, prompts.tokenizer
+        self.fingerprint, self.backbone = fingerprint, backbone
+        self.device = model.backbone.device
+        ends = model.backbone.generation_config.eos_token_id
+        self.stop = {self.tokenizer.end_id, *(ends if isinstance(ends, list) else [ends])}
+
+    def unwritten(self) -> Memory:
+        """Return the memory that nothing has been written to."""
+        if not self.model.memories:
+            raise UserError(
+                "This run is the in-context baseline, and has no memory.",
+                "Give a run of method=mone, or evaluate this one with method=lora.",
+            )
+        state = {
+            i: FastWeights(*(x.detach() for x in fast))
+            for i, fast in self.model.unwritten().items()
+        }
+        return Memory(state, 0, 0, self.fingerprint, self.backbone)
+
+    def write(self, text: str, memory: Memory | None = None) -> Memory:
+        """Return `memory`, or an unwritten one, with `text` written to it as new segments."""
+        if not text.strip():
+            raise UserError("The context is empty.", "Give some text.")
+        return self.write_tokens(self.tokenizer.encode_stream([text]), memory)
+
+    def write_file(self, path: str | Path, memory: Memory | None = None) -> Memory:
+        """Like `write`, for a text file of any size, with a progress bar."""
+        path = Path(path).expanduser()
+        # A first pass finds a fault in the last line before the long work, and gives the total.
+        total, blank = 0, True
+        for piece in read_text(path):
+            total, blank = total + len(piece), blank and piece.isspace()
+        if blank:
+            raise UserError(f"The context {path} is empty.", "Give a file that holds text.")
+        with tqdm(desc="Writing", total=total, unit=" characters", unit_scale=True) as progress:
+
+            def pieces() -> Iterator[str]:
+                for piece in read_text(path):
+                    yield piece
+                    progress.update(len(piece))
+
+            return self.write_tokens(self.tokenizer.encode_stream(pieces()), memory)
+
+    @torch.no_grad()
+    def write_tokens(self, blocks: Iterable[Sequence[int]], memory: Memory | None = None) -> Memory:
+        """Write a stream of tokens. How it is cut into `blocks` makes no difference."""
+        memory = self._require_ours(memory or self.unwritten(), "The memory")
+        state, tokens, segments = memory.state, memory.tokens, memory.segments
+        size, stream = self.model.settings.segment, chain.from_iterable(blocks)
+        while batch := list(islice(stream, size * max(1, TOKENS_AT_ONCE // size))):
+            state, _ = self.model.write(state, torch.tensor([batch], device=self.device), tokens)
+            tokens, segments = tokens + len(batch), segments + math.ceil(len(batch) / size)
+        return Memory(state, tokens, segments, self.fingerprint, self.backbone)
+
+    def ask(self, memory: Memory, question: str, max_new_tokens: int = 64, prefix: str = "") -> str:
+        """Return the greedy answer, as it goes on from `prefix`."""
+        return self.ask_many([memory], [question], max_new_tokens, [prefix])[0]
+
+    def ask_many(
+        self,
+        memories: Sequence[Memory],
+        questions: Sequence[str],
+        max_new_tokens: int = 64,
+        prefixes: Sequence[str] | None = None,
+    ) -> list[str]:
+        """Put each question to its memory, as one batch."""
+        require_number("max_new_tokens", max_new_tokens, whole=True, at_least=1)
+        prefixes = prefixes or [""] * len(questions)
+        prompts = [
+            self._prompt(q, p) for q, p, _ in zip(questions, prefixes, memories, strict=True)
+        ]
+        states = [self._require_ours(memory, "The memory").state for memory in memories]
+        state = {
+            layer: FastWeights(*map(torch.cat, zip(*(s[layer] for s in states), strict=True)))
+            for layer in states[0]
+        }
+        written = torch.tensor([[memory.tokens] for memory in memories], device=self.device)
+        first = 0 if self.model.settings.local_positions else written
+        attachments = self.model.attachments(state)
+        answers = greedy(
+            self.model.backbone, prompts, max_new_tokens, self.stop, attachments, first
+        )
+        return [self.tokenizer.decode(answer).strip() for answer in answers]
+
+    def load_memory(self, path: str | Path) -> Memory:
+        memory = self._require_ours(Memory.open(path), str(path))
+        state = {
+            i: FastWeights(*(x.to(self.device) for x in fast)) for i, fast in memory.state.items()
+        }
+        return Memory(state, memory.tokens, memory.segments, memory.model, memory.backbone)
+
+    def _prompt(self, question: str, prefix: str) -> list[int]:
+        if not question.strip():
+            raise UserError("The question is empty.", 'Add question="...".')
+        prompt, window = self.prompts.question(question, prefix), window_of(self.model.backbone)
+        if len(prompt) > window:
+            raise UserError(
+                f"The question has {len(prompt):,} tokens, and the backbone's window {window:,}.",
+                "Write long text to the memory, and keep the question short.",
+            )
+        return prompt
+
+    def _require_ours(self, memory: Memory, what: str) -> Memory:
+        if memory.model != self.fingerprint:
+            raise UserError(
+                f"{what} was written by another model ({memory.backbone}, {memory.model[:12]}) "
+                f"than this one ({self.backbone}, {self.fingerprint[:12]}).",
+                "Use the run that wrote it, or write the text again.",
+            )
+        return memory

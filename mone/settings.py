@@ -1,0 +1,53 @@
+"""The `memory` keys: everything that defines the trained parts."""
+
+from dataclasses import dataclass, fields
+
+from common.errors import UserError, require_number
+
+
+@dataclass(frozen=True)
+class MemorySettings:
+    """configs/mone.yaml says what each key does. The defaults are the paper's."""
+
+    segment: int = 512
+    heads: int = 4
+    layers: int | list[int] | None = None
+    rank: int = 128
+    alpha: float = 128.0
+    read_while_writing: bool = True
+    adapt_while_writing: bool = True
+    momentum: bool = True
+    renormalize: bool = True
+    local_positions: bool = True
+    sparsity: float = 0.0
+    sparsity_after: float = 0.3
+    start_rate: float = 0.3
+    start_momentum: float = 0.5
+    start_gate: float = 1.0
+
+    def __post_init__(self) -> None:
+        for key in ("segment", "heads", "rank"):
+            require_number(f"memory.{key}", getattr(self, key), whole=True, at_least=1)
+        for key in ("alpha", "start_rate", "start_gate"):
+            require_number(f"memory.{key}", getattr(self, key), above=0)
+        require_number("memory.sparsity", self.sparsity, at_least=0)
+        require_number("memory.sparsity_after", self.sparsity_after, at_least=0, at_most=1)
+        require_number("memory.start_momentum", self.start_momentum, above=0, at_most=0.999)
+        for field in fields(self):
+            if field.type is bool and not isinstance(value := getattr(self, field.name), bool):
+                raise UserError(f"memory.{field.name}={value} is not true or false.")
+        if self.read_while_writing and not self.adapt_while_writing:
+            raise UserError(
+                "A segment cannot read the memory without the adapters.",
+                "Set memory.adapt_while_writing=true, or memory.read_while_writing=false.",
+            )
+
+    def layer_indices(self, depth: int) -> list[int]:
+        """Return the layers with a memory: all, the last `layers`, or those listed."""
+        if not isinstance(self.layers, list):
+            count = depth if self.layers is None else self.layers
+            require_number("memory.layers", count, whole=True, at_least=1, at_most=depth)
+            return list(range(depth - count, depth))
+        for index in self.layers or [-1]:
+            require_number("memory.layers", index, whole=True, at_least=0, at_most=depth - 1)
+        return sorted(set(self.layers))

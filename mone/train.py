@@ -1,0 +1,76 @@
+"""`mone train`: the trained parts of a frozen backbone, on the common training loop."""
+
+import shutil
+from typing import Any
+
+import torch
+
+from common.data.niah_fwe import NiahFwe
+from common.data.tokenizer import Tokenizer
+from common.errors import UserError, require_number
+from common.files import written_aside
+from common.plugins import build, call
+from common.run_folder import RunFolder
+from common.train.loop import Method, summarize, train
+from mone.backbone import attach, fingerprint, load_backbone
+from mone.loading import TINY
+from mone.settings import MemorySettings
+from mone.tiny import pretrain, tiny_model, tiny_tokenizer
+from mone.trainable import TrainableMoNe
+
+
+def task_source(config: dict[str, Any]) -> NiahFwe:
+    """Return the tasks of a `mone train` config."""
+    data = {key: value for key, value in config["data"].items() if not key.endswith("batch_size")}
+    return build("data", data, NiahFwe)
+
+
+def load_tokenizer(config: dict[str, Any]) -> Tokenizer:
+    if config["backbone"]["name"] == TINY:
+        return tiny_tokenizer(task_source(config).ruler)
+    load_backbone(config["backbone"]["name"], weights=False)  # its errors name the right key
+    return Tokenizer(config["backbone"]["name"])
+
+
+def build_model(config: dict[str, Any], tokenizer: Tokenizer) -> TrainableMoNe:
+    """Under the meta device, this builds the shape alone."""
+    settings, name = call("memory", MemorySettings, config["memory"]), config["backbone"]["name"]
+    require_number("adapter_lr_share", config["adapter_lr_share"], at_least=0)
+    shape_only = torch.get_default_device().type == "meta"
+    with torch.random.fork_rng():
+        if name != TINY:
+            backbone = load_backbone(name, weights=not shape_only)
+        elif shape_only:
+            backbone = tiny_model(config["backbone"], tokenizer)
+        else:
+            backbone = load_backbone(RunFolder(config["out"]).backbone)
+    model = attach(backbone, settings, with_memory=config["method"]["name"] == "mone")
+    model.checkpointing = bool(config["activation_checkpointing"])
+    description = {
+        "backbone": name,
+        "backbone_fingerprint": None if shape_only else fingerprint(backbone),
+        "data": config["data"],
+    }
+    steps = config["trainer"]["max_steps"]
+    return TrainableMoNe(model, description, steps, config["adapter_lr_share"])
+
+
+def make_backbone(config: dict[str, Any], tokenizer: Tokenizer) -> None:
+    """Give a run with `backbone=tiny` its own copy of the backbone."""
+    run = RunFolder(config["out"])
+    if config["backbone"]["name"] == TINY and not (run.record() and run.backbone.exists()):
+        pretrained = pretrain(config, tokenizer)
+        with written_aside(run.backbone) as aside:
+            shutil.copytree(pretrained, aside)
+
+
+def command(config: dict[str, Any]) -> None:
+    if config["method"]["name"] not in ("mone", "lora"):
+        raise UserError(
+            f"method={config['method']['name']} has nothing to train.",
+            "Train method=mone or method=lora, and give the others to `mone eval`.",
+        )
+    task_source(config)
+    config["data"]["in_context"] = config["method"]["name"] == "lora"
+    if metrics := train(config, Method(build_model, load_tokenizer, make_backbone)):
+        print(summarize(config, metrics))

@@ -1,0 +1,71 @@
+"""MoNe as the common training loop sees it."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from common.data.batches import NO_TOKEN
+from common.loss import IGNORED, Score, score_targets
+from mone.loading import save_parts
+from mone.model import MoNe
+
+
+class TrainableMoNe(nn.Module):
+    """Args:
+    description: what `save_parts` stores beside the weights.
+    steps: the run's length, for `memory.sparsity_after`.
+    adapter_lr_share: the adapters' learning rate, as a share of the optimizer's.
+    """
+
+    def __init__(
+        self, model: MoNe, description: dict[str, Any], steps: int, adapter_lr_share: float
+    ) -> None:
+        super().__init__()
+        self.model, self.description = model, description
+        self.steps, self.adapter_lr_share, self.sparsity = steps, adapter_lr_share, 0.0
+
+    def train(self, mode: bool = True) -> "TrainableMoNe":
+        """The frozen backbone never drops out."""
+        super().train(mode)
+        self.model.backbone.eval()
+        return self
+
+    def score(self, input_ids: Tensor, targets: Tensor, context: Tensor | None = None) -> Score:
+        model, state, penalty = self.model, None, None
+        first: Tensor | int = 0
+        asked = targets != IGNORED
+        if context is not None:
+            state, log_rates = model.write(model.unwritten(len(context)), context)
+            # Weighed by targets, as the loss is, so that micro-batches add up.
+            penalty = self.sparsity * (log_rates * asked.sum(1)).sum()
+            if not model.settings.local_positions:
+                first = (context != NO_TOKEN).sum(1, keepdim=True)
+        hidden = model.hidden_states(input_ids, state, first)[asked]
+        score = score_targets(hidden[None], model.backbone.lm_head, targets[asked][None])
+        return score._replace(penalty=penalty)
+
+    def begin_step(self, step: int) -> None:
+        settings = self.model.settings
+        self.sparsity = settings.sparsity * (step > settings.sparsity_after * self.steps)
+
+    def parameter_groups(self) -> list[dict[str, Any]]:
+        """Start weights are not decayed: they set the norm of the fast weights' rows."""
+        own = list(self.model.memories.parameters())
+        groups: list[dict[str, Any]] = [
+            {"params": list(self.model.adapters.parameters()), "lr_share": self.adapter_lr_share},
+            {"params": [p for p in own if p.ndim == 2]},
+            {"params": [p for p in own if p.ndim != 2], "weight_decay": 0.0},
+        ]
+        return [group for group in groups if group["params"]]
+
+    def flops_per_token(self, context: int) -> None:
+        """Unknown, since contexts differ in length and much of the backbone has no gradient."""
+
+    def repeated_blocks(self) -> list[nn.Module]:
+        return list(self.model.backbone.model.layers)
+
+    @torch.no_grad()
+    def save_pretrained(self, save_directory: Path) -> None:
+        save_parts(self.model, self.description, save_directory)

@@ -1,0 +1,99 @@
+import re
+from collections import Counter
+from importlib import resources
+
+import pytest
+
+from common.data.niah_fwe import NiahFwe
+from common.data.tokenizer import Tokenizer
+from common.errors import UserError
+from common.eval.intervals import interval
+from common.loss import IGNORED
+from common.tasks.ruler import TASKS
+from common.tasks.wording import NOISE, WORDINGS
+
+
+@pytest.fixture(scope="module")
+def source(tmp_path_factory):
+    """RULER's settings, over prose whose last fifth is in capitals."""
+    prose = tmp_path_factory.mktemp("prose") / "prose.txt"
+    prose.write_text("Rain fell on the hill. " * 400 + "SNOW LAY ON THE ROAD. " * 100)
+    source = NiahFwe(2048, 4, 1024, 512, list(TASKS), haystack=str(prose))
+    source.prepare(Tokenizer("bytes"), 1)
+    return source
+
+
+def perfect_reader(example):
+    if key := re.search(r"number for (.+) mentioned", example.question.text):
+        return re.search(rf"for {re.escape(key[1])} is: (\d+)", example.context)[1]
+    stream = example.context.removeprefix(WORDINGS["ruler"].words_instruction).split()
+    return " ".join(word for word, _ in Counter(stream).most_common(4)[1:])
+
+
+@pytest.mark.parametrize("task", TASKS)
+def test_a_perfect_reader_scores_one_and_an_echo_does_not(source, task):
+    examples = [source.example(task, 2000, index) for index in range(30)]
+    assert len({example.question.answers for example in examples}) == 30
+    assert examples[3] == source.example(task, 2000, 3)
+    for example in examples:
+        assert example.score(perfect_reader(example)) == {"match": 1, "strict": 1}
+        assert example.score("1234567 abcdef") == {"match": 0, "strict": 0}
+        assert example.score(example.context)["match"] == 1
+    if task != "niah_single_2":
+        assert sum(example.score(example.context)["strict"] for example in examples) < 15
+
+
+@pytest.mark.parametrize("task", TASKS)
+@pytest.mark.parametrize("length", [1500, 4096])
+def test_a_prompt_and_its_room_just_fit(source, task, length):
+    for index in range(10):
+        used = source.prompts.count(source.example(task, length, index))
+        # One more word is up to 6 bytes; one more of FWE's n can add a word of several ranks.
+        assert 0 <= length - used - source.ruler.room_for(task) < (40 if task == "fwe" else 7)
+
+
+def test_a_length_that_is_too_short_names_one_that_fits(source):
+    with pytest.raises(UserError, match=r"shortest that fits this example is \d+"):
+        source.example("niah_multikey_1", 100, 0)
+    with pytest.raises(UserError, match="under five words"):
+        source.example("fwe", 299, 0)
+
+
+def test_training_has_none_of_evaluations_keys_or_prose():
+    source = NiahFwe(
+        200, 4, 200, 1, ["niah_multikey_1"], 4, wording="bare", haystack="words", keys=64, room=9
+    )
+    source.prepare(tokenizer := Tokenizer("bytes"), 1)
+    trained = " ".join(
+        tokenizer.decode(source.train_sample(0, i).input_ids.tolist()) for i in range(99)
+    )
+    evaluated = {source.example("niah_multikey_1", 200, i).question.text for i in range(99)}
+    assert len(evaluated) > 5 and not evaluated & set(re.findall(r"find \w+", trained))
+
+
+def test_a_sample_has_its_loss_on_the_answer_alone(source):
+    input_ids, targets, context = source.train_sample(0, 0)
+    decode = source.prompts.tokenizer.decode
+    answer = decode(targets[targets != IGNORED].tolist())
+    assert re.fullmatch(r" \d{7}", answer) and f"is:{answer}." in decode(context.tolist())
+    assert decode(input_ids.tolist()).endswith(f"provided text is{answer}")
+    assert "SNOW" not in decode(context.tolist())
+    assert "Rain" not in source.example("niah_single_2", 2000, 0).context
+
+
+def test_the_wording_is_rulers():
+    files = (resources.files("lm_eval") / "tasks" / "ruler").iterdir()
+    theirs = "".join(file.read_text() for file in files if file.name.endswith(".py"))
+    theirs = re.sub(r"\{type_needle_v(\[:-1\])?\}", "number", theirs.replace("{query}", "{key}"))
+    theirs = theirs.replace("Some special magic number are", "A special magic number is")
+    theirs = theirs.replace("What are all", "What is").replace(
+        "One of the special magic number", "One of the special magic numbers"
+    )
+    for sentence in (*WORDINGS["ruler"], NOISE):
+        assert sentence.strip() in theirs
+
+
+def test_intervals():
+    assert interval([1.0] * 96 + [0.0] * 4) == pytest.approx((0.9016, 0.9843), abs=1e-4)
+    # Thirds with a standard error of 1/60.
+    assert interval([1 / 3, 2 / 3] * 50) == pytest.approx((0.5 - 0.0327, 0.5 + 0.0327), abs=0.005)

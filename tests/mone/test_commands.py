@@ -1,0 +1,176 @@
+import json
+import os
+import shutil
+import signal
+
+import pytest
+import torch
+from safetensors.torch import load_file
+from torch.utils.flop_counter import FlopCounterMode
+from transformers import GPT2Config, GPT2LMHeadModel
+
+import mone
+from common.eval.results import Results
+from common.run_folder import RunFolder
+from mone.backbone import load_backbone
+from mone.trainable import TrainableMoNe
+from tests.helpers import documents, python
+
+TEXT = "\n".join(documents(150))
+QUESTION = "Who's that, ${x}?"
+
+
+def assert_same(a, b, atol=0.0):
+    assert (a.tokens, a.segments) == (b.tokens, b.segments)
+    torch.testing.assert_close(a.state, b.state, rtol=0, atol=atol)
+
+
+def test_training_leaves_the_backbone_alone_and_saves_only_the_trained_parts(
+    quick, tmp_path, mone_command, monkeypatch
+):
+    models, save = [], TrainableMoNe.save_pretrained
+    monkeypatch.setattr(
+        TrainableMoNe, "save_pretrained", lambda *x: models.append(x[0].model) or save(*x)
+    )
+    mone_command(*quick, "optimizer.weight_decay=0.1", f"out={tmp_path}")
+    after = {k.replace(".frozen", ""): v for k, v in models[0].backbone.state_dict().items()}
+    torch.testing.assert_close(
+        after, load_backbone(tmp_path / "backbone").state_dict(), rtol=0, atol=0
+    )
+    parts = load_file(tmp_path / "model/model.safetensors")
+    checkpoint = torch.load(tmp_path / "checkpoints/step-00000006.ckpt", weights_only=True)
+    assert {key.removeprefix("model.model.") for key in checkpoint["state_dict"]} == parts.keys()
+    assert {key.partition(".")[0] for key in parts} == {"adapters", "memories"}
+
+
+def test_a_stopped_run_resumes_exactly(quick, mone_run, tmp_path, mone_command, monkeypatch):
+    begin_step = TrainableMoNe.begin_step
+
+    def stop_at_three(model, step):
+        begin_step(model, step)
+        if step == 3:
+            os.kill(os.getpid(), signal.SIGTERM)
+
+    monkeypatch.setattr(TrainableMoNe, "begin_step", stop_at_three)
+    mone_command(*quick, f"out={tmp_path}", status=143)
+    mone_command(*quick, f"out={tmp_path}")
+    assert mone.load(tmp_path).fingerprint == mone.load(mone_run).fingerprint
+
+
+def test_two_processes_give_the_loss_of_one(quick, mone_run, tmp_path):
+    python("-m", "mone", *quick, "trainer=ddp", "trainer.devices=2", f"out={tmp_path}")
+    ours, expected = (RunFolder(run).metrics()[-1] for run in (tmp_path, mone_run))
+    for key in ("train/loss", "val/loss"):
+        assert ours[key] == pytest.approx(expected[key], abs=1e-4)
+
+
+@pytest.mark.parametrize(
+    "saved",
+    [TEXT.encode(), TEXT.encode("utf-8-sig"), TEXT.replace("\n", "\r\n").encode("utf-16")],
+    ids=["clean", "bom", "crlf-utf16"],
+)
+def test_a_streamed_file_gives_the_memory_of_its_whole_text(reader, tmp_path, saved):
+    (tmp_path / "a.txt").write_bytes(saved)
+    assert_same(
+        reader.write_file(tmp_path / "a.txt"), reader.write_tokens([reader.tokenizer.encode(TEXT)])
+    )
+
+
+def test_two_writes_cut_at_a_segments_end_equal_one(reader):
+    words = ["find", "top", "words", "1234", "1999"] * 30
+    first, second = " ".join(words[:64]), " " + " ".join(words[64:])
+    assert_same(reader.write(second, reader.write(first)), reader.write(first + second), atol=1e-5)
+
+
+def test_special_token_strings_stay_text(reader):
+    tokens = reader.tokenizer.encode(f"a{reader.tokenizer.end_token}b")
+    assert reader.tokenizer.end_id not in tokens
+    assert reader.write(f"a{reader.tokenizer.end_token}b").tokens == len(tokens) > 10
+
+
+def test_asking_changes_nothing_and_its_work_does_not_depend_on_what_was_written(reader):
+    flops = []
+    for memory in (reader.write(TEXT[:99]), reader.write(TEXT)):
+        before = [x.clone() for fast in memory.state.values() for x in fast]
+        with FlopCounterMode(display=False) as counter:
+            reader.ask(memory, QUESTION, max_new_tokens=1)
+        flops.append(counter.get_total_flops())
+        assert all(map(torch.equal, before, (x for fast in memory.state.values() for x in fast)))
+    assert flops[0] == flops[1] > 0
+
+
+def test_a_batch_of_questions_gets_the_answers_of_each_alone(reader):
+    memories, questions = (
+        [reader.write(text) for text in documents(3)],
+        ["a", QUESTION, "top words"],
+    )
+    alone = [reader.ask(*pair, 8) for pair in zip(memories, questions, strict=True)]
+    assert reader.ask_many(memories, questions, 8) == alone
+
+
+def test_write_on_export_and_ask_in_a_new_process(reader, mone_run, tmp_path, mone_command):
+    (tmp_path / "a (1).txt").write_text(TEXT[:500])
+    run, file = shutil.copytree(mone_run, tmp_path / "run"), tmp_path / "memory.safetensors"
+    write = ("write", f"run={run}", f"context={tmp_path / 'a (1).txt'}", f"out={file}")
+    mone_command(*write)
+    mone_command(*write, f"memory_file={file}")
+    expected = reader.write(TEXT[:500], reader.write(TEXT[:500]))
+    assert_same(reader.load_memory(file), expected)
+    mone_command("export", f"run={run}", f"out={tmp_path / 'export'}")
+    shutil.rmtree(run)
+    ask = ("ask", f"run={tmp_path / 'export'}", f"memory_file={file}", f"question={QUESTION}")
+    assert python("-m", "mone", *ask).stdout == reader.ask(expected, QUESTION) + "\n"
+
+
+def test_an_evaluation_replaces_only_its_own_rows(mone_run, tmp_path, mone_command):
+    evaluate = ("eval", f"run={mone_run}", f"out={tmp_path}")
+    mone_command(*evaluate, "eval.samples=2", "eval.controls=true")
+    mone_command(*evaluate, "eval.samples=2", "eval=fwe", "method=icl", "eval.lengths=[64,128]")
+    together = (tmp_path / "samples/niah_single_2-swapped-136.jsonl").read_text()
+    mone_command(*evaluate, "eval.samples=2", "method=swapped")
+    assert (tmp_path / "samples/niah_single_2-swapped-136.jsonl").read_text() == together
+    mone_command(*evaluate, "eval.samples=3")
+    rows = Results(tmp_path).rows()
+    assert len(rows) == 2 * (2 * 3 + 2)
+    assert all(row["n"] == (3 if row["method"] == "mone" else 2) for row in rows)
+    assert all(row["low"] <= row["value"] <= row["high"] and row["not_ruler"] for row in rows)
+    assert json.loads(together.splitlines()[0]).keys() >= {"prediction", "answers", "tokens"}
+
+
+def test_bad_input_exits_2(quick, reader, mone_run, tmp_path, mone_command, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    mone_command(*quick, "optimizer.lr=1e-4", "out=other")
+    mone.load("other").write("text").save("others")
+    reader.write("text").save("ours")
+    saved = (tmp_path / "ours").read_bytes()
+    files = {
+        "cut": saved[:-9],
+        "flipped": saved[:-1] + bytes([saved[-1] ^ 1]),
+        "empty": b"\xef\xbb\xbf\n",
+    }
+    for name, content in (files | {"binary": b"\x89PNG\r\n\x1a\n\0", "text": b"text"}).items():
+        (tmp_path / name).write_bytes(content)
+    GPT2LMHeadModel(GPT2Config(n_layer=1, n_embd=8, n_head=1)).save_pretrained("gpt2")
+    ask, write = ("ask", f"run={mone_run}", "question=a"), ("write", f"run={mone_run}", "out=new")
+    for arguments, message in [
+        ((*ask, "memory_file=others"), "written by another model"),
+        ((*ask, "memory_file=cut"), "missing or damaged"),
+        ((*ask, "memory_file=flipped"), "checksum"),
+        ((*ask, "memory_file=other/model/model.safetensors"), "not a memory file"),
+        ((*ask, "memory_file=ours", "question=" + "x" * 9000), "the backbone's window 8,192"),
+        ((*ask, "memory_file=ours", "question="), "question is empty"),
+        ((*write, "context=empty"), "is empty"),
+        ((*write, "context=binary"), "not UTF-8 text"),
+        ((*write, "context=nowhere"), "cannot be read"),
+        ((*write, "context=text", "out=text"), "is not a memory file"),
+        ((*write, "context=text", "run=gpt2"), "neither a run nor an export"),
+        (("train", "backbone.name=gpt2", "out=new"), "gpt2 is not supported"),
+        ((*quick, "memory.heads=5", "out=new"), "does not divide"),
+        ((*quick, "memory.layers=9", "out=new"), "memory.layers=9"),
+        ((*quick, "data.context=8", "out=new"), "too short"),
+        ((*quick, "method=rag", "out=new"), "nothing to train"),
+        (("eval", f"run={mone_run}", "method=lora", "out=new"), "mone train method=lora"),
+        (("eval", f"run={mone_run}", "eval.lengths=[136,5]", "out=new"), "too short"),
+    ]:
+        assert message in mone_command(*arguments, status=2).err
+    assert not (tmp_path / "new").exists() and (tmp_path / "text").read_text() == "text"

@@ -1,0 +1,123 @@
+import pytest
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM, DynamicCache
+
+from common.data.batches import NO_TOKEN
+from common.errors import UserError
+from mone.backbone import attach
+from mone.settings import MemorySettings
+from mone.trainable import TrainableMoNe
+from tests.helpers import random_ids
+
+SMALL = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 3, "vocab_size": 256}
+SMALL |= {"num_attention_heads": 4, "num_key_value_heads": 2, "initializer_range": 0.2}
+QWEN = {"hidden_size": 896, "intermediate_size": 4864, "num_hidden_layers": 24}
+QWEN |= {"num_attention_heads": 14, "num_key_value_heads": 2, "vocab_size": 151936}
+QWEN |= {
+    "tie_word_embeddings": True,
+    "rope_parameters": {"rope_type": "default", "rope_theta": 1e6},
+}
+SWITCHES = [
+    {},
+    {"read_while_writing": False},
+    {"read_while_writing": False, "adapt_while_writing": False, "layers": [0, 2]},
+    {"momentum": False, "renormalize": False, "local_positions": False, "layers": 2},
+]
+
+
+def backbone(kind="qwen2", **shape):
+    torch.manual_seed(0)
+    return AutoModelForCausalLM.from_config(AutoConfig.for_model(kind, **SMALL | shape))
+
+
+def trained(kind="qwen2", shape=None, **settings):
+    """A small model with no trained part at its start value."""
+    settings = MemorySettings(**{"segment": 8, "heads": 2, "rank": 4, "alpha": 4} | settings)
+    model = attach(backbone(kind, **shape or {}), settings)
+    for tensor in model.trained_tensors().values():
+        tensor.add_(0.1 * torch.randn_like(tensor))
+    return model
+
+
+def test_qwens_shape_has_the_papers_overhead_and_takes_a_training_step():
+    frozen = backbone(**QWEN, initializer_range=0.02)
+    size = frozen.num_parameters()
+    model = attach(frozen, MemorySettings(segment=8))
+    assert 0.064 <= sum(x.numel() for x in model.trained_tensors().values()) / size <= 0.066
+    model.checkpointing, trainable = True, TrainableMoNe(model, {}, 1, 0.05)
+    start = model.memories["0"].start.clone()
+    optimizer = torch.optim.AdamW(trainable.parameter_groups())
+    trainable.score(random_ids(1, 4), random_ids(1, 4, seed=1), random_ids(1, 16)).loss.backward()
+    optimizer.step()
+    assert all(
+        p.grad.isfinite().all() if p.requires_grad else p.grad is None for p in model.parameters()
+    )
+    assert not torch.equal(model.memories["0"].start, start)
+
+
+@pytest.mark.parametrize(
+    ("kind", "shape"), [("llama", {}), ("qwen2", {}), ("qwen3", {"head_dim": 16})]
+)
+@torch.no_grad()
+def test_attaching_by_architecture(kind, shape):
+    model, ids = trained(kind, shape), random_ids(2, 12)
+    assert torch.equal(model.backbone(ids).logits, backbone(kind, **shape)(ids).logits)
+
+    state, _ = model.write(model.unwritten(2), random_ids(2, 20, seed=1))
+    whole = model.backbone.lm_head(model.hidden_states(ids, state))
+    options = {"cache": DynamicCache(), "attachments": model.attachments(state)}
+    pieces = [model.backbone(piece, **options).logits for piece in ids.split([5, 1, 1, 5], 1)]
+    torch.testing.assert_close(torch.cat(pieces, 1), whole, rtol=0, atol=1e-4)
+    unwritten = model.backbone.lm_head(model.hidden_states(ids, model.unwritten(2)))
+    assert not torch.allclose(unwritten, whole, atol=1e-2)
+
+
+def test_a_model_that_only_looks_like_llama_is_refused():
+    with pytest.raises(UserError, match="computes something else"):
+        attach(backbone("granite", embedding_multiplier=12.0), MemorySettings())
+
+
+@pytest.mark.parametrize("switches", SWITCHES)
+@torch.no_grad()
+def test_a_padded_batch_writes_what_each_row_does_a_segment_at_a_time(switches):
+    model, context, lengths = trained(**switches), random_ids(3, 29), (29, 8, 13)
+    for row, length in zip(context, lengths, strict=True):
+        row[length:] = NO_TOKEN
+    together, _ = model.write(model.unwritten(3), context)
+    for row, length in enumerate(lengths):
+        alone = model.unwritten()
+        for first in range(0, length, 8):
+            alone, _ = model.write(
+                alone, context[row : row + 1, first : min(length, first + 8)], first
+            )
+        for layer, fast in together.items():
+            torch.testing.assert_close(
+                [x[row] for x in fast], [x[0] for x in alone[layer]], rtol=1e-4, atol=1e-4
+            )
+
+
+@pytest.mark.parametrize("switches", SWITCHES)
+def test_every_part_gets_the_same_gradient_with_and_without_recomputation(switches):
+    model = trained(**switches)
+    trainable, parts = (
+        TrainableMoNe(model, {}, 1, 1.0),
+        [p for p in model.parameters() if p.requires_grad],
+    )
+    gradients = []
+    for model.checkpointing in (False, True):
+        score = trainable.score(
+            random_ids(2, 5), random_ids(2, 5, seed=1), random_ids(2, 20, seed=2)
+        )
+        gradients.append(torch.autograd.grad(score.loss, parts))
+    torch.testing.assert_close(*gradients)
+    assert all(gradient.any() for gradient in gradients[0])
+
+
+def test_the_gradient_goes_back_through_every_write():
+    model = trained()
+    embedding = model.backbone.model.embed_tokens.weight.requires_grad_()
+    context = torch.arange(100, 132)[None]
+    TrainableMoNe(model, {}, 1, 1.0).score(
+        torch.tensor([[1]]), torch.tensor([[2]]), context
+    ).loss.backward()
+    assert embedding.grad[context[0]].any(1).all() and not embedding.grad[132:].any()
