@@ -28,6 +28,7 @@ memory:
   start_rate: 0.3
   start_momentum: 0.5
   start_gate: 1.0
+  standardize: false  # start the scales and shifts so that q and k have mean 0 and variance 1
 
 data:
   context: 4096  # the longest training example, in tokens

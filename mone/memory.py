@@ -64,6 +64,17 @@ class LayerMemory(nn.Module):
         weights = self.start.expand(batch, -1, -1, -1, -1)
         return FastWeights(weights, torch.zeros_like(weights))
 
+    @torch.no_grad()
+    def standardize(self, q: Tensor, k: Tensor) -> None:
+        """Set the scales and shifts from typical q and k projections [N, ...].
+
+        A pretrained model's have large constant channels, which make all keys look alike.
+        """
+        for x, scale, shift in ((q, self.q_scale, self.q_shift), (k, self.k_scale, self.k_shift)):
+            std, mean = torch.std_mean(self._widen(x), 0)
+            scale.copy_(1 / std.clamp(min=1e-3))
+            shift.copy_(-mean * scale)
+
     def read(self, weights: Tensor, q: Tensor) -> Tensor:
         """Return one memory entry per token, [B, T, hidden], from the q projection."""
         recalled = ops.read(weights, self._unit(q, self.q_scale, self.q_shift))

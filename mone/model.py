@@ -42,6 +42,19 @@ class MoNe(nn.Module):
     def trained_tensors(self) -> dict[str, Tensor]:
         return {k: v for k, v in self.state_dict().items() if not k.startswith("backbone.")}
 
+    @torch.no_grad()
+    def standardize(self, tokens: Tensor) -> None:
+        """Fit each memory's scales and shifts to the typical `tokens` [B, T]."""
+        positions = torch.arange(tokens.shape[1], device=tokens.device)[None]
+        inputs = self.run_layers(tokens, positions, {}, self.layers[-1])
+        for index, memory in self.memories.items():
+            layer = self.backbone.model.layers[int(index)]
+            x, frozen = (
+                layer.input_layernorm(inputs[int(index)]).flatten(0, 1),
+                layer.self_attn.frozen,
+            )
+            memory.standardize(frozen.q_proj(x), frozen.k_proj(x))
+
     def unwritten(self, batch: int = 1) -> State:
         return {int(index): memory.unwritten(batch) for index, memory in self.memories.items()}
 

@@ -24,6 +24,7 @@ class MemorySettings:
     start_rate: float = 0.3
     start_momentum: float = 0.5
     start_gate: float = 1.0
+    standardize: bool = False
 
     def __post_init__(self) -> None:
         for key in ("segment", "heads", "rank"):

@@ -182,7 +182,7 @@ def pretrain(config: dict[str, Any], tokenizer: Tokenizer) -> Path:
     """
     settings = config["backbone"]
     data = config["data"] | {"_target_": f"{__name__}.PretrainingData", "in_context": True}
-    data |= {"context": config["data"]["min_context"]}
+    data |= {"context": config["data"]["min_context"], "easy_samples": 0}
     data |= dict.fromkeys(("batch_size", "micro_batch_size"), settings["batch_size"])
     optimizer = {"_target_": "torch.optim.AdamW", "lr": settings["lr"], "betas": [0.9, 0.95]}
     optimizer |= {"eps": 1e-8, "weight_decay": 0.0, "warmup": 0.05, "final_lr_share": 0.0}

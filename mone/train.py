@@ -1,9 +1,11 @@
 """`mone train`: the trained parts of a frozen backbone, on the common training loop."""
 
 import shutil
+from itertools import chain, count, islice
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from common.data.niah_fwe import NiahFwe
 from common.data.tokenizer import Tokenizer
@@ -45,6 +47,8 @@ def build_model(config: dict[str, Any], tokenizer: Tokenizer) -> TrainableMoNe:
         else:
             backbone = load_backbone(RunFolder(config["out"]).backbone)
     model = attach(backbone, settings, with_memory=config["method"]["name"] == "mone")
+    if settings.standardize and model.memories and not shape_only:
+        model.standardize(_typical_tokens(config, tokenizer, settings.segment))
     model.checkpointing = bool(config["activation_checkpointing"])
     description = {
         "backbone": name,
@@ -53,6 +57,15 @@ def build_model(config: dict[str, Any], tokenizer: Tokenizer) -> TrainableMoNe:
     }
     steps = config["trainer"]["max_steps"]
     return TrainableMoNe(model, description, steps, config["adapter_lr_share"])
+
+
+def _typical_tokens(config: dict[str, Any], tokenizer: Tokenizer, segment: int) -> Tensor:
+    """Return about 1,000 tokens of training contexts, as segments."""
+    source = task_source(config)
+    source.use_tokenizer(tokenizer)
+    contexts = (source.train_sample(0, source.easy_samples + index).context for index in count())
+    tokens = chain.from_iterable(context.tolist() for context in contexts if context is not None)
+    return torch.tensor(list(islice(tokens, segment * max(1, 1024 // segment)))).view(-1, segment)
 
 
 def make_backbone(config: dict[str, Any], tokenizer: Tokenizer) -> None:

@@ -12,7 +12,7 @@ from common.data.tokenizer import Tokenizer
 from common.errors import UserError, require_number
 from common.loss import IGNORED
 from common.plugins import call
-from common.tasks.example import Example
+from common.tasks.example import Example, TooShortError
 from common.tasks.prompts import Prompts
 from common.tasks.ruler import TASKS, Ruler
 
@@ -22,6 +22,8 @@ class NiahFwe(Source):
     context, min_context, length_step: an example's length is one of `context`,
         `context - length_step` and so on, down to `min_context`.
     tasks: taken in turn; name one twice for twice the share.
+    easy_samples, easy_context: training begins with so many samples of the first task, at
+        that length.
     questions: how many of an example's needles to ask for, one after another.
     chat: put questions into the tokenizer's chat template.
     in_context: put the context before the question, rather than into `Sample.context`.
@@ -36,6 +38,8 @@ class NiahFwe(Source):
         length_step: int,
         tasks: list[str],
         questions: int = 1,
+        easy_samples: int = 0,
+        easy_context: int = 1024,
         chat: bool = True,
         in_context: bool = False,
         **settings: Any,
@@ -44,6 +48,9 @@ class NiahFwe(Source):
         require_number("data.min_context", min_context, whole=True, at_least=1)
         require_number("data.length_step", length_step, whole=True, at_least=1)
         require_number("data.questions", questions, whole=True, at_least=1)
+        require_number("data.easy_samples", easy_samples, whole=True, at_least=0)
+        require_number("data.easy_context", easy_context, whole=True, at_least=1)
+        self.easy_samples, self.easy_context = easy_samples, easy_context
         if not (isinstance(tasks, list) and tasks and all(task in TASKS for task in tasks)):
             raise UserError(f"data.tasks={tasks} is not a list of {', '.join(TASKS)}.")
         self.lengths = range(context, min(min_context, context) - 1, -length_step)
@@ -56,6 +63,8 @@ class NiahFwe(Source):
         self.use_tokenizer(tokenizer)
         # Trying the shortest length now refuses it before the training, not in the middle.
         probes = [self.example(t, self.lengths[-1], i) for t in self.tasks for i in range(16)]
+        if self.easy_samples:
+            self.example(self.tasks[0], self.easy_context, 0)
         return hashlib.sha256(repr([tokenizer.fingerprint, probes]).encode()).hexdigest()
 
     def use_tokenizer(self, tokenizer: Tokenizer) -> None:
@@ -73,7 +82,15 @@ class NiahFwe(Source):
 
     def _build_sample(self, seed: str, index: int, held_out: bool) -> Sample:
         task, length = self.tasks[index % len(self.tasks)], random.Random(seed).choice(self.lengths)
-        example = self.ruler.example(task, length, seed, held_out, self.prompts.count)
+        if index < self.easy_samples and not held_out:
+            task, length = self.tasks[0], self.easy_context
+        example = None
+        while example is None:
+            try:
+                example = self.ruler.example(task, length, seed, held_out, self.prompts.count)
+            except TooShortError as error:
+                # Rare long keys should not end a run whose lengths suit the others.
+                length = error.shortest
         tokens: list[int] = []
         targets: list[int] = []
         for question in example.questions[: self.questions]:

@@ -92,11 +92,10 @@ class Tokenizer:
             if len(text) - done < BLOCK:
                 continue
             ids, starts = self._encode_after(text, done)
-            # A character's several tokens share one start, and `bisect_left` keeps them together.
-            cut = bisect_left(starts, len(text) - MARGIN)
+            cut = _cut_before(text, starts, len(text) - MARGIN)
             if 0 < cut < len(ids):
                 yield ids[:cut]
-                kept = starts[bisect_left(starts, starts[cut] - MARGIN)]
+                kept = starts[_cut_before(text, starts, starts[cut] - MARGIN)]
                 text, done = text[kept:], starts[cut] - kept
         yield self._encode_after(text, done)[0]
 
@@ -143,6 +142,16 @@ class Tokenizer:
             clean_up_tokenization_spaces=False,
             model_input_names=["input_ids", "attention_mask"],
         ).save_pretrained(folder)
+
+
+def _cut_before(text: str, starts: list[int], limit: int) -> int:
+    """Return a token near character `limit` to cut before: one that follows a word, if any does."""
+    # A character's several tokens share one start, and `bisect_left` keeps them together.
+    last = min(bisect_left(starts, limit), len(starts) - 1)
+    for start in starts[last:0:-1]:
+        if text[start : start + 1].isspace() and not text[start - 1].isspace():
+            return bisect_left(starts, start)
+    return bisect_left(starts, starts[last]) if starts else 0
 
 
 def load_saved(folder: Path) -> Any:

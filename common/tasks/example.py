@@ -7,6 +7,15 @@ from dataclasses import dataclass
 from common.errors import UserError
 
 
+class TooShortError(UserError):
+    def __init__(self, task: str, length: int, shortest: int) -> None:
+        super().__init__(
+            f"A length of {length} is too short for {task}.",
+            f"The shortest that fits this example is {shortest}.",
+        )
+        self.shortest = shortest
+
+
 @dataclass(frozen=True)
 class Question:
     text: str
@@ -43,10 +52,7 @@ def largest_that_fits(tokens: Callable[[int], int], least: int, length: int, tas
     """
     low, low_tokens = least, tokens(least)
     if low_tokens > length:
-        raise UserError(
-            f"A length of {length} is too short for {task}.",
-            f"The shortest that fits this example is {low_tokens}.",
-        )
+        raise TooShortError(task, length, low_tokens)
     high, per_unit = least + 4 * length, 1.0
     while high - low > 1:
         guess = min(high - 1, low + max(1, int((length - low_tokens) / per_unit)))

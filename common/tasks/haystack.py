@@ -1,6 +1,7 @@
 """The text that needles are hidden in."""
 
 import random
+import re
 from functools import cached_property
 
 from common.data.documents import read_documents
@@ -14,15 +15,16 @@ MOST_WORDS = 2_000_000
 
 
 class Haystack:
-    """`essays` (RULER's, from the Hub), `noise`, `words` (random nouns), or a path to prose.
+    """`essays` (RULER's, from the Hub), `noise`, `words`, `manual`, or a path to prose.
 
+    `words` are random nouns, and `manual` is the prose of the running Python's own help.
     Training draws from the first four fifths of a prose text, and evaluation from the rest.
     """
 
     def __init__(self, name: str) -> None:
         self.name = name
         self.separator = "\n" if name == "noise" else " "
-        is_path = name not in ("essays", "noise", "words")
+        is_path = name not in ("essays", "noise", "words", "manual")
         self.files = find_files("data.haystack", name) if is_path else []
 
     def draw(self, generator: random.Random, held_out: bool, count: int) -> list[str]:
@@ -40,13 +42,21 @@ class Haystack:
     def prose(self) -> list[str]:
         texts = (text for file in self.files for text in read_documents(file))
         words: list[str] = []
-        for text in texts if self.files else _essays():
+        for text in texts if self.files else _manual() if self.name == "manual" else _essays():
             words += text.split()
             if len(words) >= MOST_WORDS:
                 break
         if len(words) < 100:
             raise UserError(f"data.haystack={self.name} has under 100 words.", "Give more prose.")
         return words
+
+
+def _manual() -> list[str]:
+    """Return the sentences that hold no code."""
+    from pydoc_data.topics import topics
+
+    text = " ".join(" ".join(topics.values()).split())
+    return list(dict.fromkeys(re.findall(r"(?<=\. )[A-Z][A-Za-z ,;’-]{20,}\.(?= )", text)))
 
 
 def _essays() -> list[str]:

@@ -4,35 +4,39 @@ backbone:
   name: HuggingFaceTB/SmolLM2-135M-Instruct
 
 activation_checkpointing: false
-adapter_lr_share: 0.5
+adapter_lr_share: 0.3
 
 memory:
-  segment: 32
+  segment: 64
   heads: 9
-  layers: [15, 18, 20, 23]
-  rank: 32
-  alpha: 32.0
+  layers: [18, 21, 23]
+  rank: 64
+  alpha: 64.0
   read_while_writing: false
   adapt_while_writing: false
+  standardize: true
   sparsity: 0.02
 
 data:
-  tasks: [niah_multikey_1, niah_multikey_1, niah_multikey_1, niah_single_2]
-  context: 80
-  min_context: 56
-  length_step: 1
+  tasks: [niah_single_2, niah_multikey_1, niah_multikey_1, niah_multikey_1,
+          niah_multikey_1, niah_multikey_1, niah_multikey_1, niah_multikey_1]
+  context: 84
+  min_context: 64
+  length_step: 5
+  easy_samples: 1200
+  easy_context: 28
   batch_size: 8
   micro_batch_size: 8
   validation_samples: 32
   questions: 4
   chat: false
   wording: short
-  haystack: noise
+  haystack: manual
   any_offset: true
   keys: 512
   values: [10, 99]
   room: 4
 
-optimizer: {lr: 3.0e-3, weight_decay: 0.0, warmup: 0.02}
+optimizer: {lr: 5.0e-3, weight_decay: 0.0, warmup: 0.02}
 trainer: {max_steps: 1200, val_check_interval: 200}
 checkpoint: {every: 100}

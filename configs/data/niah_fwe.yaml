@@ -3,10 +3,12 @@ _target_: common.data.niah_fwe.NiahFwe
 tasks: [niah_single_2, niah_multikey_1, fwe]
 min_context: 1024
 length_step: 512
+easy_samples: 0  # a curriculum: this many samples first, of the first task at easy_context
+easy_context: 1024
 questions: 1  # how many of an example's needles training asks for
 chat: true  # questions go into the backbone's chat template
 wording: ruler  # ruler, short or bare
-haystack: essays  # essays, noise, words, or a file or folder of prose
+haystack: essays  # essays, noise, words, manual, or a file or folder of prose
 any_offset: false
 keys: null
 values: [1000000, 9999999]

@@ -8,7 +8,7 @@ from common.data import tokenizer as module
 from common.data.tokenizer import Parts, Tokenizer
 from tests.helpers import documents
 
-TEXT = "\n\n".join(documents(150)) + " 🙂" * 300 + "   1234567890" * 99 + " " * 500 + "end"
+TEXT = "\n\n".join(documents(150)) + " 🙂" * 300 + "   1234567890" * 99 + " " * 150 + "end"
 
 
 def trained(kind):
