@@ -87,6 +87,7 @@ class Tokenizer:
     def encode_stream(self, pieces: Iterable[str]) -> Iterator[list[int]]:
         """Yield the tokens of the joined `pieces`, without ever holding much of the text."""
         text, done = "", 0  # the tokens of text[:done] are already out
+        adds_a_space = self.backend.encode("a", add_special_tokens=False).tokens[:1] != ["a"]
         for block in (p[i : i + BLOCK] for p in pieces for i in range(0, len(p), BLOCK)):
             text += block
             if len(text) - done < BLOCK:
@@ -96,6 +97,7 @@ class Tokenizer:
             if 0 < cut < len(ids):
                 yield ids[:cut]
                 kept = starts[_cut_before(text, starts, starts[cut] - MARGIN)]
+                kept += adds_a_space and text[kept] == " " and kept < starts[cut]
                 text, done = text[kept:], starts[cut] - kept
         yield self._encode_after(text, done)[0]
 

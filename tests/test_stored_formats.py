@@ -1,0 +1,61 @@
+"""What earlier releases stored still opens, whole. Add fixtures here; never change one."""
+
+import json
+import shutil
+
+import numpy as np
+import pytest
+import torch
+
+import mone
+import proteus
+from common.data.token_cache import CachedShard, document_hash
+from common.eval.results import Results
+from common.run_folder import RunFolder
+from mone.cli import main as mone_main
+from tests.helpers import FIXTURES
+
+V1 = FIXTURES / "v1"
+EXPECTED = json.loads((V1 / "expected.json").read_text())
+TEXT = "It was the best of times, it was the worst of times."
+
+
+@pytest.fixture
+def copy(tmp_path, monkeypatch):
+    shutil.copytree(V1, tmp_path, dirs_exist_ok=True)
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.mark.parametrize("name", EXPECTED["logits"])
+def test_models_give_their_logits(name):
+    model = proteus.ProteusForCausalLM.from_pretrained(V1 / "models" / name)
+    logits = model(torch.tensor([list(TEXT.encode())]) % 16).logits[0, -1]
+    assert logits.tolist() == pytest.approx(EXPECTED["logits"][name], abs=1e-4)
+
+
+def test_a_cut_off_run_resumes_with_its_command(copy, proteus_command):
+    proteus_command(*EXPECTED["proteus_command"])
+    rows = RunFolder("proteus_run").metrics()
+    assert [row["step"] for row in rows] == [2, 4, 6]
+    assert rows[-1]["val/loss"] == pytest.approx(EXPECTED["val_loss"], abs=1e-4)
+
+
+def test_an_export_generates(proteus_command):
+    result = proteus_command("generate", f"run={V1 / 'proteus_export'}", "prompt=It", "max_new_tokens=5")
+    assert result.out == EXPECTED["generated"]
+
+
+def test_a_cached_shard_opens():
+    shard = CachedShard.open(V1 / "shard")
+    assert np.concatenate([shard.kept, shard.held]).tolist() == [*TEXT.encode(), 256]
+    assert shard.hashes() == [document_hash(TEXT)]
+
+
+def test_a_mone_run_with_its_memory_and_results(copy, run_command):
+    assert "step 2" in run_command(mone_main, EXPECTED["mone_command"], 0).out
+    reader = mone.load("mone_run")
+    memory, again = reader.load_memory("memory.safetensors"), reader.write(TEXT)
+    assert (memory.tokens, memory.segments) == (again.tokens, again.segments)
+    torch.testing.assert_close(memory.state, again.state, rtol=0, atol=1e-4)
+    assert reader.ask(memory, "top words", 4) == EXPECTED["answer"]
+    assert [row["metric"] for row in Results(V1 / "mone_run").rows()] == ["match", "strict"]
