@@ -7,7 +7,12 @@ SETUP := pyproject.toml constraints.txt
 .PHONY: demo test lint bench install
 
 demo: .venv/.base
-	$(BIN)/proteus train -m recipe=demo schedule.blocks=1,16 out=runs/demo
+	$(BIN)/proteus train -m recipe=demo schedule.blocks=1,16 out=runs/demo/proteus
+	$(BIN)/mone train backbone=tiny 'data.tasks=[niah_single_2,niah_multikey_1]' \
+		backbone.steps=300 trainer.max_steps=400 out=runs/demo/mone
+# A needle in 32 times the training length, beside two controls that must fail.
+	$(BIN)/mone eval run=runs/demo/mone eval.tasks=niah_single_2 eval.lengths=4352 \
+		eval.samples=30 eval.controls=true
 
 test: .venv/.dev
 	$(BIN)/pytest --numprocesses=auto --maxprocesses=8

@@ -21,6 +21,9 @@ memory:
   alpha: 64.0
   read_while_writing: false
   adapt_while_writing: false
+  # Both weigh segments by their age, which costs accuracy far past the trained length.
+  momentum: false
+  renormalize: false
   sparsity: 0.05
 
 data:
@@ -40,4 +43,4 @@ data:
   fwe_pool: 32
 
 optimizer: {lr: 1.0e-2, weight_decay: 0.0, warmup: 0.03}
-trainer: {max_steps: 2400, val_check_interval: 600}
+trainer: {max_steps: 2000, val_check_interval: 500}

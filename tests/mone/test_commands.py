@@ -99,6 +99,23 @@ def test_asking_changes_nothing_and_its_work_does_not_depend_on_what_was_written
     assert flops[0] == flops[1] > 0
 
 
+PEAKS = """
+import resource, sys, mone
+reader = mone.load(sys.argv[1])
+for file in sys.argv[2:]:
+    print(reader.write_file(file).tokens, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)
+"""
+
+
+def test_peak_memory_does_not_grow_with_the_text(mone_run, tmp_path):
+    files = [tmp_path / "4096", tmp_path / "131072"]
+    for file in files:
+        file.write_text(" ".join(["find"] * int(file.name)))
+    short, short_peak, long, long_peak = map(int, python("-c", PEAKS, mone_run, *files).stdout.split())
+    assert (short, long) == (4096, 131072)
+    assert long_peak < 1.1 * short_peak
+
+
 def test_a_batch_of_questions_gets_the_answers_of_each_alone(reader):
     memories, questions = (
         [reader.write(text) for text in documents(3)],
