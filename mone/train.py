@@ -16,8 +16,9 @@ from common.run_folder import RunFolder
 from common.train.loop import Method, summarize, train
 from mone.backbone import attach, fingerprint, load_backbone
 from mone.loading import TINY
+from mone.pretraining import pretrain
 from mone.settings import MemorySettings
-from mone.tiny import pretrain, tiny_model, tiny_tokenizer
+from mone.tiny import tiny_model, tiny_tokenizer
 from mone.trainable import TrainableMoNe
 
 

@@ -41,7 +41,9 @@ def test_a_cut_off_run_resumes_with_its_command(copy, proteus_command):
 
 
 def test_an_export_generates(proteus_command):
-    result = proteus_command("generate", f"run={V1 / 'proteus_export'}", "prompt=It", "max_new_tokens=5")
+    result = proteus_command(
+        "generate", f"run={V1 / 'proteus_export'}", "prompt=It", "max_new_tokens=5"
+    )
     assert result.out == EXPECTED["generated"]
 
 

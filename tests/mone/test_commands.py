@@ -111,7 +111,9 @@ def test_peak_memory_does_not_grow_with_the_text(mone_run, tmp_path):
     files = [tmp_path / "4096", tmp_path / "131072"]
     for file in files:
         file.write_text(" ".join(["find"] * int(file.name)))
-    short, short_peak, long, long_peak = map(int, python("-c", PEAKS, mone_run, *files).stdout.split())
+    short, short_peak, long, long_peak = map(
+        int, python("-c", PEAKS, mone_run, *files).stdout.split()
+    )
     assert (short, long) == (4096, 131072)
     assert long_peak < 1.1 * short_peak
 

@@ -1,7 +1,9 @@
 from common.eval.results import Results
 
 
-def test_a_needle_is_found_far_past_the_trained_length_and_not_by_the_controls(tmp_path, mone_command):
+def test_a_needle_is_found_far_past_the_trained_length_and_not_by_the_controls(
+    tmp_path, mone_command
+):
     recipe = ("backbone=tiny", "data.tasks=[niah_single_2]", "data.context=72")
     steps = ("backbone.steps=100", "trainer.max_steps=200", "trainer.accelerator=cpu")
     mone_command("train", *recipe, *steps, f"out={tmp_path}")

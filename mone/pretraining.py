@@ -1,0 +1,96 @@
+"""Pretraining the tiny backbone: on the tasks in context, and on copying any run of tokens."""
+
+import hashlib
+import json
+import sys
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from filelock import FileLock
+from torch import Tensor, nn
+from transformers import Qwen2ForCausalLM
+
+from common.data.niah_fwe import NiahFwe
+from common.data.source import Sample
+from common.data.token_cache import cache_folder
+from common.data.tokenizer import Tokenizer
+from common.loss import IGNORED, Score, score_targets
+from common.train.loop import Method, train
+from mone.tiny import tiny_model
+
+# Part of the cache's key: raise it when pretraining, or the backbone's start, changes.
+RECIPE_VERSION = 1
+COPIED = 12
+
+
+class PretrainingData(NiahFwe):
+    """The tasks in context, each followed by a run of random tokens and its copy."""
+
+    def train_sample(self, seed: int, index: int) -> Sample:
+        task, tokenizer = super().train_sample(seed, index), self.prompts.tokenizer
+        random = np.random.default_rng([seed, index])
+        run = random.integers(tokenizer.end_id + 1, tokenizer.vocab_size, 2 * COPIED)
+        # The copy begins anywhere, so that its distance says nothing.
+        copy = run[random.integers(COPIED) :][:COPIED]
+        input_ids = np.concatenate([task.input_ids, [tokenizer.end_id], run, copy[:-1]])
+        targets = np.concatenate([task.targets, np.full(1 + len(run), IGNORED), copy[1:]])
+        return Sample(input_ids, targets)
+
+
+class Pretraining(nn.Module):
+    def __init__(self, backbone: Qwen2ForCausalLM) -> None:
+        super().__init__()
+        self.backbone = backbone
+
+    def score(self, input_ids: Tensor, targets: Tensor) -> Score:
+        asked = targets != IGNORED
+        hidden = self.backbone.model(input_ids, use_cache=False).last_hidden_state[asked]
+        return score_targets(hidden[None], self.backbone.lm_head, targets[asked][None])
+
+    def begin_step(self, step: int) -> None:
+        pass
+
+    def parameter_groups(self) -> list[dict[str, Any]]:
+        embedding = self.backbone.model.embed_tokens.weight
+        others = [parameter for parameter in self.parameters() if parameter is not embedding]
+        # Rare tokens get noisy updates, which would blur what tells them apart.
+        return [{"params": others}, {"params": [embedding], "lr_share": 0.3}]
+
+    def flops_per_token(self, context: int) -> None:
+        pass
+
+    def repeated_blocks(self) -> list[nn.Module]:
+        return []
+
+    def save_pretrained(self, save_directory: Path) -> None:
+        self.backbone.save_pretrained(save_directory)
+
+
+def pretrain(config: dict[str, Any], tokenizer: Tokenizer) -> Path:
+    """Return the folder of the backbone for a `mone train` config, pretraining it if need be.
+
+    It is a run of its own in the cache, so it resumes, and the jobs of a sweep share it.
+    """
+    settings = config["backbone"]
+    data = config["data"] | {"_target_": f"{__name__}.PretrainingData", "in_context": True}
+    data |= {"context": config["data"]["min_context"], "easy_samples": 0}
+    data |= dict.fromkeys(("batch_size", "micro_batch_size"), settings["batch_size"])
+    optimizer = {"_target_": "torch.optim.AdamW", "lr": settings["lr"], "betas": [0.9, 0.95]}
+    optimizer |= {"eps": 1e-8, "weight_decay": 0.0, "warmup": 0.05, "final_lr_share": 0.0}
+    recipe = {"backbone": settings, "data": data, "optimizer": optimizer, "seed": settings["seed"]}
+    key = json.dumps([RECIPE_VERSION, recipe, tokenizer.fingerprint], sort_keys=True)
+    out = cache_folder(None) / "backbones" / hashlib.sha256(key.encode()).hexdigest()[:32]
+    trainer = config["trainer"] | {"max_steps": settings["steps"], "gradient_clip_val": 1.0}
+    trainer |= {"devices": 1, "num_nodes": 1, "strategy": "auto", "precision": "32-true"}
+    recipe |= {"out": str(out), "trainer": trainer, "compile": False, "logger": {"name": "local"}}
+    recipe |= {"checkpoint": config["checkpoint"], "activation_checkpointing": False}
+    out.parent.mkdir(parents=True, exist_ok=True)
+    print(f"The tiny backbone is pretrained once, in {out}", file=sys.stderr)
+    with FileLock(out.with_suffix(".lock")), torch.random.fork_rng():
+        train(
+            recipe,
+            Method(lambda *_: Pretraining(tiny_model(settings, tokenizer)), lambda _: tokenizer),
+        )
+    return out / "model"
