@@ -1,4 +1,6 @@
-"""The `device` key of the commands that run a trained model."""
+"""Where, and in what precision, a trained model runs."""
+
+from contextlib import AbstractContextManager, nullcontext
 
 import torch
 
@@ -14,3 +16,9 @@ def choose_device(name: str) -> torch.device:
         raise UserError(
             f"device={name} is not available: {first_line(error)}.", "Use device=cpu."
         ) from None
+
+
+def mixed_precision(device: torch.device) -> AbstractContextManager[object]:
+    """bfloat16 on a GPU that has it: in float32, attention over a long prompt is not fused."""
+    fast = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+    return torch.autocast("cuda", torch.bfloat16) if fast else nullcontext()

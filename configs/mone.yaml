@@ -21,7 +21,8 @@ memory:
   read_while_writing: true  # a segment's tokens read what earlier segments wrote
   adapt_while_writing: true  # false: segments run through the backbone without the adapters
   momentum: true
-  renormalize: true  # each row of the fast weights keeps its norm
+  renormalize: true  # each row of the fast weights keeps its norm; without, they can overflow
+  renormalize_output: true  # false: W_out is exempt, and adds up its writes
   local_positions: true  # positions start at 0 in every segment and in the question
   sparsity: 0.0  # the weight of the mean log rate in the loss, which silences filler
   sparsity_after: 0.3  # the share of the steps before that term begins

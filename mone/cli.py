@@ -38,8 +38,9 @@ PROGRAM = Program(
             "score a method on the run's tasks",
             (
                 "run=runs/m eval=niah eval.lengths=[4096,131072] eval.controls=true",
-                "run=runs/m method=rag",
+                "-m run=runs/m method=mone,icl,rag",
             ),
+            sweeps=True,
         ),
         "export": Verb(
             "export",

@@ -1,5 +1,6 @@
 """`mone write` and `mone ask`."""
 
+import os
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +21,7 @@ def write(config: dict[str, Any]) -> None:
     _require(config, context="a text file", out="a memory file to make")
     out = Path(config["out"]).expanduser()
     RunFolder(out.parent).require_writable()
-    if out.exists() and not is_memory_file(out):
+    if os.path.lexists(out) and not is_memory_file(out):
         raise UserError(f"{out} exists, and is not a memory file.", "Choose another out=.")
     reader = open_reader(config)
     earlier = reader.load_memory(config["memory_file"]) if config["memory_file"] else None

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from transformers import DynamicCache
 
+from common.device import mixed_precision
 from mone.attention import Attachment
 
 
@@ -29,15 +30,16 @@ def greedy(
     answers: list[list[int]] = [[] for _ in prompts]
     going = set(range(len(prompts)))
     for _ in range(max_new_tokens):
-        output = backbone(
-            tokens,
-            real,
-            position_ids=positions,
-            cache=cache,
-            use_cache=True,
-            logits_to_keep=1,
-            **extra,
-        )
+        with mixed_precision(device):
+            output = backbone(
+                tokens,
+                real,
+                position_ids=positions,
+                cache=cache,
+                use_cache=True,
+                logits_to_keep=1,
+                **extra,
+            )
         tokens = output.logits.argmax(-1)
         for row, token in enumerate(tokens[:, 0].tolist()):
             if token in stop:

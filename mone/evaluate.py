@@ -1,5 +1,6 @@
 """`mone eval`: score a method on a run's own tasks, at any length."""
 
+import re
 from itertools import product
 from typing import Any
 
@@ -8,24 +9,28 @@ from tqdm import tqdm
 from common.data.niah_fwe import NiahFwe
 from common.errors import UserError, require_number
 from common.eval.results import Results, Row
-from common.files import read_json
-from common.plugins import build
+from common.plugins import build, call
 from common.run_folder import RunFolder
 from common.tasks.ruler import TASKS
 from mone.commands import open_reader
-from mone.loading import DESCRIPTION
+from mone.loading import DESCRIPTION, read_description
 from mone.methods import FromMemory, Method
-from mone.train import task_source
 
 
 def command(config: dict[str, Any]) -> None:
     settings, reader = config["eval"], open_reader(config)
     run = RunFolder(config["run"])
-    saved = read_json(run.final_model(DESCRIPTION, "mone") / DESCRIPTION)
     changes = {key: value for key, value in config["data"].items() if value is not None}
-    source = task_source({"data": saved["data"] | changes})
+    source = call(
+        "data", NiahFwe, read_description(run.final_model(DESCRIPTION, "mone"))["data"] | changes
+    )
     tasks = _as_list(settings["tasks"])
-    lengths = _as_list(settings["lengths"] or source.context)
+    lengths = _as_list(source.context if settings["lengths"] is None else settings["lengths"])
+    require_number("eval.seed", settings["seed"], whole=True, at_least=0)
+    if not isinstance(settings["controls"], bool):
+        raise UserError(f"eval.controls={settings['controls']} is not true or false.")
+    if not re.fullmatch(r"[\w.-]{1,64}", str(config["method"]["name"])):
+        raise UserError(f"method.name={config['method']['name']} is not a plain word.")
     for task in tasks:
         if task not in TASKS:
             raise UserError(f"There is no task named {task}.", f"Choose from {', '.join(TASKS)}.")
@@ -47,11 +52,16 @@ def command(config: dict[str, Any]) -> None:
         options["controls"] = True
     method = build("method", options, Method)
 
+    notes = {
+        "model": reader.fingerprint,
+        "seed": settings["seed"],
+        "not_ruler": source.ruler.changes(),
+    }
+    notes |= {k: v for k, v in config["method"].items() if k not in ("_target_", "name", "k")}
     for task, length in product(tasks, lengths):
         scored = _score(method, source, task, length, settings["samples"], settings["seed"])
         for name, samples in scored.items():
-            notes = {"seed": settings["seed"], "not_ruler": source.ruler.changes()}
-            rows = results.add(task, name, length, samples, **notes)
+            rows = results.add(task, name, length, samples, notes)
             figures = (
                 f"{r['metric']} {r['value']:.2f} ({r['low']:.2f} to {r['high']:.2f})" for r in rows
             )

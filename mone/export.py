@@ -8,7 +8,7 @@ from common.errors import UserError
 from common.eval.results import Results
 from common.files import new_folder
 from common.run_folder import RunFolder
-from mone.loading import DESCRIPTION, TINY, load, own_backbone
+from mone.loading import DESCRIPTION, TINY, load, own_backbone, read_description
 
 CARD = """\
 ---
@@ -31,7 +31,15 @@ memory = reader.write(text)
 print(reader.ask(memory, question))
 ```
 
-It was trained on generated needle and frequent-word tasks, and on no other kind of question.
+It was trained on generated tasks ({tasks}), and on no other kind of question.
+"""
+BASELINE_CARD = """\
+# LoRA on {backbone}
+
+MoNe's in-context baseline: {parameters:,} parameters of adapters on {layers} layers, trained on
+generated tasks ({tasks}). It has no memory. {where}
+
+With the proteus-mone package, `mone eval run=path/to/this/folder method=lora` scores it.
 """
 
 
@@ -45,14 +53,19 @@ def export(run: str | Path, out: str | Path) -> Path:
     """Write the trained parts of `run` to the new or empty folder `out`, and return its path."""
     reader, source = load(run), RunFolder(run).final_model(DESCRIPTION, "mone")
     model, is_tiny = reader.model, reader.backbone == TINY
-    card = CARD.format(
+    saved = read_description(source)
+    card = (CARD if model.memories else BASELINE_CARD).format(
+        tasks=", ".join(dict.fromkeys(saved["data"]["tasks"])),
         backbone=Path(reader.backbone).name,
         parameters=sum(tensor.numel() for tensor in model.trained_tensors().values()),
         layers=len(model.layers),
         segment=model.settings.segment,
         where="The backbone is in `backbone/`." if is_tiny else "`mone.json` names the backbone.",
     )
-    if rows := [row for row in Results(RunFolder(run).path).rows() if row["metric"] == "match"]:
+    haystack = saved["data"]["haystack"]
+    rows = Results(RunFolder(run).path).rows()
+    rows = [r for r in rows if r["settings"]["not_ruler"].get("haystack", "essays") == haystack]
+    if rows := [row for row in rows if row["metric"] == "match"]:
         card += "\n| Task | Tokens | Method | Match | Examples |\n|---|---|---|---|---|\n"
         card += "".join(
             "| {task} | {length} | {method} | {value:.2f} | {n} |\n".format(**r) for r in rows

@@ -30,17 +30,32 @@ def save_parts(model: MoNe, description: dict[str, Any], folder: Path) -> None:
     tensors = {key: tensor.cpu().contiguous() for key, tensor in model.trained_tensors().items()}
     saved: dict[str, Any] = {"format": PARTS_FORMAT, "method": "mone" if model.memories else "lora"}
     saved |= description | {"memory": asdict(model.settings)}
-    facts = {"backbone": description["backbone_fingerprint"], "memory": json.dumps(saved["memory"])}
     folder.mkdir(parents=True, exist_ok=True)
     save_file(tensors, folder / WEIGHTS)
-    write_json(folder / DESCRIPTION, saved | {"fingerprint": checksum(tensors, facts)})
+    write_json(folder / DESCRIPTION, saved | {"fingerprint": _fingerprint(tensors, saved)})
 
 
-def load(run: str | Path, device: str | torch.device = "cpu") -> Reader:
-    """Return the reader of a finished `mone train` run, or of an export."""
-    folder = RunFolder(run).final_model(DESCRIPTION, "mone")
+def read_description(folder: Path) -> dict[str, Any]:
     saved = read_json(folder / DESCRIPTION)
     require_format(folder / DESCRIPTION, saved.get("format"), PARTS_FORMAT)
+    if (
+        missing := {"method", "backbone", "backbone_fingerprint", "data", "memory", "fingerprint"}
+        - saved.keys()
+    ):
+        raise UserError(f"{folder / DESCRIPTION} lacks `{min(missing)}`.", "Copy the folder again.")
+    return saved
+
+
+def load(
+    run: str | Path, device: str | torch.device = "cpu", backbone: str | None = None
+) -> Reader:
+    """Return the reader of a finished `mone train` run, or of an export.
+
+    Args:
+        backbone: a Hub id or folder with the backbone's weights, if they have moved.
+    """
+    folder = RunFolder(run).final_model(DESCRIPTION, "mone")
+    saved = read_description(folder)
     restore = "Copy the folder again."
     try:
         tensors = load_file(folder / WEIGHTS)
@@ -48,16 +63,20 @@ def load(run: str | Path, device: str | torch.device = "cpu") -> Reader:
         raise UserError(
             f"{folder / WEIGHTS} is missing, cut off or damaged: {first_line(error)}.", restore
         ) from None
-    name = str(own_backbone(folder)) if saved["backbone"] == TINY else saved["backbone"]
-    backbone = load_backbone(name)
-    if fingerprint(backbone) != saved["backbone_fingerprint"]:
+    if _fingerprint(tensors, saved) != saved["fingerprint"]:
+        raise UserError(f"{folder} is damaged: its fingerprint does not match.", restore)
+    name = backbone or (
+        str(own_backbone(folder)) if saved["backbone"] == TINY else saved["backbone"]
+    )
+    frozen = load_backbone(name)
+    if fingerprint(frozen) != saved["backbone_fingerprint"]:
         raise UserError(
             f"The weights of {name} are not those that {run} was trained on.",
             f"Set `backbone` in {folder / DESCRIPTION} to a folder with the earlier ones.",
         )
     with torch.random.fork_rng():
         settings = call("memory", MemorySettings, saved["memory"])
-        model = attach(backbone, settings, with_memory=saved["method"] == "mone")
+        model = attach(frozen, settings, with_memory=saved["method"] == "mone")
     expected = {key: tensor.shape for key, tensor in model.trained_tensors().items()}
     if {key: tensor.shape for key, tensor in tensors.items()} != expected:
         raise UserError(f"The weights in {folder} do not fit its {DESCRIPTION}.", restore)
@@ -69,3 +88,8 @@ def load(run: str | Path, device: str | torch.device = "cpu") -> Reader:
 def own_backbone(folder: Path) -> Path:
     """Return where a tiny backbone lies: inside an export, or beside a run's model."""
     return folder / "backbone" if (folder / "backbone").is_dir() else folder.parent / "backbone"
+
+
+def _fingerprint(tensors: dict[str, torch.Tensor], saved: dict[str, Any]) -> str:
+    settings = json.dumps(saved["memory"], sort_keys=True)
+    return checksum(tensors, {"backbone": saved["backbone_fingerprint"], "memory": settings})

@@ -101,11 +101,10 @@ class LayerMemory(nn.Module):
         else:
             by_token = self.momentum(x).to(k.dtype).sigmoid() * real[..., None]
             momentum = by_token.sum(2) / real.sum(2, keepdim=True).clamp(min=1)
+        norms = self.settings.renormalize, self.settings.renormalize_output
         segments = zip(*(t.unbind(1) for t in (k, v, rates, momentum, real.any(2))), strict=True)
         for keys, values, its_rates, its_momentum, live in segments:
-            written = ops.write(
-                *state, keys, values, its_rates, its_momentum, self.settings.renormalize
-            )
+            written = ops.write(*state, keys, values, its_rates, its_momentum, *norms)
             if live.all():
                 state = FastWeights(*written)
             else:

@@ -32,13 +32,15 @@ def write(
     rates: Tensor,
     momentum: Tensor,
     renormalize: bool = True,
+    renormalize_output: bool = True,
 ) -> tuple[Tensor, Tensor]:
     """Write one segment, with every token's gradient taken at `weights`.
 
         velocity = momentum velocity + Σ_t rates[t] gradient[t]
         weights = weights - velocity, each row scaled back to the norm it had before
 
-    The gradients are in closed form: autograd cannot run under inference mode.
+    Without `renormalize_output`, W_out is left to add up. The gradients are in closed form:
+    autograd cannot run under inference mode.
     """
     dtype = torch.promote_types(k.dtype, torch.float32)
     with torch.autocast(k.device.type, enabled=False):
@@ -58,7 +60,10 @@ def write(
         velocity = momentum.to(dtype)[..., None, None, None] * velocity - torch.stack(descent, 2)
         updated = weights - velocity
         if renormalize:
-            updated = updated * (_row_norms(weights) / _row_norms(updated).clamp(min=1e-12))
+            scale = _row_norms(weights) / _row_norms(updated).clamp(min=1e-12)
+            if not renormalize_output:
+                scale = torch.cat([scale[:, :, :2], torch.ones_like(scale[:, :, 2:])], 2)
+            updated = updated * scale
         return updated, velocity
 
 

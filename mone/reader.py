@@ -1,6 +1,7 @@
 """Write a text once, and ask about it many times."""
 
 import math
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain, islice
 from pathlib import Path
@@ -9,7 +10,8 @@ import torch
 from tqdm import tqdm
 
 from common.data.documents import read_text
-from common.errors import UserError, require_number
+from common.device import mixed_precision
+from common.errors import RunFailedError, UserError, require_number, require_text
 from common.tasks.prompts import Prompts
 from mone.backbone import window_of
 from mone.decoding import greedy
@@ -48,6 +50,8 @@ class Reader:
         """Return `memory`, or an unwritten one, with `text` written to it as new segments."""
         if not text.strip():
             raise UserError("The context is empty.", "Give some text.")
+        # The same text gives the same memory from a string as from a file.
+        text = re.sub(r"\r\n?", "\n", require_text("context", text.removeprefix("\ufeff")))
         return self.write_tokens(self.tokenizer.encode_stream([text]), memory)
 
     def write_file(self, path: str | Path, memory: Memory | None = None) -> Memory:
@@ -75,8 +79,16 @@ class Reader:
         state, tokens, segments = memory.state, memory.tokens, memory.segments
         size, stream = self.model.settings.segment, chain.from_iterable(blocks)
         while batch := list(islice(stream, size * max(1, TOKENS_AT_ONCE // size))):
-            state, _ = self.model.write(state, torch.tensor([batch], device=self.device), tokens)
+            with mixed_precision(self.device):
+                state, _ = self.model.write(
+                    state, torch.tensor([batch], device=self.device), tokens
+                )
             tokens, segments = tokens + len(batch), segments + math.ceil(len(batch) / size)
+            if not all(fast.weights.isfinite().all() for fast in state.values()):
+                raise RunFailedError(
+                    f"The memory overflowed within {tokens:,} tokens, and is not kept. "
+                    "Train with memory.renormalize=true."
+                )
         return Memory(state, tokens, segments, self.fingerprint, self.backbone)
 
     def ask(self, memory: Memory, question: str, max_new_tokens: int = 64, prefix: str = "") -> str:
@@ -92,6 +104,8 @@ class Reader:
     ) -> list[str]:
         """Put each question to its memory, as one batch."""
         require_number("max_new_tokens", max_new_tokens, whole=True, at_least=1)
+        if not questions:
+            return []
         prefixes = prefixes or [""] * len(questions)
         prompts = [
             self._prompt(q, p) for q, p, _ in zip(questions, prefixes, memories, strict=True)
@@ -119,6 +133,7 @@ class Reader:
     def _prompt(self, question: str, prefix: str) -> list[int]:
         if not question.strip():
             raise UserError("The question is empty.", 'Add question="...".')
+        require_text("question", question + prefix)
         prompt, window = self.prompts.question(question, prefix), window_of(self.model.backbone)
         if len(prompt) > window:
             raise UserError(

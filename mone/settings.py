@@ -18,6 +18,7 @@ class MemorySettings:
     adapt_while_writing: bool = True
     momentum: bool = True
     renormalize: bool = True
+    renormalize_output: bool = True
     local_positions: bool = True
     sparsity: float = 0.0
     sparsity_after: float = 0.3

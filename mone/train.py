@@ -2,6 +2,7 @@
 
 import shutil
 from itertools import chain, count, islice
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -24,8 +25,11 @@ from mone.trainable import TrainableMoNe
 
 def task_source(config: dict[str, Any]) -> NiahFwe:
     """Return the tasks of a `mone train` config."""
-    data = {key: value for key, value in config["data"].items() if not key.endswith("batch_size")}
-    return build("data", data, NiahFwe)
+    return build("data", _task_settings(config), NiahFwe)
+
+
+def _task_settings(config: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in config["data"].items() if not key.endswith("batch_size")}
 
 
 def load_tokenizer(config: dict[str, Any]) -> Tokenizer:
@@ -51,10 +55,11 @@ def build_model(config: dict[str, Any], tokenizer: Tokenizer) -> TrainableMoNe:
     if settings.standardize and model.memories and not shape_only:
         model.standardize(_typical_tokens(config, tokenizer, settings.segment))
     model.checkpointing = bool(config["activation_checkpointing"])
+    folder = Path(name).expanduser()
     description = {
-        "backbone": name,
+        "backbone": str(folder.resolve()) if name != TINY and folder.is_dir() else name,
         "backbone_fingerprint": None if shape_only else fingerprint(backbone),
-        "data": config["data"],
+        "data": {key: value for key, value in _task_settings(config).items() if key != "_target_"},
     }
     steps = config["trainer"]["max_steps"]
     return TrainableMoNe(model, description, steps, config["adapter_lr_share"])

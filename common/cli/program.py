@@ -81,8 +81,9 @@ class Program:
         command = [sys.executable, "-m", self.name, options.verb]
         for flag, value in (("--config-dir", options.config_dir), ("--config", options.config)):
             command += [f"{flag}={value}"] if value else []
+        out = configs[0]["out"]
         given = any(argument.lstrip("+").startswith("out=") for argument in options.overrides)
-        return run_sweep(command, jobs, configs[0]["out"] if given else "runs/sweep")
+        return run_sweep(command, jobs, out if given or out is None else "runs/sweep")
 
     def _help(self, names: list[str], config_dir: str | None) -> str:
         lines = [self.summary, "", f"usage: {self.name} VERB [key=value ...] [options]"]

@@ -9,8 +9,8 @@ from typing import Any
 STOPPED = 143
 
 
-def run_sweep(command: list[str], jobs: list[tuple[str, list[str]]], out: str) -> int:
-    """Run each job in `out/<its name>`, and return the sweep's exit status.
+def run_sweep(command: list[str], jobs: list[tuple[str, list[str]]], out: str | None) -> int:
+    """Run each job in `out/<its name>`, if there is an `out`, and return the sweep's exit status.
 
     Each job is a fresh process with no `-m`, since Lightning starts further ranks by running the
     command line again. A job that fails does not keep the others from running.
@@ -29,7 +29,8 @@ def run_sweep(command: list[str], jobs: list[tuple[str, list[str]]], out: str) -
     try:
         for number, (name, arguments) in enumerate(jobs, 1):
             print(f"Job {number} of {len(jobs)}: {name}", file=sys.stderr, flush=True)
-            running[:] = [subprocess.Popen([*command, *arguments, f"out={Path(out, name)}"])]
+            own_out = [f"out={Path(out, name)}"] if out else []
+            running[:] = [subprocess.Popen([*command, *arguments, *own_out])]
             if signals:
                 running[0].terminate()
             status = running[0].wait()

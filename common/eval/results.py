@@ -1,5 +1,6 @@
 """`results.jsonl` and `samples/`: one row per figure, and each example's prediction."""
 
+import hashlib
 import json
 from pathlib import Path
 from typing import Any
@@ -11,7 +12,7 @@ from common.eval.intervals import interval
 from common.files import require_format, write_text
 
 RESULTS_FORMAT = 1
-IDENTITY = ("task", "method", "length", "metric")
+IDENTITY = ("task", "method", "length", "metric", "settings")
 
 Row = dict[str, Any]
 
@@ -31,19 +32,25 @@ class Results:
         return rows
 
     def add(
-        self, task: str, method: str, length: int, samples: list[Row], **notes: Any
+        self, task: str, method: str, length: int, samples: list[Row], settings: Row
     ) -> list[Row]:
-        """Store samples with `scores`, and their means. Rows of the same figure are replaced."""
+        """Store samples with `scores`, and their means.
+
+        Args:
+            settings: all else that the figures depend on. Rows with other settings are kept.
+        """
+        text = json.dumps(settings, sort_keys=True)
+        name = f"{task}-{method}-{length}-{hashlib.sha256(text.encode()).hexdigest()[:8]}.jsonl"
         added = []
         for metric in samples[0]["scores"]:
             scores = [sample["scores"][metric] for sample in samples]
-            row = dict(zip(IDENTITY, (task, method, length, metric), strict=True))
+            row = dict(zip(IDENTITY, (task, method, length, metric, json.loads(text)), strict=True))
             row |= {"value": sum(scores) / len(scores), "n": len(scores)}
             row |= dict(zip(("low", "high"), interval(scores), strict=True))
-            added.append({"format": RESULTS_FORMAT} | row | notes)
+            added.append({"format": RESULTS_FORMAT} | row | {"samples": f"samples/{name}"})
         (self.folder / "samples").mkdir(parents=True, exist_ok=True)
         with FileLock(self.folder / ".results.lock"):
-            file = self.folder / "samples" / f"{task}-{method}-{length}.jsonl"
+            file = self.folder / "samples" / name
             _write_lines(file, [{"format": RESULTS_FORMAT} | sample for sample in samples])
             replaced = list(map(_identity, added))
             _write_lines(

@@ -23,7 +23,7 @@ memory:
   adapt_while_writing: false
   # Both weigh segments by their age, which costs accuracy far past the trained length.
   momentum: false
-  renormalize: false
+  renormalize_output: false
   sparsity: 0.05
 
 data:

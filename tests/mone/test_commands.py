@@ -2,6 +2,7 @@ import json
 import os
 import shutil
 import signal
+from dataclasses import replace
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from transformers import GPT2Config, GPT2LMHeadModel
 
 import mone
+from common.errors import RunFailedError
 from common.eval.results import Results
 from common.run_folder import RunFolder
 from mone.backbone import load_backbone
@@ -82,6 +84,23 @@ def test_two_writes_cut_at_a_segments_end_equal_one(reader):
     assert_same(reader.write(second, reader.write(first)), reader.write(first + second), atol=1e-5)
 
 
+def test_a_string_is_cleaned_as_a_file_is(reader):
+    assert_same(reader.write("\ufeffone\r\ntwo"), reader.write("one\ntwo"))
+
+
+def test_a_memory_that_overflows_is_not_kept(mone_run):
+    reader = mone.load(mone_run)
+    reader.model.memories["1"].settings = replace(reader.model.settings, renormalize=False)
+    with pytest.raises(RunFailedError, match="overflowed"):
+        reader.write(TEXT)
+
+
+def test_training_in_mixed_precision_follows_float32(quick, mone_run, tmp_path, mone_command):
+    mone_command(*quick, "trainer.precision=bf16-mixed", f"out={tmp_path}")
+    ours, expected = (RunFolder(run).metrics()[-1]["val/loss"] for run in (tmp_path, mone_run))
+    assert ours == pytest.approx(expected, rel=0.05) and ours != expected
+
+
 def test_special_token_strings_stay_text(reader):
     tokens = reader.tokenizer.encode(f"a{reader.tokenizer.end_token}b")
     assert reader.tokenizer.end_id not in tokens
@@ -145,14 +164,18 @@ def test_an_evaluation_replaces_only_its_own_rows(mone_run, tmp_path, mone_comma
     evaluate = ("eval", f"run={mone_run}", f"out={tmp_path}")
     mone_command(*evaluate, "eval.samples=2", "eval.controls=true")
     mone_command(*evaluate, "eval.samples=2", "eval=fwe", "method=icl", "eval.lengths=[64,128]")
-    together = (tmp_path / "samples/niah_single_2-swapped-136.jsonl").read_text()
+    (swapped,) = tmp_path.glob("samples/niah_single_2-swapped-136-*.jsonl")
+    together = swapped.read_text()
     mone_command(*evaluate, "eval.samples=2", "method=swapped")
-    assert (tmp_path / "samples/niah_single_2-swapped-136.jsonl").read_text() == together
+    assert swapped.read_text() == together
+    mone_command(*evaluate, "eval.samples=3", "eval.seed=1")
     mone_command(*evaluate, "eval.samples=3")
     rows = Results(tmp_path).rows()
-    assert len(rows) == 2 * (2 * 3 + 2)
+    assert len(rows) == 2 * (2 * 3 + 2 + 2)
     assert all(row["n"] == (3 if row["method"] == "mone" else 2) for row in rows)
-    assert all(row["low"] <= row["value"] <= row["high"] and row["not_ruler"] for row in rows)
+    assert all(
+        row["low"] <= row["value"] <= row["high"] and row["settings"]["not_ruler"] for row in rows
+    )
     assert json.loads(together.splitlines()[0]).keys() >= {"prediction", "answers", "tokens"}
 
 
@@ -169,6 +192,8 @@ def test_bad_input_exits_2(quick, reader, mone_run, tmp_path, mone_command, monk
     }
     for name, content in (files | {"binary": b"\x89PNG\r\n\x1a\n\0", "text": b"text"}).items():
         (tmp_path / name).write_bytes(content)
+    weights = shutil.copytree(mone_run, tmp_path / "zeroed") / "model/model.safetensors"
+    weights.write_bytes(weights.read_bytes()[:-99] + bytes(99))
     GPT2LMHeadModel(GPT2Config(n_layer=1, n_embd=8, n_head=1)).save_pretrained("gpt2")
     ask, write = ("ask", f"run={mone_run}", "question=a"), ("write", f"run={mone_run}", "out=new")
     for arguments, message in [
@@ -178,6 +203,7 @@ def test_bad_input_exits_2(quick, reader, mone_run, tmp_path, mone_command, monk
         ((*ask, "memory_file=other/model/model.safetensors"), "not a memory file"),
         ((*ask, "memory_file=ours", "question=" + "x" * 9000), "the backbone's window 8,192"),
         ((*ask, "memory_file=ours", "question="), "question is empty"),
+        ((*ask, "memory_file=ours", "run=zeroed"), "fingerprint does not match"),
         ((*write, "context=empty"), "is empty"),
         ((*write, "context=binary"), "not UTF-8 text"),
         ((*write, "context=nowhere"), "cannot be read"),

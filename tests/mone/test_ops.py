@@ -10,7 +10,7 @@ def network(weights, x):
     return w_out @ (F.silu(w_in @ x) * (w_gate @ x))
 
 
-def definition(weights, velocity, k, v, rates, momentum, renormalize):
+def definition(weights, velocity, k, v, rates, momentum, renormalized):
     """One head's write, a token at a time, with gradients from autograd."""
     step = 0
     for key, value, rate in zip(k, v, rates, strict=True):
@@ -20,8 +20,8 @@ def definition(weights, velocity, k, v, rates, momentum, renormalize):
         step = step + rate[:, None, None] * gradient
     velocity = momentum * velocity + step
     updated = weights - velocity
-    if renormalize:
-        updated = F.normalize(updated, dim=-1) * weights.norm(dim=-1, keepdim=True)
+    scaled = F.normalize(updated, dim=-1) * weights.norm(dim=-1, keepdim=True)
+    updated = torch.cat([scaled[:renormalized], updated[renormalized:]])
     return updated, velocity
 
 
@@ -32,16 +32,16 @@ def draw(*shapes):
     ]
 
 
-@pytest.mark.parametrize("renormalize", [True, False])
-def test_write_equals_its_definition_in_values_and_gradients(renormalize):
+@pytest.mark.parametrize(("switches", "renormalized"), [((), 3), ((True, False), 2), ((False,), 0)])
+def test_write_equals_its_definition_in_values_and_gradients(switches, renormalized):
     state, tokens = (2, 3, 3, 5, 5), (2, 7, 3, 5)
     inputs = draw(state, state, tokens, tokens, (2, 7, 3, 3), (2, 3))
     weights, velocity, k, v, rates, momentum = inputs
-    ours = [x[1, 2] for x in ops.write(*inputs, renormalize=renormalize)]
+    ours = [x[1, 2] for x in ops.write(*inputs, *switches)]
     head = (weights[1, 2], velocity[1, 2], k[1, :, 2], v[1, :, 2], rates[1, :, 2], momentum[1, 2])
     results = [
         (tuple(result), torch.autograd.grad(sum(x.sin().sum() for x in result), inputs))
-        for result in (ours, definition(*head, renormalize))
+        for result in (ours, definition(*head, renormalized))
     ]
     torch.testing.assert_close(*results, rtol=0, atol=1e-9)
 
