@@ -5,7 +5,7 @@ backbone:
   hidden_size: 128
   num_hidden_layers: 2
   num_heads: 2
-  steps: 600
+  steps: 1200
   batch_size: 12
   lr: 2.0e-3
   seed: ${seed}
@@ -43,4 +43,4 @@ data:
   fwe_pool: 32
 
 optimizer: {lr: 1.0e-2, weight_decay: 0.0, warmup: 0.03}
-trainer: {max_steps: 2000, val_check_interval: 500}
+trainer: {max_steps: 3200, val_check_interval: 800}
