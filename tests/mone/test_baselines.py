@@ -56,6 +56,10 @@ def test_the_baselines(smollm, lora_run):
             plain(batch.input_ids).logits.mT, batch.targets
         )
     assert RunFolder(lora_run).metrics()[-1]["val/loss"] < 0.8 * in_context
+    # Five steps need not change an answer. Adapters made huge must, and for `lora` alone.
+    for adapters in reader.model.adapters.values():
+        adapters.scale = 1000
+    assert next(InContext(reader, "icl").answer(examples, 12)) == answers[0]
     assert next(Adapted(reader, "lora").answer(examples, 12))["lora"] != answers[0]["icl"]
 
     encoder = downloaded("intfloat/e5-small-v2")
