@@ -53,7 +53,7 @@ def test_blank_rows_and_another_case_of_the_column(tmp_path):
         ("a.jsonl", b'{"text": 3}', "holds int, not text"),
         ("a.txt", b"fine\ncaf\xe9", "line 2 is not UTF-8"),
         ("a.txt", b"\0\1\2", "line 1 is not UTF-8"),
-        ("a.txt.gz", gzip.compress(b"text" * 99)[:-9], "cannot be read"),
+        ("a.txt.gz", gzip.compress(b"text" * 99, mtime=0)[:-9], "cannot be read"),
         ("a.txt.zst", pa.compress(LINES.encode(), "zstd", asbytes=True)[:-9], "cannot be read"),
         ("a.parquet", b"PAR1 cut off", "cannot be read"),
     ],
