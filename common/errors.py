@@ -1,6 +1,9 @@
 """The ways in which a command ends early, each printed without a traceback."""
 
 import math
+import signal
+
+STOP_SIGNALS = [getattr(signal, n) for n in ("SIGTERM", "SIGINT", "SIGUSR1") if hasattr(signal, n)]
 
 
 class UserError(ValueError):
@@ -22,6 +25,11 @@ def first_line(error: BaseException) -> str:
     """Return the gist of a library's error, to quote in one of ours."""
     lines = str(error).strip().splitlines()
     return lines[0].rstrip(".") if lines else type(error).__name__
+
+
+def require_switch(key: str, value: object) -> None:
+    if not isinstance(value, bool):
+        raise UserError(f"{key}={value} is not true or false.")
 
 
 def require_text(key: str, value: object) -> str:

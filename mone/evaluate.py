@@ -7,7 +7,7 @@ from typing import Any
 from tqdm import tqdm
 
 from common.data.niah_fwe import NiahFwe
-from common.errors import UserError, require_number
+from common.errors import UserError, require_number, require_switch
 from common.eval.results import Results, Row
 from common.plugins import build, call
 from common.run_folder import RunFolder
@@ -27,8 +27,7 @@ def command(config: dict[str, Any]) -> None:
     tasks = _as_list(settings["tasks"])
     lengths = _as_list(source.context if settings["lengths"] is None else settings["lengths"])
     require_number("eval.seed", settings["seed"], whole=True, at_least=0)
-    if not isinstance(settings["controls"], bool):
-        raise UserError(f"eval.controls={settings['controls']} is not true or false.")
+    require_switch("eval.controls", settings["controls"])
     if not re.fullmatch(r"[\w.-]{1,64}", str(config["method"]["name"])):
         raise UserError(f"method.name={config['method']['name']} is not a plain word.")
     for task in tasks:

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, fields
 
-from common.errors import UserError, require_number
+from common.errors import UserError, require_number, require_switch
 
 
 @dataclass(frozen=True)
@@ -36,8 +36,8 @@ class MemorySettings:
         require_number("memory.sparsity_after", self.sparsity_after, at_least=0, at_most=1)
         require_number("memory.start_momentum", self.start_momentum, above=0, at_most=0.999)
         for field in fields(self):
-            if field.type is bool and not isinstance(value := getattr(self, field.name), bool):
-                raise UserError(f"memory.{field.name}={value} is not true or false.")
+            if field.type is bool:
+                require_switch(f"memory.{field.name}", getattr(self, field.name))
         if self.read_while_writing and not self.adapt_while_writing:
             raise UserError(
                 "A segment cannot read the memory without the adapters.",

@@ -4,7 +4,7 @@ from typing import Any
 
 from transformers import PreTrainedConfig
 
-from common.errors import UserError, require_number
+from common.errors import UserError, require_number, require_switch
 from common.files import require_format
 from proteus.ops.rule import require_kernel
 
@@ -76,8 +76,7 @@ class ProteusConfig(PreTrainedConfig):
         require_number("model.rms_norm_eps", self.rms_norm_eps, above=0)
         switches = "write decay_locked restart_bias_correction mask_forward tie_word_embeddings"
         for key in [*switches.split(), "start_as_lookup"]:
-            if not isinstance(getattr(self, key), bool):
-                raise UserError(f"model.{key}={getattr(self, key)} is not true or false.")
+            require_switch(f"model.{key}", getattr(self, key))
         if self.hidden_size % self.num_heads:
             raise UserError(
                 f"model.hidden_size={self.hidden_size} does not split into {self.num_heads} heads.",

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from common.device import choose_device
-from common.errors import UserError, require_number, require_text
+from common.errors import UserError, require_number, require_switch, require_text
 from proteus.loading import load
 
 
@@ -37,8 +37,7 @@ def _decoding_options(config: dict[str, Any]) -> dict[str, Any]:
     require_number("top_k", sampling["top_k"], whole=True, at_least=0)
     require_number("top_p", sampling["top_p"], above=0, at_most=1)
     do_sample = bool(given) if config["do_sample"] is None else config["do_sample"]
-    if not isinstance(do_sample, bool):
-        raise UserError(f"do_sample={do_sample} is not true or false.")
+    require_switch("do_sample", do_sample)
     if not do_sample or sampling["temperature"] < 1e-6:
         return options | {"do_sample": False}
     return options | sampling | {"do_sample": True, "temperature": float(sampling["temperature"])}

@@ -6,6 +6,8 @@ import sys
 from pathlib import Path
 from typing import Any
 
+from common.errors import STOP_SIGNALS
+
 STOPPED = 143
 
 
@@ -24,8 +26,7 @@ def run_sweep(command: list[str], jobs: list[tuple[str, list[str]]], out: str | 
         for process in running:
             process.terminate()
 
-    names = [name for name in ("SIGTERM", "SIGINT", "SIGUSR1") if hasattr(signal, name)]
-    before = {name: signal.signal(getattr(signal, name), forward) for name in names}
+    before = {stop: signal.signal(stop, forward) for stop in STOP_SIGNALS}
     try:
         for number, (name, arguments) in enumerate(jobs, 1):
             print(f"Job {number} of {len(jobs)}: {name}", file=sys.stderr, flush=True)
@@ -39,8 +40,8 @@ def run_sweep(command: list[str], jobs: list[tuple[str, list[str]]], out: str | 
             if status:
                 failed[name] = status
     finally:
-        for name, handler in before.items():
-            signal.signal(getattr(signal, name), handler)
+        for stop, handler in before.items():
+            signal.signal(stop, handler)
     for name, status in failed.items():
         print(f"Job {name} failed with exit status {status}.", file=sys.stderr)
     if not failed:

@@ -17,6 +17,7 @@ from common.data.source import Sample, Source
 from common.data.token_cache import CachedShard, Holdout, TokenCache, cache_folder
 from common.data.tokenizer import Tokenizer
 from common.errors import UserError, require_number
+from common.hashing import stable_hash
 
 
 class TokenStream:
@@ -53,8 +54,8 @@ def shuffled(index: int, size: int, key: str) -> int:
     while True:
         left, right = divmod(index, 1 << bits)
         for turn in range(6):
-            noise = hashlib.blake2b(f"{key}/{turn}/{right}".encode(), digest_size=8).digest()
-            left, right = right, left ^ (int.from_bytes(noise, "little") % (1 << bits))
+            noise = stable_hash(f"{key}/{turn}/{right}")
+            left, right = right, left ^ (noise % (1 << bits))
         index = (left << bits) | right
         if index < size:
             return index

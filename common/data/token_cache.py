@@ -26,6 +26,7 @@ from common.data.shards import Shard
 from common.data.tokenizer import Tokenizer
 from common.errors import UserError
 from common.files import read_json, write_json, written_aside
+from common.hashing import stable_hash
 
 CACHE_FORMAT = 1
 SIDES = ("kept", "held")
@@ -39,7 +40,7 @@ def cache_folder(chosen: str | None) -> Path:
 
 def document_hash(text: str) -> int:
     """Hash the text, not an id: copies of a page have different ids, and must stay together."""
-    return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8).digest(), "little")
+    return stable_hash(text)
 
 
 @dataclass(frozen=True)

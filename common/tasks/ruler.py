@@ -18,10 +18,11 @@ from functools import cached_property
 from typing import Any
 
 from common.errors import UserError, require_number
+from common.hashing import stable_hash
 from common.tasks.example import Example, Question, largest_that_fits
 from common.tasks.haystack import Haystack
 from common.tasks.wording import WORDINGS
-from common.tasks.words import MOST_CODED_WORDS, coded_words, key_words, stable_hash, word_list
+from common.tasks.words import MOST_CODED_WORDS, coded_words, key_words, word_list
 
 NEEDLES = {"niah_single_2": 1, "niah_multikey_1": 4}
 TASKS = (*NEEDLES, "fwe")

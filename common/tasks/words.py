@@ -1,15 +1,12 @@
 """Word lists, from the wonderwords package, in an order that is the same everywhere."""
 
-import hashlib
 from functools import cache
 from importlib import resources
 
+from common.hashing import stable_hash
+
 FILLER_WORDS = 64
 MOST_CODED_WORDS = 64
-
-
-def stable_hash(text: str) -> int:
-    return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8).digest(), "little")
 
 
 @cache

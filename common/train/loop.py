@@ -11,7 +11,14 @@ import torch
 from common.data.batches import Batches
 from common.data.source import Source
 from common.data.tokenizer import Tokenizer
-from common.errors import RunFailedError, RunStoppedError, UserError, first_line, require_number
+from common.errors import (
+    RunFailedError,
+    RunStoppedError,
+    UserError,
+    first_line,
+    require_number,
+    require_switch,
+)
 from common.files import written_aside
 from common.plugins import build, call
 from common.run_folder import RunFolder
@@ -79,8 +86,7 @@ class _Training:
         require_number("seed", config["seed"], whole=True, at_least=0, at_most=2**63 - 1)
         require_logger(config["logger"])
         for key in ("compile", "activation_checkpointing"):
-            if not isinstance(config[key], bool):
-                raise UserError(f"{key}={config[key]} is not true or false.")
+            require_switch(key, config[key])
         cadence = Cadence(
             settings["log_every_n_steps"],
             settings["val_check_interval"],

@@ -10,13 +10,11 @@ import lightning as L
 import torch
 from tqdm import tqdm
 
-from common.errors import require_number
+from common.errors import STOP_SIGNALS, require_number
 from common.run_folder import RunFolder
 from common.train.checkpoints import Checkpoints
 from common.train.hardware import peak_flops
 from common.train.module import TrainingModule
-
-STOP_SIGNALS = [getattr(signal, n) for n in ("SIGTERM", "SIGINT", "SIGUSR1") if hasattr(signal, n)]
 
 
 @dataclass(frozen=True)
