@@ -93,18 +93,26 @@ def _parquet(path: Path, column: str) -> Iterator[str | None]:
         yield _require_text(row[column], column, f"{path}, row {number}")
 
 
+def read_objects(path: Path) -> Iterator[tuple[str, dict[str, Any]]]:
+    """Yield the objects of a JSON Lines file, each after the words that locate it."""
+    with _reading(path):
+        for number, line in enumerate(_lines(path), 1):
+            # Joining files with `cat` leaves byte-order marks in the middle.
+            if not (line := line.lstrip("\ufeff").strip()):
+                continue
+            where, fix = f"{path}, line {number}", 'Write one object per line: {"text": "..."}.'
+            try:
+                row = json.loads(line, strict=False)
+            except ValueError as error:
+                cause = getattr(error, "msg", error)
+                raise UserError(f"{where} is not JSON: {cause}.", fix) from None
+            if not isinstance(row, dict):
+                raise UserError(f"{where} is not a JSON object.", fix)
+            yield where, row
+
+
 def _json_lines(path: Path, column: str) -> Iterator[str | None]:
-    for number, line in enumerate(_lines(path), 1):
-        # Joining files with `cat` leaves byte-order marks in the middle.
-        if not (line := line.lstrip("\ufeff").strip()):
-            continue
-        where, fix = f"{path}, line {number}", 'Write one object per line, like {"text": "..."}.'
-        try:
-            row = json.loads(line, strict=False)
-        except ValueError as error:
-            raise UserError(f"{where} is not JSON: {getattr(error, 'msg', error)}.", fix) from None
-        if not isinstance(row, dict):
-            raise UserError(f"{where} is not a JSON object.", fix)
+    for where, row in read_objects(path):
         text = _require_text(row[_find_column(list(row), column, where)], column, where)
         # An escape such as \ud83d may stand for half of a character, which no tokenizer takes.
         yield text and text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
