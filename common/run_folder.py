@@ -24,6 +24,9 @@ FREE_KEYS = (
     *("trainer.profiler", "trainer.detect_anomaly"),
 )
 
+# Keys that older runs lack, with the value that those runs trained with.
+LATER_KEYS = {"memory.output_gain": 1.0}
+
 
 class RunFolder:
     def __init__(self, path: str | Path) -> None:
@@ -77,6 +80,7 @@ class RunFolder:
         if not taken:
             return
         before, now = _flatten(self.config()), _flatten(config)
+        before = {key: value for key, value in LATER_KEYS.items() if key in now} | before
         changed = [
             f"  {key}: {before.get(key)} there, {now.get(key)} here"
             for key in sorted(before.keys() | now.keys())

@@ -31,7 +31,7 @@ WORDINGS = {
         "Answer: According to the coded text above, the three most frequently appeared words are:",
     ),
     "short": Wording(
-        "", "The {key} code is {value}.", "The {key} code is", "", "", "The top words are", ""
+        "", "The code for {key} is {value}.", "The code for {key} is", "", "", "Top words:", ""
     ),
     "bare": Wording("", "{key} {value}", "find {key}", "", "", "top words", ""),
 }

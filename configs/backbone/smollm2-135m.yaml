@@ -4,26 +4,29 @@ backbone:
   name: HuggingFaceTB/SmolLM2-135M-Instruct
 
 activation_checkpointing: false
-adapter_lr_share: 0.3
+adapter_lr_share: 0.2
 
 memory:
   segment: 64
   heads: 9
-  layers: [18, 21, 23]
+  layers: [17, 18]  # where a linear probe best reads a needle's key at its value
   rank: 64
   alpha: 64.0
+  output_gain: 10.0
   read_while_writing: false
   adapt_while_writing: false
+  momentum: false
+  renormalize_output: false
   standardize: true
   sparsity: 0.02
 
 data:
   tasks: [niah_single_2, niah_multikey_1, niah_multikey_1, niah_multikey_1,
           niah_multikey_1, niah_multikey_1, niah_multikey_1, niah_multikey_1]
-  context: 84
-  min_context: 64
-  length_step: 5
-  easy_samples: 1200
+  context: 137  # two segments, with the question and the room for its answer
+  min_context: 73
+  length_step: 64
+  easy_samples: 960
   easy_context: 28
   batch_size: 8
   micro_batch_size: 8
@@ -33,10 +36,10 @@ data:
   wording: short
   haystack: manual
   any_offset: true
-  keys: 512
+  keys: 1800
   values: [10, 99]
   room: 4
 
 optimizer: {lr: 5.0e-3, weight_decay: 0.0, warmup: 0.02}
-trainer: {max_steps: 1200, val_check_interval: 200}
+trainer: {max_steps: 900, val_check_interval: 100}
 checkpoint: {every: 100}
