@@ -4,7 +4,7 @@ PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 CPU_TORCH := $(shell grep '^torch==' constraints.txt)+cpu
 SETUP := pyproject.toml constraints.txt
 
-.PHONY: demo test lint bench install
+.PHONY: demo test test-slow lint bench install
 
 demo: .venv/.base
 	$(BIN)/proteus train -m recipe=demo schedule.blocks=1,16 out=runs/demo/proteus
@@ -16,6 +16,9 @@ demo: .venv/.base
 
 test: .venv/.dev
 	$(BIN)/pytest --numprocesses=auto --maxprocesses=8
+
+test-slow: .venv/.dev
+	$(BIN)/pytest -m slow
 
 lint: .venv/.dev
 	$(BIN)/ruff check .
