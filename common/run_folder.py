@@ -25,7 +25,7 @@ FREE_KEYS = (
 )
 
 # Keys that older runs lack, with the value that those runs trained with.
-LATER_KEYS = {"memory.output_gain": 1.0}
+LATER_KEYS: dict[str, Any] = {}
 
 
 class RunFolder:

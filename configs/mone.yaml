@@ -18,7 +18,6 @@ memory:
   layers: null  # null: all; a number: the last so many; or a list of indices
   rank: 128  # of the adapters (LoRA) on q, k, v and o
   alpha: 128.0
-  output_gain: 1.0  # multiplies o's adapter, which must be heard over the residual stream
   read_while_writing: true  # a segment's tokens read what earlier segments wrote
   adapt_while_writing: true  # false: segments run through the backbone without the adapters
   momentum: true

@@ -24,7 +24,7 @@ class Adapters(nn.Module):
 
     def __init__(self, attention: Any, settings: MemorySettings) -> None:
         super().__init__()
-        self.scale, self.output_gain = settings.alpha / settings.rank, settings.output_gain
+        self.scale = settings.alpha / settings.rank
         self.down, self.up = nn.ModuleDict(), nn.ModuleDict()
         for name in PROJECTIONS:
             frozen = getattr(attention, name)
@@ -34,8 +34,7 @@ class Adapters(nn.Module):
 
     def forward(self, attention: Any, name: str, x: Tensor) -> Tensor:
         change = self.up[name](self.down[name](x))
-        scale = self.scale * (self.output_gain if name == "o_proj" else 1)
-        return torch.add(getattr(attention, name)(x), change, alpha=scale)
+        return torch.add(getattr(attention, name)(x), change, alpha=self.scale)
 
 
 class LayerMemory(nn.Module):

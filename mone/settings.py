@@ -14,7 +14,6 @@ class MemorySettings:
     layers: int | list[int] | None = None
     rank: int = 128
     alpha: float = 128.0
-    output_gain: float = 1.0
     read_while_writing: bool = True
     adapt_while_writing: bool = True
     momentum: bool = True
@@ -31,7 +30,7 @@ class MemorySettings:
     def __post_init__(self) -> None:
         for key in ("segment", "heads", "rank"):
             require_number(f"memory.{key}", getattr(self, key), whole=True, at_least=1)
-        for key in ("alpha", "output_gain", "start_rate", "start_gate"):
+        for key in ("alpha", "start_rate", "start_gate"):
             require_number(f"memory.{key}", getattr(self, key), above=0)
         require_number("memory.sparsity", self.sparsity, at_least=0)
         require_number("memory.sparsity_after", self.sparsity_after, at_least=0, at_most=1)

@@ -4,15 +4,14 @@ backbone:
   name: HuggingFaceTB/SmolLM2-135M-Instruct
 
 activation_checkpointing: false
-adapter_lr_share: 0.2
+adapter_lr_share: 0.3
 
 memory:
   segment: 64
   heads: 9
-  layers: [17, 18]  # where a linear probe best reads a needle's key at its value
+  layers: [18, 21, 23]  # a needle's key is easiest to read at 18; later layers carry the value out
   rank: 64
   alpha: 64.0
-  output_gain: 10.0
   read_while_writing: false
   adapt_while_writing: false
   momentum: false
@@ -26,7 +25,7 @@ data:
   context: 137  # two segments, with the question and the room for its answer
   min_context: 73
   length_step: 64
-  easy_samples: 960
+  easy_samples: 1200
   easy_context: 28
   batch_size: 8
   micro_batch_size: 8
@@ -41,5 +40,5 @@ data:
   room: 4
 
 optimizer: {lr: 5.0e-3, weight_decay: 0.0, warmup: 0.02}
-trainer: {max_steps: 900, val_check_interval: 100}
+trainer: {max_steps: 1200, val_check_interval: 100}
 checkpoint: {every: 100}
