@@ -18,7 +18,11 @@ def choose_device(name: str) -> torch.device:
         ) from None
 
 
+def has_bfloat16(device: torch.device) -> bool:
+    on_cuda = device.type == "cuda" and torch.cuda.is_available()
+    return on_cuda and torch.cuda.is_bf16_supported(including_emulation=False)
+
+
 def mixed_precision(device: torch.device) -> AbstractContextManager[object]:
     """bfloat16 on a GPU that has it: in float32, attention over a long prompt is not fused."""
-    fast = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
-    return torch.autocast("cuda", torch.bfloat16) if fast else nullcontext()
+    return torch.autocast("cuda", torch.bfloat16) if has_bfloat16(device) else nullcontext()

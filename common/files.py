@@ -4,7 +4,7 @@ import json
 import os
 import shutil
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -51,7 +51,7 @@ def new_folder(out: str | Path) -> Iterator[Path]:
 
 def write_text(target: Path, text: str) -> None:
     with written_aside(target) as aside:
-        aside.write_text(text, encoding="utf-8")
+        aside.write_text(text, encoding="utf-8", errors="backslashreplace", newline="\n")
 
 
 def write_json(target: Path, value: Any) -> None:
@@ -64,6 +64,15 @@ def read_json(path: Path) -> dict[str, Any]:
 
 def read_yaml(path: Path) -> dict[str, Any]:
     return _read_mapping(path, yaml.safe_load)
+
+
+def whole_lines(path: Path) -> list[dict[str, Any]]:
+    """Return the objects of a log that we append to, less any line that a kill cut short."""
+    rows = []
+    for line in path.read_bytes().splitlines() if path.is_file() else ():
+        with suppress(ValueError, TypeError):
+            rows.append(dict(json.loads(line)))
+    return rows
 
 
 def require_format(what: object, found: object, newest: int) -> None:

@@ -11,7 +11,7 @@ import yaml
 from filelock import FileLock, Timeout
 
 from common.errors import UserError, first_line
-from common.files import read_json, read_yaml, require_format, write_json, write_text
+from common.files import read_json, read_yaml, require_format, whole_lines, write_json, write_text
 
 RUN_FORMAT = 1
 
@@ -19,6 +19,7 @@ RUN_FORMAT = 1
 FREE_KEYS = (
     *("out", "logger", "checkpoint", "compile", "kernel", "activation_checkpointing"),
     *("data.micro_batch_size", "data.cache_dir"),
+    "data.in_context",  # it follows from method.name
     *("trainer.accelerator", "trainer.devices", "trainer.num_nodes", "trainer.strategy"),
     *("trainer.log_every_n_steps", "trainer.val_check_interval", "trainer.enable_progress_bar"),
     *("trainer.profiler", "trainer.detect_anomaly"),
@@ -79,7 +80,7 @@ class RunFolder:
             )
         if not taken:
             return
-        before, now = _flatten(self.config()), _flatten(config)
+        before, now = flatten(self.config()), flatten(config)
         before = {key: value for key, value in LATER_KEYS.items() if key in now} | before
         changed = [
             f"  {key}: {before.get(key)} there, {now.get(key)} here"
@@ -130,25 +131,19 @@ class RunFolder:
         self.checkpoints.mkdir(exist_ok=True)
 
     def metrics(self) -> list[dict[str, Any]]:
-        """Return the logged steps. A line that a kill cut short is left out."""
-        rows = []
-        for line in self._metrics.read_bytes().splitlines() if self._metrics.exists() else ():
-            try:
-                rows.append(json.loads(line))
-            except ValueError:
-                continue
-        return rows
+        return whole_lines(self._metrics)
 
     def log(self, row: dict[str, Any]) -> None:
         with self._metrics.open("a", encoding="utf-8") as file:
             file.write(json.dumps(row) + "\n")
 
 
-def _flatten(config: dict[str, Any], prefix: str = "") -> dict[str, Any]:
+def flatten(config: dict[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Return the dotted keys that shape the training, with their values."""
     flat: dict[str, Any] = {}
     for key, value in config.items():
         if (name := f"{prefix}{key}") not in FREE_KEYS:
-            flat |= _flatten(value, f"{name}.") if isinstance(value, dict) else {name: value}
+            flat |= flatten(value, f"{name}.") if isinstance(value, dict) else {name: value}
     return flat
 
 

@@ -1,6 +1,5 @@
 """Loading a pretrained backbone, and finding out whether MoNe can attach to it."""
 
-import hashlib
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +13,28 @@ from mone.model import MoNe
 from mone.settings import MemorySettings
 
 SUPPORTED = "Choose a Llama- or Qwen-like model with backbone.name=, or backbone=tiny."
+
+PAPERS_BACKBONE = "Qwen/Qwen2.5-0.5B-Instruct"
+PAPERS_SHAPE: dict[str, Any] = {
+    "hidden_size": 896,
+    "intermediate_size": 4864,
+    "num_hidden_layers": 24,
+    "num_attention_heads": 14,
+    "num_key_value_heads": 2,
+    "vocab_size": 151936,
+    "max_position_embeddings": 32768,
+    "tie_word_embeddings": True,
+    "rope_parameters": {"rope_type": "default", "rope_theta": 1e6},
+}
+
+
+def untrained_backbone(name: str) -> Any:
+    """Return a backbone's shape with random weights. The paper's needs no download."""
+    if name == PAPERS_BACKBONE:
+        config = AutoConfig.for_model("qwen2", **PAPERS_SHAPE)
+    else:
+        config = load_backbone(name, weights=False).config
+    return AutoModelForCausalLM.from_config(config, dtype=torch.float32, attn_implementation="sdpa")
 
 
 def load_backbone(name: str | Path, weights: bool = True) -> Any:
@@ -61,15 +82,6 @@ def attach(backbone: Any, settings: MemorySettings, with_memory: bool = True) ->
 
 def window_of(backbone: Any) -> int:
     return backbone.config.max_position_embeddings
-
-
-def fingerprint(backbone: Any) -> str:
-    """Hash a sample of every weight, which is quick and tells fine-tuned variants apart."""
-    digest = hashlib.sha256()
-    for tensor in backbone.parameters():
-        sample = tensor.detach().flatten()[:: 1 + tensor.numel() // 1024]
-        digest.update(sample.float().cpu().contiguous().numpy().tobytes())
-    return digest.hexdigest()
 
 
 def _require_layout(name: str, model: Any) -> None:

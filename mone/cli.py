@@ -1,6 +1,7 @@
 """The `mone` command."""
 
-from common.cli.program import Program, Verb
+from common.cli.program import Program
+from common.cli.verb import Verb
 
 PROGRAM = Program(
     "mone",
@@ -47,6 +48,30 @@ PROGRAM = Program(
             "mone.export:command",
             "write the trained parts with a model card, for `mone.load`",
             ("run=runs/m out=export/m",),
+        ),
+        "cost": Verb(
+            "mone_cost",
+            "mone.cost:command",
+            "count the FLOPs of MoNe and of in-context answers, and measure time and memory",
+            (
+                "lengths=[32768,131072] out=runs/cost",
+                "backbone=tiny lengths=[1024,8192] measure=true out=runs/cost-tiny",
+            ),
+            sweeps=True,
+        ),
+        "report": Verb(
+            "report",
+            "mone.paper:report",
+            "write tables and plots of every run below a folder to its report/",
+            ("runs/segments",),
+            reads_arguments=True,
+        ),
+        "reproduce": Verb(
+            "reproduce",
+            "mone.paper:reproduce",
+            "train, evaluate and report table1, table2, figure2, figure4, or all",
+            ("table1 scale=laptop out=runs/table1", "all scale=paper dry_run=true"),
+            reads_arguments=True,
         ),
     },
 )

@@ -7,6 +7,7 @@ from torch import Tensor
 from transformers import DynamicCache
 
 from common.device import mixed_precision
+from common.eval.language_model import left_padded
 from mone.attention import Attachment
 
 
@@ -20,11 +21,8 @@ def greedy(
     first: Tensor | int = 0,
 ) -> list[list[int]]:
     """Return each prompt's continuation, up to a token of `stop`. Positions begin at `first`."""
-    width, device = max(map(len, prompts)), backbone.device
-    tokens = torch.tensor([[0] * (width - len(row)) + row for row in prompts], device=device)
-    real = torch.tensor(
-        [[0] * (width - len(row)) + [1] * len(row) for row in prompts], device=device
-    )
+    device = backbone.device
+    tokens, real = left_padded(prompts, device)
     positions = (real.cumsum(1) - 1).clamp(min=0) + first
     cache, extra = DynamicCache(), {"attachments": attachments} if attachments else {}
     answers: list[list[int]] = [[] for _ in prompts]

@@ -12,10 +12,11 @@ from safetensors.torch import load_file, save_file
 from common.data.tokenizer import Tokenizer
 from common.errors import UserError, first_line
 from common.files import read_json, require_format, write_json
+from common.hashing import weights_fingerprint
 from common.plugins import call
 from common.run_folder import RunFolder
 from common.tasks.prompts import Prompts
-from mone.backbone import attach, fingerprint, load_backbone
+from mone.backbone import attach, load_backbone
 from mone.model import MoNe
 from mone.reader import Reader
 from mone.settings import MemorySettings
@@ -69,7 +70,7 @@ def load(
         str(own_backbone(folder)) if saved["backbone"] == TINY else saved["backbone"]
     )
     frozen = load_backbone(name)
-    if fingerprint(frozen) != saved["backbone_fingerprint"]:
+    if weights_fingerprint(frozen) != saved["backbone_fingerprint"]:
         raise UserError(
             f"The weights of {name} are not those that {run} was trained on.",
             f"Set `backbone` in {folder / DESCRIPTION} to a folder with the earlier ones.",

@@ -81,13 +81,14 @@ class LayerMemory(nn.Module):
         return self.gate * F.rms_norm(recalled, recalled.shape[-1:], eps=1e-6).flatten(2)
 
     def write(
-        self, state: FastWeights, x: Tensor, k: Tensor, v: Tensor, real: Tensor
+        self, state: FastWeights, x: Tensor, k: Tensor, v: Tensor, real: Tensor, live: Tensor
     ) -> tuple[FastWeights, Tensor]:
         """Write segments in turn.
 
         Args:
             x, k, v: [B, S, T, ...]: the layer's normed input, and its k and v projections.
-            real: bool [B, S, T]. A segment with no real token leaves its row alone.
+            real: bool [B, S, T].
+            live: bool [B, S], on the CPU: which segments have a real token. Others write nothing.
 
         Returns:
             The new state, and each row's sum over its tokens of the mean log rate, [B].
@@ -102,16 +103,17 @@ class LayerMemory(nn.Module):
             by_token = self.momentum(x).to(k.dtype).sigmoid() * real[..., None]
             momentum = by_token.sum(2) / real.sum(2, keepdim=True).clamp(min=1)
         norms = self.settings.renormalize, self.settings.renormalize_output
-        segments = zip(*(t.unbind(1) for t in (k, v, rates, momentum, real.any(2))), strict=True)
-        for keys, values, its_rates, its_momentum, live in segments:
+        segments = zip(*(t.unbind(1) for t in (k, v, rates, momentum, live)), strict=True)
+        for keys, values, its_rates, its_momentum, rows in segments:
             written = ops.write(*state, keys, values, its_rates, its_momentum, *norms)
-            if live.all():
+            if rows.all():
                 state = FastWeights(*written)
             else:
-                pairs = zip(written, state, strict=True)
-                state = FastWeights(
-                    *(torch.where(live.view(-1, 1, 1, 1, 1), *pair) for pair in pairs)
+                mask, pairs = (
+                    rows.to(k.device).view(-1, 1, 1, 1, 1),
+                    zip(written, state, strict=True),
                 )
+                state = FastWeights(*(torch.where(mask, *pair) for pair in pairs))
         return state, log_rates
 
     def _unit(self, x: Tensor, scale: Tensor, shift: Tensor) -> Tensor:

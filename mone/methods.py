@@ -14,23 +14,30 @@ from common.errors import UserError, first_line, require_number
 from common.tasks.example import Example
 from mone.decoding import greedy
 from mone.reader import Reader
-from mone.state import Memory
 
 # One answer per example, under each name that the method reports.
 Answers = Iterator[dict[str, str]]
 
 
 class Method(ABC):
+    """Attributes:
+    names: under which it reports its answers.
+    """
+
     def __init__(self, reader: Reader, name: str) -> None:
-        self.reader, self.name = reader, name
+        self.reader, self.name, self.names = reader, name, [name]
 
     @abstractmethod
     def answer(self, examples: Sequence[Example], room: int) -> Answers:
-        """Yield each example's answers, of at most `room` tokens."""
+        """Yield the answers, of at most `room` tokens, to each example of one batch."""
+
+    def tokens_held(self, length: int) -> int:
+        """Return the room that an example takes in a batch, as so many tokens of context."""
+        return length
 
 
 class FromMemory(Method):
-    """MoNe. As `unwritten` it asks the start weights, and as `swapped` the next example's memory.
+    """MoNe. As `unwritten` it asks the start weights, and as `swapped` its neighbour's memory.
 
     A memory can seem to work through a leak or a guessable answer; those two must be at chance.
     """
@@ -43,38 +50,45 @@ class FromMemory(Method):
         self.unwritten = reader.unwritten()
 
     def answer(self, examples: Sequence[Example], room: int) -> Answers:
-        if "swapped" in self.names and len(examples) < 2:
-            raise UserError("Swapping memories takes two examples.", "Raise eval.samples.")
-        written = map(self._write, examples)
-        first = own = next(written)
-        for example in examples:
-            following = next(written, first)
-            memories = [
-                {"unwritten": self.unwritten, "swapped": following}.get(n, own) for n in self.names
-            ]
-            question, count = example.question, len(memories)
-            answers = self.reader.ask_many(
-                memories, [question.text] * count, room, [question.prefix] * count
-            )
-            yield dict(zip(self.names, answers, strict=True))
-            own = following
+        if "swapped" in self.names and len(examples) % 2:
+            raise UserError("Memories are swapped in pairs.", "Give an even number of examples.")
+        unwritten = [self.unwritten] * len(examples)
+        own = unwritten
+        if self.names != ["unwritten"]:
+            own = [self.reader.write(example.context) for example in examples]
+        texts, prefixes = zip(
+            *((e.question.text, e.question.prefix) for e in examples), strict=True
+        )
+        answers = []
+        for name in self.names:
+            memories = unwritten if name == "unwritten" else own
+            memories = [own[i ^ 1] for i in range(len(own))] if name == "swapped" else memories
+            answers.append(self.reader.ask_many(memories, texts, room, prefixes))
+        return (dict(zip(self.names, row, strict=True)) for row in zip(*answers, strict=True))
 
-    def _write(self, example: Example) -> Memory:
-        return self.unwritten if self.names == ["unwritten"] else self.reader.write(example.context)
+    def tokens_held(self, length: int) -> int:
+        return 8 * self.reader.model.settings.segment
+
+
+class Echo(Method):
+    """The opening of the context, which RULER's score of FWE rewards."""
+
+    def answer(self, examples: Sequence[Example], room: int) -> Answers:
+        return ({self.name: self.reader.prompts.opening(e.body, room)} for e in examples)
 
 
 class InContext(Method):
     """The whole context in the prompt, never cut, also past the backbone's window."""
 
     def answer(self, examples: Sequence[Example], room: int) -> Answers:
-        for example in examples:
-            yield {self.name: self._continue(example.context, example, room)}
+        contexts = [example.context for example in examples]
+        return ({self.name: text} for text in self._continue(contexts, examples, room))
 
-    def _continue(self, context: str, example: Example, room: int) -> str:
-        reader = self.reader
-        prompt = reader.prompts.in_context(context, example.question)
-        (tokens,) = greedy(reader.model.backbone, [prompt], room, reader.stop, self._attachments())
-        return reader.tokenizer.decode(tokens).strip()
+    def _continue(self, contexts: list[str], examples: Sequence[Example], room: int) -> list[str]:
+        reader, pairs = self.reader, zip(contexts, examples, strict=True)
+        prompts = [reader.prompts.in_context(context, e.question) for context, e in pairs]
+        answers = greedy(reader.model.backbone, prompts, room, reader.stop, self._attachments())
+        return [reader.tokenizer.decode(tokens).strip() for tokens in answers]
 
     def _attachments(self) -> Any:
         return None
@@ -119,6 +133,7 @@ class Retrieval(InContext):
         self.k: list[Any] = k if isinstance(k, list) and k else [k]
         for key, value in (("chunk", chunk), *(("k", count) for count in self.k)):
             require_number(f"method.{key}", value, whole=True, at_least=1)
+        self.names = [f"{name}@{count}" for count in self.k]
         if pooling not in ("cls", "mean"):
             raise UserError(f"method.pooling={pooling} is not cls or mean.")
         self.pooling, self.chunk, self.prefixes = pooling, chunk, (query_prefix, passage_prefix)
@@ -134,12 +149,15 @@ class Retrieval(InContext):
             ) from None
 
     def answer(self, examples: Sequence[Example], room: int) -> Answers:
-        for example in examples:
-            ranked = self.retrieve(example)
-            contexts = {k: "\n".join(text for _, text in sorted(ranked[:k])) for k in self.k}
-            yield {
-                f"{self.name}@{k}": self._continue(c, example, room) for k, c in contexts.items()
-            }
+        ranked = [self.retrieve(example) for example in examples]
+        answers = []
+        for k in self.k:
+            contexts = ["\n".join(text for _, text in sorted(chunks[:k])) for chunks in ranked]
+            answers.append(self._continue(contexts, examples, room))
+        return (dict(zip(self.names, row, strict=True)) for row in zip(*answers, strict=True))
+
+    def tokens_held(self, length: int) -> int:
+        return min(length, self.chunk * max(self.k))
 
     def retrieve(self, example: Example) -> list[tuple[int, str]]:
         """Return each chunk's number and text, nearest first."""

@@ -118,7 +118,11 @@ class MoNe(nn.Module):
     ) -> tuple[State, Tensor]:
         """segments [B, S, T], positions [S, T]."""
         real = segments != NO_TOKEN
-        rows, columns = real.any(2).nonzero(as_tuple=True)
+        # On the CPU, so that a GPU is waited for once. Counting FLOPs has shapes alone.
+        live = (
+            torch.ones(real.shape[:2], device="cpu").bool() if real.is_meta else real.any(2).cpu()
+        )
+        rows, columns = live.nonzero(as_tuple=True)
         attachments = {}
         if self.settings.read_while_writing:
             attachments = self.attachments(
@@ -138,7 +142,7 @@ class MoNe(nn.Module):
                 t.new_zeros(*real.shape, t.shape[-1]).index_put((rows, columns), t)
                 for t in (x, k, v)
             )
-            return self.memories[str(index)].write(FastWeights(*fast), *spread, real)
+            return self.memories[str(index)].write(FastWeights(*fast), *spread, real, live)
 
         results = {
             index: self._maybe_recomputed(partial(write_layer, index), inputs[index], *state[index])

@@ -10,6 +10,8 @@
 They compute in float32, or in float64 for float64 inputs, whatever autocast says.
 """
 
+from contextlib import AbstractContextManager, nullcontext
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -18,7 +20,7 @@ from torch import Tensor
 def read(weights: Tensor, q: Tensor) -> Tensor:
     """Return M(q), as [B, T, H, D]."""
     dtype = torch.promote_types(q.dtype, torch.float32)
-    with torch.autocast(q.device.type, enabled=False):
+    with _without_autocast(q):
         w_in, w_gate, w_out = weights.to(dtype).unbind(2)
         x = q.to(dtype).transpose(1, 2)
         return ((F.silu(x @ w_in.mT) * (x @ w_gate.mT)) @ w_out.mT).transpose(1, 2).to(q.dtype)
@@ -43,7 +45,7 @@ def write(
     autograd cannot run under inference mode.
     """
     dtype = torch.promote_types(k.dtype, torch.float32)
-    with torch.autocast(k.device.type, enabled=False):
+    with _without_autocast(k):
         weights = weights.to(dtype)
         w_in, w_gate, w_out = weights.unbind(2)
         k, v, rates = (x.to(dtype).transpose(1, 2) for x in (k, v, rates))  # [B, H, T, ...]
@@ -65,6 +67,10 @@ def write(
                 scale = torch.cat([scale[:, :, :2], torch.ones_like(scale[:, :, 2:])], 2)
             updated = updated * scale
         return updated, velocity
+
+
+def _without_autocast(x: Tensor) -> AbstractContextManager[object]:
+    return nullcontext() if x.is_meta else torch.autocast(x.device.type, enabled=False)
 
 
 def _row_norms(x: Tensor) -> Tensor:

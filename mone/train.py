@@ -12,11 +12,13 @@ from common.data.niah_fwe import NiahFwe
 from common.data.tokenizer import Tokenizer
 from common.errors import UserError, require_number
 from common.files import written_aside
+from common.hashing import weights_fingerprint
 from common.plugins import build, call
 from common.run_folder import RunFolder
 from common.train.loop import Method, summarize, train
-from mone.backbone import attach, fingerprint, load_backbone
+from mone.backbone import attach, load_backbone, untrained_backbone
 from mone.loading import TINY
+from mone.model import MoNe
 from mone.pretraining import pretrain
 from mone.settings import MemorySettings
 from mone.tiny import tiny_model, tiny_tokenizer
@@ -58,11 +60,21 @@ def build_model(config: dict[str, Any], tokenizer: Tokenizer) -> TrainableMoNe:
     folder = Path(name).expanduser()
     description = {
         "backbone": str(folder.resolve()) if name != TINY and folder.is_dir() else name,
-        "backbone_fingerprint": None if shape_only else fingerprint(backbone),
+        "backbone_fingerprint": None if shape_only else weights_fingerprint(backbone),
         "data": {key: value for key, value in _task_settings(config).items() if key != "_target_"},
     }
     steps = config["trainer"]["max_steps"]
     return TrainableMoNe(model, description, steps, config["adapter_lr_share"])
+
+
+def untrained_model(config: dict[str, Any]) -> MoNe:
+    """Return the model of a config with a random backbone: enough for its size and its speed."""
+    settings, name = call("memory", MemorySettings, config["memory"]), config["backbone"]["name"]
+    if name == TINY:
+        backbone = tiny_model(config["backbone"], load_tokenizer(config))
+    else:
+        backbone = untrained_backbone(name)
+    return MoNe(backbone, settings, with_memory=config["method"]["name"] != "lora")
 
 
 def _typical_tokens(config: dict[str, Any], tokenizer: Tokenizer, segment: int) -> Tensor:
@@ -90,6 +102,6 @@ def command(config: dict[str, Any]) -> None:
             "Train method=mone or method=lora, and give the others to `mone eval`.",
         )
     task_source(config)
-    config["data"]["in_context"] = config["method"]["name"] == "lora"
+    config = config | {"data": config["data"] | {"in_context": config["method"]["name"] == "lora"}}
     if metrics := train(config, Method(build_model, load_tokenizer, make_backbone)):
         print(summarize(config, metrics))

@@ -1,6 +1,7 @@
 """The `proteus` command."""
 
-from common.cli.program import Program, Verb
+from common.cli.program import Program
+from common.cli.verb import Verb
 
 PROGRAM = Program(
     "proteus",
@@ -14,6 +15,17 @@ PROGRAM = Program(
                 "model=titans size=tiny schedule.blocks=16 data=local data.path=corpus/ out=runs/a",
                 "-m schedule.blocks=1,4,16 seed=0,1,2 out=runs/blocks",
                 "recipe=paper out=runs/paper",
+            ),
+            sweeps=True,
+        ),
+        "eval": Verb(
+            "proteus_eval",
+            "proteus.evaluate:command",
+            "score a run, an export or any Hugging Face model",
+            (
+                "run=runs/a eval=niah eval.lengths=[1024,4096]",
+                "hf=distilbert/distilgpt2 eval=commonsense eval.data_dir=benchmarks/ out=runs/b",
+                "-m run=runs/a eval=perplexity,position",
             ),
             sweeps=True,
         ),
@@ -32,6 +44,23 @@ PROGRAM = Program(
             "proteus.export:command",
             "write a folder that transformers and its tools load",
             ("run=runs/a out=export/a",),
+        ),
+        "report": Verb(
+            "report",
+            "proteus.paper:report",
+            "write tables and plots of every run below a folder to its report/",
+            ("runs/blocks",),
+            reads_arguments=True,
+        ),
+        "reproduce": Verb(
+            "reproduce",
+            "proteus.paper:reproduce",
+            "train, evaluate and report table1 to table3, figure2 to figure4, or all",
+            (
+                "table1 scale=laptop eval.data_dir=benchmarks/ out=runs/table1",
+                "all scale=paper dry_run=true",
+            ),
+            reads_arguments=True,
         ),
     },
 )

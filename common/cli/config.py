@@ -31,7 +31,7 @@ CONFIGS = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.
 TEXT_KEYS = ("prompt", "question", "prefix", "method.query_prefix", "method.passage_prefix")
 PATH_KEYS = (
     *("out", "run", "context", "memory_file", "tokenizer.name", "backbone.name", "data.haystack"),
-    "method.encoder",
+    *("method.encoder", "hf", "eval.data_dir"),
     *("data.path", "data.validation_path", "data.cache_dir", "data.column"),
 )
 
@@ -113,7 +113,7 @@ class Composer:
             raise UserError(f"{path} lacks the key {min(missing)}.", "Give a run's config.yaml.")
         # A saved config is resolved, so nothing in it follows a change to another key.
         sources = {"data.context", "trainer.max_steps"} if "schedule" in saved else set()
-        keys = {override.partition("=")[0].lstrip("+") for override in overrides}
+        keys = set(map(key_of, overrides))
         for key in keys:
             if (CONFIGS / key).is_dir():
                 raise UserError(f"{key}= cannot be chosen with --config.", "Override single keys.")
@@ -121,7 +121,7 @@ class Composer:
                 raise UserError(
                     f"With --config, schedule.horizon does not follow {key}.", "Give it as well."
                 )
-        ConfigStore.instance().store("saved", _escaped(saved))
+        ConfigStore.instance().store("saved", escaped(saved))
         return _resolved(hydra.compose("saved", [*self._search_path(), *overrides]))
 
     def _search_path(self) -> list[str]:
@@ -166,6 +166,14 @@ class Composer:
         return f"The config cannot be composed: {first_line(error)}.", "See --help."
 
 
+def is_for_launcher(argument: str) -> bool:
+    return argument.lstrip("+").startswith(("hydra/launcher=", "hydra.launcher."))
+
+
+def key_of(argument: str) -> str:
+    return argument.partition("=")[0].lstrip("+")
+
+
 def _resolved(composed: DictConfig) -> dict[str, Any]:
     config: Any = OmegaConf.to_container(composed, resolve=True, throw_on_missing=True)
     return config
@@ -182,7 +190,7 @@ def _split_literal(arguments: Sequence[str]) -> tuple[dict[str, str | None], lis
         elif equals and key in PATH_KEYS:
             if not value:
                 raise UserError(f"{key}= is empty.", "Give it a value, or leave it out.")
-            optional = key in ("data.validation_path", "data.cache_dir")
+            optional = key in ("data.validation_path", "data.cache_dir", "eval.data_dir")
             literal[key] = None if optional and value == "null" else value
         else:
             overrides.append(argument)
@@ -200,10 +208,10 @@ def _no_such_key(key: str, config: dict[str, Any]) -> tuple[str, str]:
     return f"There is no key {key}.", f"{guess}Add --cfg job to see the keys."
 
 
-def _escaped(value: Any) -> Any:
+def escaped(value: Any) -> Any:
     """Keep OmegaConf from reading `${...}` in a resolved config's text."""
     if isinstance(value, dict):
-        return {key: _escaped(item) for key, item in value.items()}
+        return {key: escaped(item) for key, item in value.items()}
     if isinstance(value, list):
-        return [_escaped(item) for item in value]
+        return [escaped(item) for item in value]
     return re.sub(r"(\\*)\$\{", r"\1\1\\${", value) if isinstance(value, str) else value

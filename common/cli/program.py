@@ -5,13 +5,16 @@ import pkgutil
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import NoReturn
 
 import yaml
 from transformers.utils.logging import set_tqdm_hook
 
-from common.cli.config import Composer
-from common.cli.sweep import STOPPED, run_sweep
+from common.cli.config import Composer, is_for_launcher
+from common.cli.jobs import Job, Launcher
+from common.cli.verb import Verb
+from common.cli.worker import STOPPED, tell_parent
 from common.errors import RunFailedError, RunStoppedError, UserError
 
 OPTIONS = """\
@@ -19,20 +22,6 @@ OPTIONS = """\
   --cfg job         print the composed config and stop
   --config-dir DIR  also look in DIR for YAML files, and for the modules that they name
   --config FILE     start from a run's config.yaml"""
-
-
-@dataclass(frozen=True)
-class Verb:
-    """Args:
-    config: the name of its YAML in configs/.
-    function: `module:name` of what to call with the config. It is imported only to run.
-    """
-
-    config: str
-    function: str
-    summary: str
-    examples: tuple[str, ...]
-    sweeps: bool = False
 
 
 @dataclass(frozen=True)
@@ -46,6 +35,7 @@ class Program:
             return self._run(list(sys.argv[1:] if argv is None else argv))
         except (UserError, RunFailedError) as error:
             print(f"{self.name}: error: {error}", file=sys.stderr)
+            tell_parent(error)
             return 2 if isinstance(error, UserError) else 1
         except RunStoppedError as error:
             print(error, file=sys.stderr)
@@ -64,26 +54,29 @@ class Program:
             print(self._help([options.verb], options.config_dir))
             return 0
         verb = self.verbs[options.verb]
-        composer = Composer(verb.config, options.config_dir, options.config)
         if options.multirun and not verb.sweeps:
             raise UserError(f"{options.verb} does not sweep.", "Leave out -m.")
-        jobs = composer.sweep(options.overrides) if options.multirun else [("", options.overrides)]
-        # Composing them all first finds a typo in the last job before the first one runs.
-        configs = [composer.compose(arguments) for _, arguments in jobs]
+        cluster = list(filter(is_for_launcher, options.overrides))
+        if cluster and not (options.multirun or verb.reads_arguments):
+            raise UserError("A launcher takes the jobs of a sweep.", "Add -m.")
+        arguments = [argument for argument in options.overrides if argument not in cluster]
+        launcher = Launcher(self.name, self.verbs, options.config_dir, options.config, cluster)
+        # transformers draws bars for loading and saving weights, which take a moment.
+        set_tqdm_hook(lambda bar, args, options: bar(*args, **options | {"disable": True}))
+        if verb.reads_arguments:
+            pkgutil.resolve_name(verb.function)(arguments, launcher, bool(options.cfg))
+            return 0
+        jobs, out = [Job("", options.verb, tuple(arguments))], None
+        if options.multirun:
+            jobs, out = _sweep(launcher, jobs[0])
         if options.cfg:
+            configs = map(launcher.config, jobs)
             print(yaml.safe_dump_all(configs, sort_keys=False, allow_unicode=True), end="")
-            return 0
-        if not options.multirun:
-            # transformers draws bars for loading and saving weights, which take a moment.
-            set_tqdm_hook(lambda bar, args, options: bar(*args, **options | {"disable": True}))
-            pkgutil.resolve_name(verb.function)(configs[0])
-            return 0
-        command = [sys.executable, "-m", self.name, options.verb]
-        for flag, value in (("--config-dir", options.config_dir), ("--config", options.config)):
-            command += [f"{flag}={value}"] if value else []
-        out = configs[0]["out"]
-        given = any(argument.lstrip("+").startswith("out=") for argument in options.overrides)
-        return run_sweep(command, jobs, out if given or out is None else "runs/sweep")
+        elif options.multirun:
+            launcher.run(jobs, out)
+        else:
+            pkgutil.resolve_name(verb.function)(launcher.config(jobs[0]))
+        return 0
 
     def _help(self, names: list[str], config_dir: str | None) -> str:
         lines = [self.summary, "", f"usage: {self.name} VERB [key=value ...] [options]"]
@@ -94,6 +87,17 @@ class Program:
             if groups := Composer(verb.config, config_dir).groups():
                 lines += ["", *(f"  {group}= {', '.join(o)}" for group, o in groups.items())]
         return "\n".join([*lines, "", "options:", OPTIONS])
+
+
+def _sweep(launcher: Launcher, whole: Job) -> tuple[list[Job], Path | None]:
+    """Return a sweep's jobs, each in `out/<its name>`, and that `out` if there is one."""
+    composer = Composer(launcher.verbs[whole.verb].config, launcher.config_dir, launcher.saved)
+    jobs = [Job(name, whole.verb, tuple(own)) for name, own in composer.sweep(whole.arguments)]
+    if (out := launcher.config(jobs[0])["out"]) is None:
+        return jobs, None
+    given = any(argument.lstrip("+").startswith("out=") for argument in whole.arguments)
+    folder = Path(out if given else "runs/sweep").expanduser()
+    return [j._replace(arguments=(*j.arguments, f"out={folder / j.name}")) for j in jobs], folder
 
 
 class _Parser(argparse.ArgumentParser):

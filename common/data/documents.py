@@ -100,7 +100,7 @@ def read_objects(path: Path) -> Iterator[tuple[str, dict[str, Any]]]:
             # Joining files with `cat` leaves byte-order marks in the middle.
             if not (line := line.lstrip("\ufeff").strip()):
                 continue
-            where, fix = f"{path}, line {number}", 'Write one object per line: {"text": "..."}.'
+            where, fix = f"{path}, line {number}", "Write one JSON object per line."
             try:
                 row = json.loads(line, strict=False)
             except ValueError as error:
@@ -114,8 +114,12 @@ def read_objects(path: Path) -> Iterator[tuple[str, dict[str, Any]]]:
 def _json_lines(path: Path, column: str) -> Iterator[str | None]:
     for where, row in read_objects(path):
         text = _require_text(row[_find_column(list(row), column, where)], column, where)
-        # An escape such as \ud83d may stand for half of a character, which no tokenizer takes.
-        yield text and text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+        yield text and whole_characters(text)
+
+
+def whole_characters(text: str) -> str:
+    """A JSON escape such as \\ud83d may stand for half of a character, which no tokenizer takes."""
+    return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
 
 
 def _lines(path: Path, longest: int = -1) -> Iterator[str]:

@@ -8,7 +8,6 @@ One folder per shard, named by a hash of all that its tokens depend on:
 """
 
 import hashlib
-import json
 import os
 import sys
 from collections.abc import Iterable, Iterator
@@ -26,7 +25,7 @@ from common.data.shards import Shard
 from common.data.tokenizer import Tokenizer
 from common.errors import UserError
 from common.files import read_json, write_json, written_aside
-from common.hashing import stable_hash
+from common.hashing import digest, stable_hash
 
 CACHE_FORMAT = 1
 SIDES = ("kept", "held")
@@ -80,7 +79,7 @@ class CachedShard:
 class TokenCache:
     def __init__(self, folder: Path, tokenizer: Tokenizer, holdout: Holdout) -> None:
         self.folder, self.tokenizer, self.holdout = folder / "tokens", tokenizer, holdout
-        self._recipe = _digest(
+        self._recipe = digest(
             [CACHE_FORMAT, tokenizer.fingerprint, holdout.share, sorted(holdout.listed)]
         )
 
@@ -104,7 +103,7 @@ class TokenCache:
     def _load(self, shard: Shard, enough: float, label: str) -> CachedShard:
         # A shard that was cut short has its own name, so that what a run reads does not depend
         # on what other runs have cached.
-        key = _digest([self._recipe, shard.identity])
+        key = digest([self._recipe, shard.identity])
         whole, cut = self.folder / key, self.folder / f"{key}-{enough}"
 
         def lookup() -> CachedShard | None:
@@ -129,7 +128,7 @@ class TokenCache:
         """Write documents until more than `enough` tokens are kept, and return how many are."""
         folder.mkdir()
         counts = dict.fromkeys((*SIDES, "documents"), 0)
-        digest = hashlib.sha256()
+        hashed = hashlib.sha256()
         with (
             (folder / "kept.bin").open("wb") as kept,
             (folder / "held.bin").open("wb") as held,
@@ -141,14 +140,14 @@ class TokenCache:
                 side, file = ("held", held) if document in self.holdout else ("kept", kept)
                 file.write(tokens.data)
                 hashes.write(document.to_bytes(8, "little"))
-                digest.update(side.encode() + tokens.tobytes())
+                hashed.update(side.encode() + tokens.tobytes())
                 counts[side] += len(tokens)
                 counts["documents"] += 1
                 progress.update(len(tokens))
                 if counts["kept"] > enough:
                     break
         header = {"format": CACHE_FORMAT, "dtype": self.tokenizer.dtype.str, **counts}
-        header |= {"tokenizer": self.tokenizer.fingerprint, "digest": digest.hexdigest()}
+        header |= {"tokenizer": self.tokenizer.fingerprint, "digest": hashed.hexdigest()}
         write_json(folder / "shard.json", header)
         return counts["kept"]
 
@@ -172,10 +171,6 @@ def _allow_open_files(more: int) -> None:
         wanted = soft + more if hard == resource.RLIM_INFINITY else min(soft + more, hard)
         with suppress(OSError, ValueError):
             resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
-
-
-def _digest(value: Any) -> str:
-    return hashlib.sha256(json.dumps(value).encode()).hexdigest()[:32]
 
 
 def _map(path: Path, dtype: str) -> NDArray[Any]:

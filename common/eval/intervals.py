@@ -1,23 +1,107 @@
-"""95% intervals for a mean score."""
+"""Estimates with 95% intervals: over examples, over seeds, and of paired differences."""
 
 import math
 from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 Z = 1.959963984540054
 RESAMPLES = 2000
 
+# An example's score, or for a perplexity its [nats, the units that they are spread over].
+Score = float | Sequence[float]
+
+
+class Estimate(NamedTuple):
+    value: float
+    low: float | None = None
+    high: float | None = None
+    n: int = 1
+
+
+def estimate(metric: str, scores: Sequence[Score]) -> Estimate:
+    """Return the mean of plain scores, or the `metric` that follows from the sums of pairs."""
+    values = np.asarray(scores, float)
+    if values.ndim == 1:
+        return Estimate(sum(values.tolist()) / len(values), *interval(values.tolist()), len(values))
+    value = float(_statistic(metric, values.mean(0)))
+    return _around(value, _statistic(metric, _resampled_means(values)), len(values))
+
 
 def interval(scores: Sequence[float]) -> tuple[float, float]:
     """Return Wilson's interval for 0/1 scores, and a seeded bootstrap's for any others."""
-    n, mean = len(scores), float(np.mean(scores))
+    n, mean = len(scores), sum(scores) / len(scores)
     if set(scores) <= {0.0, 1.0}:
         centre, scale = mean + Z**2 / (2 * n), 1 + Z**2 / n
         half = Z * math.sqrt(mean * (1 - mean) / n + Z**2 / (4 * n**2))
-        return max(0.0, min(mean, (centre - half) / scale)), min(
-            1.0, max(mean, (centre + half) / scale)
-        )
-    means = np.random.default_rng(0).choice(scores, (RESAMPLES, n)).mean(1)
-    low, high = np.quantile(means, [0.025, 0.975])
-    return float(low), float(high)
+        low, high = max(0.0, (centre - half) / scale), min(1.0, (centre + half) / scale)
+    else:
+        low, high = np.quantile(_resampled_means(np.asarray(scores)), [0.025, 0.975]).tolist()
+    return min(mean, low), max(mean, high)
+
+
+def over_seeds(values: Sequence[float]) -> Estimate:
+    """Return the mean of one figure per run, with Student's interval. One run gives none."""
+    from scipy.stats import t
+
+    n, mean = len(values), float(np.mean(values))
+    if n < 2:
+        return Estimate(mean)
+    half = float(t.ppf(0.975, n - 1) * np.std(values, ddof=1) / math.sqrt(n))
+    return Estimate(mean, mean - half, mean + half, n)
+
+
+def mean_of(parts: Sequence[Estimate]) -> Estimate:
+    """Return the plain mean of independent estimates, with their errors added in quadrature."""
+    value, n = sum(part.value for part in parts) / len(parts), sum(part.n for part in parts)
+    gaps = [
+        (p.value - p.low, p.high - p.value)
+        for p in parts
+        if p.low is not None and p.high is not None
+    ]
+    if len(gaps) < len(parts):
+        return Estimate(value, n=n)
+    below, above = (math.hypot(*side) / len(parts) for side in zip(*gaps, strict=True))
+    return Estimate(value, value - below, value + above, n)
+
+
+def paired(metric: str, first: Sequence[Score], second: Sequence[Score]) -> tuple[Estimate, float]:
+    """Return `second` less `first` on the same examples, and the p-value of no difference.
+
+    The interval is a paired bootstrap's. So is p, but for 0/1 scores, which get McNemar's.
+    """
+    from scipy.stats import binomtest
+
+    both = np.stack([np.asarray(first, float), np.asarray(second, float)], 1)  # [n, 2, ...]
+
+    def difference(means: NDArray[Any]) -> NDArray[Any]:
+        figures = means if both.ndim == 2 else _statistic(metric, means)
+        return figures[..., 1] - figures[..., 0]
+
+    resampled = difference(_resampled_means(both))
+    if both.ndim == 2 and np.isin(both, (0, 1)).all():
+        wins, losses = int((both[:, 1] > both[:, 0]).sum()), int((both[:, 1] < both[:, 0]).sum())
+        p = binomtest(wins, wins + losses).pvalue if wins + losses else 1.0
+    else:
+        rarer = min((resampled <= 0).sum(), (resampled >= 0).sum())
+        p = min(1.0, 2 * (rarer + 1) / (RESAMPLES + 1)) if len(both) > 1 else 1.0
+    return _around(float(difference(both.mean(0))), resampled, len(both)), float(p)
+
+
+def _statistic(metric: str, means: NDArray[Any]) -> NDArray[Any]:
+    """means [..., 2]: of the nats, and of the units."""
+    nats = means[..., 0] / np.maximum(means[..., 1], 1e-12)
+    return nats / math.log(2) if metric.startswith("bits") else np.exp(np.minimum(nats, 700))
+
+
+def _resampled_means(values: NDArray[Any]) -> NDArray[Any]:
+    generator, n = np.random.default_rng(0), len(values)
+    draws = (generator.integers(n, size=(100, n)) for _ in range(RESAMPLES // 100))
+    return np.concatenate([values[draw].mean(1) for draw in draws])
+
+
+def _around(value: float, resampled: NDArray[Any], n: int) -> Estimate:
+    low, high = np.quantile(resampled, [0.025, 0.975]).tolist()
+    return Estimate(value, min(value, low), max(value, high), n)

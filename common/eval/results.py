@@ -1,5 +1,6 @@
 """`results.jsonl` and `samples/`: one row per figure, and each example's prediction."""
 
+import glob
 import hashlib
 import json
 from pathlib import Path
@@ -8,8 +9,8 @@ from typing import Any
 from filelock import FileLock
 
 from common.errors import UserError
-from common.eval.intervals import interval
-from common.files import require_format, write_text
+from common.eval.intervals import estimate
+from common.files import require_format, whole_lines, write_text
 
 RESULTS_FORMAT = 1
 IDENTITY = ("task", "method", "length", "metric", "settings")
@@ -31,37 +32,84 @@ class Results:
             require_format(self.path, row.get("format"), RESULTS_FORMAT)
         return rows
 
+    def samples(self, row: Row) -> list[Row]:
+        """Return the examples behind a row, or none if their file is gone."""
+        return _read_samples(self.folder / "samples" / Path(str(row.get("samples"))).name)
+
+    def saved(self, task: str, method: str, length: int | None, settings: Row) -> dict[int, Row]:
+        """Return by id the samples that earlier evaluations scored, cut-off ones included."""
+        file = self._file(task, method, length, settings)
+        files = [file, *_unfinished(file)]
+        return {sample["id"]: sample for path in files for sample in _read_samples(path)}
+
+    def keep(
+        self,
+        task: str,
+        method: str,
+        length: int | None,
+        samples: list[Row],
+        settings: Row,
+        rank: int,
+    ) -> None:
+        """Set samples aside for `saved`, until `add` has them all."""
+        file = self._file(task, method, length, settings)
+        file.parent.mkdir(parents=True, exist_ok=True)
+        with file.with_suffix(f".part{rank}").open("a", encoding="utf-8") as part:
+            part.write("\n" + _lines(samples))  # a kill may have cut the last line short
+
     def add(
-        self, task: str, method: str, length: int, samples: list[Row], settings: Row
+        self, task: str, method: str, length: int | None, samples: list[Row], settings: Row
     ) -> list[Row]:
-        """Store samples with `scores`, and their means.
+        """Store samples with `scores`, and a row for each metric. What is there already stays.
 
         Args:
             settings: all else that the figures depend on. Rows with other settings are kept.
         """
-        text = json.dumps(settings, sort_keys=True)
-        name = f"{task}-{method}-{length}-{hashlib.sha256(text.encode()).hexdigest()[:8]}.jsonl"
-        added = []
+        file, added = self._file(task, method, length, settings), []
+        settings = json.loads(json.dumps(settings, sort_keys=True))
+        cut = {"cut": sum(s["cut"] for s in samples)} if "cut" in samples[0] else {}
         for metric in samples[0]["scores"]:
-            scores = [sample["scores"][metric] for sample in samples]
-            row = dict(zip(IDENTITY, (task, method, length, metric, json.loads(text)), strict=True))
-            row |= {"value": sum(scores) / len(scores), "n": len(scores)}
-            row |= dict(zip(("low", "high"), interval(scores), strict=True))
-            added.append({"format": RESULTS_FORMAT} | row | {"samples": f"samples/{name}"})
-        (self.folder / "samples").mkdir(parents=True, exist_ok=True)
-        with FileLock(self.folder / ".results.lock"):
-            file = self.folder / "samples" / name
-            _write_lines(file, [{"format": RESULTS_FORMAT} | sample for sample in samples])
-            replaced = list(map(_identity, added))
-            _write_lines(
-                self.path, [r for r in self.rows() if _identity(r) not in replaced] + added
+            row = dict(zip(IDENTITY, (task, method, length, metric, settings), strict=True))
+            row |= estimate(metric, [sample["scores"][metric] for sample in samples])._asdict()
+            added.append(
+                {"format": RESULTS_FORMAT} | row | cut | {"samples": f"samples/{file.name}"}
             )
+        file.parent.mkdir(parents=True, exist_ok=True)
+        with FileLock(self.folder / ".results.lock"):
+            rows, text = self.rows(), _lines(samples)
+            if not file.exists() or file.read_bytes() != text.encode():
+                write_text(file, text)
+            # Of rows that differ only in their settings, the paper's tables take the last.
+            last = {tuple(_identity(row)[:-1]): row for row in rows}
+            if any(last.get(tuple(_identity(row)[:-1])) != row for row in added):
+                replaced = list(map(_identity, added))
+                kept = [row for row in rows if _identity(row) not in replaced]
+                write_text(self.path, _lines(kept + added))
+            for part in _unfinished(file):
+                part.unlink()
         return added
+
+    def _file(self, task: str, method: str, length: int | None, settings: Row) -> Path:
+        code = hashlib.sha256(json.dumps(settings, sort_keys=True).encode()).hexdigest()[:8]
+        parts = (str(part) for part in (task, method, length, code) if part is not None)
+        return self.folder / "samples" / f"{'-'.join(parts)}.jsonl"
 
 
 def _identity(row: Row) -> list[Any]:
     return [row.get(key) for key in IDENTITY]
 
 
-def _write_lines(path: Path, rows: list[Row]) -> None:
-    write_text(path, "".join(json.dumps(row) + "\n" for row in rows))
+def _unfinished(file: Path) -> list[Path]:
+    return sorted(file.parent.glob(f"{glob.escape(file.stem)}.part*"))
+
+
+def _lines(rows: list[Row]) -> str:
+    return "".join(json.dumps({"format": RESULTS_FORMAT} | row) + "\n" for row in rows)
+
+
+def _read_samples(path: Path) -> list[Row]:
+    """A damaged line is left out, so that its example is scored again."""
+    samples = [row for row in whole_lines(path) if row.keys() >= {"id", "scores"}]
+    for sample in samples:
+        require_format(path, sample.get("format"), RESULTS_FORMAT)
+    return samples

@@ -2,7 +2,8 @@
 
 import re
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
 
 from common.errors import UserError
 
@@ -28,21 +29,44 @@ class Example:
     context: str
     questions: tuple[Question, ...]  # evaluation asks the first; training may ask more
     candidate: str  # a regular expression for anything that could be an answer
+    # A run's data fingerprint hashes the repr, which these stay out of.
+    depth: float | None = field(default=None, repr=False)  # of the one needle asked for, in 0..1
+    needle_words: int = field(default=0, repr=False)
+    instruction: str = field(default="", repr=False)  # what the context begins with
 
     @property
     def question(self) -> Question:
         return self.questions[0]
 
+    @property
+    def body(self) -> str:
+        return self.context.removeprefix(self.instruction)
+
+    def facts(self) -> dict[str, Any]:
+        """Return what is saved beside a prediction."""
+        facts = {"question": self.question.text, "answers": list(self.question.answers)}
+        return facts | ({} if self.depth is None else {"depth": self.depth})
+
     def score(self, prediction: str) -> dict[str, float]:
-        """Return RULER's `match`, and `strict`, which listing every candidate cannot win.
+        """Return RULER's `match`, and `strict`, which listing or echoing cannot win.
 
         `match` is the share of the answers found anywhere, ignoring case. `strict` is 1 if the
-        first distinct candidates are exactly the answers.
+        first distinct candidates are exactly the answers, and the output up to them is not a
+        passage of the context that is longer than a needle.
         """
         text, answers = prediction.lower(), {answer.lower() for answer in self.question.answers}
-        first = list(dict.fromkeys(re.findall(self.candidate, text)))[: len(answers)]
+        ends: dict[str, int] = {}
+        for candidate in re.finditer(self.candidate, text):
+            if len(ends) < len(answers):
+                ends.setdefault(candidate[0], candidate.end())
+        head = text[: max(ends.values(), default=0)].strip()
+        is_long = len(head.split()) > max(len(answers), self.needle_words)
+        is_echo = is_long and head in self.context.lower()
         found = sum(answer in text for answer in answers)
-        return {"match": found / len(answers), "strict": float(set(first) == answers)}
+        return {
+            "match": found / len(answers),
+            "strict": float(set(ends) == answers and not is_echo),
+        }
 
 
 def largest_that_fits(tokens: Callable[[int], int], least: int, length: int, task: str) -> int:

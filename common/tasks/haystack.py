@@ -7,6 +7,7 @@ from functools import cached_property
 from common.data.documents import read_documents
 from common.data.shards import find_files
 from common.errors import UserError, first_line
+from common.hashing import digest
 from common.tasks.wording import NOISE
 from common.tasks.words import filler_words
 
@@ -37,6 +38,9 @@ class Haystack:
         begin, size = (cut, len(self.prose) - cut) if held_out else (0, cut)
         first = generator.randrange(size)
         return [self.prose[begin + (first + index) % size] for index in range(count)]
+
+    def digest(self) -> str | None:
+        return None if self.name in ("noise", "words") else digest(self.prose)
 
     @cached_property
     def prose(self) -> list[str]:

@@ -1,20 +1,29 @@
 """From questions and examples to tokens, the same in training and evaluation."""
 
+from collections.abc import Sequence
+
 from common.data.tokenizer import Tokenizer
 from common.tasks.example import Example, Question
 
 
 class Prompts:
-    """With `chat`, a question goes into the tokenizer's chat template, if it has one."""
+    """With `chat`, a question goes into the tokenizer's chat template, if it has one.
 
-    def __init__(self, tokenizer: Tokenizer, chat: bool) -> None:
-        self.tokenizer = tokenizer
+    Args:
+        start: what begins a prompt that is in no template, such as Llama's first token.
+    """
+
+    def __init__(self, tokenizer: Tokenizer, chat: bool, start: Sequence[int] = ()) -> None:
+        self.tokenizer, self.start = tokenizer, list(start)
         self.frame = tokenizer.chat_frame() if chat else None
+
+    def plain(self, text: str) -> list[int]:
+        return self.start + self.tokenizer.encode(text)
 
     def question(self, text: str, prefix: str = "") -> list[int]:
         encode = self.tokenizer.encode
         if self.frame is None:
-            return encode(f"{text} {prefix}" if prefix else text)
+            return self.plain(f"{text} {prefix}" if prefix else text)
         before, after = self.frame
         return [*before, *encode(text), *after, *encode(prefix)]
 
@@ -23,6 +32,10 @@ class Prompts:
 
     def answer(self, question: Question) -> list[int]:
         return [*self.tokenizer.encode(" " + " ".join(question.answers)), self.tokenizer.end_id]
+
+    def opening(self, text: str, tokens: int) -> str:
+        """Return what an echo of `text` would say in so many tokens."""
+        return self.tokenizer.decode(self.tokenizer.encode(text[: 64 * tokens])[:tokens])
 
     def count(self, example: Example) -> int:
         return len(self.in_context(example.context, example.question))

@@ -1,7 +1,10 @@
 """RULER's needle and frequent-word tasks (Hsieh et al., arXiv 2404.06654), from a seed.
 
     niah_single_2     ... apple 1234 ...                  find apple -> 1234
+    niah_single_1     the same, in lines of noise; niah_single_3 has a UUID for its value
     niah_multikey_1   ... pear 1702 ... apple 1234 ...    find apple -> 1234    (four needles)
+    niah_multiquery   ... pear 1702 ... apple 1234 ...    find apple, pear, ... -> 1234 1702 ...
+    niah_multivalue   ... apple 1702 ... apple 1234 ...   find apple -> 1234 1702 ...
     fwe               ... fig ... kiwi fig ... plum fig   top words  -> the three most frequent
 
 The defaults are RULER's. Unlike RULER, keys and values are distinct, no answer occurs in the
@@ -12,23 +15,41 @@ import math
 import random
 import re
 import string
+import uuid
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, fields
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 from common.errors import UserError, require_number
 from common.hashing import stable_hash
 from common.tasks.example import Example, Question, largest_that_fits
 from common.tasks.haystack import Haystack
-from common.tasks.wording import WORDINGS
+from common.tasks.wording import WORDINGS, Wording, needle_wording
 from common.tasks.words import MOST_CODED_WORDS, coded_words, key_words, word_list
 
-NEEDLES = {"niah_single_2": 1, "niah_multikey_1": 4}
+
+class Needles(NamedTuple):
+    keys: int = 1
+    values_per_key: int = 1
+    keys_asked: int = 1
+    uuids: bool = False
+    in_noise: bool = False
+
+
+NEEDLES = {
+    "niah_single_1": Needles(in_noise=True),
+    "niah_single_2": Needles(),
+    "niah_single_3": Needles(uuids=True),
+    "niah_multikey_1": Needles(keys=4),
+    "niah_multiquery": Needles(keys=4, keys_asked=4),
+    "niah_multivalue": Needles(values_per_key=4),
+}
 TASKS = (*NEEDLES, "fwe")
 DEPTHS = [round(100 * index / 39) / 100 for index in range(40)]
 NOISE_WORD = "..."
 ZETA_OF_2 = math.pi**2 / 6
+UUID = r"[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}"
 
 
 @dataclass(frozen=True)
@@ -77,6 +98,11 @@ class Ruler:
         default = {field.name: field.default for field in fields(self)}
         return {key: value for key, value in asdict(self).items() if value != default[key]}
 
+    def describe(self, task: str) -> dict[str, Any]:
+        """Return what a task's results depend on, besides the seed."""
+        prose = self._haystack_of(NEEDLES[task]).digest() if task in NEEDLES else None
+        return {"not_ruler": self.changes()} | ({"data": prose} if prose else {})
+
     def room_for(self, task: str) -> int:
         return self.room or (50 if task == "fwe" else 128)
 
@@ -99,35 +125,44 @@ class Ruler:
     def _haystack(self) -> Haystack:
         return Haystack(str(self.haystack))
 
+    def _haystack_of(self, kind: Needles) -> Haystack:
+        return Haystack("noise") if kind.in_noise else self._haystack
+
     def _needles(
-        self, generator: random.Random, count: int, length: int, held_out: bool
+        self, generator: random.Random, kind: Needles, length: int, held_out: bool
     ) -> Callable[[int], Example]:
-        wording, haystack = WORDINGS[self.wording], self._haystack
+        count, asked = kind.keys * kind.values_per_key, kind.keys_asked * kind.values_per_key
+        wording = needle_wording(self.wording, asked > 1, kind.uuids)
+        haystack = self._haystack_of(kind)
         units = haystack.draw(generator, held_out, length)
-        keys = _distinct(count, lambda: self._key(generator, held_out))
-        text = " ".join(units)
-        values = _distinct(count, lambda: str(generator.randint(*self.values)), absent_from=text)
+        keys = _distinct(kind.keys, lambda: self._key(generator, held_out)) * kind.values_per_key
+        values = _distinct(count, lambda: self._value(generator, kind), absent_from=" ".join(units))
         at_random = self.any_offset or haystack.name in ("noise", "words")
         depths = (
             [generator.random() for _ in keys] if at_random else generator.sample(DEPTHS, count)
         )
         needles = [wording.needle.format(key=k, value=v) for k, v in zip(keys, values, strict=True)]
         questions = tuple(
-            Question(
-                wording.needle_question.format(key=k), wording.needle_prefix.format(key=k), (v,)
-            )
-            for k, v in zip(keys, values, strict=True)
+            _question(wording, keys[i : i + kind.keys_asked], values[i : i + asked])
+            for i in range(0, count, asked)
         )
+        candidate, asked_depth = UUID if kind.uuids else r"\d+", depths[0] if asked == 1 else None
 
         def build(size: int) -> Example:
             parts = units[:size]
             places = range(len(parts) + 1) if at_random else _sentence_ends(parts)
             for depth, needle in sorted(zip(depths, needles, strict=True), reverse=True):
                 parts.insert(places[min(int(depth * len(places)), len(places) - 1)], needle)
-            context = wording.needle_instruction + haystack.separator.join(parts)
-            return Example(context, questions, r"\d+")
+            lead, words = wording.needle_instruction, len(needles[0].split())
+            context = lead + haystack.separator.join(parts)
+            return Example(context, questions, candidate, asked_depth, words, lead)
 
         return build
+
+    def _value(self, generator: random.Random, kind: Needles) -> str:
+        if kind.uuids:
+            return str(uuid.UUID(int=generator.getrandbits(128), version=4))
+        return str(generator.randint(*self.values))
 
     def _key(self, generator: random.Random, held_out: bool) -> str:
         """A fifth of the keys, by their hash, belong to evaluation."""
@@ -159,9 +194,16 @@ class Ruler:
             ranked = enumerate([NOISE_WORD, *words], 1)
             stream = [word for rank, word in ranked for _ in range(_occurrences(size, rank))]
             random.Random(order).shuffle(stream)
-            return Example(wording.words_instruction + " ".join(stream), questions, candidate)
+            lead = wording.words_instruction
+            return Example(lead + " ".join(stream), questions, candidate, instruction=lead)
 
         return build
+
+
+def _question(wording: Wording, keys: list[str], values: list[str]) -> Question:
+    query = f"{', '.join(keys[:-1])}, and {keys[-1]}" if len(keys) > 1 else keys[0]
+    text, prefix = (t.format(key=query) for t in (wording.needle_question, wording.needle_prefix))
+    return Question(text, prefix, tuple(values))
 
 
 def _occurrences(size: int, rank: int) -> int:

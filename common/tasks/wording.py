@@ -36,4 +36,22 @@ WORDINGS = {
     "bare": Wording("", "{key} {value}", "find {key}", "", "", "top words", ""),
 }
 
+# What differs where a question has several answers.
+PLURALS = {
+    "ruler": {
+        "needle_instruction": "Some special magic numbers are hidden within the following text. "
+        "Make sure to memorize it. I will quiz you about the numbers afterwards.\n",
+        "needle_question": "What are all the special magic numbers for {key} mentioned in the "
+        "provided text?",
+        "needle_prefix": "The special magic numbers for {key} mentioned in the provided text are",
+    },
+    "short": {"needle_question": "The codes for {key} are"},
+    "bare": {},
+}
+
 NOISE = "The grass is green. The sky is blue. The sun is yellow. Here we go. There and back again."
+
+
+def needle_wording(name: str, plural: bool, uuids: bool) -> Wording:
+    wording = WORDINGS[name]._replace(**PLURALS[name] if plural else {})
+    return Wording(*(text.replace("number", "uuid") for text in wording)) if uuids else wording

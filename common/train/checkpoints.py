@@ -15,6 +15,11 @@ from common.files import written_aside
 KEPT = 2
 
 
+def disk_bytes(trained: int) -> int:
+    """Return what a run stores: checkpoints with two moments per weight, and the final model."""
+    return (KEPT * 12 + 4) * trained
+
+
 class AtomicCheckpointIO(TorchCheckpointIO):
     """Lightning's writes through the system's temporary folder, which may be another disk."""
 

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from lightning.fabric.utilities.throughput import get_available_flops
 
+from common.device import has_bfloat16
 from common.errors import UserError
 
 
@@ -30,8 +31,7 @@ def choose_accelerator(accelerator: str) -> str:
 def choose_precision(precision: Any, accelerator: str) -> Any:
     if precision != "auto":
         return precision
-    on_cuda = accelerator in ("cuda", "gpu") and torch.cuda.is_available()
-    fast = on_cuda and torch.cuda.is_bf16_supported(including_emulation=False)
+    fast = accelerator in ("cuda", "gpu") and has_bfloat16(torch.device("cuda"))
     return "bf16-mixed" if fast else "32-true"
 
 

@@ -1,1 +1,2 @@
+_target_: common.tasks.needles.RulerTask
 tasks: [fwe]

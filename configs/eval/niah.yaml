@@ -1,1 +1,2 @@
-tasks: [niah_single_2, niah_multikey_1]
+# `proteus eval`: all six needle tasks. `mone eval`: niah_single_2 and niah_multikey_1.
+_target_: common.tasks.needles.RulerTask

@@ -4,19 +4,13 @@ from transformers import AutoConfig, AutoModelForCausalLM, DynamicCache
 
 from common.data.batches import NO_TOKEN
 from common.errors import UserError
-from mone.backbone import attach
+from mone.backbone import PAPERS_SHAPE, attach
 from mone.settings import MemorySettings
 from mone.trainable import TrainableMoNe
 from tests.helpers import random_ids
 
 SMALL = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 3, "vocab_size": 256}
 SMALL |= {"num_attention_heads": 4, "num_key_value_heads": 2, "initializer_range": 0.2}
-QWEN = {"hidden_size": 896, "intermediate_size": 4864, "num_hidden_layers": 24}
-QWEN |= {"num_attention_heads": 14, "num_key_value_heads": 2, "vocab_size": 151936}
-QWEN |= {
-    "tie_word_embeddings": True,
-    "rope_parameters": {"rope_type": "default", "rope_theta": 1e6},
-}
 SWITCHES = [
     {},
     {"read_while_writing": False},
@@ -40,7 +34,7 @@ def trained(kind="qwen2", shape=None, **settings):
 
 
 def test_qwens_shape_has_the_papers_overhead_and_takes_a_training_step():
-    frozen = backbone(**QWEN, initializer_range=0.02)
+    frozen = backbone(**PAPERS_SHAPE, initializer_range=0.02)
     size = frozen.num_parameters()
     model = attach(frozen, MemorySettings(segment=8))
     assert 0.064 <= sum(x.numel() for x in model.trained_tensors().values()) / size <= 0.066

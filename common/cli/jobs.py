@@ -1,0 +1,108 @@
+"""Running the jobs of a sweep or a reproduction. One that fails does not stop the others."""
+
+import pkgutil
+import sys
+import traceback
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from common.cli.config import Composer
+from common.cli.verb import Verb
+from common.cli.worker import STOPPED, Outcome, run_in_worker
+from common.errors import RunFailedError, RunStoppedError, UserError, first_line
+from common.failures import record_outcome
+
+
+class Job(NamedTuple):
+    name: str
+    verb: str
+    arguments: tuple[str, ...]
+    needs: str | None = None  # the name of a job that must succeed first
+
+
+@dataclass
+class Launcher:
+    """Args:
+    config_dir, saved: the command's `--config-dir` and `--config`.
+    cluster: its `hydra/launcher` overrides.
+    """
+
+    program: str
+    verbs: dict[str, Verb]
+    config_dir: str | None = None
+    saved: str | None = None
+    cluster: Sequence[str] = ()
+    _configs: dict[Job, dict[str, Any]] = field(default_factory=dict)
+
+    def config(self, job: Job) -> dict[str, Any]:
+        if job not in self._configs:
+            composer = Composer(self.verbs[job.verb].config, self.config_dir, self.saved)
+            self._configs[job] = composer.compose(job.arguments)
+        return self._configs[job]
+
+    def run(self, jobs: list[Job], out: Path | None, inline: bool = False) -> None:
+        """Run the jobs, note the failures in `out`, and raise at the end if there were any.
+
+        Args:
+            inline: run jobs on one device in this process, which spares each the imports.
+        """
+        for job in jobs:  # a typo in the last job is found before the first one runs
+            self.config(job)
+        failed: dict[str, int] = {}
+        for job, (status, error) in self._outcomes(jobs, failed, out, inline):
+            if status == STOPPED and not self.cluster:
+                raise RunStoppedError(f"Stopped in job {job.name}. The same command resumes.")
+            if status:
+                failed[job.name] = status
+            if out is not None:
+                cause = " ".join(error.split()) or f"Exit status {status}."
+                record_outcome(out, job.name, cause if status else None)
+        if failed:
+            lines = [f"Job {name} failed with exit status {s}." for name, s in failed.items()]
+            raise (UserError if set(failed.values()) == {2} else RunFailedError)("\n".join(lines))
+
+    def _outcomes(
+        self, jobs: list[Job], failed: dict[str, int], out: Path | None, inline: bool
+    ) -> Iterator[tuple[Job, Outcome]]:
+        waves = [[job] for job in jobs]
+        if self.cluster:
+            waves = [[job for job in jobs if bool(job.needs) == later] for later in (False, True)]
+        for wave in waves:
+            ready = [job for job in wave if job.needs not in failed]
+            for job in wave:
+                if job.needs in failed:
+                    yield job, Outcome(failed[job.needs], f"It needs {job.needs}, which failed.")
+            for job in ready:
+                print(f"Job {jobs.index(job) + 1} of {len(jobs)}: {job.name}", file=sys.stderr)
+            if self.cluster and ready:
+                from common.cli.cluster import launch
+
+                logs = (out or Path("runs")) / ".launcher"
+                outcomes = launch([self._command(job) for job in ready], list(self.cluster), logs)
+            else:
+                outcomes = [self._run_here(job, inline) for job in ready]
+            yield from zip(ready, outcomes, strict=True)
+
+    def _command(self, job: Job) -> list[str]:
+        flags = (("--config-dir", self.config_dir), ("--config", self.saved))
+        given = [f"{flag}={value}" for flag, value in flags if value]
+        return [sys.executable, "-m", self.program, job.verb, *given, *job.arguments]
+
+    def _run_here(self, job: Job, inline: bool) -> Outcome:
+        trainer = self.config(job)["trainer"]
+        if not inline or (trainer["devices"], trainer["num_nodes"]) != (1, 1):
+            sys.stdout.flush()
+            return run_in_worker(self._command(job))
+        try:
+            pkgutil.resolve_name(self.verbs[job.verb].function)(self.config(job))
+        except RunStoppedError:
+            return Outcome(STOPPED)
+        except (UserError, RunFailedError) as error:
+            print(f"{self.program}: error: {error}", file=sys.stderr)
+            return Outcome(2 if isinstance(error, UserError) else 1, str(error))
+        except Exception as error:  # as in a process of its own, it ends this job alone
+            traceback.print_exc()
+            return Outcome(1, first_line(error))
+        return Outcome(0)

@@ -1,0 +1,64 @@
+"""Running one job in a process of its own."""
+
+import ctypes
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from common.errors import STOP_SIGNALS
+
+STOPPED = 143
+ERROR_FILE = "PROTEUS_MONE_ERROR_FILE"
+
+
+class Outcome(NamedTuple):
+    status: int
+    error: str = ""
+
+
+def run_in_worker(command: list[str]) -> Outcome:
+    """Pass on stop signals, and leave no process behind.
+
+    The command has no `-m`, since Lightning starts further ranks by running it again.
+    """
+    running: list[subprocess.Popen[bytes]] = []
+    signals: list[int] = []
+
+    def forward(number: int, _: Any) -> None:
+        signals.append(number)
+        for process in running:
+            process.terminate()
+
+    before = {stop: signal.signal(stop, forward) for stop in STOP_SIGNALS}
+    with tempfile.TemporaryDirectory() as folder:
+        error_file = Path(folder, "error")
+        try:
+            environment = os.environ | {ERROR_FILE: str(error_file)}
+            tie = _die_with_parent if sys.platform == "linux" else None
+            running.append(subprocess.Popen(command, env=environment, preexec_fn=tie))
+            if signals:
+                running[0].terminate()
+            status = running[0].wait()
+        finally:
+            for process in running:  # a launcher's own handler may exit from within `wait`
+                process.terminate()
+                process.wait()
+            for stop, handler in before.items():
+                signal.signal(stop, handler)
+        error = error_file.read_text("utf-8") if error_file.exists() else ""
+    return Outcome(STOPPED if signals else status, error)
+
+
+def tell_parent(error: BaseException) -> None:
+    """In a worker, leave the cause of a failure for the record of its sweep."""
+    if file := os.environ.get(ERROR_FILE):
+        Path(file).write_text(str(error), "utf-8", errors="backslashreplace")
+
+
+def _die_with_parent() -> None:
+    set_parent_death_signal = 1
+    ctypes.CDLL(None).prctl(set_parent_death_signal, signal.SIGKILL)

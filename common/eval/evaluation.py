@@ -1,0 +1,109 @@
+"""Scoring examples in batches and over ranks, so that a cut-off evaluation resumes."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from tqdm import tqdm
+
+from common.errors import UserError, first_line
+from common.eval.ranks import Ranks
+from common.eval.results import Results, Row
+from common.run_folder import RunFolder
+
+
+class Output(NamedTuple):
+    method: str
+    length: int | None = None
+
+
+@dataclass(frozen=True)
+class Cell:
+    """The examples of a task that are scored together.
+
+    Args:
+        outputs: each gets a sample per example, and its own rows.
+        settings: all else that the scores depend on. Samples are reused only if these agree.
+        score: the examples' indices -> for each example, a sample with `scores` per output.
+    """
+
+    task: str
+    outputs: list[Output]
+    settings: Row
+    count: int
+    batch: int
+    score: Callable[[list[int]], list[list[Row]]]
+
+
+def open_results(out: str) -> Results:
+    """Return the results in `out`, unless they could not be added to."""
+    folder = RunFolder(out)
+    folder.require_writable()
+    results = Results(folder.path)
+    results.rows()
+    return results
+
+
+def evaluate(cells: list[Cell], results: Results, ranks: Ranks) -> None:
+    """Score what `results` lacks, store the rows, and print them."""
+    rank, size = ranks.launch()
+    shown: list[Row] = []
+    for cell in cells:
+        try:
+            shown += _evaluate_cell(cell, results, ranks, rank, size)
+        except OSError as error:
+            raise UserError(
+                f"The results in {results.folder} cannot be written: {first_line(error)}.",
+                "Make room, and run the command again: what was scored is kept.",
+            ) from None
+    for changed in dict.fromkeys(_departures(row["settings"]) for row in shown):
+        if changed:
+            print(f"Not RULER's settings: {changed}")
+
+
+def _evaluate_cell(cell: Cell, results: Results, ranks: Ranks, rank: int, size: int) -> list[Row]:
+    # Only rank 0 looks, as the others are about to add to the same files.
+    outputs = cell.outputs if rank == 0 else []
+    saved = [results.saved(cell.task, *output, cell.settings) for output in outputs]
+    missing = ranks.from_first([i for i in range(cell.count) if any(i not in s for s in saved)])
+    batch = min(cell.batch, max(1, -(-len(missing) // size)))
+    batches = [missing[i : i + batch] for i in range(0, len(missing), batch)][rank::size]
+    scored: list[list[Row]] = [[] for _ in cell.outputs]
+    length = cell.outputs[-1].length
+    with tqdm(
+        desc=cell.task + (f" at {length}" if length else ""),
+        total=cell.count,
+        initial=cell.count - len(missing),
+        unit="example",
+        leave=False,
+        delay=2,
+        disable=rank > 0,
+    ) as progress:
+        for indices in batches:
+            by_output = zip(*cell.score(indices), strict=True)
+            for output, ours, samples in zip(cell.outputs, scored, by_output, strict=True):
+                new = [{"id": i} | sample for i, sample in zip(indices, samples, strict=True)]
+                results.keep(cell.task, *output, new, cell.settings, rank)
+                ours += new
+            progress.update(min(len(indices) * size, cell.count - progress.n))
+    everyone, rows = ranks.gather(scored), []
+    for number, (output, by_id) in enumerate(zip(outputs, saved, strict=True)):
+        by_id |= {sample["id"]: sample for theirs in everyone for sample in theirs[number]}
+        ordered = [by_id[index] for index in range(cell.count)]
+        rows += (added := results.add(cell.task, *output, ordered, cell.settings))
+        print(describe(added), flush=True)
+    return rows
+
+
+def describe(rows: list[Row]) -> str:
+    """Return one line for the metrics of one task, method and length."""
+    first = rows[0]
+    figures = ["{metric} {value:.4g} ({low:.3g} to {high:.3g})".format(**row) for row in rows]
+    figures += [f"[{first['cut']} of {first['n']} cut]"] if first.get("cut") else []
+    figures += ["[a generated stand-in]"] if first["settings"].get("stand_in") else []
+    length = f"{first['length']:>7} tokens" if first["length"] else ""
+    return f"{first['task']:<16}{length:<14}  {first['method']:<9} {'  '.join(figures)}"
+
+
+def _departures(settings: Row) -> str:
+    return ", ".join(f"{key}={value}" for key, value in settings.get("not_ruler", {}).items())

@@ -1,0 +1,50 @@
+"""The processes of one evaluation. Lightning's Fabric starts and joins them."""
+
+import logging
+from typing import Any, TypeVar
+
+import torch
+
+from common.device import choose_device
+from common.errors import UserError, first_line
+
+T = TypeVar("T")
+
+
+class Ranks:
+    """Knows its device at once, so that input can be checked before `launch` starts the others."""
+
+    def __init__(self, device: str, trainer: dict[str, Any]) -> None:
+        self.device, self.fabric = choose_device(device), None
+        if (trainer["devices"], trainer["num_nodes"]) == (1, 1):
+            return
+        from lightning.fabric import Fabric
+        from lightning.fabric.utilities.exceptions import MisconfigurationException
+
+        logging.getLogger("lightning.fabric").setLevel(logging.WARNING)
+        try:
+            counts = {key: trainer[key] for key in ("devices", "num_nodes")}
+            self.fabric = Fabric(accelerator=self.device.type, strategy="ddp", **counts)
+        except (MisconfigurationException, ValueError, TypeError, RuntimeError) as error:
+            raise UserError(
+                f"Lightning refuses these trainer settings: {first_line(error)}.",
+                "Check trainer.devices and trainer.num_nodes.",
+            ) from None
+        self.device = self.fabric.device
+
+    def launch(self) -> tuple[int, int]:
+        """Return this process's rank, and how many there are."""
+        if self.fabric is None:
+            return 0, 1
+        self.fabric.launch()
+        return self.fabric.global_rank, self.fabric.world_size
+
+    def from_first(self, value: T) -> T:
+        return value if self.fabric is None else self.fabric.broadcast(value)
+
+    def gather(self, value: T) -> list[T]:
+        if self.fabric is None:
+            return [value]
+        gathered: list[Any] = [None] * self.fabric.world_size
+        torch.distributed.all_gather_object(gathered, value)
+        return gathered

@@ -1,0 +1,71 @@
+"""The time, peak memory and multiply-adds of a call."""
+
+import time
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+from torch.utils.flop_counter import FlopCounterMode
+
+
+def seconds(function: Callable[[], object], device: torch.device) -> float:
+    _wait(device)
+    start = time.perf_counter()
+    function()
+    _wait(device)
+    return time.perf_counter() - start
+
+
+def peak_bytes(function: Callable[[], object], device: torch.device) -> int:
+    """Return the most that the tensors made by `function` hold at once.
+
+    A GPU's allocator also counts the workspace inside a kernel; elsewhere that is left out.
+    """
+    if device.type == "cuda":
+        torch.cuda.reset_peak_memory_stats(device)
+        before = torch.cuda.memory_allocated(device)
+        function()
+        return torch.cuda.max_memory_allocated(device) - before
+    with _LiveTensors() as live:
+        function()
+    return live.peak
+
+
+def multiply_adds(function: Callable[[], object]) -> int:
+    """Count those of matrix products, with attention as its full square. Meta tensors will do."""
+    with sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:
+        function()
+    return counter.get_total_flops() // 2
+
+
+class _LiveTensors(TorchDispatchMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self.now = self.peak = 0
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **kwargs or {})
+        given = _storages((args, kwargs))
+        for key, storage in _storages(result).items():
+            if key not in given:
+                self.now += storage.nbytes()
+                weakref.finalize(storage, self._free, storage.nbytes())
+        self.peak = max(self.peak, self.now)
+        return result
+
+    def _free(self, size: int) -> None:
+        self.now -= size
+
+
+def _storages(values: Any) -> dict[int, torch.UntypedStorage]:
+    found = (x.untyped_storage() for x in tree_leaves(values) if isinstance(x, torch.Tensor))
+    return {id(storage): storage for storage in found}
+
+
+def _wait(device: torch.device) -> None:
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)

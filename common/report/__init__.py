@@ -1,0 +1,1 @@
+"""Result rows to tables and plots. Nothing here loads a model."""

@@ -1,0 +1,139 @@
+"""Exhibits of each run's own figures: its training, scores and predictions."""
+
+from collections import defaultdict
+
+import numpy as np
+
+from common.eval.intervals import Estimate, estimate
+from common.eval.results import Row
+from common.report.exhibit import Exhibit, Plot
+from common.report.runs import Run, figure
+
+CURVE_POINTS = 200
+DEPTH_BINS = 5
+PREDICTIONS_SHOWN = 200
+CONTROLS = ("unwritten", "swapped", "echo")
+
+
+def named_rows(run: Run) -> list[tuple[str, Row]]:
+    """Return the rows, each with its method and the settings that tell it from the run's others."""
+    siblings = defaultdict(list)
+    for row in run.rows:
+        siblings[row["task"], row.get("method"), row["metric"]].append(row.get("settings", {}))
+    named = []
+    for row in run.rows:
+        own, others = (
+            row.get("settings", {}),
+            siblings[row["task"], row.get("method"), row["metric"]],
+        )
+        keys = [key for key in own if any(other.get(key) != own[key] for other in others)]
+        # A fingerprint says least, so it is shown only where nothing else differs.
+        telling = [key for key in keys if key not in ("model", "data", "sequences")] or keys
+        notes = [f"{k}={own[k][:8] if k in ('model', 'data') else own[k]}" for k in telling]
+        named.append((", ".join([row.get("method") or "", *notes]), row))
+    return named
+
+
+def task_label(row: Row) -> str:
+    return row["task"] + (" (stand-in)" if row.get("settings", {}).get("stand_in") else "")
+
+
+def overview(runs: list[Run]) -> Exhibit:
+    exhibit = Exhibit("runs", "Runs", "val/loss is in nats per token.", ("run",), "fact")
+    for run in runs:
+        last = run.metrics[-1] if run.metrics else {}
+        facts = {
+            "status": str(run.record.get("status")),
+            "parameters": f"{run.record.get('parameters', 0):,}",
+            "context": str(run.keys.get("data.context")),
+            "steps": f"{last.get('step', 0):,}",
+            "tokens": f"{last.get('tokens', 0):,}",
+        }
+        for fact, value in (*facts.items(), ("val/loss", run.validation_loss())):
+            exhibit.add(value, run=run.name, fact=fact)
+    return exhibit
+
+
+def loss_curves(runs: list[Run]) -> Exhibit:
+    note = f"Each point is the mean of neighbouring steps, for at most {CURVE_POINTS} per run."
+    exhibit = Exhibit("loss", "Loss curves", note, plot=Plot("step", ("run",), "loss", "nats"))
+    for run in runs:
+        for key in ("train/loss", "val/loss"):
+            logged = np.array([(row["step"], row[key]) for row in run.metrics if key in row])
+            for part in (
+                np.array_split(logged, min(len(logged), CURVE_POINTS)) if len(logged) else ()
+            ):
+                mean = Estimate(float(part[:, 1].mean()), n=len(part))
+                exhibit.add(mean, run=run.name, loss=key, step=int(part[-1, 0]))
+    return exhibit
+
+
+def scores(runs: list[Run]) -> Exhibit:
+    note = "The column cut counts the examples whose prompt was shortened."
+    rows = ("run", "task", "method", "length", "n", "cut")
+    exhibit = Exhibit("scores", "Scores", note, rows, "metric")
+    for run in runs:
+        for method, row in named_rows(run):
+            labels = {
+                "length": row.get("length") or "",
+                "n": row.get("n"),
+                "cut": row.get("cut", ""),
+            }
+            labels |= {"task": task_label(row), "method": method, "metric": row["metric"]}
+            exhibit.add(figure(row), run=run.name, **labels)
+    return exhibit
+
+
+def by_length(runs: list[Run]) -> Exhibit:
+    plot = Plot("length", ("run", "method"), "measure", log_x=True)
+    exhibit = Exhibit("length", "Score against length", "Lengths are in tokens.", plot=plot)
+    rows = [(run, *named) for run in runs for named in named_rows(run) if named[1].get("length")]
+    lengths = defaultdict(set)
+    for _, _, row in rows:
+        lengths[row["task"]].add(row["length"])
+    for run, method, row in rows:
+        if len(lengths[row["task"]]) > 1:
+            labels = {"run": run.name, "method": method, "length": row["length"]}
+            exhibit.add(figure(row), measure=f"{task_label(row)} {row['metric']}", **labels)
+    return exhibit
+
+
+def needle_maps(runs: list[Run]) -> list[Exhibit]:
+    exhibits: dict[str, Exhibit] = {}
+    note = "The match score by where the needle lies, in the context. Grey cells have no example."
+    for run in runs:
+        for method, row in named_rows(run):
+            if row["metric"] != "match" or row.get("method") in CONTROLS:
+                continue
+            bins = defaultdict(list)
+            for sample in run.results.samples(row):
+                if "depth" in sample:
+                    place = min(int(sample["depth"] * DEPTH_BINS), DEPTH_BINS - 1)
+                    bins[place].append(sample["scores"]["match"])
+            for place in range(DEPTH_BINS) if bins else ():
+                plot, task = Plot("length", ("depth",), "of", "match", "heat"), row["task"]
+                new = Exhibit(f"depth-{task}", f"{task} by depth and length", note, plot=plot)
+                exhibits.setdefault(task, new).add(
+                    estimate("match", bins[place]) if bins[place] else None,
+                    of=f"{run.name}, {method}",
+                    depth=f"{100 * place // DEPTH_BINS}-{100 * (place + 1) // DEPTH_BINS}%",
+                    length=row["length"],
+                )
+    return list(exhibits.values())
+
+
+def predictions(runs: list[Run]) -> Exhibit:
+    note = "The first example of some evaluations. Every example is in its run's samples/."
+    exhibit = Exhibit(
+        "predictions", "Predictions", note, ("run", "task", "method", "length"), "part"
+    )
+    files = {(r.name, row.get("samples")): (r, m, row) for r in runs for m, row in named_rows(r)}
+    for run, method, row in list(files.values())[:: 1 + len(files) // PREDICTIONS_SHOWN]:
+        for sample in run.results.samples(row)[:1]:
+            labels = {"task": task_label(row), "method": method, "length": row.get("length") or ""}
+            for part in ("question", "answers", "prediction") if "prediction" in sample else ():
+                value = sample.get(part, "")
+                text = "; ".join(map(str, value)) if isinstance(value, list) else str(value)
+                shown = text if len(text) <= 200 else f"{text[:100]} … {text[-100:]}"
+                exhibit.add(shown, run=run.name, part=part, **labels)
+    return exhibit

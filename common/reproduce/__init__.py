@@ -1,0 +1,1 @@
+"""A paper as targets: each names its jobs, and turns their results into tables and plots."""

@@ -1,0 +1,149 @@
+"""What a target is written with.
+
+A target is a function from a `Plan` to its exhibits. It is called before its jobs run, to list
+them, and again for the report. A result that is not on disk is None, and shows as missing.
+"""
+
+import csv
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+from importlib import resources
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from common.cli.config import key_of
+from common.cli.jobs import Job
+from common.errors import UserError
+from common.eval.intervals import Estimate
+from common.report.exhibit import Exhibit, distinct
+from common.report.runs import Run, across, figure
+
+DEVICE_KEYS = ("trainer", "trainer.accelerator", "trainer.devices", "trainer.num_nodes")
+
+Target = Callable[["Plan"], list[Exhibit]]
+
+
+class Size(NamedTuple):
+    """What a training job takes."""
+
+    tokens: int
+    flops: float
+    disk: int  # bytes
+
+
+@dataclass(frozen=True)
+class Paper:
+    """Args:
+    targets: the paper's own, which `all` stands for.
+    size: of a `train` config, with no download.
+    evaluation_keys: the beginnings of the keys that go to `eval` and not to `train`.
+    studies: further targets.
+    """
+
+    targets: dict[str, Target]
+    size: Callable[[dict[str, Any]], Size]
+    evaluation_keys: tuple[str, ...]
+    studies: dict[str, Target] = field(default_factory=dict)
+
+
+class Plan:
+    """Args:
+    settings: the program's keys in configs/scale/.
+    overrides: the user's, for the jobs.
+    """
+
+    def __init__(
+        self, paper: Paper, out: Path, scale: str, settings: dict[str, Any], overrides: list[str]
+    ) -> None:
+        self.out, self.scale, self.settings = out, scale, settings
+        self.jobs: dict[str, Job] = {}
+        self.runs: dict[str, Run] = {}
+        self._for_training = [
+            o for o in overrides if not key_of(o).startswith(paper.evaluation_keys)
+        ]
+        self._for_evaluation = [
+            o for o in overrides if o not in self._for_training or key_of(o) in DEVICE_KEYS
+        ]
+
+    def train(self, name: str, *arguments: str, seeds: Sequence[int] = ()) -> list[Run]:
+        """Return a run per seed. Whoever uses the same name shares them."""
+        return [
+            self.job(f"runs/{name}-seed{seed}", "train", *arguments, f"seed={seed}")
+            for seed in seeds or self.settings["seeds"]
+        ]
+
+    def job(self, name: str, verb: str, *arguments: str, scaled: bool = True) -> Run:
+        """Return the folder of a verb that takes the keys of `train`; if `scaled`, ours too."""
+        given = (
+            _joined(self.settings["train"], self._for_training, arguments) if scaled else arguments
+        )
+        self.jobs[name] = Job(name, verb, (*given, f"out={self.out / name}"))
+        if name not in self.runs:
+            try:
+                self.runs[name] = Run(self.out / name, name)
+            except UserError:  # the report names it among the problems
+                self.runs[name] = Run(self.out / name / "unreadable", name)
+        return self.runs[name]
+
+    def evaluate(
+        self, runs: Sequence[Run], name: str, *arguments: str, defaults: Sequence[str] = ()
+    ) -> None:
+        """Args:
+        defaults: overrides that the user's own may replace.
+        """
+        users = [
+            o
+            for o in self._for_evaluation
+            if "method=rag" in arguments or "method." not in key_of(o)
+        ]
+        for run in runs:
+            usual = [
+                o.replace("=RUN/", f"={run.folder.path}/")
+                for o in (*self.settings["eval"], *defaults)
+            ]
+            given = (*_joined(usual, users, arguments), f"run={run.folder.path}")
+            self.jobs[f"{run.name}: {name}"] = Job(f"{run.name}: {name}", "eval", given, run.name)
+
+
+def result(runs: Sequence[Run], task: str, metric: str, **others: Any) -> Estimate | None:
+    """Return a figure of one run, or its mean over the runs of several seeds."""
+    return across([figure(run.row(task, metric, **others)) for run in runs])
+
+
+def with_provenance(exhibit: Exhibit, plan: Plan, tasks: Iterable[str]) -> Exhibit:
+    """Add to the note how many examples the figures rest on, and how they were not the paper's."""
+    newest = {
+        (name, row["task"], row.get("method"), row.get("length")): row
+        for name, run in plan.runs.items()
+        for row in run.rows
+        if row["task"] in tasks
+    }
+    if not (rows := list(newest.values())):
+        return exhibit
+    least, most = min(row["n"] for row in rows), max(row["n"] for row in rows)
+    notes = [f"Ours rest on {least if least == most else f'{least} to {most}'} examples each."]
+    if stand_ins := distinct(row["task"] for row in rows if row["settings"].get("stand_in")):
+        notes.append(f"Generated stand-ins, and not the benchmarks: {', '.join(stand_ins)}.")
+    if changed := {k: v for row in rows for k, v in row["settings"].get("not_ruler", {}).items()}:
+        notes.append(f"Not RULER's settings: {', '.join(f'{k}={v}' for k, v in changed.items())}.")
+    exhibit.note = " ".join([exhibit.note, *notes]).strip()
+    return exhibit
+
+
+def listed(values: Iterable[Any]) -> str:
+    return f"[{','.join(map(str, values))}]"
+
+
+def published(package: str, name: str, **wanted: Any) -> list[dict[str, str]]:
+    """Return the rows of a paper's table that have the `wanted` values."""
+    text = (resources.files(package) / "published" / f"{name}.csv").read_text("utf-8")
+    rows = csv.DictReader(text.splitlines())
+    return [row for row in rows if all(row[key] == str(value) for key, value in wanted.items())]
+
+
+def _joined(usual: Sequence[str], users: Sequence[str], own: Sequence[str]) -> list[str]:
+    if clash := set(map(key_of, users)) & set(map(key_of, own)):
+        raise UserError(
+            f"This target sets {min(clash)} itself.", "Add --cfg job to see what it sets it from."
+        )
+    return list({key_of(o): o for o in (*usual, *users, *own)}.values())

@@ -1,0 +1,147 @@
+"""The rows of public benchmarks: from the Hub, from `eval.data_dir`, or generated stand-ins."""
+
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from common.data.documents import read_objects, whole_characters
+from common.errors import UserError, first_line
+from common.hashing import digest
+from common.tasks.stand_ins import stand_in_rows
+
+STAND_INS = ("never", "missing", "always")
+
+
+class Benchmark(NamedTuple):
+    hub_id: str
+    config: str | None
+    split: str
+    columns: dict[str, Any]  # a type, or the values allowed
+
+
+def _texts(names: str) -> dict[str, Any]:
+    return dict.fromkeys(names.split(), str)
+
+
+_ARC = _texts("question answerKey") | {"choices": dict}
+COMMONSENSE = {
+    "wikitext": Benchmark(
+        "EleutherAI/wikitext_document_level", "wikitext-2-raw-v1", "test", _texts("page")
+    ),
+    "lambada_openai": Benchmark("EleutherAI/lambada_openai", "default", "test", _texts("text")),
+    "piqa": Benchmark(
+        "baber/piqa", None, "validation", _texts("goal sol1 sol2") | {"label": (0, 1)}
+    ),
+    "hellaswag": Benchmark(
+        "Rowan/hellaswag",
+        None,
+        "validation",
+        _texts("activity_label ctx_a ctx_b") | {"endings": list, "label": ("0", "1", "2", "3")},
+    ),
+    "winogrande": Benchmark(
+        "allenai/winogrande",
+        "winogrande_xl",
+        "validation",
+        _texts("sentence option1 option2") | {"answer": ("1", "2")},
+    ),
+    "arc_easy": Benchmark("allenai/ai2_arc", "ARC-Easy", "test", _ARC),
+    "arc_challenge": Benchmark("allenai/ai2_arc", "ARC-Challenge", "test", _ARC),
+    "social_iqa": Benchmark(
+        "lighteval/siqa",
+        None,
+        "validation",
+        _texts("context question answerA answerB answerC") | {"label": ("1", "2", "3")},
+    ),
+    "boolq": Benchmark(
+        "aps/super_glue", "boolq", "validation", _texts("question passage") | {"label": (0, 1)}
+    ),
+}
+RECALL_QA = {
+    task: Benchmark(f"hazyresearch/based-{name}", None, "validation", _texts("text value"))
+    for task, name in (("swde", "swde-v2"), ("squad_completion", "squad"), ("fda", "fda"))
+}
+# THUDM/LongBench needs a loading script, which `datasets` no longer runs. This is lm_eval's copy.
+LONGBENCH = {
+    task: Benchmark(
+        "Xnhyacinth/LongBench", task, "test", _texts("context question") | {"answers": list}
+    )
+    for task in ("narrativeqa", "qasper", "multifieldqa_en", "hotpotqa", "2wikimqa", "musique")
+}
+BENCHMARKS = COMMONSENSE | RECALL_QA | LONGBENCH
+OTHER_NAMES = {"question": "input"}  # LongBench's own name for it
+
+
+class Rows(NamedTuple):
+    rows: list[dict[str, Any]]
+    settings: dict[str, Any]  # for the results: which rows these were
+
+
+def local_file(data_dir: str, task: str, split: str) -> Path:
+    return Path(data_dir).expanduser() / task / f"{split}.jsonl"
+
+
+def uses_stand_in(task: str, data_dir: str | None, stand_ins: str) -> bool:
+    """Return whether generated rows take a benchmark's place. Refuse a file that is lacking."""
+    if stand_ins not in STAND_INS:
+        raise UserError(f"eval.stand_ins={stand_ins} is not one of {', '.join(STAND_INS)}.")
+    if stand_ins == "always" or data_dir is None:
+        return stand_ins == "always"
+    if not Path(data_dir).expanduser().is_dir():
+        raise UserError(f"eval.data_dir={data_dir} is not a folder.", "Check the path.")
+    file = local_file(data_dir, task, BENCHMARKS[task].split)
+    if not file.is_file() and stand_ins == "never":
+        raise UserError(
+            f"{file} does not exist.",
+            f"Save the rows of {BENCHMARKS[task].hub_id} there as JSON Lines, or leave out {task}.",
+        )
+    return not file.is_file()
+
+
+def load_rows(task: str, data_dir: str | None = None, stand_ins: str = "never") -> Rows:
+    """Return a benchmark's rows, with the columns that its task reads."""
+    benchmark, is_stand_in = BENCHMARKS[task], uses_stand_in(task, data_dir, stand_ins)
+    if data_dir is not None and not is_stand_in:
+        source = str(file := local_file(data_dir, task, benchmark.split))
+        located = list(read_objects(file))
+    else:
+        source = benchmark.hub_id
+        found = stand_in_rows(task) if is_stand_in else _from_hub(benchmark)
+        located = [(f"{source}, row {number}", row) for number, row in enumerate(found, 1)]
+    if not located:
+        raise UserError(f"{source} has no rows.", "Write one JSON object per line.")
+    rows = [
+        {name: _column(row, name, kind, where) for name, kind in benchmark.columns.items()}
+        for where, row in located
+    ]
+    return Rows(rows, {"data": digest(rows)} | ({"stand_in": True} if is_stand_in else {}))
+
+
+def _column(row: dict[str, Any], name: str, kind: Any, where: str) -> Any:
+    fix = "Keep the columns and types of the Hub's dataset."
+    names = (name, OTHER_NAMES.get(name))
+    keys = [name] if name in row else [key for key in row if key.strip().lower() in names]
+    if len(keys) != 1:
+        raise UserError(f"{where} has no column `{name}`.", fix)
+    value = row[keys[0]]
+    if isinstance(kind, tuple):
+        # Tools that save tables turn the label "1" into 1, and back.
+        labels = {str(label): label for label in kind}
+        if (spelled := str(int(value) if isinstance(value, bool) else value)) not in labels:
+            raise UserError(f"{where}: `{name}` is not one of {', '.join(labels)}.", fix)
+        return labels[spelled]
+    is_texts = not isinstance(value, list) or {type(item) for item in value} == {str}
+    if not (isinstance(value, kind) and is_texts):
+        wanted = {str: "text", list: "a list of texts", dict: "an object"}[kind]
+        raise UserError(f"{where}: `{name}` is not {wanted}.", fix)
+    return whole_characters(value) if kind is str else value
+
+
+def _from_hub(benchmark: Benchmark) -> list[dict[str, Any]]:
+    from datasets import load_dataset
+
+    try:
+        return load_dataset(benchmark.hub_id, benchmark.config, split=benchmark.split).to_list()
+    except Exception as error:  # the Hub's client and its transport each have their own kinds
+        raise UserError(
+            f"The dataset {benchmark.hub_id} cannot be fetched: {first_line(error)}.",
+            "Check the network, or give local copies with eval.data_dir=.",
+        ) from None

@@ -1,0 +1,1 @@
+_target_: common.eval.perplexity.position

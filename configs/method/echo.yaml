@@ -1,0 +1,2 @@
+_target_: mone.methods.Echo
+name: echo

@@ -1,0 +1,1 @@
+# `report` takes a folder, and no keys.

@@ -1,0 +1,25 @@
+# @package _global_
+# A check that the pipeline runs, with no download. paper.yaml explains the keys.
+scale: smoke
+inline: true
+
+proteus:
+  sizes: [micro]
+  seeds: [0]
+  train: [trainer.max_steps=3, model.num_hidden_layers=1]
+  eval: [eval.samples=2, eval.stand_ins=always]
+  needles: [data.wording=bare, data.haystack=words, data.keys=512, data.room=4]
+  needle_lengths: [128, 192]
+  recall_lengths: [64, 96]
+  longbench_length: 32
+  position_length: 128
+
+mone:
+  seeds: [0]
+  train: [backbone=tiny, backbone.hidden_size=32, backbone.steps=3, trainer.max_steps=3,
+          data.batch_size=6, data.validation_samples=3]
+  eval: [eval.samples=2]
+  rag: [method.encoder=RUN/backbone, method.pooling=mean, method.chunk=16]  # RUN: the run's folder
+  lengths: [136, 272]
+  layers: [1, 2]
+  segments: [32, 16]

@@ -1,0 +1,146 @@
+"""`mone cost`: what writing and answering take, beside answering in context.
+
+None of it depends on what the weights are, so they are random, and for counting absent.
+"""
+
+import math
+from collections.abc import Callable
+from functools import cache, cached_property, partial
+from typing import Any
+
+import torch
+
+from common.data.tokenizer import Tokenizer
+from common.device import choose_device
+from common.errors import UserError, require_number, require_switch
+from common.eval.evaluation import Cell, Output, evaluate, open_results
+from common.eval.ranks import Ranks
+from common.eval.results import Row
+from common.measure import multiply_adds, peak_bytes, seconds
+from common.tasks.prompts import Prompts
+from common.tasks.task import as_list
+from mone.decoding import greedy
+from mone.model import MoNe
+from mone.reader import Reader
+from mone.train import untrained_model
+
+PHASES = {"write": ("mone",), "answer": ("mone",), "total": ("mone", "icl")}
+
+
+class Counter:
+    """Multiply-adds, which the paper calls FLOPs, from running the model's own operations."""
+
+    def __init__(self, model: MoNe, question: int, answer: int) -> None:
+        self.model, self.question, self.answer = model, question, answer
+
+    def count(self, phase: str, method: str, length: int) -> int:
+        if method == "icl":
+            return self._answering(length, {})
+        # Every segment runs the same operations, a short last one too.
+        write = self._per_segment * math.ceil(length / self.model.settings.segment)
+        answer = self._from_memory
+        return {"write": write, "answer": answer, "total": write + answer}[phase]
+
+    @cached_property
+    @torch.no_grad()
+    def _per_segment(self) -> int:
+        segment = self._tokens(self.model.settings.segment)
+        return multiply_adds(lambda: self.model.write(self.model.unwritten(), segment))
+
+    @cached_property
+    def _from_memory(self) -> int:
+        return self._answering(0, self.model.attachments(self.model.unwritten()))
+
+    @torch.no_grad()
+    def _answering(self, context: int, attachments: Any) -> int:
+        tokens, backbone = self._tokens(context + self.question + self.answer), self.model.backbone
+        positions = torch.arange(tokens.shape[1], device=tokens.device)[None]
+        depth = len(backbone.model.layers)
+
+        def run() -> None:
+            hidden = self.model.run_layers(tokens, positions, attachments, depth)[depth]
+            backbone.lm_head(hidden[:, -self.answer :])
+
+        return multiply_adds(run)
+
+    def _tokens(self, count: int) -> torch.Tensor:
+        return torch.zeros(1, count, dtype=torch.long, device=self.model.backbone.device)
+
+
+class Meter:
+    """Time and memory, through the code that `write`, `ask` and `method=icl` run."""
+
+    def __init__(self, model: MoNe, question: int, answer: int) -> None:
+        self.model, self.question, self.answer = model, self._tokens(question), answer
+        self.reader = Reader(model, Prompts(Tokenizer("bytes"), chat=False), "", "")
+
+    def measure(self, phase: str, method: str, length: int) -> Row:
+        function, device = self.task(phase, method, length), self.reader.device
+        holder = self.model if method == "mone" else self.model.backbone
+        weights = sum(parameter.nbytes for parameter in holder.parameters())
+        peak = peak_bytes(function, device)  # which also warms up
+        return {"seconds": seconds(function, device), "peak_gb": (weights + peak) / 1e9}
+
+    def task(self, phase: str, method: str, length: int) -> Callable[[], object]:
+        context = self._tokens(length)
+        if method == "icl":
+            return lambda: greedy(
+                self.model.backbone, [context + self.question], self.answer, set()
+            )
+        write = partial(self.reader.write_tokens, [context])
+        if phase == "answer":
+            return partial(self._ask, write().state)
+        return write if phase == "write" else lambda: self._ask(write().state)
+
+    def _ask(self, state: Any) -> None:
+        attachments = self.model.attachments(state)
+        greedy(self.model.backbone, [self.question], self.answer, set(), attachments)
+
+    def _tokens(self, count: int) -> list[int]:
+        return torch.randint(256, (count,), generator=torch.Generator().manual_seed(0)).tolist()
+
+
+def command(config: dict[str, Any]) -> None:
+    lengths, sizes = (
+        as_list(config["lengths"]),
+        (config["question_tokens"], config["answer_tokens"]),
+    )
+    for length in lengths or [None]:
+        require_number("lengths", length, whole=True, at_least=1)
+    for key in ("question_tokens", "answer_tokens", "repeats"):
+        require_number(key, config[key], whole=True, at_least=1)
+    require_switch("measure", config["measure"])
+    if config["method"]["name"] != "mone":
+        raise UserError("The cost is that of MoNe beside icl.", "Leave out method=.")
+    results, device = open_results(config["out"]), choose_device(config["trainer"]["accelerator"])
+    with torch.device("meta"):
+        shape = untrained_model(config)
+    counter = Counter(shape, *sizes)
+    meter = cache(lambda: Meter(untrained_model(config).to(device).eval(), *sizes))
+
+    def count(*where: Any) -> Row:
+        return {"tflops": counter.count(*where) / 1e12}
+
+    def measure(*where: Any) -> Row:
+        return meter().measure(*where)
+
+    settings = {
+        key: config[key] for key in ("backbone", "memory", "question_tokens", "answer_tokens")
+    }
+    kinds = [(count, settings, 1)]
+    if config["measure"]:
+        name = torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
+        hardware = {"device": name, "threads": torch.get_num_threads()}
+        kinds.append((measure, settings | hardware, config["repeats"]))
+    cells = [
+        Cell(phase, [Output(method, n)], notes, repeats, 1, partial(_one, how, phase, method, n))
+        for how, notes, repeats in kinds
+        for n in lengths
+        for phase, methods in PHASES.items()
+        for method in methods
+    ]
+    evaluate(cells, results, Ranks("cpu", {"devices": 1, "num_nodes": 1}))
+
+
+def _one(how: Callable[..., Row], phase: str, method: str, length: int, _: Any) -> list[list[Row]]:
+    return [[{"scores": how(phase, method, length)}]]

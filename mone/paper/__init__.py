@@ -1,0 +1,12 @@
+"""`mone reproduce` and `mone report`."""
+
+from functools import partial
+
+from common.reproduce import commands
+from common.reproduce.plan import Paper
+from mone.paper import targets
+from mone.paper.size import training_size
+
+PAPER = Paper(targets.TARGETS, training_size, ("eval.", "method.", "device"))
+
+reproduce, report = partial(commands.reproduce, PAPER), partial(commands.report, PAPER)

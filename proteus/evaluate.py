@@ -1,0 +1,73 @@
+"""`proteus eval`: score a run, an export or any Hugging Face model."""
+
+from functools import partial
+from typing import Any
+
+import torch
+
+from common.data.packed import PackedText
+from common.data.source import Source
+from common.data.tokenizer import Tokenizer
+from common.errors import UserError, require_switch
+from common.eval.evaluation import evaluate, open_results
+from common.eval.generation import generation_cells
+from common.eval.language_model import LanguageModel
+from common.eval.ranks import Ranks
+from common.plugins import build, call, find
+from common.run_folder import RunFolder
+from common.tasks.prompts import Prompts
+from common.tasks.task import Request, Task
+from proteus.loading import load, model_folder
+
+
+def command(config: dict[str, Any]) -> None:
+    if (config["run"] is None) == (config["hf"] is None):
+        raise UserError("Name one model.", "Add run=<a run or an export>, or hf=<a Hub id>.")
+    if config["hf"] is not None and config["out"] is None:
+        raise UserError("A model given with hf= has no folder for its results.", "Add out=runs/b.")
+    settings = dict(config["eval"])
+    suite = find("evaluation", settings.pop("_target_", None), {})
+    request = call("eval", Request, settings | {"data": config["data"]})
+    results = open_results(config["out"] or config["run"])
+    ranks = Ranks(config["device"], config["trainer"])
+    model = _open_model(config, ranks.device)
+    if isinstance(suite, type) and issubclass(suite, Task):
+        suite = partial(generation_cells, suite)
+    evaluate(suite(model, request), results, ranks)
+
+
+def _open_model(config: dict[str, Any], device: torch.device) -> LanguageModel:
+    chat = config["hf"] is not None if config["chat"] is None else config["chat"]
+    require_switch("chat", chat)
+    if config["hf"] is not None:
+        opened = LanguageModel.from_hub(config["hf"], device, chat)
+    else:
+        (model, tokenizer), run = load(config["run"]), RunFolder(config["run"])
+        prompts = Prompts(Tokenizer.saved_in(model_folder(run.path)), chat)
+        context = model.config.max_position_embeddings
+        opened = LanguageModel(model.to(device), tokenizer, prompts, context)
+        opened.held_out = partial(_corpus, run) if run.record() else None
+    if (horizon := config["schedule"]["horizon"]) is not None:
+        if not hasattr(opened.model, "stretch_horizon"):
+            raise UserError("This model has no schedule.", "Leave out schedule.horizon.")
+        opened.model.stretch_horizon(horizon)
+        opened.method = f"horizon@{horizon}"
+    return opened
+
+
+def _corpus(run: RunFolder) -> tuple[PackedText, str]:
+    """Prepare a run's corpus as its training did, which finds the same held-out text."""
+    config, fix = run.config(), "Give the text to score with data.path=."
+    data = {key: value for key, value in config["data"].items() if not key.endswith("batch_size")}
+    if not data["_target_"].startswith(("common.data.local.", "common.data.fineweb.")):
+        raise UserError(f"{run.path} was not trained on a corpus that we can read again.", fix)
+    try:
+        source = build("data", data, Source)
+        samples = config["trainer"]["max_steps"] * config["data"]["batch_size"]
+        fingerprint = source.prepare(Tokenizer(str(config["tokenizer"]["name"])), samples)
+    except UserError as error:
+        cause = str(error).splitlines()[0]
+        raise UserError(f"The corpus of {run.path} cannot be read again: {cause}", fix) from None
+    if fingerprint != run.record().get("data_fingerprint"):
+        raise UserError(f"The corpus has changed since {run.path} was trained.", fix)
+    return source, fingerprint
