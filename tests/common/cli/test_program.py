@@ -97,7 +97,11 @@ def test_a_sweep_gives_each_job_a_folder_and_outlives_a_failing_one(
     sweep = ("-m", "seed=range(3,4)", "schedule.blocks=99,1,4", "trainer.max_steps=2")
     result = proteus_command(*micro, *sweep, f"out={tmp_path / 'a,b'}", status=2)
     assert "Job schedule.blocks=99,seed=3 failed" in result.err
-    assert result.out.count("val/loss") == len(list((tmp_path / "a,b").iterdir())) == 2
+    assert result.out.count("val/loss") == len(list(tmp_path.glob("a,b/*/run.json"))) == 2
+    proteus_command("report", tmp_path / "a,b")
+    report = (tmp_path / "a,b/report/report.md").read_text()
+    assert "| schedule.blocks=99,seed=3 | schedule.blocks=99 is more than the memory's" in report
+    assert "](sweep-schedule.blocks.png)" in report
     for blocks in (1, 4):
         config = RunFolder(tmp_path / f"a,b/schedule.blocks={blocks},seed=3").config()
         assert (config["schedule"]["blocks"], config["seed"]) == (blocks, 3)

@@ -7,10 +7,9 @@ import pytest
 from common.data.niah_fwe import NiahFwe
 from common.data.tokenizer import Tokenizer
 from common.errors import UserError
-from common.eval.intervals import interval
 from common.loss import IGNORED
 from common.tasks.ruler import TASKS
-from common.tasks.wording import NOISE, WORDINGS
+from common.tasks.wording import NOISE, PLURALS, WORDINGS
 
 
 @pytest.fixture(scope="module")
@@ -24,10 +23,10 @@ def source(tmp_path_factory):
 
 
 def perfect_reader(example):
-    if key := re.search(r"number for (.+) mentioned", example.question.text):
-        return re.search(rf"for {re.escape(key[1])} is: (\d+)", example.context)[1]
-    stream = example.context.removeprefix(WORDINGS["ruler"].words_instruction).split()
-    return " ".join(word for word, _ in Counter(stream).most_common(4)[1:])
+    if query := re.search(r"for (.+) mentioned", example.question.text):
+        keys = "|".join(map(re.escape, re.split(", (?:and )?", query[1])))
+        return ", ".join(re.findall(rf"for (?:{keys}) is: ([\w-]+)", example.context))
+    return " ".join(word for word, _ in Counter(example.body.split()).most_common(4)[1:])
 
 
 @pytest.mark.parametrize("task", TASKS)
@@ -35,12 +34,18 @@ def test_a_perfect_reader_scores_one_and_an_echo_does_not(source, task):
     examples = [source.example(task, 2000, index) for index in range(30)]
     assert len({example.question.answers for example in examples}) == 30
     assert examples[3] == source.example(task, 2000, 3)
+    answers = {"niah_multiquery": 4, "niah_multivalue": 4, "fwe": 3}.get(task, 1)
     for example in examples:
+        assert len(example.question.answers) == answers
         assert example.score(perfect_reader(example)) == {"match": 1, "strict": 1}
+        assert example.score(f"It is: {perfect_reader(example)}. Or 1234567.")["strict"]
         assert example.score("1234567 abcdef") == {"match": 0, "strict": 0}
-        assert example.score(example.context)["match"] == 1
-    if task != "niah_single_2":
-        assert sum(example.score(example.context)["strict"] for example in examples) < 15
+        assert example.score(example.context) == {"match": 1, "strict": 0}
+        if example.depth is not None:
+            place = example.body.index(example.question.answers[0]) / len(example.body)
+            assert place == pytest.approx(example.depth, abs=0.2)
+    # A needle that happens to come first is a right answer, also as an echo.
+    assert sum(example.score(example.body)["strict"] for example in examples) <= 4
 
 
 @pytest.mark.parametrize("task", TASKS)
@@ -49,7 +54,8 @@ def test_a_prompt_and_its_room_just_fit(source, task, length):
     for index in range(10):
         used = source.prompts.count(source.example(task, length, index))
         # One more word is up to 6 bytes; one more of FWE's n can add a word of several ranks.
-        assert 0 <= length - used - source.ruler.room_for(task) < (40 if task == "fwe" else 7)
+        unit = {"fwe": 39, "niah_single_1": len(NOISE)}.get(task, 6)
+        assert 0 <= length - used - source.ruler.room_for(task) <= unit
 
 
 def test_a_length_that_is_too_short_names_one_that_fits(source):
@@ -72,7 +78,7 @@ def test_training_has_none_of_evaluations_keys_or_prose():
 
 
 def test_a_sample_has_its_loss_on_the_answer_alone(source):
-    input_ids, targets, context = source.train_sample(0, 0)
+    input_ids, targets, context = source.train_sample(0, 1)
     decode = source.prompts.tokenizer.decode
     answer = decode(targets[targets != IGNORED].tolist())
     assert re.fullmatch(r" \d{7}", answer) and f"is:{answer}." in decode(context.tolist())
@@ -84,6 +90,8 @@ def test_a_sample_has_its_loss_on_the_answer_alone(source):
 def test_the_wording_is_rulers():
     files = (resources.files("lm_eval") / "tasks" / "ruler").iterdir()
     theirs = "".join(file.read_text() for file in files if file.name.endswith(".py"))
+    plural = theirs.replace("{type_needle_v}", "numbers").replace("{query}", "{key}")
+    assert all(sentence.strip() in plural for sentence in PLURALS["ruler"].values())
     theirs = re.sub(r"\{type_needle_v(\[:-1\])?\}", "number", theirs.replace("{query}", "{key}"))
     theirs = theirs.replace("Some special magic number are", "A special magic number is")
     theirs = theirs.replace("What are all", "What is").replace(
@@ -91,9 +99,3 @@ def test_the_wording_is_rulers():
     )
     for sentence in (*WORDINGS["ruler"], NOISE):
         assert sentence.strip() in theirs
-
-
-def test_intervals():
-    assert interval([1.0] * 96 + [0.0] * 4) == pytest.approx((0.9016, 0.9843), abs=1e-4)
-    # Thirds with a standard error of 1/60.
-    assert interval([1 / 3, 2 / 3] * 50) == pytest.approx((0.5 - 0.0327, 0.5 + 0.0327), abs=0.005)

@@ -1,0 +1,112 @@
+import csv
+import shutil
+from html.parser import HTMLParser
+
+import pytest
+
+from common.eval.results import Results
+from common.run_folder import RunFolder
+
+HOSTILE = ("<script>alert(1)<", "=1+1", "%_&$x^{$")
+
+
+class Page(HTMLParser):
+    def __init__(self, path):
+        super().__init__()
+        self.tags, self.texts, self.sources = set(), [], []
+        self.feed(path.read_text())
+
+    def handle_starttag(self, tag, attributes):
+        self.tags.add(tag)
+        self.sources += [value for key, value in attributes if key in ("src", "href")]
+
+    def handle_data(self, text):
+        self.texts.append(text)
+
+
+def table(path):
+    with path.open(newline="") as file:
+        return list(csv.DictReader(file))
+
+
+def fake_run(folder, blocks, seed, loss, scores=(), prediction="x"):
+    config = {"seed": seed, "model": {"name": "comba"}, "schedule": {"blocks": blocks}}
+    run = RunFolder(folder)
+    folder.mkdir(parents=True)
+    run.begin(config | {"data": {"context": 64}}, 0, parameters=1000)
+    run.log({"step": 1, "tokens": 64, "train/loss": loss, "val/loss": loss})
+    run.update_record(status="done")
+    for length in (64, 128) if scores else ():
+        samples = [
+            {
+                "id": i,
+                "depth": i / len(scores),
+                "prediction": prediction,
+                "scores": {"match": score},
+            }
+            for i, score in enumerate(scores)
+        ]
+        Results(folder).add("needle", "icl", length, samples, {"model": folder.name})
+
+
+def test_names_and_predictions_stay_text(tmp_path, proteus_command):
+    for seed, text in enumerate(HOSTILE):
+        fake_run(tmp_path / text, 1, seed, 2.0, [1, 0], prediction=text)
+    proteus_command("report", tmp_path)
+    folder = tmp_path / "report"
+    page = Page(folder / "index.html")
+    assert "script" not in page.tags and set(HOSTILE) <= set(page.texts)
+    assert all(source.startswith(("data:", "#")) for source in page.sources)
+    shown = [row for row in table(folder / "predictions.csv") if row["part"] == "prediction"]
+    for column in ("run", "value"):
+        assert {row[column] for row in shown} == {HOSTILE[0], "'=1+1", HOSTILE[2]}
+    latex = (folder / "predictions.tex").read_text()
+    assert r"\%\_\&\$x\textasciicircum{}\{\$" in latex and r"\textless{}script" in latex
+    assert "<script" not in (folder / "report.md").read_text()
+    for name in ("loss", "length", "depth-needle"):
+        assert (folder / f"{name}.png").read_bytes().startswith(b"\x89PNG")
+    depths = {row["depth"]: row["value"] for row in table(folder / "depth-needle.csv")}
+    assert (depths["0-20%"], depths["40-60%"], depths["80-100%"]) == ("1.0", "0.0", "missing")
+
+
+def test_runs_are_paired_by_seed_and_what_is_lacking_is_missing(tmp_path, proteus_command):
+    for seed, (base, gain) in enumerate([(2.0, 0.1), (3.0, 0.2), (4.0, 0.3)]):
+        fake_run(tmp_path / f"base{seed}", 1, seed, base, [0, 1])
+        fake_run(tmp_path / f"four{2 - seed}", 4, seed, base - gain, [1, 1] if seed else ())
+    proteus_command("report", tmp_path)
+    rows = {(r["measure"], r["figure"]): r for r in table(tmp_path / "report/paired.csv")}
+    change = [float(rows["val/loss", "difference"][key]) for key in ("value", "low", "high")]
+    half = 4.302653 * 0.1 / 3**0.5
+    assert change == pytest.approx([-0.2, -0.2 - half, -0.2 + half])
+    assert [
+        rows["needle match at 64", side]["value"] for side in ("base", "Proteus", "difference")
+    ] == [
+        "0.5",
+        "missing",
+        "missing",
+    ]
+
+    for stale in ("base0", "base2", "four0", "four2"):
+        shutil.rmtree(tmp_path / stale)
+    (tmp_path / "report/notes.txt").write_text("mine")
+    proteus_command("report", tmp_path)
+    rows = {(r["measure"], r["figure"]): r for r in table(tmp_path / "report/paired.csv")}
+    assert [rows["needle match at 64", key]["value"] for key in ("difference", "p")] == [
+        "0.5",
+        "1.000",
+    ]
+    assert (tmp_path / "report/notes.txt").read_text() == "mine"
+
+
+def test_a_damaged_run_is_named_and_a_users_folder_is_left_alone(tmp_path, proteus_command):
+    assert "no run below" in proteus_command("report", tmp_path, status=2).err
+    for name in ("good", "bad"):
+        fake_run(tmp_path / name, 1, 0, 2.0)
+    (tmp_path / "bad/run.json").write_text("{")
+    (tmp_path / "report").mkdir()
+    (tmp_path / "report/index.html").write_text("mine")
+    assert "not our report" in proteus_command("report", tmp_path, status=2).err
+    (tmp_path / "report/index.html").unlink()
+    proteus_command("report", tmp_path)
+    assert [row["job"] for row in table(tmp_path / "report/problems.csv")] == ["bad"]
+    assert {row["run"] for row in table(tmp_path / "report/runs.csv")} == {"good"}

@@ -1,0 +1,85 @@
+import json
+import re
+
+import pytest
+
+from common.data.tokenizer import Tokenizer
+from common.errors import UserError
+from common.tasks.benchmarks import load_rows
+from common.tasks.longbench import LongBench, best_f1
+from common.tasks.prompts import Prompts
+from common.tasks.recall_qa import RecallQa, contains, split_cue
+from common.tasks.task import Request
+
+BYTES = Prompts(Tokenizer("bytes"), chat=False)
+
+
+def saved(folder, task, split, rows):
+    file = folder / task / f"{split}.jsonl"
+    file.parent.mkdir(exist_ok=True)
+    file.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return file
+
+
+def test_recall_qa_keeps_the_answer_in_the_middle_and_the_cue_whole(tmp_path):
+    text = "a" * 500 + "Bergman" + "b" * 500 + ".\n\ndirector:"
+    saved(tmp_path, "swde", "validation", [{"text": f" {text}\n", "value": " bergman "}])
+    task = RecallQa("swde", BYTES, Request(data_dir=str(tmp_path)))
+    short = task.item(0, 150)
+    assert bytes(short.prompt).decode() == "a" * 50 + "Bergman" + "b" * 43 + "\n\ndirector:"
+    for length in (None, 2000):
+        assert bytes(task.item(0, length).prompt).decode() == text
+    assert (short.facts["cut"], task.item(0, 2000).facts["cut"]) == (True, False)
+    assert short.score(" Ingmar BERGMAN") == {"contains": 1}
+    assert short.score("?\nBergman") == contains("", "anything") == {"contains": 0}
+    assert split_cue("It rained. Then it stopped. It was") == (
+        "It rained. Then it stopped.",
+        " It was",
+    )
+
+
+def test_longbench_cuts_the_middle_and_leaves_braces_alone(tmp_path):
+    row = {"context": "{{question}}" + "x" * 999, "input": "Who?", "answers": ["Ann"]}
+    saved(tmp_path, "hotpotqa", "test", [row])
+    task = LongBench("hotpotqa", BYTES, Request(data_dir=str(tmp_path)))
+    whole, cut = task.item(0, 9999), task.item(0, 401)
+    assert re.search(
+        r"\{\{question\}\}x+\n.*Question: Who\?\nAnswer:$", bytes(whole.prompt).decode(), re.S
+    )
+    assert cut.prompt == whole.prompt[:200] + whole.prompt[-200:]
+    assert (task.room, whole.facts["cut"], cut.facts["cut"]) == (32, False, True)
+
+
+def test_f1():
+    assert best_f1(["no", "The cat, the hat"], "a CAT sat")["f1"] == pytest.approx(0.5)
+    assert best_f1(["b b c"], "b")["f1"] == pytest.approx(0.5)
+    assert best_f1(["the"], "")["f1"] == 0
+
+
+def test_rows_as_people_save_them(tmp_path):
+    rows = [{"goal": f"café {i}", "sol1": "a", "sol2": "b", "label": i} for i in (0, 1)]
+    file = saved(tmp_path, "piqa", "validation", rows)
+    clean = load_rows("piqa", str(tmp_path))
+    lines = [json.dumps({k.title(): str(v) for k, v in row.items()} | {"id": 7}) for row in rows]
+    for encoding in ("utf-8-sig", "utf-16"):
+        file.write_bytes("\r\n\r\n".join(lines).encode(encoding))
+        assert load_rows("piqa", str(tmp_path)) == clean
+    assert clean.rows == rows and "stand_in" not in clean.settings
+    assert load_rows("boolq", str(tmp_path), "missing").settings["stand_in"]
+
+
+@pytest.mark.parametrize(
+    ("rows", "message"),
+    [
+        (None, "validation.jsonl does not exist"),
+        ([], "has no rows"),
+        ([{"passage": "a", "label": 0}], "line 1 has no column `question`"),
+        ([{"passage": "a", "question": None, "label": 0}], "`question` is not text"),
+        ([{"passage": "a", "question": "b", "label": -1}], "`label` is not one of 0, 1"),
+    ],
+)
+def test_a_bad_file_is_named(tmp_path, rows, message):
+    if rows is not None:
+        saved(tmp_path, "boolq", "validation", rows)
+    with pytest.raises(UserError, match=message):
+        load_rows("boolq", str(tmp_path))

@@ -1,0 +1,152 @@
+"""Both papers, from nothing to their tables."""
+
+import csv
+import json
+import shlex
+import shutil
+import socket
+
+import pytest
+import torch
+
+from common.cli.config import Composer
+from common.measure import multiply_adds, peak_bytes
+from mone.cli import main as mone
+from mone.cost import Counter
+from mone.paper import PAPER as MONE
+from mone.train import untrained_model
+from proteus.cli import main as proteus
+from proteus.paper import PAPER as PROTEUS
+from tests.helpers import snapshot
+
+SMOKE = ("scale=smoke", "trainer.accelerator=cpu")
+
+
+@pytest.fixture(autouse=True)
+def _offline(monkeypatch):
+    def refuse(*_):
+        pytest.fail("This must download nothing.")
+
+    monkeypatch.setattr(socket, "getaddrinfo", refuse)
+
+
+def points(folder, name, **wanted):
+    with (folder / "report" / f"{name}.csv").open(newline="") as file:
+        return [row for row in csv.DictReader(file) if wanted.items() <= row.items()]
+
+
+def require_whole(folder, names):
+    for name in names:
+        rows = points(folder, name)
+        assert all(
+            row["scale"].startswith("Scale: ") for row in rows if row["published"] == "False"
+        )
+        assert rows and all(row["value"] != "missing" for row in rows), name
+
+
+def test_proteus_at_smoke_scale(tmp_path, run_command):
+    run_command(proteus, ["reproduce", "all", *SMOKE, f"out={tmp_path}"], 0)
+    require_whole(tmp_path, PROTEUS.targets)
+    assert len(list((tmp_path / "runs").iterdir())) == 11 + 4  # the targets share their runs
+    text = (tmp_path / "report/report.md").read_text()
+    assert text.count("Generated stand-ins, and not the benchmarks") == 3
+    titans = {"model": "titans", "blocks": "16"}
+    (theirs,) = points(tmp_path, "table1", **titans, measure="average", source="published, 1.3b")
+    assert (float(theirs["value"]), theirs["published"]) == (pytest.approx(0.58), "True")
+    *ours, average = (
+        float(r["value"]) for r in points(tmp_path, "table1", **titans, published="False")
+    )
+    assert average == pytest.approx(sum(ours[2:]) / 8)
+
+    results = tmp_path / "runs/micro-titans-blocks16-seed0/results.jsonl"
+    lines = results.read_text().splitlines(keepends=True)
+    results.write_text("".join(line for line in lines if json.loads(line)["task"] != "piqa"))
+    shutil.rmtree(tmp_path / "runs/micro-titans-blocks2-seed0")
+    untouched = snapshot(tmp_path / "runs/micro-titans-blocks4-seed0")
+    run_command(proteus, ["reproduce", "figure3", *SMOKE, f"out={tmp_path}"], 0)
+    require_whole(tmp_path, ["figure3"])
+    after = snapshot(tmp_path / "runs/micro-titans-blocks4-seed0")
+    assert all(after[path] == was for path, was in untouched.items() if path.suffix != ".lock")
+    missing = points(tmp_path, "table1", value="missing")
+    assert [row["measure"] for row in missing] == ["piqa", "average"]
+
+
+def test_mone_at_smoke_scale(tmp_path, run_command):
+    run_command(mone, ["reproduce", "all", *SMOKE, f"out={tmp_path}"], 0)
+    require_whole(tmp_path, [*MONE.targets, "table2-measured", "figure2-measured"])
+    for length in ("32768", "131072"):
+        ours, theirs = points(tmp_path, "table2", length=length, method="icl", metric="tflops")
+        assert float(ours["value"]) == pytest.approx(float(theirs["value"]), rel=0.02)
+    other = run_command(mone, ["reproduce", "table2", "scale=laptop", f"out={tmp_path}"], 2)
+    assert "at scale=smoke" in other.err
+    assert "Run `mone report`" in run_command(proteus, ["report", tmp_path], 2).err
+
+
+def recipes(listing, name):
+    commands = [shlex.split(line) for line in listing.splitlines() if line.startswith("    ")]
+    trainings = [command[2:] for command in commands if command[1] == "train"]
+    return len(trainings), Composer(name).compose(trainings[0])
+
+
+def test_the_papers_scale_composes_the_papers_recipes(tmp_path, run_command):
+    arguments = ["reproduce", "all", "scale=paper", "dry_run=true", f"out={tmp_path / 'out'}"]
+    listing = run_command(proteus, arguments, 0).out
+    count, config = recipes(listing, "proteus")
+    assert count == 2 * 11 + 4 and " 50B " in listing and " 100B " in listing
+    assert (config["data"]["context"], config["data"]["batch_size"]) == (8192, 64)
+    assert (config["optimizer"]["lr"], config["data"]["path"]) == (4e-4, "HuggingFaceFW/fineweb")
+
+    count, config = recipes(run_command(mone, arguments, 0).out, "mone")
+    assert count == 5 and config["backbone"]["name"] == "Qwen/Qwen2.5-0.5B-Instruct"
+    assert config["trainer"]["max_steps"] * config["data"]["batch_size"] == 7 * 30_000
+    assert not (tmp_path / "out").exists()
+
+
+def test_a_failed_training_is_named_and_its_figures_are_missing(tmp_path, run_command):
+    narrow = ("model.hidden_size=8", "model.hidden_ratio=1")  # four units, so at most four blocks
+    result = run_command(proteus, ["reproduce", "figure3", *SMOKE, *narrow, f"out={tmp_path}"], 2)
+    assert "Job runs/micro-titans-blocks8-seed0 failed" in result.err
+    lacking = {row["blocks"] for row in points(tmp_path, "figure3", value="missing")}
+    assert lacking == {"8", "16", "32"} and len(points(tmp_path, "problems")) == 6
+    assert "Run with: model.hidden_size=8" in (tmp_path / "report/report.md").read_text()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("", "No target is given"),
+        ("table9", "no target named table9"),
+        ("table1 scale=huge", "no scale named huge"),
+        ("figure3 scale=smoke schedule.blocks=2", "sets schedule.blocks itself"),
+        ("figure3 scale=smoke trainer.max_step=2", "no key trainer.max_step"),
+        ("figure3 scale=smoke proteus.seeds=[a]", "proteus.seeds=a"),
+        ("table3 eval.data_dir=. eval.stand_ins=never", "narrativeqa/test.jsonl does not exist"),
+    ],
+)
+def test_bad_input_is_refused_before_any_training(
+    arguments, message, tmp_path, monkeypatch, run_command
+):
+    monkeypatch.chdir(tmp_path)
+    assert message in run_command(proteus, ["reproduce", *arguments.split()], 2).err
+    assert not list(tmp_path.iterdir())
+
+
+@torch.no_grad()
+def test_one_segments_count_stands_for_all():
+    reading = ("memory.read_while_writing=true", "memory.adapt_while_writing=true")
+    config = Composer("mone").compose(["backbone=tiny", "memory.layers=2", *reading])
+    model = untrained_model(config)
+    with torch.device("meta"):
+        shape = untrained_model(config)
+    whole = multiply_adds(lambda: model.write(model.unwritten(), torch.ones(1, 150).long()))
+    assert Counter(shape, 1, 1).count("write", "mone", 150) == whole
+
+
+def test_peak_memory_is_what_lives_at_once():
+    weights = torch.ones(1000)
+
+    def work():
+        for _ in range(5):
+            (weights.view(10, 100) * 2 + 1).sum()
+
+    assert peak_bytes(work, torch.device("cpu")) == 8000
