@@ -1,5 +1,6 @@
 """Where, and in what precision, a trained model runs."""
 
+import os
 from contextlib import AbstractContextManager, nullcontext
 
 import torch
@@ -16,6 +17,23 @@ def choose_device(name: str) -> torch.device:
         raise UserError(
             f"device={name} is not available: {first_line(error)}.", "Use device=cpu."
         ) from None
+
+
+def memory_of(device: torch.device) -> int | None:
+    """Return its bytes, where they can be told."""
+    if device.type == "cuda":
+        return torch.cuda.get_device_properties(device).total_memory
+    known = hasattr(os, "sysconf")
+    return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") if known else None
+
+
+def require_memory(least: int, device: torch.device, what: str, fix: str) -> None:
+    if (room := memory_of(device)) is not None and least > room:
+        raise UserError(
+            f"{what} takes over {least // 10**9:,} GB, and this {device.type} has "
+            f"{room / 1e9:.0f} GB.",
+            fix,
+        )
 
 
 def has_bfloat16(device: torch.device) -> bool:

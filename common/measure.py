@@ -35,6 +35,13 @@ def peak_bytes(function: Callable[[], object], device: torch.device) -> int:
     return live.peak
 
 
+def kept_bytes(function: Callable[[], object]) -> int:
+    """Return what the result of `function` keeps alive, as a graph keeps its activations."""
+    with _LiveTensors() as live:
+        _result = function()
+    return live.now
+
+
 def multiply_adds(function: Callable[[], object]) -> int:
     """Count those of matrix products, with attention as its full square. Meta tensors will do."""
     with sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:

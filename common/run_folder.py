@@ -17,7 +17,7 @@ RUN_FORMAT = 1
 
 # Keys that leave the training unchanged, and may differ when a run resumes.
 FREE_KEYS = (
-    *("out", "logger", "checkpoint", "compile", "kernel", "activation_checkpointing"),
+    *("out", "dry_run", "logger", "checkpoint", "compile", "kernel", "activation_checkpointing"),
     *("data.micro_batch_size", "data.cache_dir"),
     "data.in_context",  # it follows from method.name
     *("trainer.accelerator", "trainer.devices", "trainer.num_nodes", "trainer.strategy"),

@@ -92,5 +92,6 @@ def pretrain(config: dict[str, Any], tokenizer: Tokenizer) -> Path:
         train(
             recipe,
             Method(lambda *_: Pretraining(tiny_model(settings, tokenizer)), lambda _: tokenizer),
+            alone=True,
         )
     return out / "model"

@@ -15,14 +15,14 @@ from common.files import written_aside
 from common.hashing import weights_fingerprint
 from common.plugins import build, call
 from common.run_folder import RunFolder
-from common.train.loop import Method, summarize, train
+from common.train.loop import Method, run_command
 from mone.backbone import attach, load_backbone, untrained_backbone
 from mone.loading import TINY
 from mone.model import MoNe
 from mone.pretraining import pretrain
 from mone.settings import MemorySettings
 from mone.tiny import tiny_model, tiny_tokenizer
-from mone.trainable import TrainableMoNe
+from mone.trainable import TrainableMoNe, activation_bytes
 
 
 def task_source(config: dict[str, Any]) -> NiahFwe:
@@ -51,8 +51,9 @@ def build_model(config: dict[str, Any], tokenizer: Tokenizer) -> TrainableMoNe:
             backbone = load_backbone(name, weights=not shape_only)
         elif shape_only:
             backbone = tiny_model(config["backbone"], tokenizer)
-        else:
-            backbone = load_backbone(RunFolder(config["out"]).backbone)
+        else:  # another rank may be here before rank 0 has put the copy into the run
+            copy = RunFolder(config["out"]).backbone
+            backbone = load_backbone(copy if copy.exists() else pretrain(config, tokenizer))
     model = attach(backbone, settings, with_memory=config["method"]["name"] == "mone")
     if settings.standardize and model.memories and not shape_only:
         model.standardize(_typical_tokens(config, tokenizer, settings.segment))
@@ -103,5 +104,4 @@ def command(config: dict[str, Any]) -> None:
         )
     task_source(config)
     config = config | {"data": config["data"] | {"in_context": config["method"]["name"] == "lora"}}
-    if metrics := train(config, Method(build_model, load_tokenizer, make_backbone)):
-        print(summarize(config, metrics))
+    run_command(config, Method(build_model, load_tokenizer, make_backbone, activation_bytes))

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from common.data.batches import NO_TOKEN
 from common.loss import IGNORED, Score, score_targets
+from common.measure import peak_bytes
 from mone.loading import save_parts
 from mone.model import MoNe
 
@@ -69,3 +70,16 @@ class TrainableMoNe(nn.Module):
     @torch.no_grad()
     def save_pretrained(self, save_directory: Path) -> None:
         save_parts(self.model, self.description, save_directory)
+
+
+def activation_bytes(trainable: TrainableMoNe, batch: int, context: int, mixed: bool) -> int:
+    """Run the longest example on the meta device: in float32, and with unfused attention."""
+    model = trainable.model
+    tokens = torch.zeros(batch, context, dtype=torch.long, device="meta")
+
+    def step() -> None:
+        state = model.write(model.unwritten(batch), tokens)[0] if model.memories else None
+        model.hidden_states(tokens[:, :64] if state else tokens, state).sum().backward()
+
+    gradients = sum(tensor.nbytes for tensor in model.trained_tensors().values())
+    return max(0, peak_bytes(step, tokens.device) - gradients)

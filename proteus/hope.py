@@ -66,7 +66,7 @@ class GatedAdamW(torch.optim.AdamW):
             openings = self._openings(group)
             for parameter in parameters:
                 step = self.state[parameter].get("step", 0) + 1
-                parameter.grad.masked_fill_(openings > step, 0)
+                _local(parameter.grad).masked_fill_(openings > step, 0)
 
     @torch.no_grad()
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
@@ -94,7 +94,14 @@ class GatedAdamW(torch.optim.AdamW):
         """Return the group's openings, shaped to broadcast against its parameters."""
         first = group["params"][0]
         shape = [-1 if axis == group.get("unit_axis") else 1 for axis in range(first.ndim)]
-        return torch.tensor(group.get("openings", [1]), device=first.device).view(shape)
+        openings = torch.tensor(group.get("openings", [1]), device=first.device).view(shape)
+        if hasattr(first, "device_mesh") and group.get("unit_axis") == 0:
+            from torch.distributed.tensor import distribute_tensor
+
+            # FSDP shards the first axis, so this rank has only some of the units.
+            where = first.device_mesh, first.placements
+            return distribute_tensor(openings, *where, src_data_rank=None).to_local()
+        return openings
 
     def _update(self, parameter: Any, group: dict[str, Any], openings: Tensor) -> None:
         state, period = self.state[parameter], group["period"]
@@ -104,7 +111,8 @@ class GatedAdamW(torch.optim.AdamW):
                 state[name] = torch.zeros_like(parameter)
         step = int(state["step"].add_(1))
         is_open = openings <= step
-        grad = parameter.grad.masked_fill(~is_open, 0)
+        grad = _local(parameter.grad).masked_fill(~is_open, 0)
+        parameter, state = _local(parameter), {name: _local(x) for name, x in state.items()}
         if period > 1:
             state["pending"].add_(grad)
             if step % period:
@@ -123,3 +131,8 @@ class GatedAdamW(torch.optim.AdamW):
         updated = decayed.addcdiv(state["exp_avg"] / correction1, denominator, value=-group["lr"])
         locked = decayed if group.get("decay_locked") else parameter
         parameter.copy_(torch.where(is_open, updated, locked))
+
+
+def _local(tensor: Any) -> Tensor:
+    """Return this rank's part of a sharded tensor, as a view."""
+    return tensor.to_local() if hasattr(tensor, "to_local") else tensor

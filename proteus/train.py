@@ -4,11 +4,15 @@ import sys
 from dataclasses import fields
 from typing import Any
 
+import torch
+
 from common.data.tokenizer import Tokenizer
+from common.device import require_memory
 from common.errors import UserError
 from common.plugins import find_subclass
-from common.train.loop import Method, summarize, train
+from common.train.loop import Method, run_command
 from proteus.config import ProteusConfig
+from proteus.footprint import activation_bytes
 from proteus.hope import GatedAdamW
 from proteus.model import ProteusForCausalLM
 
@@ -41,5 +45,9 @@ def command(config: dict[str, Any]) -> None:
         print(
             "With schedule.blocks=1 this is the base model, whatever the schedule.", file=sys.stderr
         )
-    if metrics := train(config, Method(build_model)):
-        print(summarize(config, metrics))
+    sizes = [config["model"][key] for key in ("hidden_size", "num_hidden_layers")]
+    if not config["dry_run"] and all(isinstance(size, int) for size in sizes):
+        # Before the model is tried, which for a million layers would take an hour.
+        weights = sizes[1] * (48 * sizes[0] ** 2 + 100_000)
+        require_memory(weights, torch.device("cpu"), "This model", "Choose a smaller model.")
+    run_command(config, Method(build_model, activation_bytes=activation_bytes))

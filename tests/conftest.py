@@ -4,6 +4,8 @@ from typing import NamedTuple
 import pytest
 import torch
 
+import mone
+from mone.cli import main as mone_main
 from proteus.cli import main
 from tests.helpers import documents, write_jsonl
 
@@ -60,3 +62,28 @@ def finished_run(tmp_path_factory, micro):
     out = tmp_path_factory.mktemp("run") / "titans"
     assert main([*micro, "schedule.blocks=4", f"out={out}"]) == 0
     return out
+
+
+@pytest.fixture(scope="session")
+def quick():
+    """The arguments of a run that takes seconds, and learns nothing to speak of."""
+    sizes = ("backbone.hidden_size=32", "backbone.steps=3", "trainer.max_steps=6")
+    data = ("data.batch_size=6", "data.validation_samples=3", "trainer.accelerator=cpu")
+    return ("train", "backbone=tiny", *sizes, *data)
+
+
+@pytest.fixture(scope="session")
+def mone_run(tmp_path_factory, quick):
+    out = tmp_path_factory.mktemp("mone") / "run"
+    assert mone_main([*quick, f"out={out}"]) == 0
+    return out
+
+
+@pytest.fixture(scope="session")
+def reader(mone_run):
+    return mone.load(mone_run)
+
+
+@pytest.fixture
+def mone_command(run_command):
+    return lambda *arguments, status=0: run_command(mone_main, arguments, status)

@@ -9,8 +9,13 @@ from urllib.parse import unquote, urlparse
 
 
 @contextmanager
-def fake_hub(folder, repository="HuggingFaceFW/fineweb"):
-    """Yield the server's address, and the list of the files that it has sent."""
+def fake_hub(folder, repository="HuggingFaceFW/fineweb", faults=None):
+    """Yield the server's address, and the list of the files that it has sent.
+
+    Args:
+        faults: by "list", "HEAD" and "GET", what to do in place of the first answers: a status,
+            "drop" (say nothing) or "cut" (send half). They are used up.
+    """
     sent = []
 
     class Handler(BaseHTTPRequestHandler):
@@ -18,7 +23,13 @@ def fake_hub(folder, repository="HuggingFaceFW/fineweb"):
             path = unquote(urlparse(self.path).path)
             tree, resolve = f"/api/datasets/{repository}/tree/", f"/datasets/{repository}/resolve/"
             revision, _, name = path.removeprefix(tree).removeprefix(resolve).partition("/")
-            if path.startswith(tree) and (folder / name).is_dir():
+            waiting = (faults or {}).get("list" if path.startswith(tree) else self.command)
+            self.fault = waiting.pop(0) if waiting else None
+            if self.fault == "drop":
+                self.close_connection = True
+            elif isinstance(self.fault, int):
+                self.answer(self.fault, b"{}")
+            elif path.startswith(tree) and (folder / name).is_dir():
                 entries = [entry(file) for file in (folder / name).iterdir()]
                 self.answer(200, json.dumps(entries).encode())
             elif path.startswith(resolve) and (folder / name).is_file():
@@ -37,6 +48,7 @@ def fake_hub(folder, repository="HuggingFaceFW/fineweb"):
             for key, value in {"Content-Length": len(body), **(headers or {})}.items():
                 self.send_header(key, value)
             self.end_headers()
+            body = body[: len(body) // 2] if self.fault == "cut" else body
             self.wfile.write(body * (self.command == "GET"))
 
         def log_message(self, *_):

@@ -4,14 +4,17 @@ import json
 import random
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import pytest
 import torch
 from huggingface_hub import snapshot_download
+from safetensors.torch import load_file
 
 from common.cli.config import CONFIGS, Composer
 from common.data.tokenizer import Tokenizer
+from common.run_folder import RunFolder
 from proteus.train import build_model
 
 ROOT = Path(__file__).parents[1]
@@ -77,3 +80,22 @@ def downloaded(name):
         return snapshot_download(name, allow_patterns=wanted, ignore_patterns="*/*")
     except Exception as error:
         pytest.skip(f"{name} cannot be downloaded: {type(error).__name__}")
+
+
+def history(out):
+    """The metrics that do not depend on the clock."""
+    rows = RunFolder(out).metrics()
+    return [
+        {key: value for key, value in row.items() if key != "tokens_per_second"} for row in rows
+    ]
+
+
+def weights(out):
+    return load_file(out / "model/model.safetensors")
+
+
+def wait_for(condition, pause=0.01):
+    deadline = time.monotonic() + 120
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(pause)

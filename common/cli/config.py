@@ -108,7 +108,7 @@ class Composer:
         return _resolved(hydra.compose(self.name, [*self._search_path(), *overrides]))
 
     def _compose_saved(self, path: Path, overrides: list[str]) -> dict[str, Any]:
-        saved = read_yaml(path)
+        saved = {"dry_run": False} | read_yaml(path)  # which older runs lack
         if missing := _resolved(hydra.compose(self.name)).keys() - saved.keys():
             raise UserError(f"{path} lacks the key {min(missing)}.", "Give a run's config.yaml.")
         # A saved config is resolved, so nothing in it follows a change to another key.

@@ -2,7 +2,6 @@
 
 import bz2
 import codecs
-import glob
 import gzip
 import io
 import json
@@ -81,16 +80,15 @@ def _reading(path: Path) -> Iterator[None]:
 
 
 def _parquet(path: Path, column: str) -> Iterator[str | None]:
-    from datasets import IterableDataset  # slow to import, and not needed once tokens are cached
-
-    with path.open("rb") as file:
-        schema = pq.read_schema(file)
-    column = _find_column(schema.names, column, str(path))
-    rows = IterableDataset.from_parquet(
-        glob.escape(str(path.absolute())), columns=[column], batch_size=256
-    )
-    for number, row in enumerate(rows, 1):
-        yield _require_text(row[column], column, f"{path}, row {number}")
+    # `datasets` reads ahead by whole row groups, and so takes more memory for a larger file.
+    with (
+        path.open("rb") as file,
+        pq.ParquetFile(file, buffer_size=2**20, pre_buffer=False) as table,
+    ):
+        column = _find_column(table.schema_arrow.names, column, str(path))
+        batches = table.iter_batches(64, columns=[column], use_threads=False)
+        for number, value in enumerate((v for b in batches for v in b[0].to_pylist()), 1):
+            yield _require_text(value, column, f"{path}, row {number}")
 
 
 def read_objects(path: Path) -> Iterator[tuple[str, dict[str, Any]]]:

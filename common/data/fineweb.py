@@ -2,8 +2,8 @@
 
 import re
 import shutil
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -18,9 +18,10 @@ from huggingface_hub.errors import (
 
 from common.data.documents import kind_of, read_documents
 from common.data.packed import PackedText
+from common.data.retry import retried
 from common.data.shards import Shard, find_files, local_shards
 from common.errors import UserError, first_line
-from common.files import read_json, write_json
+from common.files import read_json, require_format, write_json
 
 DEFAULT_SUBSET = "sample-100BT"
 LISTING_FORMAT = 1
@@ -75,38 +76,37 @@ class FineWeb(PackedText):
         saved = self.cache_dir / "hub" / self.path / self.revision / f"{self.prefix}.json"
         is_commit = re.fullmatch(r"[0-9a-f]{40}", self.revision)
         if is_commit and saved.exists():
-            return read_json(saved)["files"]
-        with self._hub_errors():
-            entries = HfApi().list_repo_tree(
-                self.path, self.prefix, recursive=True, revision=self.revision, repo_type="dataset"
-            )
-            files = sorted(
-                [entry.path, entry.blob_id]
-                for entry in entries
-                if isinstance(entry, RepoFile) and entry.path.endswith(".parquet")
-            )
-            if is_commit:
+            listing = read_json(saved)
+            require_format(saved, listing.get("format"), LISTING_FORMAT)
+            return listing["files"]
+        files = self._from_hub(self._list_files, is_known_up=False)
+        if is_commit:
+            with suppress(OSError):  # the token cache will say why the folder cannot be used
                 saved.parent.mkdir(parents=True, exist_ok=True)
                 with FileLock(saved.with_suffix(".lock")):
                     write_json(saved, {"format": LISTING_FORMAT, "files": files})
         return files
+
+    def _list_files(self) -> list[list[str]]:
+        entries = HfApi().list_repo_tree(
+            self.path, self.prefix, recursive=True, revision=self.revision, repo_type="dataset"
+        )
+        files = (entry for entry in entries if isinstance(entry, RepoFile))
+        return sorted([file.path, file.blob_id] for file in files if file.path.endswith(".parquet"))
 
     def _fetch(self, name: str, blob: str) -> Iterator[str]:
         """A download is kept until all of it is tokenized, so a cut-off run does not repeat it."""
         folder = self.cache_dir / "downloads" / blob
         folder.parent.mkdir(parents=True, exist_ok=True)
         with FileLock(folder.with_suffix(".lock")):
-            with self._hub_errors():
-                file = hf_hub_download(
-                    self.path, name, repo_type="dataset", revision=self.revision, local_dir=folder
-                )
+            where: Any = {"repo_type": "dataset", "revision": self.revision, "local_dir": folder}
+            file = self._from_hub(partial(hf_hub_download, self.path, name, **where), True)
             yield from read_documents(Path(file), self.column)
             shutil.rmtree(folder)
 
-    @contextmanager
-    def _hub_errors(self) -> Iterator[None]:
+    def _from_hub(self, request: Callable[[], Any], is_known_up: bool) -> Any:
         try:
-            yield
+            return retried(request, is_known_up)
         except Exception as error:  # the Hub's client and its transport each have their own kinds
             absent = (RepositoryNotFoundError, RevisionNotFoundError, EntryNotFoundError)
             if isinstance(error, absent) and not isinstance(error, FileNotFoundError):

@@ -10,7 +10,9 @@ One folder per shard, named by a hash of all that its tokens depend on:
 import hashlib
 import os
 import sys
+import threading
 from collections.abc import Iterable, Iterator
+from concurrent.futures import CancelledError, ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -29,7 +31,9 @@ from common.hashing import digest, stable_hash
 
 CACHE_FORMAT = 1
 SIDES = ("kept", "held")
-BATCH_CHARACTERS = 2**22
+BATCH_CHARACTERS = 2**20
+# The tokenizer uses every core on a batch. Threads fill the gaps: downloading, reading and writing.
+WORKERS = min(7, max(1, (os.cpu_count() or 1) // 4))
 
 
 def cache_folder(chosen: str | None) -> Path:
@@ -79,28 +83,48 @@ class CachedShard:
 class TokenCache:
     def __init__(self, folder: Path, tokenizer: Tokenizer, holdout: Holdout) -> None:
         self.folder, self.tokenizer, self.holdout = folder / "tokens", tokenizer, holdout
+        self._stopping = threading.Event()
         self._recipe = digest(
             [CACHE_FORMAT, tokenizer.fingerprint, holdout.share, sorted(holdout.listed)]
         )
 
     def load(self, shards: list[Shard], enough: float = float("inf")) -> list[CachedShard]:
-        """Tokenize shards in order, where not yet cached, until `enough` tokens are kept."""
+        """Tokenize shards in order, where not yet cached, until `enough` tokens are kept.
+
+        Those that are sure to be needed are begun early, by threads and by any other process
+        that is waiting for the same corpus.
+        """
         _allow_open_files(2 * len(shards))
+        labels = [
+            f"[{number}/{len(shards)}] {shard.name}" for number, shard in enumerate(shards, 1)
+        ]
         cached: list[CachedShard] = []
-        for number, shard in enumerate(shards, 1):
-            if enough <= 0:
-                break
-            try:
-                cached.append(self._load(shard, enough, f"[{number}/{len(shards)}] {shard.name}"))
-            except OSError as error:
-                raise UserError(
-                    f"The token cache {self.folder} cannot be used: {error.strerror}.",
-                    "Make room there, or give another folder with data.cache_dir=.",
-                ) from None
-            enough -= len(cached[-1].kept)
+        begun, pool = 1, ThreadPoolExecutor(WORKERS)
+        self._stopping.clear()
+        try:
+            while enough > 0 and len(cached) < len(shards):
+                cached.append(self._load(shards[len(cached)], enough, labels[len(cached)]))
+                enough -= len(cached[-1].kept)
+                largest = 1.1 * max(1, *(len(shard.kept) for shard in cached))
+                sure = len(cached) + int(min(len(shards) - len(cached), max(0, enough) / largest))
+                for index in range(max(begun, len(cached) + 1), sure):
+                    pool.submit(self._begin_early, shards[index], labels[index])
+                begun = max(begun, sure)
+        except OSError as error:
+            raise UserError(
+                f"The token cache {self.folder} cannot be used: {error.strerror}.",
+                "Make room there, or give another folder with data.cache_dir=.",
+            ) from None
+        finally:
+            self._stopping.set()
+            pool.shutdown(cancel_futures=True)
         return cached
 
-    def _load(self, shard: Shard, enough: float, label: str) -> CachedShard:
+    def _begin_early(self, shard: Shard, label: str) -> None:
+        """An error stays in its future: the shard's turn will meet it again."""
+        self._load(shard, float("inf"), label, wait=False)
+
+    def _load(self, shard: Shard, enough: float, label: str, wait: bool = True) -> CachedShard:
         # A shard that was cut short has its own name, so that what a run reads does not depend
         # on what other runs have cached.
         key = digest([self._recipe, shard.identity])
@@ -113,7 +137,7 @@ class TokenCache:
         if cached := lookup():
             return cached
         self.folder.mkdir(parents=True, exist_ok=True)
-        with FileLock(self.folder / f"{key}.lock"):
+        with FileLock(self.folder / f"{key}.lock", timeout=-1 if wait else 0):
             if not lookup():
                 building = self.folder / f"{key}-new"
                 with written_aside(building) as aside:
@@ -154,6 +178,8 @@ class TokenCache:
     def _tokenized(self, documents: Iterable[str]) -> Iterator[tuple[str, NDArray[Any]]]:
         batch, characters = [], 0
         for text in documents:
+            if self._stopping.is_set():
+                raise CancelledError
             batch.append(text)
             characters += len(text)
             if characters >= BATCH_CHARACTERS:

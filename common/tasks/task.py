@@ -5,8 +5,13 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+import torch
+
+from common.device import require_memory
 from common.errors import UserError, require_number, require_switch
 from common.tasks.prompts import Prompts
+
+TOKENIZING_BYTES = 200  # per token, at the least
 
 
 @dataclass
@@ -30,6 +35,8 @@ class Request:
             require_number(f"eval.{key}", value, whole=True, at_least=1)
         for length in self.lengths:
             require_number("eval.lengths", length, whole=True, at_least=1)
+            what, fix = f"An example of {length:,} tokens", "Give shorter eval.lengths."
+            require_memory(TOKENIZING_BYTES * length, torch.device("cpu"), what, fix)
         require_number("eval.seed", self.seed, whole=True, at_least=0)
         require_switch("eval.controls", self.controls)
 

@@ -27,7 +27,13 @@ class AtomicCheckpointIO(TorchCheckpointIO):
         self, checkpoint: dict[str, Any], path: str | os.PathLike[str], storage_options: Any = None
     ) -> None:
         with written_aside(Path(path)) as aside, aside.open("wb") as file:
-            torch.save(checkpoint, file)
+            try:
+                torch.save(checkpoint, file)
+            except RuntimeError as error:
+                # A full disk also keeps torch from closing its archive, which hides the cause.
+                raise (
+                    error.__context__ if isinstance(error.__context__, OSError) else error
+                ) from None
 
 
 class Checkpoints:

@@ -9,7 +9,6 @@ import torch
 from lightning.fabric.utilities.throughput import get_available_flops
 
 from common.device import has_bfloat16
-from common.errors import UserError
 
 
 def tune_process() -> None:
@@ -33,23 +32,6 @@ def choose_precision(precision: Any, accelerator: str) -> Any:
         return precision
     fast = accelerator in ("cuda", "gpu") and has_bfloat16(torch.device("cuda"))
     return "bf16-mixed" if fast else "32-true"
-
-
-def require_room(parameters: int, trained: int, device: torch.device) -> None:
-    """Refuse a model whose weights, gradients and two moments alone exceed the device's memory."""
-    if device.type == "cuda":
-        room = torch.cuda.get_device_properties(device).total_memory
-    elif hasattr(os, "sysconf"):
-        room = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-    else:
-        return
-    needed = 4 * parameters + 12 * trained
-    if needed > room:
-        raise UserError(
-            f"Training {parameters:,} parameters takes over {needed / 1e9:.0f} GB, and "
-            f"this {device.type} has {room / 1e9:.0f} GB.",
-            "Choose a smaller model.",
-        )
 
 
 def allow_tf32(precision: str) -> None:

@@ -1,12 +1,13 @@
 """A training run from start to end: check, prepare, fit, save."""
 
 import uuid
-from collections.abc import Callable
-from contextlib import nullcontext, suppress
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext, suppress
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
+from safetensors import SafetensorError
 
 from common.data.batches import Batches
 from common.data.source import Source
@@ -24,12 +25,13 @@ from common.plugins import build, call
 from common.run_folder import RunFolder
 from common.train import hardware, provenance
 from common.train.checkpoints import Checkpoints
+from common.train.footprint import Footprint, require_room
 from common.train.loggers import build_loggers, close_loggers, require_logger
 from common.train.model import Trainable
 from common.train.module import DivergedError, TrainingModule
 from common.train.monitor import Cadence, Monitor
 from common.train.optimizer import OptimizerSettings
-from common.train.trainer import build_trainer
+from common.train.trainer import build_trainer, require_ranks
 
 Config = dict[str, Any]
 
@@ -44,19 +46,36 @@ class Method:
 
     Args:
         build_model: also called on the meta device, to check the config before any long work.
-        make_inputs: puts into the run folder whatever `build_model` needs there.
+        make_inputs: puts into the run folder whatever the model needs there.
+        activation_bytes: of the meta model, for a micro-batch and a context, and whether in bf16.
     """
 
     build_model: Callable[[Config, Tokenizer], Trainable]
     load_tokenizer: Callable[[Config], Tokenizer] = _named_tokenizer
     make_inputs: Callable[[Config, Tokenizer], None] | None = None
+    activation_bytes: Callable[[Any, int, int, bool], int] = lambda *_: 0
 
 
-def train(config: Config, method: Method) -> dict[str, Any]:
-    """Start, resume or skip the run of `config`, and return its last metrics."""
+def run_command(config: Config, method: Method) -> None:
+    """`train` as a verb: print the run's last metrics, or in a dry run what it would take."""
+    require_switch("dry_run", config["dry_run"])
+    if config["dry_run"]:
+        print(_dry_run(config, method))
+    elif metrics := train(config, method):
+        print(summarize(config, metrics))
+
+
+def train(config: Config, method: Method, alone: bool = False) -> dict[str, Any]:
+    """Start, resume or skip the run of `config`, and return its last metrics.
+
+    Args:
+        alone: this process trains by itself, also if it is one of a launcher's ranks.
+    """
     hardware.tune_process()
     run = RunFolder(config["out"])
     training = _Training(config, run, method)
+    if not alone:
+        require_ranks(training.trainer)
     run.require_same_run(config)
     if not run.is_finished():
         run.require_writable()
@@ -65,7 +84,8 @@ def train(config: Config, method: Method) -> dict[str, Any]:
         with run.locked() if training.trainer.is_global_zero else nullcontext():
             run.require_same_run(config)
             if not run.is_finished():
-                training.fit()
+                with _disk_errors(run):
+                    training.fit()
     return (run.metrics() or [{}])[-1] if training.trainer.is_global_zero else {}
 
 
@@ -75,6 +95,42 @@ def summarize(config: dict[str, Any], metrics: dict[str, Any]) -> str:
         f"{key} {metrics[key]:.4f}" for key in ("val/loss", "val/accuracy") if key in metrics
     )
     return ", ".join([f"{config['out']}: step {metrics['step']}", *figures])
+
+
+@contextmanager
+def _disk_errors(run: RunFolder) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, SafetensorError) as error:
+        raise RunFailedError(
+            f"{run.path} cannot be written: {first_line(error)}. Earlier checkpoints are kept: "
+            "make room, and the same command resumes."
+        ) from None
+
+
+def _dry_run(config: Config, method: Method) -> str:
+    """The devices need not be here: a job is sized before it is queued."""
+    settings = config["trainer"]
+    devices = settings["devices"]
+    devices = max(1, torch.cuda.device_count()) if devices in ("auto", -1) else devices
+    devices = len(devices) if isinstance(devices, list) else devices
+    for key, count in (("devices", devices), ("num_nodes", settings["num_nodes"])):
+        require_number(f"trainer.{key}", count, whole=True, at_least=1)
+    here = {"devices": 1, "num_nodes": 1, "strategy": "auto", "accelerator": "auto"}
+    training = _Training(config | {"trainer": settings | here}, RunFolder(config["out"]), method)
+    batches = replace(training.batches, world_size=devices * settings["num_nodes"])
+    model, context = training.build_shape(), batches.source.context
+    mixed = training.trainer.precision.startswith("bf16") or (
+        settings["precision"] == "auto" and settings["accelerator"] in ("cuda", "gpu")
+    )
+    activations = method.activation_bytes(model, batches.micro_batch_size, context, mixed)
+    shards = batches.world_size if settings["strategy"] == "fsdp" else 1
+    return (
+        f"{config['out']}: {sum(p.numel() for p in model.parameters()):,} parameters, "
+        f"{settings['max_steps']:,} steps of {batches.batch_size} x {context:,} tokens\n"
+        f"Devices: {batches.world_size}, each with {batches.accumulation} micro-batches of "
+        f"{batches.micro_batch_size} per step\n"
+    ) + Footprint.of(model, shards, activations).describe(training.trainer.strategy.root_device)
 
 
 class _Training:
@@ -99,14 +155,19 @@ class _Training:
         ranks = self.trainer.global_rank, self.trainer.num_devices * self.trainer.num_nodes
         self.batches = Batches(build("data", data, Source), config["seed"], *sizes, *ranks)
 
-    def prepare(self) -> None:
-        """Load the tokenizer, try the model on the meta device, and only then prepare the data."""
+    def build_shape(self) -> Any:
+        """Load the tokenizer, and try the model on the meta device."""
         self.tokenizer = self.method.load_tokenizer(self.config)
         with torch.device("meta"):
-            model: Any = self.method.build_model(self.config, self.tokenizer)
+            return self.method.build_model(self.config, self.tokenizer)
+
+    def prepare(self) -> None:
+        """Prepare the data, once the model is known to be sound."""
+        model, batches = self.build_shape(), self.batches
         self.parameters = sum(parameter.numel() for parameter in model.parameters())
-        trained = sum(p.numel() for p in model.parameters() if p.requires_grad)
-        hardware.require_room(self.parameters, trained, self.trainer.strategy.root_device)
+        shards = batches.world_size if self.config["trainer"]["strategy"] == "fsdp" else 1
+        tokens = batches.micro_batch_size * batches.source.context
+        require_room(model, shards, tokens, self.trainer.strategy.root_device)
         samples = self.config["trainer"]["max_steps"] * self.batches.batch_size
         self.fingerprint = self.batches.source.prepare(self.tokenizer, samples)
 
@@ -142,11 +203,12 @@ class _Training:
             step = self._run_steps(module, checkpoints)
             if step == module.steps:
                 with written_aside(self.run.model) as folder:
-                    module.model.save_pretrained(folder)
+                    self._whole_model(module, checkpoints).save_pretrained(folder)
                     self.tokenizer.save(folder)
             self.run.update_record(status="done" if step == module.steps else "interrupted")
         except Exception as error:
-            self.run.update_record(status="failed", error=first_line(error))
+            with suppress(OSError):
+                self.run.update_record(status="failed", error=first_line(error))
             if isinstance(error, DivergedError):
                 raise RunFailedError(
                     f"{error} Earlier checkpoints are kept. Try a lower optimizer.lr in a new out=."
@@ -156,6 +218,16 @@ class _Training:
             close_loggers(self.trainer.loggers, self.run.record()["status"] == "done")
         if step < module.steps:
             raise RunStoppedError(f"Stopped and saved at step {step}. The same command resumes.")
+
+    def _whole_model(self, module: TrainingModule, checkpoints: Checkpoints) -> Any:
+        """A sharded model's weights are whole in its last checkpoint."""
+        if module.device_mesh is None:
+            return module.model
+        whole = self._build_module(module.steps)
+        saved = torch.load(checkpoints.path(module.steps), mmap=True, weights_only=True)
+        whole.on_load_checkpoint(saved)
+        whole.load_state_dict(saved["state_dict"])
+        return whole.model
 
     def _build_module(self, first_step: int) -> TrainingModule:
         torch.manual_seed(self.config["seed"])

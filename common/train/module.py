@@ -53,6 +53,12 @@ class TrainingModule(L.LightningModule):
         """The optimizer steps done, over all launches."""
         return self.first_step + self.trainer.global_step
 
+    def configure_model(self) -> None:
+        if self.device_mesh is not None:
+            from common.train.sharding import shard
+
+            shard(self.model, self.device_mesh["data_parallel"])
+
     def train_dataloader(self) -> Iterator[Batch]:
         return self.batches.training(range(self.first_step, self.steps))
 
@@ -79,7 +85,8 @@ class TrainingModule(L.LightningModule):
         """Lightning's own clipping refuses a fused optimizer under mixed precision."""
         if hasattr(optimizer, "drop_locked_gradients"):
             optimizer.drop_locked_gradients()
-        self.grad_norm = torch.nn.utils.clip_grad_norm_(self.parameters(), self.clip or torch.inf)
+        norm: Any = torch.nn.utils.clip_grad_norm_(self.parameters(), self.clip or torch.inf)
+        self.grad_norm = norm if self.device_mesh is None else norm.full_tensor()
         if not self.grad_norm.isfinite():
             raise DivergedError(f"The loss or its gradient is not finite at step {self.step + 1}.")
 

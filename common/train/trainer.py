@@ -1,12 +1,13 @@
 """The `trainer` keys, as a Lightning `Trainer`."""
 
 import logging
+import os
 import warnings
 from typing import Any
 
 import lightning as L
 from lightning.fabric.utilities.exceptions import MisconfigurationException
-from lightning.pytorch.plugins.environments import SLURMEnvironment
+from lightning.pytorch.plugins.environments import SLURMEnvironment, TorchElasticEnvironment
 
 from common.errors import UserError, first_line, require_number
 from common.train.checkpoints import AtomicCheckpointIO
@@ -21,7 +22,7 @@ OURS = (
     "enable_progress_bar",
 )
 PASSED_ON = ("devices", "num_nodes", "strategy", "deterministic", "detect_anomaly", "profiler")
-STRATEGIES = ("auto", "ddp", "ddp_find_unused_parameters_true")
+STRATEGIES = ("auto", "ddp", "fsdp", "ddp_find_unused_parameters_true")
 PRECISIONS = ("auto", "32-true", "bf16-mixed", "64-true", "32", "bf16", "64")
 
 
@@ -44,12 +45,18 @@ def build_trainer(settings: dict[str, Any], callback: L.Callback) -> L.Trainer:
         )
     if settings["strategy"] not in STRATEGIES:
         raise UserError(
-            f"trainer.strategy={settings['strategy']} is not supported.", "Use trainer=ddp."
+            f"trainer.strategy={settings['strategy']} is not supported.",
+            "Use trainer=ddp or trainer=fsdp.",
         )
     _quieten_lightning()
     accelerator = choose_accelerator(settings["accelerator"])
     # Lightning's own requeueing saves in the middle of a step.
     cluster = [SLURMEnvironment(auto_requeue=False)] if SLURMEnvironment.detect() else []
+    passed_on = {key: settings[key] for key in PASSED_ON if key in settings}
+    if settings["strategy"] == "fsdp":
+        from common.train.sharding import ShardedStrategy
+
+        passed_on["strategy"] = ShardedStrategy()
     try:
         return L.Trainer(
             accelerator=accelerator,
@@ -62,13 +69,26 @@ def build_trainer(settings: dict[str, Any], callback: L.Callback) -> L.Trainer:
             enable_model_summary=False,
             enable_progress_bar=False,
             use_distributed_sampler=False,
-            **{key: settings[key] for key in PASSED_ON if key in settings},
+            **passed_on,
         )
     except (MisconfigurationException, ValueError, TypeError) as error:
         raise UserError(
             f"Lightning refuses these trainer settings: {first_line(error)}.",
             "Check trainer.accelerator, trainer.devices and trainer.strategy.",
         ) from None
+
+
+def require_ranks(trainer: L.Trainer) -> None:
+    """Refuse a device count that is not the launcher's, with which ranks would wait for ever."""
+    started = os.environ.get("WORLD_SIZE") or os.environ.get("SLURM_NTASKS")
+    environment = getattr(trainer.strategy, "cluster_environment", None)
+    if SLURMEnvironment.detect() or TorchElasticEnvironment.detect():
+        wanted = trainer.num_devices * trainer.num_nodes if environment else 1
+        if started and int(started) != wanted:
+            raise UserError(
+                f"The launcher started {started} processes, and the trainer expects {wanted}.",
+                "Add trainer=ddp, with trainer.devices per node and trainer.num_nodes to match.",
+            )
 
 
 def _quieten_lightning() -> None:

@@ -2,6 +2,7 @@
 # The keys of the training loop, which both methods share.
 out: ???
 seed: 0
+dry_run: false  # estimate the memory per device, and train nothing
 compile: false
 activation_checkpointing: false  # recompute each layer in the backward pass, to save memory
 

@@ -2,29 +2,12 @@ import json
 import os
 import shutil
 
-import pyarrow as pa
-import pyarrow.parquet as pq
-import pytest
-
 from tests.fake_hub import fake_hub
-from tests.helpers import documents, python
+from tests.helpers import python
 
 # 12,800 tokens, of which one file holds about 9,000.
 TRAIN = ("train", "size=micro", "model=comba", "data=fineweb", "trainer.max_steps=50")
 TRAIN += ("data.validation_share=0.1", "trainer.accelerator=cpu")
-
-
-@pytest.fixture
-def fineweb(tmp_path):
-    folder = tmp_path / "fineweb" / "sample" / "100BT"
-    folder.mkdir(parents=True)
-    for shard in range(4):
-        texts = documents(35, seed=shard)
-        same = {"dump": "CC-MAIN-2024-10", "url": "", "date": "", "file_path": "", "language": "en"}
-        same |= {"language_score": 0.9, "token_count": 50}
-        rows = [{"text": text, "id": f"<urn:{shard}:{i}>"} | same for i, text in enumerate(texts)]
-        pq.write_table(pa.Table.from_pylist(rows), folder / f"000_0000{shard}.parquet")
-    return tmp_path / "fineweb"
 
 
 def with_hub(address, tmp_path, *arguments, status=0):

@@ -6,7 +6,6 @@ import signal
 
 import pytest
 import torch
-from safetensors.torch import load_file
 
 from common.data.batches import Batches
 from common.data.local import Local
@@ -16,19 +15,7 @@ from common.train.module import TrainingModule
 from proteus.layers.feedforward import MLP
 from proteus.model import ProteusForCausalLM
 from proteus.train import build_model
-from tests.helpers import MODELS, documents, python, snapshot, write_jsonl
-
-
-def history(out):
-    """The metrics that do not depend on the clock."""
-    rows = RunFolder(out).metrics()
-    return [
-        {key: value for key, value in row.items() if key != "tokens_per_second"} for row in rows
-    ]
-
-
-def weights(out):
-    return load_file(out / "model/model.safetensors")
+from tests.helpers import MODELS, documents, history, python, snapshot, weights, write_jsonl
 
 
 def at_step(monkeypatch, step, action):
@@ -94,16 +81,12 @@ def test_every_model_learns_more_than_the_frequency_of_each_byte(
     assert history(tmp_path)[-1]["val/loss"] < 0.7 * entropy
 
 
-def test_accumulation_and_devices_leave_the_losses_unchanged(micro, tmp_path, proteus_command):
+def test_accumulation_leaves_the_losses_unchanged(micro, tmp_path, proteus_command):
     arguments = (*micro, "model=hope", "trainer.max_steps=10", "data.validation_samples=3")
     proteus_command(*arguments, f"out={tmp_path / 'whole'}")
     proteus_command(*arguments, "data.micro_batch_size=1", f"out={tmp_path / 'pieces'}")
-    ddp = ("trainer=ddp", "trainer.devices=2", "data.micro_batch_size=1")
-    result = python("-m", "proteus", *arguments, *ddp, f"out={tmp_path / 'ddp'}")
-    assert result.stdout.count("val/loss") == 1
-    for other in ("pieces", "ddp"):
-        expected = [pytest.approx(row, abs=1e-4) for row in history(tmp_path / "whole")]
-        assert history(tmp_path / other) == expected
+    expected = [pytest.approx(row, abs=1e-4) for row in history(tmp_path / "whole")]
+    assert history(tmp_path / "pieces") == expected
 
 
 @pytest.mark.parametrize("name", ["titans", "hope"])

@@ -1,0 +1,53 @@
+"""Asking a server again, after a rate limit or a dropped connection."""
+
+import errno
+import socket
+import sys
+import time
+from collections.abc import Callable, Iterator
+from typing import TypeVar
+
+from huggingface_hub.errors import OfflineModeIsEnabled
+
+from common.errors import first_line
+
+T = TypeVar("T")
+PAUSES = (0.5, 1, 2, 4, 8, 15, 30, 60, 60, 60, 60, 60)  # seconds; the Hub's limits last 5 minutes
+PASSING = (408, 425, 429, 500, 502, 503, 504)
+
+
+def retried(request: Callable[[], T], is_known_up: bool) -> T:
+    """A server that has never answered is not waited for: the machine may have no network."""
+    for pause in PAUSES:
+        try:
+            return request()
+        except Exception as error:  # the Hub's client and its transport each have their own kinds
+            if not _may_pass(error, is_known_up):
+                raise
+            print(f"{first_line(error)}. Trying again in {pause} s.", file=sys.stderr)
+            time.sleep(pause)
+            is_known_up = True
+    return request()
+
+
+def _may_pass(error: BaseException, is_known_up: bool) -> bool:
+    causes = list(_causes(error))
+    for cause in causes:
+        if status := getattr(getattr(cause, "response", None), "status_code", None):
+            return status in PASSING
+        local = (errno.ENOSPC, errno.EDQUOT, errno.EACCES, errno.EROFS)
+        if isinstance(cause, OfflineModeIsEnabled) or getattr(cause, "errno", None) in local:
+            return False
+    unreachable = any(
+        isinstance(cause, ConnectionRefusedError | socket.gaierror)
+        or (type(cause).__name__.startswith(("Connect", "Proxy"))
+        and not isinstance(cause, OSError))
+        for cause in causes
+    )
+    return not isinstance(error, ValueError) and (is_known_up or not unreachable)
+
+
+def _causes(error: BaseException | None) -> Iterator[BaseException]:
+    while error is not None:
+        yield error
+        error = error.__cause__ or error.__context__

@@ -1,0 +1,53 @@
+"""The memory that a training takes on each device."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+from common.device import memory_of, require_memory
+
+
+class Footprint(NamedTuple):
+    """In bytes."""
+
+    weights: int
+    gradients: int
+    optimizer: int
+    activations: int
+
+    @classmethod
+    def of(cls, model: Any, shards: int, activations: int) -> "Footprint":
+        """`model` may be on the meta device. Frozen weights are never sharded."""
+        frozen = sum(p.numel() for p in model.parameters() if not p.requires_grad)
+        trained = sum(p.numel() for p in model.parameters() if p.requires_grad)
+        share, gathered = 4 * trained // shards, 0
+        if shards > 1:  # the unit around the blocks, a block at work and the next, with gradients
+            blocks = [_trained_bytes(block) for block in model.repeated_blocks()]
+            gathered = 4 * trained - sum(blocks) + 2 * max(blocks, default=0)
+        return cls(4 * frozen + share + gathered, share + gathered, 2 * share, activations)
+
+    def describe(self, device: torch.device) -> str:
+        parts = {**self._asdict(), "total": sum(self)}
+        lines = [f"  {name:<12}{size / 1e9:8.2f} GB" for name, size in parts.items()]
+        room = memory_of(device)
+        here = [f"This machine's {device.type} has {room / 1e9:.0f} GB."] if room else []
+        return "\n".join(["Estimated memory per device:", *lines, *here])
+
+
+def require_room(model: Any, shards: int, tokens: int, device: torch.device) -> None:
+    """Refuse what cannot fit even if each layer keeps only its input, for `tokens` at once."""
+    fixed = sum(Footprint.of(model, shards, 0))
+    parameters = sum(parameter.numel() for parameter in model.parameters())
+    fix = "Choose a smaller model, or share it between devices with trainer=fsdp."
+    require_memory(fixed, device, f"Training {parameters:,} parameters", fix)
+    width = max(
+        (m.embedding_dim for m in model.modules() if isinstance(m, nn.Embedding)), default=1
+    )
+    least = fixed + 2 * tokens * width * (len(model.repeated_blocks()) + 8)
+    fix = "Lower data.context or data.micro_batch_size."
+    require_memory(least, device, f"Training on {tokens:,} tokens at once", fix)
+
+
+def _trained_bytes(module: nn.Module) -> int:
+    return sum(4 * p.numel() for p in module.parameters() if p.requires_grad)

@@ -1,0 +1,79 @@
+"""FSDP2, with the checkpoints that one device writes and reads."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from lightning.pytorch.strategies import ModelParallelStrategy
+from torch.distributed.fsdp import fully_shard, register_fsdp_forward_method
+from torch.distributed.tensor import DTensor, distribute_tensor
+from torch.utils._pytree import tree_map_only
+
+
+def shard(model: Any, mesh: Any) -> None:
+    """Shard what is trained: block by block, and the rest as one unit."""
+    frozen = {parameter for parameter in model.parameters() if not parameter.requires_grad}
+    for block in model.repeated_blocks():
+        if any(parameter.requires_grad for parameter in block.parameters()):
+            fully_shard(block, mesh=mesh, ignored_params=frozen)
+    fully_shard(model, mesh=mesh, ignored_params=frozen)
+    register_fsdp_forward_method(model, "score")
+
+
+class ShardedStrategy(ModelParallelStrategy):
+    """Data parallel over all ranks.
+
+    Lightning's own gathering numbers the optimizer's state in the order of the model's parameters,
+    and an optimizer with several groups numbers it otherwise.
+    """
+
+    def __init__(self) -> None:
+        super().__init__(tensor_parallel_size=1, save_distributed_checkpoint=False)
+
+    def setup_environment(self) -> None:
+        self._data_parallel_size = self.num_nodes * self.num_processes
+        super().setup_environment()
+
+    @property
+    def lightning_restore_optimizer(self) -> bool:
+        return True
+
+    def lightning_module_state_dict(self) -> dict[str, Any]:
+        assert self.model is not None
+        return self._gathered(dict(self.model.state_dict()))
+
+    def optimizer_state(self, optimizer: Any) -> dict[str, Any]:
+        return self._gathered(optimizer.state_dict())
+
+    def load_checkpoint(self, checkpoint_path: Any, weights_only: Any = None) -> dict[str, Any]:
+        return torch.load(checkpoint_path, map_location="cpu", mmap=True, weights_only=True)
+
+    def load_model_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:
+        assert self.model is not None
+        own, saved = self.model.state_dict(), checkpoint["state_dict"]
+        self.model.load_state_dict({key: _split_like(own[key], saved[key]) for key in own})
+
+    def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
+        (optimizer,), (saved,) = self.optimizers, checkpoint["optimizer_states"]
+        parameters = [
+            parameter for group in optimizer.param_groups for parameter in group["params"]
+        ]
+        state = {
+            index: {name: _split_like(parameters[index], x) for name, x in moments.items()}
+            for index, moments in saved["state"].items()
+        }
+        optimizer.load_state_dict(saved | {"state": state})
+
+    def _gathered(self, state: dict[str, Any]) -> dict[str, Any]:
+        def whole(tensor: DTensor) -> torch.Tensor | None:
+            gathered = tensor.full_tensor()
+            return gathered.cpu() if self.is_global_zero else None
+
+        return tree_map_only(DTensor, whole, state)
+
+
+def _split_like(sharded: torch.Tensor, whole: torch.Tensor) -> torch.Tensor:
+    if not isinstance(sharded, DTensor) or whole.ndim == 0:
+        return whole
+    part = distribute_tensor(whole, sharded.device_mesh, sharded.placements, src_data_rank=None)
+    return part.clone()  # or it would keep the whole, and its file, in memory

@@ -1,0 +1,22 @@
+#!/usr/bin/env bash
+# One training or evaluation over several nodes, which survives its time limit and pre-emption:
+#
+#   sbatch --nodes=4 scripts/slurm.sh proteus train recipe=paper out=runs/paper
+#
+#SBATCH --ntasks-per-node=8
+#SBATCH --gpus-per-node=8
+#SBATCH --cpus-per-task=8
+#SBATCH --time=24:00:00
+#SBATCH --signal=USR1@120
+#SBATCH --requeue
+#SBATCH --open-mode=append
+set -uo pipefail
+
+srun --wait=120 "$@" \
+    "trainer.num_nodes=$SLURM_JOB_NUM_NODES" "trainer.devices=$SLURM_NTASKS_PER_NODE"
+status=$?
+# 143: stopped by a signal, and saved. The same command resumes.
+if [ "$status" -eq 143 ] && [ -z "${NO_REQUEUE:-}" ]; then
+    scontrol requeue "$SLURM_JOB_ID"
+fi
+exit "$status"
