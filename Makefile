@@ -2,9 +2,10 @@ PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 CPU_TORCH := $(shell grep '^torch==' constraints.txt)+cpu
+KERNEL_TESTS := pytest --confcutdir=tests/gpu tests/gpu
 SETUP := pyproject.toml constraints.txt
 
-.PHONY: demo test test-slow lint bench install
+.PHONY: demo test test-slow test-gpu lint bench install
 
 demo: .venv/.base
 	$(BIN)/proteus train -m recipe=demo schedule.blocks=1,16 out=runs/demo/proteus
@@ -14,11 +15,17 @@ demo: .venv/.base
 	$(BIN)/mone eval run=runs/demo/mone eval.tasks=niah_single_2 eval.lengths=4352 \
 		eval.samples=30 eval.controls=true
 
-test: .venv/.dev
+test: .venv/.dev .venv/flash-attn
 	$(BIN)/pytest --numprocesses=auto --maxprocesses=8
+	TRITON_INTERPRET=1 $(BIN)/$(KERNEL_TESTS)
 
 test-slow: .venv/.dev
 	$(BIN)/pytest -m slow
+	TRITON_INTERPRET=1 $(BIN)/$(KERNEL_TESTS) -m slow
+
+test-gpu: .venv/.dev
+	@$(BIN)/python -c 'import sys, torch; sys.exit(0 if torch.cuda.is_available() else "No GPU was found.")'
+	$(BIN)/$(KERNEL_TESTS)
 
 lint: .venv/.dev
 	$(BIN)/ruff check .
@@ -27,7 +34,7 @@ lint: .venv/.dev
 	$(BIN)/lint-imports
 
 bench: .venv/.bench
-	$(BIN)/python scripts/bench_ops.py
+	$(BIN)/python scripts/bench_ops.py; ops=$$?; $(BIN)/python scripts/bench_models.py && exit $$ops
 
 install: .venv/.base
 
@@ -46,3 +53,9 @@ install: .venv/.base
 .venv/.dev .venv/.bench: .venv/.%: .venv/.base
 	$(PIP) --editable '.[$*]'
 	touch $@
+
+# flash-attn's Python files alone, off the import path, to check our call against.
+.venv/flash-attn: | .venv/.base
+	FLASH_ATTENTION_SKIP_CUDA_BUILD=TRUE FLASH_ATTENTION_FORCE_BUILD=TRUE $(PIP) --no-cache-dir \
+		--no-build-isolation --no-deps --target $@ flash-attn==2.8.3.post2 || \
+		echo "flash-attn's files could not be fetched; one test is skipped."

@@ -2,7 +2,7 @@
 
 import time
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -18,6 +18,14 @@ def seconds(function: Callable[[], object], device: torch.device) -> float:
     function()
     _wait(device)
     return time.perf_counter() - start
+
+
+def race(
+    functions: Sequence[Callable[[], object]], device: torch.device, rounds: int
+) -> list[float]:
+    """Return each one's best time, taken in turn after a round to warm up."""
+    times = [[seconds(function, device) for function in functions] for _ in range(1 + rounds)]
+    return [min(own) for own in zip(*times[1:], strict=True)]
 
 
 def peak_bytes(function: Callable[[], object], device: torch.device) -> int:

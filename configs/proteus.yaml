@@ -13,7 +13,7 @@ defaults:
   - recipe: null
 
 out: runs/${model.name}-${size}-blocks${schedule.blocks}-seed${seed}
-kernel: auto  # auto, torch (chunk-parallel) or reference (token by token)
+kernel: auto  # or torch (chunk-parallel), reference (token by token), cpp, fla or triton
 
 model:
   name: ???

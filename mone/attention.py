@@ -14,7 +14,8 @@ class Attachment(NamedTuple):
     """What one layer uses in one forward pass."""
 
     adapters: Adapters
-    read: Callable[[Tensor], Tensor] | None  # q projection -> memory entries
+    read: Callable[..., Tensor] | None  # `LayerMemory.read`, with its weights
+    queries: list[Tensor] | None = None  # beside a cache: the earlier ones, if `read` looks back
 
 
 class MemoryAttention(nn.Module):
@@ -45,12 +46,17 @@ class MemoryAttention(nn.Module):
                 cache=cache,
                 **kwargs,
             )
-        adapters, read = attachments[frozen.layer_idx]
+        adapters, read, queries = attachments[frozen.layer_idx]
         q = adapters(frozen, "q_proj", hidden_states)
         # A memory entry has its token's position and visibility, so it travels as further heads.
-        sources = (
-            [hidden_states] if read is None else [hidden_states, read(q).to(hidden_states.dtype)]
-        )
+        sources = [hidden_states]
+        if read is not None:
+            asked = q
+            if cache is not None and queries is not None:
+                queries.append(q)
+                asked = torch.cat(queries, 1)
+            real = None if attention_mask is None else attention_mask[:, 0, -1]
+            sources.append(read(asked, real, q.shape[1]).to(hidden_states.dtype))
         k, v = (
             torch.cat([adapters(frozen, name, x) for x in sources], -1)
             for name in ("k_proj", "v_proj")

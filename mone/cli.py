@@ -59,6 +59,12 @@ PROGRAM = Program(
             ),
             sweeps=True,
         ),
+        "bench": Verb(
+            "mone_bench",
+            "mone.bench:command",
+            "time writing, answering and a training step",
+            ("backbone=tiny lengths=[1024,8192]", "what=[write,answer]"),
+        ),
         "report": Verb(
             "report",
             "mone.paper:report",

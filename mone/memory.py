@@ -75,25 +75,44 @@ class LayerMemory(nn.Module):
             scale.copy_(1 / std.clamp(min=1e-3))
             shift.copy_(-mean * scale)
 
-    def read(self, weights: Tensor, q: Tensor) -> Tensor:
-        """Return one memory entry per token, [B, T, hidden], from the q projection."""
-        recalled = ops.read(weights, self._unit(q, self.q_scale, self.q_shift))
+    def read(self, weights: Tensor, q: Tensor, real: Tensor | None = None, new: int = 0) -> Tensor:
+        """Return one memory entry per token, [B, T, hidden], from the q projection.
+
+        Args:
+            real: bool [B, T], where there is padding on the left.
+            new: only the last so many tokens get an entry; `key_lags` look back at the others.
+        """
+        q = self._unit(q, self.q_scale, self.q_shift)
+        if self.settings.key_lags:
+            q = q if real is None else q * real[..., None, None]
+            q = _delayed(q, [max(0, lag - 1) for lag in self.settings.key_lags])
+        recalled = ops.read(weights, q[:, -new:])
         return self.gate * F.rms_norm(recalled, recalled.shape[-1:], eps=1e-6).flatten(2)
 
     def write(
-        self, state: FastWeights, x: Tensor, k: Tensor, v: Tensor, real: Tensor, live: Tensor
+        self,
+        state: FastWeights,
+        real: Tensor,
+        live: Tensor,
+        x: Tensor,
+        k: Tensor,
+        v: Tensor,
+        q: Tensor | None = None,
     ) -> tuple[FastWeights, Tensor]:
         """Write segments in turn.
 
         Args:
-            x, k, v: [B, S, T, ...]: the layer's normed input, and its k and v projections.
             real: bool [B, S, T].
             live: bool [B, S], on the CPU: which segments have a real token. Others write nothing.
+            x, k, v, q: [B, S, T, ...]: the layer's normed input and projections; q for `key_lags`.
 
         Returns:
             The new state, and each row's sum over its tokens of the mean log rate, [B].
         """
         k, v = self._unit(k, self.k_scale, self.k_shift), self._heads(F.silu(self._widen(v)))
+        if q is not None and (lags := self.settings.key_lags):
+            earlier = _delayed(self._unit(q, self.q_scale, self.q_shift), lags)
+            k = torch.where(torch.tensor(lags, device=k.device)[:, None] > 0, earlier, k)
         rates = F.softplus(self.rate(x).to(k.dtype))
         log_rates = ((rates + 1e-6).log().mean(-1) * real).sum((1, 2))
         rates = (rates * real[..., None]).unflatten(-1, (-1, 3))
@@ -129,6 +148,12 @@ class LayerMemory(nn.Module):
 
     def _heads(self, x: Tensor) -> Tensor:
         return x.unflatten(-1, (self.settings.heads, -1))
+
+
+def _delayed(x: Tensor, lags: list[int]) -> Tensor:
+    """Move each head of x [..., T, H, D] later by its lag, with zeros before."""
+    heads = zip(x.unbind(-2), lags, strict=True)
+    return torch.stack([F.pad(h, (0, 0, lag, 0))[..., : h.shape[-2], :] for h, lag in heads], -2)
 
 
 def _constant(inputs: int, outputs: int, bias: float) -> nn.Linear:

@@ -59,11 +59,12 @@ class MoNe(nn.Module):
         return {int(index): memory.unwritten(batch) for index, memory in self.memories.items()}
 
     def attachments(self, state: State | None) -> dict[int, Attachment]:
-        """Return the adapters, with reads of `state` if there is one."""
+        """Return the adapters, with reads of `state` if there is one, for one batch of texts."""
         return {
             index: Attachment(
                 self.adapters[str(index)],
                 partial(self.memories[str(index)].read, state[index].weights) if state else None,
+                [] if self.settings.key_lags else None,
             )
             for index in self.layers
         }
@@ -137,12 +138,13 @@ class MoNe(nn.Module):
         def write_layer(index: int, x: Tensor, *fast: Tensor) -> tuple[FastWeights, Tensor]:
             layer, adapters = self.backbone.model.layers[index], self.adapters[str(index)]
             x = layer.input_layernorm(x)
-            k, v = (adapters(layer.self_attn.frozen, name, x) for name in ("k_proj", "v_proj"))
+            names = ("k_proj", "v_proj", "q_proj")[: 3 if self.settings.key_lags else 2]
+            projected = [adapters(layer.self_attn.frozen, name, x) for name in names]
             spread = (
                 t.new_zeros(*real.shape, t.shape[-1]).index_put((rows, columns), t)
-                for t in (x, k, v)
+                for t in (x, *projected)
             )
-            return self.memories[str(index)].write(FastWeights(*fast), *spread, real, live)
+            return self.memories[str(index)].write(FastWeights(*fast), real, live, *spread)
 
         results = {
             index: self._maybe_recomputed(partial(write_layer, index), inputs[index], *state[index])

@@ -12,9 +12,9 @@ from filelock import FileLock
 from torch import Tensor, nn
 from transformers import Qwen2ForCausalLM
 
+from common.cache import cache_folder
 from common.data.niah_fwe import NiahFwe
 from common.data.source import Sample
-from common.data.token_cache import cache_folder
 from common.data.tokenizer import Tokenizer
 from common.loss import IGNORED, Score, score_targets
 from common.train.loop import Method, train

@@ -26,6 +26,7 @@ class MemorySettings:
     start_momentum: float = 0.5
     start_gate: float = 1.0
     standardize: bool = False
+    key_lags: list[int] | None = None
 
     def __post_init__(self) -> None:
         for key in ("segment", "heads", "rank"):
@@ -38,6 +39,14 @@ class MemorySettings:
         for field in fields(self):
             if field.type is bool:
                 require_switch(f"memory.{field.name}", getattr(self, field.name))
+        if self.key_lags is not None:
+            if not isinstance(self.key_lags, list) or len(self.key_lags) != self.heads:
+                raise UserError(
+                    f"memory.key_lags={self.key_lags} is not a list of {self.heads} numbers.",
+                    "Give one per head, or null.",
+                )
+            for lag in self.key_lags:
+                require_number("memory.key_lags", lag, whole=True, at_least=0)
         if self.read_while_writing and not self.adapt_while_writing:
             raise UserError(
                 "A segment cannot read the memory without the adapters.",

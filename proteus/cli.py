@@ -45,6 +45,12 @@ PROGRAM = Program(
             "write a folder that transformers and its tools load",
             ("run=runs/a out=export/a",),
         ),
+        "bench": Verb(
+            "proteus_bench",
+            "proteus.bench:command",
+            "time a model's op, training step and decoding",
+            ("model=comba", "size=760m model=titans what=step lengths=[2048,8192]"),
+        ),
         "report": Verb(
             "report",
             "proteus.paper:report",

@@ -6,7 +6,7 @@ from transformers import PreTrainedConfig
 
 from common.errors import UserError, require_number, require_switch
 from common.files import require_format
-from proteus.ops.rule import require_kernel
+from proteus.ops.kernels import require_kernel
 
 MODEL_FORMAT = 1
 

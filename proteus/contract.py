@@ -1,4 +1,4 @@
-"""What every memory rule must do, as checks that take the rule's class.
+"""What every memory rule must do, as checks that take the rule's class, and a kernel's name.
 
 Run them on a rule of your own with `python -m proteus.contract my_module.MyRule`, or give
 `CHECKS` to pytest. They need nothing but torch.
@@ -24,13 +24,13 @@ from proteus.ops.state import merge_rows, select_rows, state_tensors
 from proteus.schedule import Schedule
 
 TOLERANCE = 1e-9
-KERNELS = ("torch", "reference")
 
 
 def all_rules() -> list[type[Rule]]:
     """Return every rule in `proteus.ops`, and every other one that has been imported."""
     for module in pkgutil.iter_modules(proteus.ops.__path__, "proteus.ops."):
-        importlib.import_module(module.name)
+        if not module.name.endswith("_triton"):  # a kernel, which needs Triton to be imported
+            importlib.import_module(module.name)
     found: list[Any] = [Rule]
     for rule in found:
         found += rule.__subclasses__()
@@ -44,13 +44,16 @@ class Case:
     rule: Rule
     inputs: dict[str, Tensor]
     weights: dict[str, Tensor]
+    fast: str  # the kernel under test
 
     @classmethod
-    def draw(cls, rule: type[Rule], length: int, seed: int = 0, batch: int = 2) -> "Case":
+    def draw(
+        cls, rule: type[Rule], length: int, seed: int = 0, batch: int = 2, fast: str = "torch"
+    ) -> "Case":
         inputs, weights = rule.example(
             Draw(batch, length, 2, 11, torch.Generator().manual_seed(seed))
         )
-        return cls(rule(**weights), inputs, weights)
+        return cls(rule(**weights), inputs, weights, fast)
 
     def mask(self, horizon: int, blocks: int = 4, late: int = 0) -> Tensor:
         position = torch.arange(self.inputs["v"].shape[1]) + 1 + late
@@ -60,27 +63,28 @@ class Case:
         self,
         mask: Tensor | None = None,
         state: Any = None,
-        kernel: str = "torch",
+        kernel: str | None = None,
         tokens: slice = slice(None),
     ) -> tuple[Tensor, Any]:
         inputs = {name: tensor[:, tokens] for name, tensor in self.inputs.items()}
-        return self.rule(None if mask is None else mask[..., tokens, :], state, kernel, **inputs)
+        mask = None if mask is None else mask[..., tokens, :]
+        return self.rule(mask, state, kernel or self.fast, **inputs)
 
 
 def _assert_close(actual: Any, expected: Any) -> None:
     torch.testing.assert_close(actual, expected, rtol=0, atol=TOLERANCE)
 
 
-def fast_form_equals_definition(rule: type[Rule]) -> None:
+def fast_form_equals_definition(rule: type[Rule], fast: str = "torch") -> None:
     """In outputs, states and all gradients, at awkward lengths, with blocks opening mid-chunk."""
     for length, horizon in ((2, 4), (37, 30), (101, 94)):
-        case = Case.draw(rule, length)
+        case = Case.draw(rule, length, fast=fast)
         leaves = [x.requires_grad_() for x in (*case.inputs.values(), *case.weights.values())]
         shared = case.mask(horizon)
         per_row = torch.stack([shared, case.mask(horizon, late=3).flip(-1)])
         for mask in (None, shared, per_row):
             results = []
-            for kernel in KERNELS:
+            for kernel in (fast, "reference"):
                 output, state = case.run(mask, kernel=kernel)
                 values = [x for x in (output, *state_tensors(state)) if x.requires_grad]
                 generator = torch.Generator().manual_seed(1)
@@ -89,9 +93,9 @@ def fast_form_equals_definition(rule: type[Rule]) -> None:
             _assert_close(*results)
 
 
-def pieces_equal_the_whole(rule: type[Rule]) -> None:
+def pieces_equal_the_whole(rule: type[Rule], fast: str = "torch") -> None:
     """In outputs, states and the gradients that flow back through the state; decoding included."""
-    case = Case.draw(rule, 90)
+    case = Case.draw(rule, 90, fast=fast)
     leaves = [x.requires_grad_() for x in (*case.inputs.values(), *case.weights.values())]
     mask, state, outputs = case.mask(70), None, []
     for begin, end in pairwise((0, 1, 2, 7, 16, 17, 17, 30, 31, 32, 33, 77, 90)):
@@ -102,9 +106,9 @@ def pieces_equal_the_whole(rule: type[Rule]) -> None:
     _assert_close(*(torch.autograd.grad(output.sin().sum(), leaves) for output, _ in results))
 
 
-def rows_keep_to_themselves(rule: type[Rule]) -> None:
+def rows_keep_to_themselves(rule: type[Rule], fast: str = "torch") -> None:
     """Rows that have seen different numbers of tokens share a batch, as after left padding."""
-    case, rows = Case.draw(rule, 40), [torch.tensor([0]), torch.tensor([1])]
+    case, rows = Case.draw(rule, 40, fast=fast), [torch.tensor([0]), torch.tensor([1])]
     warm = [case.run(tokens=slice(seen))[1] for seen in (5, 18)]
     mixed = merge_rows([select_rows(*pair) for pair in zip(warm, rows, strict=True)], rows)
     for tokens in (slice(1), slice(None)):
@@ -114,8 +118,8 @@ def rows_keep_to_themselves(rule: type[Rule]) -> None:
             _assert_close(select_rows(together, row), select_rows(alone, row))
 
 
-def no_output_depends_on_a_later_token(rule: type[Rule]) -> None:
-    case, other = Case.draw(rule, 70), Case.draw(rule, 70, seed=1)
+def no_output_depends_on_a_later_token(rule: type[Rule], fast: str = "torch") -> None:
+    case, other = Case.draw(rule, 70, fast=fast), Case.draw(rule, 70, seed=1, fast=fast)
     mask = case.mask(50)
     before, _ = case.run(mask)
     for cut in (53, 32, 9, 1):
@@ -126,32 +130,32 @@ def no_output_depends_on_a_later_token(rule: type[Rule]) -> None:
         assert not torch.allclose(after[:, cut:], before[:, cut:]), "the inputs are ignored"
 
 
-def locked_state_is_bit_identical(rule: type[Rule]) -> None:
-    case = Case.draw(rule, 45)
+def locked_state_is_bit_identical(rule: type[Rule], fast: str = "torch") -> None:
+    case = Case.draw(rule, 45, fast=fast)
     mask = case.mask(horizon=84)
     locked = ~mask[-1]
     start = case.rule.by_coordinate(case.rule.start(case.inputs))
     assert locked.any()
-    for kernel in KERNELS:
+    for kernel in (fast, "reference"):
         end = case.rule.by_coordinate(case.run(mask, kernel=kernel)[1])
         bits = [x[..., locked].contiguous().view(torch.int64) for x in (start, end)]
         assert torch.equal(*bits), f"kernel={kernel} changed a locked coordinate"
         assert (start != end)[..., ~locked].flatten(0, -2).any(0).all(), "an open one is unwritten"
 
 
-def one_block_equals_no_mask(rule: type[Rule]) -> None:
-    case = Case.draw(rule, 45)
-    for kernel in KERNELS:
+def one_block_equals_no_mask(rule: type[Rule], fast: str = "torch") -> None:
+    case = Case.draw(rule, 45, fast=fast)
+    for kernel in (fast, "reference"):
         masked = case.run(case.mask(45, blocks=1), kernel=kernel)
         torch.testing.assert_close(masked, case.run(kernel=kernel), rtol=0, atol=0)
 
 
-def a_repeated_token_stays_finite(rule: type[Rule]) -> None:
+def a_repeated_token_stays_finite(rule: type[Rule], fast: str = "torch") -> None:
     """32K equal tokens in bfloat16, with the state kept in float32."""
-    token = Case.draw(rule, 1, batch=1)
+    token = Case.draw(rule, 1, batch=1, fast=fast)
     inputs = {n: x.bfloat16().expand(1, 32768, *x.shape[2:]) for n, x in token.inputs.items()}
     weights = {name: tensor.bfloat16() for name, tensor in token.weights.items()}
-    case = Case(rule(**weights), inputs, weights)
+    case = Case(rule(**weights), inputs, weights, fast)
     with torch.autocast("cpu", torch.bfloat16):
         output, state = case.run(case.mask(8192))
     assert output.dtype == torch.bfloat16
@@ -161,7 +165,7 @@ def a_repeated_token_stays_finite(rule: type[Rule]) -> None:
         assert tensor.isfinite().all()
 
 
-CHECKS: tuple[Callable[[type[Rule]], None], ...] = (
+CHECKS: tuple[Callable[..., None], ...] = (
     fast_form_equals_definition,
     pieces_equal_the_whole,
     rows_keep_to_themselves,

@@ -1,5 +1,6 @@
 """The activations of a training step, from what one real block keeps for its backward pass."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -8,23 +9,36 @@ from common.loss import LOGITS_AT_ONCE
 from common.measure import kept_bytes
 from proteus.layers import Tokens
 from proteus.layers.block import Block
+from proteus.ops.kernels import FUSED
 from proteus.schedule import Schedule
 
-PROBES = (64, 128)  # tokens
+PROBES = (256, 512)  # tokens
+
+
+def sample_block(model: Any, device: torch.device) -> Callable[[int], torch.Tensor]:
+    """Return what runs so many tokens through a real block of `model`, which may be a meta one."""
+    block = Block(model.config)
+    for module in block.modules():
+        model._init_weights(module)
+    block.to(device)
+
+    def run(length: int) -> torch.Tensor:
+        x = torch.randn(1, length, model.config.hidden_size, device=device, requires_grad=True)
+        where = Tokens(torch.arange(1, length + 1, device=device)[None], None, Schedule())
+        return block(x, where, None)[0]
+
+    return run
 
 
 def activation_bytes(model: Any, batch: int, context: int, mixed: bool) -> int:
-    """`model` may be on the meta device. All blocks count as open."""
+    """All blocks count as open."""
     config, tokens = model.config, batch * context
-    block = Block(config)
-    for module in block.modules():
-        model._init_weights(module)
+    config.kernel = "auto" if config.kernel in FUSED else config.kernel  # a GPU's cannot run here
+    run = sample_block(model, torch.device("cpu"))
 
     def kept(length: int) -> int:
-        x = torch.randn(1, length, config.hidden_size, requires_grad=True)
-        where = Tokens(torch.arange(1, length + 1)[None], None, Schedule())
         with torch.autocast("cpu", torch.bfloat16, enabled=mixed):
-            return kept_bytes(lambda: block(x, where, None)[0])
+            return kept_bytes(lambda: run(length))
 
     short, long = map(kept, PROBES)
     per_block = short + (long - short) * (tokens - PROBES[0]) // (PROBES[1] - PROBES[0])

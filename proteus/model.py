@@ -24,6 +24,7 @@ from proteus.hope import chain_groups, open_units
 from proteus.layers import Tokens
 from proteus.layers.block import Block, matched_mlp_width
 from proteus.layers.parts import Projection, RMSNorm, start_std
+from proteus.ops.kernels import FUSED
 from proteus.remote_code import AUTO_MAP, write_remote_code
 from proteus.schedule import Schedule
 
@@ -44,7 +45,12 @@ class ProteusPreTrainedModel(PreTrainedModel):
         self.config.auto_map = dict(AUTO_MAP)
         Path(save_directory).mkdir(parents=True, exist_ok=True)
         write_remote_code(Path(save_directory))
-        super().save_pretrained(save_directory, *arguments, **options)
+        kernel = self.config.kernel
+        self.config.kernel = "auto" if kernel in FUSED else kernel  # it may be loaded anywhere
+        try:
+            super().save_pretrained(save_directory, *arguments, **options)
+        finally:
+            self.config.kernel = kernel
 
     def _init_weights(self, module: nn.Module) -> None:
         if isinstance(module, nn.Embedding):

@@ -2,6 +2,7 @@
 
 import sys
 from dataclasses import fields
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -12,9 +13,19 @@ from common.errors import UserError
 from common.plugins import find_subclass
 from common.train.loop import Method, run_command
 from proteus.config import ProteusConfig
-from proteus.footprint import activation_bytes
+from proteus.footprint import activation_bytes, sample_block
 from proteus.hope import GatedAdamW
 from proteus.model import ProteusForCausalLM
+from proteus.ops.kernels import FUSED
+
+VOCABULARIES = {"meta-llama/Llama-2-7b-hf": 32000, "openai-community/gpt2": 50257}
+
+
+def sized_tokenizer(config: dict[str, Any]) -> Any:
+    """Return enough of a tokenizer to build a model, with no download for those we know."""
+    name = str(config["tokenizer"]["name"])
+    known = name in VOCABULARIES and SimpleNamespace(vocab_size=VOCABULARIES[name], end_id=0)
+    return known or Tokenizer(name)
 
 
 def build_model(config: dict[str, Any], tokenizer: Tokenizer) -> ProteusForCausalLM:
@@ -50,4 +61,15 @@ def command(config: dict[str, Any]) -> None:
         # Before the model is tried, which for a million layers would take an hour.
         weights = sizes[1] * (48 * sizes[0] ** 2 + 100_000)
         require_memory(weights, torch.device("cpu"), "This model", "Choose a smaller model.")
-    run_command(config, Method(build_model, activation_bytes=activation_bytes))
+    tokenizer: Any = {"load_tokenizer": sized_tokenizer} if config["dry_run"] else {}
+    method = Method(
+        build_model, activation_bytes=activation_bytes, try_device=_try_kernel, **tokenizer
+    )
+    run_command(config, method)
+
+
+def _try_kernel(shape: Any, device: torch.device) -> None:
+    """Refuse a kernel that was asked for by name and cannot run, before any long work."""
+    if shape.config.kernel in FUSED:
+        with torch.random.fork_rng([]), torch.no_grad():
+            sample_block(shape, device)(2)

@@ -1,105 +1,113 @@
 """Race the ops against their peers, forward and backward, in turn in one process.
 
-    pip install -e ".[bench]" && python scripts/bench_ops.py
-
-Batch 1, 4 heads of 64, float32. Exits 1 if a ratio misses its target.
+Batch 1 and 4 heads of 64 in float32; on a GPU, the 24 heads of size 760m in bfloat16. A peer that
+is not installed is left out. Exits 1 if a ratio misses its target.
 """
 
-import argparse
 import inspect
 import sys
-import time
 from collections.abc import Callable
+from functools import partial
 
 import torch
-import torch.nn.functional as F
-from titans_pytorch import MemoryMLP, NeuralMemory
+from racing import Races
 from torch import Tensor
-from transformers.models.qwen3_next.modeling_qwen3_next import torch_chunk_gated_delta_rule
 
-from proteus import block_mask, ops
-
-HEADS, DIM, HIDDEN, CHUNK, BLOCKS = 4, 64, 256, 16, 16
+from common.measure import peak_bytes
+from proteus.workloads import CHUNK, HIDDEN_RATIO, OPS, Workload
 
 Forward = Callable[[], Tensor]
 
 
-def leaf(x: Tensor) -> Tensor:
-    return x.detach().requires_grad_()
+def gated_delta_rule(load: Workload) -> Forward:
+    from transformers.models.qwen3_next.modeling_qwen3_next import torch_chunk_gated_delta_rule
 
-
-def inputs(length: int) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
-    """Return q, k, v, a gate in (0, 1) and a log decay."""
-    q, k, v = torch.randn(3, 1, length, HEADS, DIM)
-    gate, decay = torch.randn(2, 1, length, HEADS)
-    unit_q, unit_k = F.normalize(q, dim=-1), F.normalize(k, dim=-1)
-    return leaf(unit_q), leaf(unit_k), leaf(v), leaf(gate.sigmoid()), leaf(F.logsigmoid(decay + 6))
-
-
-def comba(length: int) -> dict[str, Forward]:
-    q, k, v, beta, log_decay = inputs(length)
-    p, mask = leaf(0.5 * k), block_mask(length, DIM, BLOCKS, length)
     peer = inspect.unwrap(torch_chunk_gated_delta_rule)  # the torch form, whatever is installed
-    return {
-        "transformers' chunked gated delta rule": lambda: peer(q, k, v, log_decay, beta)[0],
-        "comba": lambda: ops.comba(q, k, v, p, log_decay, beta)[0],
-        f"comba, {BLOCKS} blocks": lambda: ops.comba(q, k, v, p, log_decay, beta, mask)[0],
-    }
+    return lambda: peer(load.q, load.k, load.v, load.log_decay, load.gate)[0]
 
 
-def titans(length: int) -> dict[str, Forward]:
-    q, k, v, gate, log_decay = inputs(length)
-    w1, w2 = leaf(torch.randn(HEADS, DIM, HIDDEN)), leaf(0.05 * torch.randn(HEADS, HIDDEN, DIM))
-    arguments = (q, k, v, leaf(0.05 * gate), leaf(0.9 * gate), log_decay, w1, w2, CHUNK)
-    mask = block_mask(length, HIDDEN, BLOCKS, length)
+def simple_gla(load: Workload) -> Forward:
+    from fla.ops.simple_gla.naive import naive_chunk_simple_gla
+
+    return lambda: naive_chunk_simple_gla(load.q, load.k, load.v, load.log_decay)[0].contiguous()
+
+
+def neural_memory(load: Workload) -> Forward:
+    from titans_pytorch import MemoryMLP, NeuralMemory
+
     # `batch_size` is how often it moves the weights that gradients are taken at, as `chunk` is.
     peer = NeuralMemory(
-        dim=HEADS * DIM,
-        dim_head=DIM,
-        heads=HEADS,
+        dim=load.heads * load.dim,
+        dim_head=load.dim,
+        heads=load.heads,
         chunk_size=CHUNK,
         batch_size=CHUNK,
-        model=MemoryMLP(DIM, depth=2, expansion_factor=HIDDEN / DIM),
+        model=MemoryMLP(load.dim, depth=2, expansion_factor=HIDDEN_RATIO),
+    ).to(load.v)
+    return lambda: peer(load.v.flatten(2))[0]
+
+
+PEERS = [
+    ("transformers' gated delta rule", gated_delta_rule, ("comba", "gated_deltanet"), 8192, 4),
+    ("fla's naive_chunk_simple_gla", simple_gla, ("swla", "retnet"), 8192, 4),
+    ("titans-pytorch", neural_memory, ("titans",), 2048, 25),
+]
+
+
+def workload(races: Races, length: int) -> Workload:
+    on_gpu = (
+        Workload(length, 24, device=races.device, dtype=torch.bfloat16) if races.on_gpu else None
     )
-    x = leaf(torch.randn(1, length, HEADS * DIM))
-    return {
-        "titans-pytorch, with its projections": lambda: peer(x)[0],
-        "titans": lambda: ops.titans(*arguments)[0],
-        f"titans, {BLOCKS} blocks": lambda: ops.titans(*arguments, mask)[0],
-    }
+    return on_gpu or Workload(length)
 
 
-def race(entrants: dict[str, Forward], rounds: int) -> dict[str, float]:
-    """Return each entrant's best time."""
-    best = dict.fromkeys(entrants, float("inf"))
-    for _ in range(rounds):
-        for name, forward in entrants.items():
-            start = time.perf_counter()
-            forward().square().sum().backward()
-            best[name] = min(best[name], time.perf_counter() - start)
-    return best
+def megabytes(races: Races, function: Callable[[], None]) -> float:
+    return peak_bytes(function, races.device) / 1e6
 
 
-def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--threads", type=int, default=1)
-    parser.add_argument("--rounds", type=int, default=4)
-    options = parser.parse_args()
-    torch.set_flush_denormal(True)
-    torch.set_num_threads(options.threads)
-    torch.manual_seed(0)
-    missed = False
-    print("| Op | Tokens | Seconds | Speed against the peer | Target |\n|---|---|---|---|---|")
-    for entrants, length, target in ((comba, 8192, 2), (titans, 2048, 6)):
-        (peer, baseline), *ours = race(entrants(length), options.rounds).items()
-        print(f"| {peer} | {length:,} | {baseline:.3f} | | |")
-        for name, seconds in ours:
-            print(
-                f"| {name} | {length:,} | {seconds:.3f} | {baseline / seconds:.1f}x | {target}x |"
-            )
-            missed |= baseline / seconds < target
-    return int(missed)
+def peers(races: Races) -> None:
+    for peer, build, names, length, target in PEERS:
+        load = workload(races, length)
+        try:
+            theirs = load.both_passes(build(load))
+        except ImportError as error:
+            print(f"{peer} is left out: {error}", file=sys.stderr)
+            continue
+        ours = [load.both_passes(load.forward(name)) for name in names]
+        baseline, *times = races.seconds(theirs, *ours)
+        for name, seconds in zip(names, times, strict=True):
+            races.faster(f"`{name}` at {length:,}, against {peer}", (seconds, baseline), target)
+        if names == ("titans",):
+            memory = (megabytes(races, function) for function in (ours[0], theirs))
+            races.costs(f"Its memory, against {peer}'s", memory, most=0.1, unit="MB")
+
+
+def kernels(races: Races) -> None:
+    load = workload(races, 8192)
+    for name in OPS:
+        times = races.seconds(
+            *(load.both_passes(load.forward(name, 1, k)) for k in ("auto", "torch"))
+        )
+        races.faster(f"`{name}` at 8,192, against `kernel=torch`", times, least=None)
+
+
+def lengths(races: Races) -> None:
+    loads = workload(races, 20480), workload(races, 2048)
+    for name in OPS:
+        pair = [load.both_passes(load.forward(name)) for load in loads]
+        races.costs(f"`{name}` at 20,480, against 2,048", races.seconds(*pair), most=11)
+        races.costs("Its memory", map(partial(megabytes, races), pair), most=11, unit="MB")
+
+
+def blocks(races: Races) -> None:
+    load = workload(races, 2048)
+    times = races.seconds(*(load.both_passes(load.forward("titans", count)) for count in (16, 1)))
+    races.costs("`titans` with 16 blocks, against 1", times, most=0.75)
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    everything = {function.__name__: function for function in (peers, kernels, lengths, blocks)}
+    races = Races(__doc__, list(everything), rounds=4)
+    for chosen in races.options.only:
+        everything[chosen](races)
+    sys.exit(races.missed)

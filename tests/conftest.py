@@ -17,10 +17,12 @@ class Result(NamedTuple):
 
 
 @pytest.fixture(scope="session", autouse=True)
-def _isolated(tmp_path_factory):
+def _isolated(tmp_path_factory, pytestconfig):
     """Keep the user's caches out of it, and give each test process one core."""
     folder = tmp_path_factory.mktemp("cache")
     os.environ["PROTEUS_MONE_CACHE"] = str(folder / "tokens")
+    (folder / "tokens").mkdir()
+    (folder / "tokens/kernels").symlink_to(pytestconfig.cache.mkdir("kernels"))  # compiled once
     os.environ["HF_MODULES_CACHE"] = str(folder / "modules")
     os.environ["OMP_NUM_THREADS"] = "1"
     torch.set_num_threads(1)

@@ -12,9 +12,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from common.cache import cache_folder
 from common.data.shards import Shard, find_files, local_shards
 from common.data.source import Sample, Source
-from common.data.token_cache import CachedShard, Holdout, TokenCache, cache_folder
+from common.data.token_cache import CachedShard, Holdout, TokenCache
 from common.data.tokenizer import Tokenizer
 from common.errors import UserError, require_number
 from common.hashing import stable_hash

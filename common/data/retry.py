@@ -40,8 +40,9 @@ def _may_pass(error: BaseException, is_known_up: bool) -> bool:
             return False
     unreachable = any(
         isinstance(cause, ConnectionRefusedError | socket.gaierror)
-        or (type(cause).__name__.startswith(("Connect", "Proxy"))
-        and not isinstance(cause, OSError))
+        or (
+            type(cause).__name__.startswith(("Connect", "Proxy")) and not isinstance(cause, OSError)
+        )
         for cause in causes
     )
     return not isinstance(error, ValueError) and (is_known_up or not unreachable)

@@ -36,11 +36,6 @@ BATCH_CHARACTERS = 2**20
 WORKERS = min(7, max(1, (os.cpu_count() or 1) // 4))
 
 
-def cache_folder(chosen: str | None) -> Path:
-    default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "proteus-mone"
-    return Path(chosen or os.environ.get("PROTEUS_MONE_CACHE") or default).expanduser()
-
-
 def document_hash(text: str) -> int:
     """Hash the text, not an id: copies of a page have different ids, and must stay together."""
     return stable_hash(text)

@@ -8,9 +8,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from common.cache import cache_folder
 from common.data.packed import TokenStream
 from common.data.shards import find_files, local_shards
-from common.data.token_cache import Holdout, TokenCache, cache_folder
+from common.data.token_cache import Holdout, TokenCache
 from common.errors import UserError
 from common.eval.evaluation import Cell, Output
 from common.eval.language_model import LanguageModel

@@ -48,12 +48,14 @@ class Method:
         build_model: also called on the meta device, to check the config before any long work.
         make_inputs: puts into the run folder whatever the model needs there.
         activation_bytes: of the meta model, for a micro-batch and a context, and whether in bf16.
+        try_device: given the meta model, refuses a device that it cannot run on.
     """
 
     build_model: Callable[[Config, Tokenizer], Trainable]
     load_tokenizer: Callable[[Config], Tokenizer] = _named_tokenizer
     make_inputs: Callable[[Config, Tokenizer], None] | None = None
     activation_bytes: Callable[[Any, int, int, bool], int] = lambda *_: 0
+    try_device: Callable[[Any, torch.device], None] = lambda *_: None
 
 
 def run_command(config: Config, method: Method) -> None:
@@ -168,6 +170,7 @@ class _Training:
         shards = batches.world_size if self.config["trainer"]["strategy"] == "fsdp" else 1
         tokens = batches.micro_batch_size * batches.source.context
         require_room(model, shards, tokens, self.trainer.strategy.root_device)
+        self.method.try_device(model, self.trainer.strategy.root_device)
         samples = self.config["trainer"]["max_steps"] * self.batches.batch_size
         self.fingerprint = self.batches.source.prepare(self.tokenizer, samples)
 

@@ -7,9 +7,9 @@ activation_checkpointing: false
 adapter_lr_share: 0.3
 
 memory:
-  segment: 64
+  segment: 128
   heads: 9
-  layers: [18, 21, 23]  # a needle's key is easiest to read at 18; later layers carry the value out
+  layers: [18, 21, 23]  # from earlier ones, a value is slow to reach the output
   rank: 64
   alpha: 64.0
   read_while_writing: false
@@ -18,13 +18,13 @@ memory:
   renormalize_output: false
   standardize: true
   sparsity: 0.02
+  # A needle's digits come 3 and 4 tokens after its key. Without this, the key is ignored.
+  key_lags: [0, 0, 0, 3, 3, 3, 4, 4, 4]
 
 data:
-  tasks: [niah_single_2, niah_multikey_1, niah_multikey_1, niah_multikey_1,
-          niah_multikey_1, niah_multikey_1, niah_multikey_1, niah_multikey_1]
-  context: 137  # two segments, with the question and the room for its answer
-  min_context: 73
-  length_step: 64
+  tasks: [niah_single_2, niah_multikey_1, niah_multikey_1, niah_multikey_1]
+  context: 137  # one segment, with the question and the room for its answer
+  min_context: 137
   easy_samples: 1200
   easy_context: 28
   batch_size: 8
@@ -40,5 +40,5 @@ data:
   room: 4
 
 optimizer: {lr: 5.0e-3, weight_decay: 0.0, warmup: 0.02}
-trainer: {max_steps: 1200, val_check_interval: 100}
+trainer: {max_steps: 600, val_check_interval: 100}
 checkpoint: {every: 100}

@@ -1,17 +1,20 @@
 """Transformer++'s softmax attention, with rotary positions."""
 
+import warnings
 from collections.abc import Callable
 from functools import cache
+from importlib.util import find_spec
 from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from common.errors import UserError, require_number
+from common.errors import UserError, first_line, require_number
 from proteus.config import ProteusConfig
 from proteus.layers.mixer import Mixer, Tokens
 from proteus.layers.parts import Projection, at_least_float32
+from proteus.ops.kernels import FUSED
 
 
 class AttentionState(NamedTuple):
@@ -28,6 +31,10 @@ class Attention(Mixer):
             raise UserError(
                 f"Rotary positions need heads of an even width, not {config.head_dim}.",
                 "Change model.hidden_size or model.num_heads.",
+            )
+        if config.kernel in FUSED:
+            raise UserError(
+                f"kernel={config.kernel} is not available for attention.", "Use kernel=auto."
             )
         self.config, self.rope_theta = config, rope_theta
         self.qkv_proj = Projection(config, config.hidden_size, 3 * config.hidden_size)
@@ -67,16 +74,37 @@ class Attention(Mixer):
     def _attend(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Tensor:
         """All [B, T, H, K]. With no mask, plain causal attention."""
         suits_flash = mask is None and q.is_cuda and q.dtype.itemsize == 2
-        if suits_flash and self.config.kernel == "auto" and (flash := _flash_attention()):
+        if (
+            suits_flash
+            and self.config.kernel == "auto"
+            and (flash := flash_attention(q.device, q.dtype, q.shape[-1]))
+        ):
             return flash(q, k, v, causal=True)
         q, k, v = (x.transpose(1, 2) for x in (q, k, v))
         return F.scaled_dot_product_attention(q, k, v, mask, is_causal=mask is None).transpose(1, 2)
 
 
+@torch.compiler.disable
 @cache
-def _flash_attention() -> Callable[..., Tensor] | None:
+def flash_attention(
+    device: torch.device, dtype: torch.dtype, dim: int
+) -> Callable[..., Tensor] | None:
+    """Return flash-attn's function, if it is installed and agrees with SDPA on a small case."""
+    if find_spec("flash_attn") is None:
+        return None
+    q, k, v = torch.randn(3, 1, 80, 2, dim, generator=torch.Generator().manual_seed(0)).to(
+        device, dtype
+    )
+    expected = F.scaled_dot_product_attention(
+        q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), is_causal=True
+    )
     try:
         from flash_attn import flash_attn_func
-    except ImportError:
+
+        torch.testing.assert_close(
+            flash_attn_func(q, k, v, causal=True), expected.transpose(1, 2), atol=0.05, rtol=0
+        )
+    except Exception as error:  # an import, a driver or a wrong result
+        warnings.warn(f"SDPA takes the place of flash-attn: {first_line(error)}.", stacklevel=1)
         return None
     return flash_attn_func

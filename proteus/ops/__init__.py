@@ -14,8 +14,9 @@ it. The ops neither scale nor normalise their inputs: the layer does.
 
 from proteus.ops.comba import comba
 from proteus.ops.deltanet import deltanet, gated_deltanet
+from proteus.ops.kernels import KERNELS
 from proteus.ops.retnet import retnet
-from proteus.ops.rule import KERNELS, Draw, MatrixRule, Rule
+from proteus.ops.rule import Draw, MatrixRule, Rule
 from proteus.ops.swla import SWLAState, swla
 from proteus.ops.titans import TitansState, titans
 

@@ -1,5 +1,6 @@
 """Cutting sequences into chunks, and the decay between the steps of a chunk."""
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -38,3 +39,15 @@ def decay_between(log_decay: Tensor) -> Tensor:
     # Mask before exp: future gaps are positive, overflow, and turn the gradient into NaN.
     gap = (total[..., :, None] - total[..., None, :]).tril()
     return gap.clamp(min=LOG_FLOOR).exp().tril()
+
+
+def zero_padded(x: Tensor, columns: int, rows: int = 0) -> Tensor:
+    """Return `x` contiguous, with zeros after its last two axes."""
+    return (F.pad(x, (0, columns, 0, rows)) if columns or rows else x).contiguous()
+
+
+def opening_tokens(mask: Tensor | None, batch: int, width: int, device: torch.device) -> Tensor:
+    """Return [B, width]: the index of the token at which each coordinate opens."""
+    if mask is None:
+        return torch.zeros(batch, width, dtype=torch.long, device=device)
+    return (mask.shape[1] - mask.sum(1, dtype=torch.int32)).long().expand(batch, -1)

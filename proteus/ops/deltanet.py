@@ -3,11 +3,15 @@
 import torch
 from torch import Tensor
 
+from proteus.ops import fla
+from proteus.ops.cpp.matrix import recur
 from proteus.ops.matrix import chunked_delta, mask_keys, outer, read, update
 from proteus.ops.rule import Draw, MatrixRule
 
 
 class GatedDeltaNet(MatrixRule):
+    fused = ("cpp", "fla")
+
     def step(
         self,
         state: Tensor,
@@ -29,12 +33,24 @@ class GatedDeltaNet(MatrixRule):
         p = k * log_decay.exp()[..., None]
         return chunked_delta(state, k=k, p=p, log_decay=log_decay, **inputs)
 
+    def cpp(
+        self, _: torch.dtype, state: Tensor, mask: Tensor | None, **inputs: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        return recur(state, mask, **inputs)
+
+    def fla(
+        self, dtype: torch.dtype, state: Tensor, mask: Tensor | None, k: Tensor, **inputs: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        return fla.gated_delta(state, k=mask_keys(k, mask), dtype=dtype, **inputs)
+
     @classmethod
     def example(cls, draw: Draw) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
         return draw.qkv() | {"log_decay": draw.gate(3).log(), "beta": draw.gate()}, {}
 
 
 class DeltaNet(MatrixRule):
+    fused = ("cpp", "fla")
+
     def step(
         self, state: Tensor, mask: Tensor, q: Tensor, k: Tensor, v: Tensor, beta: Tensor
     ) -> tuple[Tensor, Tensor]:
@@ -47,6 +63,18 @@ class DeltaNet(MatrixRule):
     ) -> tuple[Tensor, Tensor]:
         k = mask_keys(k, mask)
         return chunked_delta(state, q, k, v, k, torch.zeros_like(beta), beta)
+
+    def cpp(
+        self, _: torch.dtype, state: Tensor, mask: Tensor | None, **inputs: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        return recur(state, mask, log_decay=torch.zeros_like(inputs["beta"]), **inputs)
+
+    def fla(
+        self, dtype: torch.dtype, state: Tensor, mask: Tensor | None, beta: Tensor, **qkv: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """fla's own `chunk_delta_rule` refuses float32."""
+        gates = {"beta": beta, "log_decay": torch.zeros_like(beta)}
+        return GatedDeltaNet().fla(dtype, state, mask, **qkv, **gates)
 
     @classmethod
     def example(cls, draw: Draw) -> tuple[dict[str, Tensor], dict[str, Tensor]]:

@@ -10,15 +10,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from common.errors import UserError
+from proteus.ops.kernels import choose, require_kernel
 from proteus.ops.state import map_state
-
-KERNELS = ("auto", "torch", "reference")
-
-
-def require_kernel(kernel: str) -> None:
-    """Refuse a kernel that cannot run."""
-    if kernel not in KERNELS:
-        raise UserError(f"kernel={kernel} is not available.", f"Choose from {', '.join(KERNELS)}.")
 
 
 @dataclass
@@ -63,6 +56,8 @@ class Rule(ABC):
     step: Callable[..., tuple[Tensor, Any]]
     # chunked(state, mask [B or 1, T, width] or None, q [B, T, H, K], ...): what training runs.
     chunked: Callable[..., tuple[Tensor, Any]]
+    # Its kernels of `kernels.FUSED`: methods by those names, which take a dtype before the rest.
+    fused: tuple[str, ...] = ()
 
     @abstractmethod
     def start(self, inputs: dict[str, Tensor]) -> Any:
@@ -101,12 +96,29 @@ class Rule(ABC):
         state = map_state(lambda part: part.to(dtype) if part.is_floating_point() else part, state)
         if v.shape[1] == 0:
             return v, state
-        with torch.autocast(v.device.type, enabled=False):
-            if kernel == "reference" or v.shape[1] == 1:
-                output, state = self._token_by_token(state, mask, inputs)
-            else:
-                output, state = self.chunked(state, mask, **inputs)
+        kernel = "reference" if v.shape[1] == 1 else choose(self, kernel, v, Draw)
+        output, state = self.run(kernel, state, mask, inputs, v.dtype)
         return output.to(v.dtype), state
+
+    def run(
+        self,
+        kernel: str,
+        state: Any,
+        mask: Tensor | None,
+        inputs: dict[str, Tensor],
+        given: torch.dtype,
+    ) -> tuple[Tensor, Any]:
+        """`given` is the dtype of the caller's values, which a fused kernel may compute in."""
+        with torch.autocast(inputs["v"].device.type, enabled=False):
+            if kernel == "reference":
+                return self._token_by_token(state, mask, inputs)
+            if kernel == "torch":
+                return self.chunked(state, mask, **inputs)
+            return getattr(self, kernel)(given, state, mask, **inputs)
+
+    def settings(self) -> tuple[Any, ...]:
+        """Return what, besides the values' width, a fused kernel is compiled for."""
+        return ()
 
     def _token_by_token(
         self, state: Any, mask: Tensor | None, inputs: dict[str, Tensor]
@@ -126,6 +138,12 @@ class Rule(ABC):
         if v.ndim != 4 or any(tensor.shape[:3] != v.shape[:3] for tensor in inputs.values()):
             shapes = ", ".join(f"{name} {list(tensor.shape)}" for name, tensor in inputs.items())
             raise UserError(f"The shapes disagree: {shapes}.", "All must begin with [B, T, H].")
+        keys = {inputs[name].shape for name in ("q", "k", "p") if name in inputs}
+        if len(keys) > 1:
+            raise UserError(
+                f"The keys' shapes disagree: {sorted(map(list, keys))}.",
+                "q, k and p are [B, T, H, K].",
+            )
         shape = (v.shape[1], self.width(inputs))
         allowed = (shape, (1, *shape), (v.shape[0], *shape))
         if mask is not None and (mask.dtype != torch.bool or mask.shape not in allowed):

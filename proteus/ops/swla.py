@@ -1,10 +1,14 @@
 """Sliding-window linear attention: each token writes the last few key-value pairs."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from proteus.ops import fla
+from proteus.ops.cpp.matrix import recur
 from proteus.ops.matrix import chunked_sum, mask_keys, outer, read, update
 from proteus.ops.rule import Draw, Rule
 
@@ -16,6 +20,8 @@ class SWLAState(NamedTuple):
 
 
 class SWLA(Rule):
+    fused = ("cpp", "fla")
+
     def start(self, inputs: dict[str, Tensor]) -> SWLAState:
         k, value_dim, past = inputs["k"], inputs["v"].shape[-1], inputs["window"].shape[-1] - 1
         batch, _, heads, key_dim = k.shape
@@ -42,7 +48,27 @@ class SWLA(Rule):
         return read(memory, mask, q), SWLAState(memory, keys[:, 1:], values[:, 1:])
 
     def chunked(
+        self, state: SWLAState, mask: Tensor | None, **inputs: Tensor
+    ) -> tuple[Tensor, SWLAState]:
+        return self._windowed(chunked_sum, state, mask, **inputs)
+
+    def cpp(
+        self, _: torch.dtype, state: SWLAState, mask: Tensor | None, **inputs: Tensor
+    ) -> tuple[Tensor, SWLAState]:
+        return self._windowed(
+            partial(_pair_by_pair, partial(recur, mask=mask)), state, None, **inputs
+        )
+
+    def fla(
+        self, dtype: torch.dtype, state: SWLAState, mask: Tensor | None, **inputs: Tensor
+    ) -> tuple[Tensor, SWLAState]:
+        return self._windowed(
+            partial(_pair_by_pair, partial(fla.retnet, dtype=dtype)), state, mask, **inputs
+        )
+
+    def _windowed(
         self,
+        decayed_sum: Callable[..., tuple[Tensor, Tensor]],
         state: SWLAState,
         mask: Tensor | None,
         q: Tensor,
@@ -52,17 +78,23 @@ class SWLA(Rule):
         window: Tensor,
     ) -> tuple[Tensor, SWLAState]:
         length, past = k.shape[1], state.keys.shape[1]
-        keys, values = torch.cat([state.keys, k], 1), torch.cat([state.values, v], 1)
+
+        def earlier(before: Tensor, x: Tensor, back: int) -> Tensor:
+            return torch.cat([before[:, past - back :], x], 1)[:, :length] if back else x
+
         writes = [
             (
-                mask_keys(keys.narrow(1, past - back, length), mask),
-                values.narrow(1, past - back, length) * weight[..., None],
+                mask_keys(earlier(state.keys, k, back), mask),
+                earlier(state.values, v, back) * weight[..., None],
             )
             for back, weight in enumerate(window.unbind(-1))
         ]
-        output, memory = chunked_sum(state.memory, q, writes, log_decay)
-        # Copies, since a view would keep the whole sequence alive in the cache.
-        return output, SWLAState(memory, keys[:, length:].clone(), values[:, length:].clone())
+        output, memory = decayed_sum(state.memory, q, writes, log_decay)
+        keys, values = (
+            torch.cat([before[:, length:], x[:, max(0, length - past) :]], 1)
+            for before, x in ((state.keys, k), (state.values, v))
+        )
+        return output, SWLAState(memory, keys, values)
 
     def by_coordinate(self, state: SWLAState) -> Tensor:
         return state.memory.mT
@@ -71,6 +103,23 @@ class SWLA(Rule):
     def example(cls, draw: Draw) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
         window = draw.vectors(3).sigmoid()
         return draw.qkv() | {"log_decay": draw.gate(3).log(), "window": window}, {}
+
+
+def _pair_by_pair(
+    retnet: Callable[..., tuple[Tensor, Tensor]],
+    memory: Tensor,
+    q: Tensor,
+    writes: list[tuple[Tensor, Tensor]],
+    log_decay: Tensor,
+) -> tuple[Tensor, Tensor]:
+    """The rule is linear, so each place in the window is a RetNet, and the first has the state."""
+    starts = [memory, *[torch.zeros_like(memory)] * (len(writes) - 1)]
+    results = [
+        retnet(start, q=q, k=k, v=v, log_decay=log_decay)
+        for start, (k, v) in zip(starts, writes, strict=True)
+    ]
+    outputs, states = zip(*results, strict=True)
+    return sum(outputs[1:], outputs[0]), sum(states[1:], states[0])
 
 
 def swla(

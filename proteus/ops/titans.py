@@ -6,17 +6,21 @@ Z = momentum Z - rate u,   W = a W + Z     on the open hidden units
 y = M(q; W)
 """
 
-from typing import NamedTuple
+from importlib import import_module
+from itertools import pairwise
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from common.errors import UserError, require_number
+from proteus.ops.chunks import opening_tokens
 from proteus.ops.matrix import outer
 from proteus.ops.rule import Draw, Rule
 from proteus.ops.state import group_rows, merge_rows, select_rows
 from proteus.ops.titans_chunks import plan_cuts, run_cuts
+from proteus.ops.titans_fused import run_fused
 from proteus.ops.titans_piece import NORM_EPS
 
 
@@ -34,6 +38,8 @@ class TitansState(NamedTuple):
 
 
 class Titans(Rule):
+    fused: tuple[str, ...] = ("cpp", "triton")
+
     def __init__(self, w1: Tensor, w2: Tensor, chunk: int = 16) -> None:
         require_number("chunk", chunk, whole=True, at_least=1)
         if w1.ndim != 3 or w1.shape != w2.mT.shape:
@@ -42,6 +48,11 @@ class Titans(Rule):
                 "Give [H, K, D] and [H, D, K]: Titans' keys and values have one width.",
             )
         self.w1, self.w2, self.chunk = w1, w2, chunk
+        if chunk not in (16, 32, 64):
+            self.fused = ()
+
+    def settings(self) -> tuple[int]:
+        return (self.chunk,)
 
     def width(self, inputs: dict[str, Tensor]) -> int:
         return self.w1.shape[-1]
@@ -78,10 +89,7 @@ class Titans(Rule):
     def chunked(
         self, state: TitansState, mask: Tensor | None, **inputs: Tensor
     ) -> tuple[Tensor, TitansState]:
-        batch, width = len(state.offset), self.width(inputs)
-        # [B, D]: the index of the token at which each unit opens.
-        openings = state.offset.new_zeros(1, width) if mask is None else (~mask).sum(1)
-        openings = openings.expand(batch, -1)
+        openings = self._openings(state, mask)
         # Rows of a padded batch stand at different places in their chunks and schedules.
         groups = group_rows(torch.cat([state.offset[:, None], openings], 1))
         if len(groups) == 1:
@@ -95,6 +103,48 @@ class Titans(Rule):
             for rows in groups
         ]
         return merge_rows(results, groups)
+
+    def cpp(self, dtype: torch.dtype, *arguments: Any, **inputs: Any) -> tuple[Tensor, TitansState]:
+        return self._fused(import_module("proteus.ops.cpp.titans"), dtype, *arguments, **inputs)
+
+    def triton(
+        self, dtype: torch.dtype, *arguments: Any, **inputs: Any
+    ) -> tuple[Tensor, TitansState]:
+        return self._fused(import_module("proteus.ops.titans_triton"), dtype, *arguments, **inputs)
+
+    def _fused(
+        self,
+        backend: Any,
+        dtype: torch.dtype,
+        state: TitansState,
+        mask: Tensor | None,
+        **inputs: Tensor,
+    ) -> tuple[Tensor, TitansState]:
+        """The kernel takes the whole chunks, and the torch form what comes before and after."""
+        length, offsets = inputs["k"].shape[1], set(state.offset.tolist())
+        before = -min(offsets) % self.chunk
+        whole = (length - before) // self.chunk * self.chunk
+        if len(offsets) > 1 or whole <= 0:
+            return self.chunked(state, mask, **inputs)
+        outputs = []
+        for begin, end in pairwise(sorted({0, before, before + whole, length})):
+            part = (
+                inputs if end - begin == length else {n: x[:, begin:end] for n, x in inputs.items()}
+            )
+            own = None if mask is None else mask[:, begin:end]
+            if begin == before:
+                where = self._openings(state, own), self.chunk, dtype.itemsize > 2
+                output, weights, velocity = run_fused(
+                    backend, state.weights, state.velocity, *where, part
+                )
+                state = TitansState(weights, velocity, weights, state.offset)
+            else:
+                output, state = self.chunked(state, own, **part)
+            outputs.append(output)
+        return outputs[0] if len(outputs) == 1 else torch.cat(outputs, 1), state
+
+    def _openings(self, state: TitansState, mask: Tensor | None) -> Tensor:
+        return opening_tokens(mask, len(state.offset), self.w1.shape[-1], state.offset.device)
 
     def _in_step(
         self, state: TitansState, openings: Tensor, inputs: dict[str, Tensor]

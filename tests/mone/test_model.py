@@ -5,6 +5,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, DynamicCache
 from common.data.batches import NO_TOKEN
 from common.errors import UserError
 from mone.backbone import PAPERS_SHAPE, attach
+from mone.decoding import greedy
 from mone.settings import MemorySettings
 from mone.trainable import TrainableMoNe
 from tests.helpers import random_ids
@@ -14,6 +15,7 @@ SMALL |= {"num_attention_heads": 4, "num_key_value_heads": 2, "initializer_range
 SWITCHES = [
     {},
     {"read_while_writing": False},
+    {"key_lags": [0, 3]},
     {"read_while_writing": False, "adapt_while_writing": False, "layers": [0, 2]},
     {"momentum": False, "renormalize": False, "local_positions": False, "layers": 2},
 ]
@@ -64,6 +66,20 @@ def test_attaching_by_architecture(kind, shape):
     torch.testing.assert_close(torch.cat(pieces, 1), whole, rtol=0, atol=1e-4)
     unwritten = model.backbone.lm_head(model.hidden_states(ids, model.unwritten(2)))
     assert not torch.allclose(unwritten, whole, atol=1e-2)
+
+
+def test_lagged_heads_decode_a_padded_batch_as_each_row_alone():
+    model, prompts = trained(key_lags=[4, 2]), [[5], [7, 8, 9, 10, 11, 12]]
+    state, _ = model.write(model.unwritten(2), random_ids(1, 20).expand(2, -1))
+    logits = []
+    model.backbone.lm_head.register_forward_hook(lambda *call: logits.append(call[2][:, -1]))
+    answers = greedy(model.backbone, prompts, 4, set(), model.attachments(state))
+    decoded = torch.stack(logits, 1)
+    for prompt, answer, actual in zip(prompts, answers, decoded, strict=True):
+        hidden = model.hidden_states(torch.tensor([prompt + answer[:-1]] * 2), state)[0, -4:]
+        torch.testing.assert_close(
+            actual, hidden @ model.backbone.lm_head.weight.T, rtol=0, atol=1e-4
+        )
 
 
 def test_a_model_that_only_looks_like_llama_is_refused():

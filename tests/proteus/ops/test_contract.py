@@ -13,8 +13,9 @@ RULES = [rule for rule in contract.all_rules() if rule.__module__.startswith("pr
 
 @pytest.mark.parametrize("check", contract.CHECKS)
 @pytest.mark.parametrize("rule", RULES)
-def test_contract(rule, check):
-    check(rule)
+@pytest.mark.parametrize("kernel", ["torch", "cpp"])
+def test_contract(rule, kernel, check):
+    check(rule, kernel)
 
 
 def test_every_recurrent_model_has_a_rule_under_contract():
@@ -25,6 +26,13 @@ def test_every_recurrent_model_has_a_rule_under_contract():
 def test_titans_keeps_the_contract_when_it_recomputes_spans(monkeypatch, check):
     monkeypatch.setattr(titans_chunks, "STATE_BUDGET", 1)
     check(Titans)
+
+
+@pytest.mark.parametrize("rule", RULES)
+def test_the_cpp_kernels_keep_the_contract_over_several_spans(monkeypatch, rule):
+    for module in ("matrix", "titans"):
+        monkeypatch.setattr(f"proteus.ops.cpp.{module}.SPAN", 3)
+    contract.fast_form_equals_definition(rule, "cpp")
 
 
 def ignores_the_mask(self, state, mask, **inputs):

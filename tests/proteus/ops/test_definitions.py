@@ -43,7 +43,7 @@ def one_head(case):
     return {name: tensor[1, :, 1] for name, tensor in case.inputs.items()}
 
 
-@pytest.mark.parametrize("kernel", ["auto", "reference"])
+@pytest.mark.parametrize("kernel", ["auto", "torch", "reference"])
 @pytest.mark.parametrize(
     ("rule", "formula"),
     [
@@ -67,7 +67,7 @@ def test_matrix_rules(rule, formula, kernel):
     torch.testing.assert_close(output[1, :, 1], torch.stack(expected), rtol=0, atol=1e-9)
 
 
-@pytest.mark.parametrize("kernel", ["auto", "reference"])
+@pytest.mark.parametrize("kernel", ["auto", "torch", "reference"])
 @pytest.mark.parametrize("chunk", [1, 5, 16])
 def test_titans(chunk, kernel):
     def memory(x, w1, w2, units):
@@ -99,13 +99,15 @@ def test_titans(chunk, kernel):
         (SWLA, "log_decay", -torch.inf),
         (Titans, "momentum", 0.0),
         (Titans, "rate", 0.0),
+        (Titans, "log_decay", -200.0),
     ],
 )
-def test_gates_at_their_limits(rule, gate, value):
+@pytest.mark.parametrize("fast", ["torch", "cpp"])
+def test_gates_at_their_limits(rule, gate, value, fast):
     case = Case.draw(rule, LENGTH)
     case.inputs[gate][:, ::3] = value
     leaves = [x.requires_grad_() for x in case.inputs.values()]
-    outputs = [case.run(case.mask(30), kernel=kernel)[0] for kernel in ("torch", "reference")]
+    outputs = [case.run(case.mask(30), kernel=kernel)[0] for kernel in (fast, "reference")]
     results = [(y, torch.autograd.grad(y.sin().sum(), leaves)) for y in outputs]
     torch.testing.assert_close(*results, rtol=0, atol=1e-9)
 

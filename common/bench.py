@@ -1,0 +1,67 @@
+"""What `proteus bench` and `mone bench` share: the settings, the timing and the table."""
+
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
+
+import torch
+
+from common.device import choose_device
+from common.errors import UserError, require_number
+from common.measure import peak_bytes, race
+from common.tasks.task import as_list
+from common.train import hardware
+
+ROW = "{:<22}{:>9}{:>11}{:>12}{:>10}{:>7}"
+
+
+class Timed(NamedTuple):
+    name: str
+    length: int
+    tokens: int  # that one call works through
+    function: Callable[[], object]
+    held: int = 0  # the bytes that exist before the call
+    flops_per_token: float | None = None
+
+
+class Bench:
+    def __init__(self, config: dict[str, Any], offered: tuple[str, ...]) -> None:
+        hardware.tune_process()
+        self.what, self.repeats = as_list(config["what"]) or offered, config["repeats"]
+        self.lengths = as_list(config["lengths"]) or [config["data"]["context"]]
+        if unknown := [name for name in self.what if name not in offered]:
+            raise UserError(
+                f"There is no benchmark named {unknown[0]}.", f"Use {', '.join(offered)}."
+            )
+        for key, value in (("repeats", self.repeats), *(("lengths", n) for n in self.lengths)):
+            require_number(key, value, whole=True, at_least=1)
+        self.device = choose_device(config["trainer"]["accelerator"])
+        self.precision = str(
+            hardware.choose_precision(config["trainer"]["precision"], self.device.type)
+        )
+        self.mixed = self.precision.startswith("bf16")
+        hardware.allow_tf32(self.precision)
+
+    def autocast(self) -> torch.autocast:
+        return torch.autocast(self.device.type, torch.bfloat16, enabled=self.mixed)
+
+    def run(self, cases: Iterable[Timed]) -> None:
+        rated = hardware.peak_flops(self.device, self.precision)
+        peak, facts = rated or self._product_flops(), hardware.describe(self.device, 1)
+        for number, case in enumerate(cases):
+            if number == 0:  # only now, since bad input is to leave no output
+                print("{name}, {threads} threads,".format(**facts), self.precision)
+                source = "rated" if rated else "measured"
+                print(f"Best of {self.repeats}. MFU is of {peak / 1e12:.3g} TFLOP/s, as {source}.")
+                print(ROW.format("", "length", "seconds", "tokens/s", "peak MB", "MFU"))
+            speed = case.tokens / (taken := race([case.function], self.device, self.repeats)[0])
+            memory = (case.held + peak_bytes(case.function, self.device)) / 1e6
+            mfu = f"{speed * case.flops_per_token / peak:.0%}" if case.flops_per_token else "-"
+            figures = f"{case.length:,}", f"{taken:.4f}", f"{speed:,.0f}", f"{memory:,.0f}", mfu
+            print(ROW.format(case.name, *figures), flush=True)
+
+    def _product_flops(self) -> float:
+        size = 8192 if self.device.type == "cuda" else 1024
+        x = torch.randn(size, size, device=self.device).to(
+            torch.bfloat16 if self.mixed else torch.float32
+        )
+        return 2 * size**3 / race([lambda: x @ x], self.device, 5)[0]

@@ -1,0 +1,8 @@
+# `proteus bench`. It takes the keys of `proteus train`, and runs on random weights and tokens.
+defaults:
+  - proteus
+  - _self_
+
+what: null  # of op, decode and step; null: all
+lengths: null  # in tokens; null: data.context
+repeats: 3

@@ -1,0 +1,88 @@
+"""`proteus bench`: the time and memory of a model's op, training step and decoding."""
+
+import copy
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+
+from common.bench import Bench, Timed
+from common.errors import require_number
+from common.plugins import call
+from common.train.footprint import Footprint, require_room
+from common.train.optimizer import OptimizerSettings
+from proteus.train import build_model, sized_tokenizer
+from proteus.workloads import OPS, Workload
+
+DECODED = 16  # tokens per timing
+
+
+def command(config: dict[str, Any]) -> None:
+    bench, batch = Bench(config, ("op", "step", "decode")), config["data"]["micro_batch_size"]
+    require_number("data.micro_batch_size", batch, whole=True, at_least=1)
+    bench.run(_cases(config, bench, batch))
+
+
+def _cases(config: dict[str, Any], bench: Bench, batch: int) -> Iterator[Timed]:
+    tokenizer, blocks = sized_tokenizer(config), config["schedule"]["blocks"]
+    with torch.device("meta"):
+        shape = build_model(config, tokenizer)
+    require_room(shape, 1, batch * max(bench.lengths), bench.device)
+    model = build_model(config, tokenizer).to(bench.device)
+    for block in model.repeated_blocks() if config["compile"] else ():
+        block.compile()
+    weights, own = Footprint.of(shape, 1, 0), model.config
+    for length in bench.lengths:
+        if "op" in bench.what and own.mixer in OPS:
+            dtype = torch.bfloat16 if bench.mixed else torch.float32
+            load = Workload(length, own.num_heads, own.head_dim, batch, bench.device, dtype)
+            run = load.both_passes(load.forward(own.mixer, blocks, own.kernel))
+            yield Timed(f"{own.mixer} op", length, batch * length, run)
+        if "step" in bench.what:
+            tokens = torch.randint(own.vocab_size, (batch, length), device=bench.device)
+            step = training_step(model, config, tokens, bench.autocast)
+            held, flops = weights.weights + weights.optimizer, model.flops_per_token(length)
+            yield Timed("training step", length, batch * length, step, held, flops)
+        if "decode" in bench.what:
+            decode, state = decoding(model, length, bench.autocast)
+            yield Timed("decoding", length, DECODED, decode, weights.weights + state)
+
+
+def training_step(
+    model: Any,
+    config: dict[str, Any],
+    tokens: torch.Tensor,
+    autocast: Callable[[], AbstractContextManager[Any]],
+) -> Callable[[], None]:
+    optimizer = call("optimizer", OptimizerSettings, config["optimizer"]).build(
+        model.parameter_groups()
+    )
+
+    def step() -> None:
+        with autocast():
+            loss = model.train().score(tokens, tokens).loss / tokens.numel()
+        loss.backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+
+    return step
+
+
+def decoding(
+    model: Any, position: int, autocast: Callable[[], AbstractContextManager[Any]]
+) -> tuple[Callable[[], None], int]:
+    """Return a call that decodes from `position` on, and the bytes of the cache there."""
+    tokens = torch.randint(model.config.vocab_size, (1, position), device=model.device)
+    with torch.no_grad(), autocast():
+        cache = model.eval()(tokens, use_cache=True, logits_to_keep=1).cache
+
+    @torch.no_grad()
+    def decode() -> None:
+        own, token = copy.copy(cache), tokens[:, -1:]
+        with autocast():
+            for _ in range(DECODED):
+                token = model(token, cache=own).logits.argmax(-1)
+
+    return decode, cache.nbytes

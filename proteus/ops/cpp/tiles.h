@@ -1,0 +1,119 @@
+// Small matrices for a CPU's vector units. REAL is set when a kernel is compiled.
+#pragma once
+#include <algorithm>
+#include <atomic>
+#include <cmath>
+#include <cstdint>
+#include <cstring>
+#include <thread>
+#include <vector>
+
+using Real = REAL;
+#if defined(__AVX512F__)
+constexpr int VECTOR_BYTES = 64, ACCUMULATORS = 16;
+#elif defined(__AVX__)
+constexpr int VECTOR_BYTES = 32, ACCUMULATORS = 8;
+#else
+constexpr int VECTOR_BYTES = 16, ACCUMULATORS = 8;
+#endif
+constexpr int LANES = VECTOR_BYTES / sizeof(Real);
+typedef Real Vector __attribute__((vector_size(VECTOR_BYTES), aligned(sizeof(Real)), may_alias));
+
+#define INLINE inline __attribute__((always_inline))
+#define UNROLLED _Pragma("GCC unroll 16")
+// Every vector of a matrix with rows of `width`: `row`, `column`, and the flat index `i`.
+#define EACH(rows, width)                \
+  for (int row = 0; row < (rows); ++row) \
+    for (int column = 0, i = row * (width); column < (width); column += LANES, i += LANES)
+
+INLINE Vector& at(Real* x, int i) { return *reinterpret_cast<Vector*>(x + i); }
+INLINE const Vector& at(const Real* x, int i) { return *reinterpret_cast<const Vector*>(x + i); }
+
+INLINE Real total(Vector x) {
+  Real sum = 0;
+  for (int lane = 0; lane < LANES; ++lane) sum += x[lane];
+  return sum;
+}
+
+INLINE Vector sigmoid(Vector x) {
+  if constexpr (sizeof(Real) == 4) {
+    // exp(-x) = 2^n exp(r) with |r| <= ln(2) / 2, where six terms reach float's precision.
+    typedef int32_t Bits __attribute__((vector_size(VECTOR_BYTES)));
+    const Vector zero = {}, limit = zero + 60, rounder = zero + 12582912;
+    Vector z = -x;
+    z = z > limit ? limit : z;
+    z = z < -limit ? -limit : z;
+    const Vector shifted = z * Real(1.44269504089) + rounder, n = shifted - rounder;
+    const Vector r = z - n * Real(0.693359375) + n * Real(2.12194440e-4);
+    Vector series = r * Real(1. / 720) + Real(1. / 120);
+    for (Real term : {1. / 24, 1. / 6, 0.5, 1., 1.}) series = series * r + term;
+    return 1 / (1 + series * (Vector)(((Bits)shifted - (Bits)rounder + 127) << 23));
+  }
+  for (int lane = 0; lane < LANES; ++lane) x[lane] = 1 / (1 + std::exp(-x[lane]));
+  return x;
+}
+
+// use(row, column, i, Σ_r a[row DOWN + r ALONG] b[r N + column]), for rows in multiples of 16.
+template <int N, int DOWN, int ALONG, class Use>
+INLINE void product(int rows, int inner, const Real* a, const Real* b, Use use) {
+  constexpr int COUNT = N / LANES;
+  constexpr int WIDE = COUNT % 4 == 0 && ACCUMULATORS > 8 ? 4 : COUNT % 2 == 0 ? 2 : 1;
+  constexpr int TALL = ACCUMULATORS / WIDE;
+  for (int top = 0; top < rows; top += TALL)
+    for (int left = 0; left < N; left += WIDE * LANES) {
+      Vector sums[TALL][WIDE] = {};
+      for (int r = 0; r < inner; ++r) {
+        UNROLLED for (int y = 0; y < TALL; ++y) {
+          const Real factor = a[(top + y) * DOWN + r * ALONG];
+          UNROLLED for (int x = 0; x < WIDE; ++x) sums[y][x] += factor * at(b, r * N + left + x * LANES);
+        }
+      }
+      UNROLLED for (int y = 0; y < TALL; ++y) {
+        UNROLLED for (int x = 0; x < WIDE; ++x) {
+          const int row = top + y, column = left + x * LANES;
+          use(row, column, row * N + column, sums[y][x]);
+        }
+      }
+    }
+}
+
+// out [rows][N] (+)= a [rows][R] b [R][N]
+template <int R, int N, bool ADD = false>
+__attribute__((noinline)) void times(int rows, const Real* a, const Real* b, Real* out) {
+  product<N, R, 1>(rows, R, a, b, [=](int, int, int i, Vector x) { at(out, i) = ADD ? at(out, i) + x : x; });
+}
+
+// out [M][N] (+)= aᵀ b, for a [inner][M] and b [inner][N]
+template <int M, int N, bool ADD = false>
+__attribute__((noinline)) void across(int inner, const Real* a, const Real* b, Real* out) {
+  product<N, 1, M>(M, inner, a, b, [=](int, int, int i, Vector x) { at(out, i) = ADD ? at(out, i) + x : x; });
+}
+
+// out [N][M] = the transpose of x [M][N]; either may have rows that lie further apart.
+template <int M, int N>
+INLINE void transpose(const Real* __restrict x, Real* __restrict out, int64_t from = N, int64_t to = M) {
+  for (int row = 0; row < M; ++row)
+    for (int column = 0; column < N; ++column) out[column * to + row] = x[row * from + column];
+}
+
+// Hands out zeroed, aligned scratch memory.
+class Arena {
+  std::vector<std::vector<Real>> blocks;
+
+ public:
+  Real* take(int64_t count) {
+    const auto start = reinterpret_cast<uintptr_t>(blocks.emplace_back(count + 64).data());
+    return reinterpret_cast<Real*>((start + 63) & ~uintptr_t(63));
+  }
+};
+
+// Calls work(next) in each thread, where next() gives an index that no other thread gets.
+template <class Work>
+void in_threads(int threads, Work work) {
+  std::atomic<int> counter{0};
+  auto run = [&] { work([&] { return counter++; }); };
+  std::vector<std::thread> others;
+  for (int thread = 1; thread < threads; ++thread) others.emplace_back(run);
+  run();
+  for (auto& other : others) other.join();
+}

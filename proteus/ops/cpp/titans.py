@@ -1,0 +1,40 @@
+"""The two passes of `titans_fused`, through titans.cpp."""
+
+import torch
+from torch import Tensor
+
+from proteus.ops.cpp import call, library, padded
+from proteus.ops.titans_fused import Problem
+
+__all__ = ["backward", "forward", "padded"]
+
+SPAN = 8  # chunks between the states that are kept for the backward pass
+
+
+def forward(problem: Problem, state: Tensor, keep: bool) -> tuple[Tensor, Tensor | None]:
+    read, spans = torch.empty_like(problem.q), -(-problem.chunks // SPAN)
+    saved = state.new_empty(len(state), spans, *state.shape[1:]) if keep else None
+    _run("forward", problem, state, saved, read)
+    return read, saved
+
+
+def backward(problem: Problem, saved: Tensor, d_read: Tensor, d_state: Tensor) -> list[Tensor]:
+    gradients = [*(torch.empty_like(d_read) for _ in range(3)), torch.zeros_like(problem.shares)]
+    _run("backward", problem, d_state, saved, d_read, *gradients)
+    return gradients
+
+
+def _run(name: str, problem: Problem, state: Tensor, *others: Tensor | None) -> None:
+    (sequences, _, units, width), heads = state.shape, problem.q.shape[2]
+    kernel = library("titans", state.dtype, K=width, C=problem.shares.shape[-1])
+    threads = min(sequences, torch.get_num_threads())
+    sizes = (
+        sequences,
+        heads,
+        problem.chunks,
+        min(SPAN, problem.chunks),
+        units,
+        problem.width,
+        threads,
+    )
+    call(getattr(kernel, name), *sizes, *problem[:5], state, *others)

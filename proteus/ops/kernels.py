@@ -1,0 +1,86 @@
+"""Choosing a rule's fused kernel, and checking it before it is trusted."""
+
+import copy
+import os
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from common.errors import UserError, first_line
+from proteus.ops.state import state_tensors
+
+FUSED = {"fla": "cuda", "triton": "cuda", "cpp": "cpu"}  # where each runs
+KERNELS = ("auto", "torch", "reference", *FUSED)
+CHECKED_TOKENS = 80
+
+_faults: dict[tuple[Any, ...], str | None] = {}
+
+
+def require_kernel(kernel: str) -> None:
+    if kernel not in KERNELS:
+        raise UserError(f"kernel={kernel} is not available.", f"Choose from {', '.join(KERNELS)}.")
+
+
+def choose(rule: Any, kernel: str, v: Tensor, draw: Callable[..., Any]) -> str:
+    """Return what to run for values like `v`: `kernel` itself, or the best one for `auto`."""
+    if kernel in ("torch", "reference"):
+        return kernel
+    name = kernel
+    if kernel == "auto":
+        # fla's products are never better than TF32, which a float32 run has not asked for.
+        usable = (n for n in rule.fused if n != "fla" or v.dtype.itemsize == 2)
+        if (name := next((n for n in usable if FUSED[n] == v.device.type), "torch")) == "torch":
+            return name
+    key = (type(rule), name, rule.settings(), v.device, v.dtype, v.shape[-1])
+    is_new = key not in _faults
+    if is_new:
+        _faults[key] = _fault(rule, name, v, draw)
+    if (fault := _faults[key]) is None:
+        return name
+    if kernel != "auto":
+        raise UserError(f"kernel={name} is not available: {fault}.", "Use kernel=auto.")
+    if is_new:
+        warnings.warn(f"The slower kernel=torch takes the place of {name}: {fault}.", stacklevel=1)
+    return "torch"
+
+
+def _fault(rule: Any, name: str, v: Tensor, draw: Callable[..., Any]) -> str | None:
+    """Return why a kernel cannot be used, after trying a small case against the torch form."""
+    if name not in rule.fused:
+        return f"{type(rule).__name__} has none of that name"
+    interpreted = FUSED[name] == "cuda" and os.environ.get("TRITON_INTERPRET") == "1"
+    if v.device.type != FUSED[name] and not interpreted:
+        return f"it runs on {FUSED[name]}, and the input is on {v.device.type}"
+    # The hooks keep this out of any activation checkpoint that the caller is in.
+    plain = torch.autograd.graph.saved_tensors_hooks(lambda x: x.detach(), lambda x: x)
+    with torch.inference_mode(False), torch.enable_grad(), plain:
+        generator = torch.Generator().manual_seed(0)
+        example = rule.example(draw(1, CHECKED_TOKENS, 2, v.shape[-1], generator))
+        try:
+            fused, exact = (_results(rule, kernel, example, v) for kernel in (name, "torch"))
+        except Exception as error:  # an import, a compiler or a driver, each with its own kinds
+            return first_line(error)
+    tolerance = 0.05 if v.dtype.itemsize == 2 or name == "fla" else 1e-3
+    for a, b in zip(fused, exact, strict=True):
+        if not (a - b).norm() <= tolerance * b.norm():
+            return "its results on a small case are wrong"
+    return None
+
+
+def _results(rule: Any, kernel: str, example: Any, like: Tensor) -> list[Tensor]:
+    wide = torch.promote_types(like.dtype, torch.float32)
+    inputs, weights = (
+        {name: x.to(like.device, wide).detach().requires_grad_() for name, x in part.items()}
+        for part in example
+    )
+    twin = copy.copy(rule)
+    vars(twin).update(weights)
+    width, position = twin.width(inputs), torch.arange(CHECKED_TOKENS, device=like.device)
+    mask = position[:, None] >= 37 * (torch.arange(width, device=like.device) >= width // 2)
+    output, state = twin.run(kernel, twin.start(inputs), mask[None], inputs, like.dtype)
+    values = [x.to(wide) for x in (output, *state_tensors(state)) if x.requires_grad]
+    loss = [x.sin().sum() for x in values]
+    return [*values, *torch.autograd.grad(loss, [*inputs.values(), *weights.values()])]

@@ -1,0 +1,135 @@
+"""Titans' whole chunks in one kernel, forward and backward: in C++ or in Triton.
+
+With every gradient u of a chunk taken at its first weights W, and Z their velocity,
+
+    W[t] = kept[t] W + carried[t] Z + Σ_s steps[t, s] u[s]
+
+A unit that opens at token o of the chunk has no gradient before o, and decays from o on. So only
+`kept` depends on the unit, through o. These shares come from the gates here, under autograd, and a
+kernel takes them as rows of C numbers:
+
+    C rows  kept[o, t]      1 row  carried[t]                1 row  the share of u[s] in the last Z
+    C rows  steps[t, s]ᵀ    1 row  that in the last W        1 row  that of Z in the last Z, first
+
+A backend is a module with `padded`, `forward` and `backward`. Both change the state they are given.
+"""
+
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from common.errors import UserError
+from proteus.ops.chunks import LOG_FLOOR, zero_padded
+from proteus.ops.titans_piece import NORM_EPS
+
+
+class Problem(NamedTuple):
+    q: Tensor  # [B, T, H, K]; these and the state [B*H, 4, D, K] are padded with zeros
+    k: Tensor
+    v: Tensor
+    shares: Tensor  # [B*H, N, 2C + 4, C]
+    openings: Tensor  # [B, D]: the token at which each unit opens
+    width: int  # K before padding
+    exact: bool  # False allows TF32
+
+    @property
+    def chunks(self) -> int:
+        return self.shares.shape[1]
+
+
+def run_fused(
+    backend: Any,
+    weights: Tensor,
+    velocity: Tensor,
+    openings: Tensor,
+    chunk: int,
+    exact: bool,
+    inputs: dict[str, Tensor],
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Return the output, and the weights and velocity [B, H, 2, K, D] after whole chunks."""
+    batch, heads, _, width, units = weights.shape
+    if {inputs[name].shape for name in "qkv"} != {(batch, inputs["q"].shape[1], heads, width)}:
+        # The kernel would read past their ends.
+        raise UserError(
+            f"The memory is {list(weights.shape)}.",
+            f"Give q, k and v as [{batch}, T, {heads}, {width}].",
+        )
+    wider, more = backend.padded(width) - width, backend.padded(units) - units
+    state = zero_padded(torch.stack([weights, velocity], 3).mT, wider, more)  # [B, H, 2, 2, D, K]
+    q, k, v = (zero_padded(inputs[name], wider) for name in "qkv")
+    gates = (
+        inputs[name].mT.reshape(batch * heads, -1, chunk)
+        for name in ("rate", "momentum", "log_decay")
+    )
+    openings = F.pad(openings, (0, more), value=q.shape[1]).contiguous()
+    read, state = _Fused.apply(
+        backend,
+        state.view(-1, 4, *state.shape[-2:]),
+        q,
+        k,
+        v,
+        _shares(*gates),
+        openings,
+        width,
+        exact,
+    )
+    state = state.view(batch, heads, 2, 2, *state.shape[-2:])[..., :units, :width].mT
+    output = inputs["q"] + _Normed.apply(read[..., :width] if wider else read)
+    return output, *state.unbind(3)
+
+
+def _shares(rate: Tensor, momentum: Tensor, log_decay: Tensor) -> Tensor:
+    """[B*H, N, C] each. The matrices are [s, t], and zero where t is before s."""
+    size = rate.shape[-1]
+    later = torch.ones(size, size, dtype=torch.bool, device=rate.device).triu(1)
+    log_decay = log_decay.clamp(min=LOG_FLOOR)
+    total = log_decay.cumsum(-1)
+    gap = (total[..., None, :] - total[..., :, None]).triu()
+    between = gap.clamp(min=LOG_FLOOR).exp().triu()
+    kept = between * log_decay.exp()[..., None]
+    # Products rather than logs, since a momentum of zero is a fair input.
+    in_velocity = torch.where(later, momentum[..., None, :], 1.0).cumprod(-1).triu()
+    coasted = (momentum[..., :1] * in_velocity[..., 0, :])[..., None, :]
+    in_velocity = in_velocity * -rate[..., None]
+    steps = in_velocity @ between
+    ends = torch.stack([steps[..., -1], in_velocity[..., -1]], -2)
+    return torch.cat([kept, steps, coasted @ between, ends, coasted.flip(-1)], -2)
+
+
+class _Fused(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, backend: Any, state: Tensor, *problem: Any) -> tuple[Tensor, Tensor]:
+        state = state.clone()
+        read, saved = backend.forward(Problem(*problem), state, any(ctx.needs_input_grad))
+        ctx.backend, ctx.settings = backend, problem[5:]
+        ctx.save_for_backward(saved, *problem[:5])
+        return read, state
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, d_read: Tensor, d_state: Tensor) -> tuple[Tensor | None, ...]:
+        saved, *tensors = ctx.saved_tensors
+        d_state = d_state.clone(memory_format=torch.contiguous_format)
+        problem = Problem(*tensors, *ctx.settings)
+        gradients = ctx.backend.backward(problem, saved, d_read.contiguous(), d_state)
+        return None, d_state, *gradients, None, None, None
+
+
+class _Normed(torch.autograd.Function):
+    """y / sqrt(mean(y²) + eps), in half of autograd's passes over y."""
+
+    @staticmethod
+    def forward(ctx: Any, y: Tensor) -> Tensor:
+        squares = torch.linalg.vector_norm(y, dim=-1, keepdim=True).square_()
+        scale = (squares / y.shape[-1] + NORM_EPS).rsqrt_()
+        ctx.save_for_backward(normed := y * scale, scale)
+        return normed
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> Tensor:
+        normed, scale = ctx.saved_tensors
+        along = (grad * normed).mean(-1, keepdim=True)
+        return torch.addcmul(grad, normed, along, value=-1).mul_(scale)

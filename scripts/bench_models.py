@@ -1,0 +1,157 @@
+"""Race whole models against their peers, in turn in one process, with random weights.
+
+Size `tiny` in float32; on a GPU, bfloat16. Exits 1 if a ratio misses its target.
+"""
+
+import sys
+import tempfile
+from contextlib import redirect_stdout
+from functools import partial
+from typing import Any
+
+import torch
+from racing import Races
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from common.cli.config import Composer
+from common.device import mixed_precision
+from common.measure import peak_bytes, race, seconds
+from common.run_folder import RunFolder
+from common.train.hardware import peak_flops, tune_process
+from mone.cost import Meter
+from mone.model import MoNe
+from mone.settings import MemorySettings
+from proteus import train
+from proteus.bench import DECODED, decoding, training_step
+from proteus.train import sized_tokenizer
+
+SMOLLM2 = {"hidden_size": 576, "intermediate_size": 1536, "num_hidden_layers": 30}
+SMOLLM2 |= {"num_attention_heads": 9, "num_key_value_heads": 3, "vocab_size": 49152}
+
+
+def ours(races: Races, *overrides: str) -> tuple[Any, dict[str, Any]]:
+    config = Composer("proteus").compose(overrides)
+    return train.build_model(config, sized_tokenizer(config)).to(races.device), config
+
+
+def step(races: Races, *overrides: str) -> Any:
+    model, config = ours(races, *overrides)
+    shape = (config["data"]["micro_batch_size"], config["data"]["context"])
+    tokens = torch.randint(256, shape, device=races.device)
+    return training_step(model, config, tokens, partial(mixed_precision, races.device))
+
+
+def llama(races: Races, **shape: int) -> Any:
+    config = AutoConfig.for_model("llama", tie_word_embeddings=True, **shape)
+    return AutoModelForCausalLM.from_config(config, attn_implementation="sdpa").to(races.device)
+
+
+def blocks(races: Races) -> None:
+    for name in ("titans", "comba", "swla", "gated_deltanet", "hope"):
+        steps = (step(races, f"model={name}", f"schedule.blocks={count}") for count in (16, 1))
+        times = race(list(steps), races.device, 10 * races.options.rounds)
+        races.costs(f"A `{name}` step with 16 blocks, against 1", times, most=1.02)
+
+
+def attention(races: Races) -> None:
+    shape = {"hidden_size": 128, "intermediate_size": 344, "num_hidden_layers": 3}
+    peer = llama(races, **shape, num_attention_heads=4, vocab_size=257)
+    optimizer = torch.optim.AdamW(peer.parameters(), fused=True)
+    tokens = torch.randint(256, (1, 8192), device=races.device)
+
+    def theirs() -> None:
+        with mixed_precision(races.device):
+            loss = peer(tokens, labels=tokens, use_cache=False).loss
+        loss.backward()
+        torch.nn.utils.clip_grad_norm_(peer.parameters(), 1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+
+    comba = step(races, "model=comba", "data.context=8192", "data.micro_batch_size=1")
+    races.faster("A `comba` step at 8,192, against Llama's", races.seconds(comba, theirs), least=2)
+
+
+def loop(races: Races) -> None:
+    """The loop's time is that between two of its own logged rows, and includes logging."""
+    settings = ("model=comba", "trainer.max_steps=40", "data.validation_samples=1")
+    bare, looped, plain = step(races, *settings), [], []
+    for _ in range(races.options.rounds):
+        with tempfile.TemporaryDirectory() as out, redirect_stdout(sys.stderr):
+            given = (*settings, f"trainer.accelerator={races.device.type}", f"out={out}")
+            train.command(Composer("proteus").compose(given))
+            rows = RunFolder(out).metrics()
+        looped += [rows[0]["tokens"] / row["tokens_per_second"] / 10 for row in rows[1:]]
+        plain += [seconds(lambda: [bare() for _ in range(10)], races.device) / 10 for _ in rows[1:]]
+    races.faster(
+        "A step of `proteus train`, against a bare loop's", (min(looped), min(plain)), 0.95
+    )
+
+
+def decode(races: Races) -> None:
+    for name in ("titans", "comba", "swla"):
+        model, _ = ours(races, f"model={name}")
+        precision = partial(mixed_precision, races.device)
+        calls, sizes = zip(*(decoding(model, at, precision) for at in (32768, 100)), strict=True)
+        late, early = (
+            1e3 * t / DECODED for t in race(calls, races.device, 10 * races.options.rounds)
+        )
+        races.costs(f"A `{name}` token at 32,768, against 100", (late, early), 1.1, "ms")
+        races.costs("Its state", (sizes[0] / 1e3, sizes[1] / 1e3), 1, "KB")
+
+
+def writing(races: Races) -> None:
+    """SmolLM2-135M's shape, with the paper's memory on every layer."""
+    meter = Meter(MoNe(llama(races, **SMOLLM2), MemorySettings()).to(races.device), 64, 16)
+    segments = torch.randint(256, (4, 1, 512), device=races.device)
+
+    @torch.no_grad()
+    def bare() -> None:
+        with mixed_precision(races.device):
+            for segment in segments:
+                meter.model.backbone.model(segment, use_cache=False)
+
+    times = races.seconds(meter.task("write", "mone", 2048), bare)
+    races.faster("MoNe writing 2,048 tokens, against the bare backbone", times, least=0.6)
+    small = Meter(
+        MoNe(llama(races, **SMOLLM2 | {"num_hidden_layers": 1}), MemorySettings()).to(races.device),
+        1,
+        1,
+    )
+    peaks = (peak_bytes(small.task("write", "mone", n), races.device) / 1e6 for n in (131072, 4096))
+    races.costs("One layer's memory at 131,072, against 4,096", peaks, most=1.01, unit="MB")
+
+
+def answering(races: Races) -> None:
+    """One round, as each takes minutes on a CPU."""
+    meter = Meter(MoNe(llama(races, **SMOLLM2), MemorySettings()).to(races.device), 64, 16)
+    (question,) = races.seconds(meter.task("answer", "mone", 512))
+    mone, icl = (
+        seconds(meter.task("total", name, 16384), races.device) for name in ("mone", "icl")
+    )
+    races.faster("MoNe writing 16,384 tokens and answering, against in context", (mone, icl), 2)
+    races.faster("A further question, against a first one in context", (question, icl), 10)
+
+
+def paper(races: Races) -> None:
+    """Size 760m, on a GPU alone."""
+    if not (peak := peak_flops(races.device, "bf16-mixed")):
+        return
+    settings = ("size=760m", "activation_checkpointing=false")
+    comba, titans = (
+        races.seconds(step(races, *settings, f"model={n}"))[0] for n in ("comba", "titans")
+    )
+    with torch.device("meta"):
+        config = Composer("proteus").compose([*settings, "model=comba"])
+        flops = 8192 * train.build_model(config, sized_tokenizer(config)).flops_per_token(8192)
+    races.faster("MFU of a `comba` step at 760m", (comba, flops / peak), 0.4)
+    races.costs("A `titans` step at 760m, against `comba`'s", (titans, comba), 2)
+
+
+if __name__ == "__main__":
+    functions = (blocks, attention, loop, decode, writing, answering, paper)
+    everything = {function.__name__: function for function in functions}
+    races = Races(__doc__, list(everything), rounds=3)
+    tune_process()
+    for chosen in races.options.only:
+        everything[chosen](races)
+    sys.exit(races.missed)

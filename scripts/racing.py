@@ -1,0 +1,47 @@
+"""What the two races share: their options, and a table of ratios against targets."""
+
+import argparse
+from collections.abc import Callable, Iterable, Sequence
+
+import torch
+
+from common.measure import race
+
+
+class Races:
+    def __init__(self, description: str | None, names: Sequence[str], rounds: int) -> None:
+        parser = argparse.ArgumentParser(description=description)
+        parser.add_argument("--only", nargs="+", choices=names, default=names)
+        parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
+        parser.add_argument("--threads", type=int, default=1)
+        parser.add_argument("--rounds", type=int, default=rounds)
+        self.options = parser.parse_args()
+        self.device, self.missed = torch.device(self.options.device), False
+        self.on_gpu = self.device.type == "cuda"
+        torch.set_flush_denormal(True)
+        torch.set_num_threads(self.options.threads)
+        torch.manual_seed(0)
+        print("| What | Ours | Against | Ratio | Target |\n|---|---|---|---|---|")
+
+    def seconds(self, *functions: Callable[[], object]) -> list[float]:
+        return race(functions, self.device, self.options.rounds)
+
+    def faster(
+        self, what: str, pair: Iterable[float], least: float | None, unit: str = "s"
+    ) -> None:
+        ours, peer = pair
+        target = least and f"at least {least}x"
+        self._row(what, ours, peer, unit, peer / ours, target, peer / ours >= (least or 0))
+
+    def costs(self, what: str, pair: Iterable[float], most: float, unit: str = "s") -> None:
+        ours, other = pair
+        self._row(what, ours, other, unit, ours / other, f"at most {most}x", ours / other <= most)
+
+    def _row(
+        self, what: str, a: float, b: float, unit: str, ratio: float, target: object, met: bool
+    ) -> None:
+        verdict = f"{target or ''}{'' if met else ': missed'}"
+        print(
+            f"| {what} | {a:.4g} {unit} | {b:.4g} {unit} | {ratio:.3g}x | {verdict} |", flush=True
+        )
+        self.missed |= not met

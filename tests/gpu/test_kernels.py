@@ -1,0 +1,61 @@
+import pytest
+import torch
+
+from proteus import contract
+from proteus.ops.titans import Titans
+from proteus.workloads import OPS, Workload
+
+
+def errors(name, kernel, device, dtype, against, **size):
+    """Return the relative error of the output and of each gradient, against float64."""
+    results, rounded = [], None
+    for how, precision in ((kernel, dtype), (against, torch.float64)):
+        load = Workload(**size, device=device, dtype=precision)
+        forward = load.forward(name, 3, how)
+        for leaf, same in zip(load.leaves, rounded or load.leaves, strict=True):
+            leaf.data.copy_(same)
+        output, rounded = forward(), load.leaves
+        cotangent = torch.randn(output.shape, generator=torch.Generator().manual_seed(1))
+        output.backward(cotangent.to(output))
+        results.append([output, *(leaf.grad for leaf in load.leaves if leaf.grad is not None)])
+    return [
+        float((a.double() - b).norm().detach() / b.norm().detach())
+        for a, b in zip(*results, strict=True)
+    ]
+
+
+def fused(name, device):
+    if name != "titans":
+        pytest.importorskip("fla")
+    return "triton" if name == "titans" else "fla"
+
+
+@pytest.mark.parametrize("name", OPS)
+def test_float32_matches_the_definition(name, device, monkeypatch):
+    """Blocks open inside chunks, the length is no multiple of one, and Titans has two spans."""
+    monkeypatch.setattr("proteus.ops.titans_triton.SPAN", 3)
+    size = {"length": 83, "heads": 2, "dim": 32, "batch": 1 + (device == "cuda")}
+    limit = 1e-2 if device == "cuda" and name != "titans" else 1e-4  # fla takes TF32
+    assert (
+        max(errors(name, fused(name, device), device, torch.float32, "reference", **size)) < limit
+    )
+
+
+@pytest.mark.parametrize(
+    "check",
+    [
+        check if index in (2, 4, 5) else pytest.param(check, marks=pytest.mark.slow)
+        for index, check in enumerate(contract.CHECKS)
+    ],
+)
+def test_the_triton_kernel_keeps_the_contract(check, device):
+    if device == "cuda":
+        pytest.skip("the contract's cases are on the CPU, for the interpreter")
+    check(Titans, "triton")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", OPS)
+def test_bfloat16_at_the_papers_shape(name, device):
+    size = {"length": 8192, "heads": 24, "dim": 64}
+    assert max(errors(name, fused(name, device), device, torch.bfloat16, "torch", **size)) < 0.03

@@ -1,0 +1,147 @@
+"""Choosing kernels, and what can be checked of the GPU's without one. tests/gpu/ runs them."""
+
+import sys
+import types
+import warnings
+from importlib import import_module
+
+import pytest
+import torch
+
+from common.errors import UserError
+from proteus import ops
+from proteus.contract import Case
+from proteus.layers.attention import flash_attention
+from proteus.ops import cpp, kernels
+from proteus.ops.comba import Comba
+from proteus.ops.titans import Titans
+from proteus.workloads import OPS
+from tests.gpu.test_kernels import errors
+from tests.helpers import ROOT
+
+H100_SHARED_MEMORY = 232_448
+
+
+@pytest.fixture
+def unchecked(monkeypatch):
+    monkeypatch.setattr(kernels, "_faults", {})
+    cpp.library.cache_clear()
+
+
+@pytest.mark.parametrize("name", OPS)
+@pytest.mark.parametrize("kernel", ["cpp", "torch"])
+def test_bfloat16_stays_near_float64_at_8192_tokens(name, kernel):
+    size = {"length": 8192, "heads": 1, "dim": 16}
+    assert max(errors(name, kernel, "cpu", torch.bfloat16, "torch", **size)) < 0.01
+
+
+@pytest.mark.parametrize("name", ["titans", "comba"])
+def test_threads_change_no_bit(name):
+    size, found = {"length": 300, "heads": 3, "dim": 16, "batch": 2}, []
+    for threads in (4, 1):
+        torch.set_num_threads(threads)
+        found.append(errors(name, "cpp", "cpu", torch.float32, "torch", **size))
+    assert found[0] == found[1] and max(found[0]) < 1e-4
+
+
+def wrong_gradient(self, _, state, mask, v, **inputs):
+    return self.chunked(state, mask, v=v.detach() + 0.9 * (v - v.detach()), **inputs)
+
+
+@pytest.mark.parametrize("fault", ["no compiler", "wrong gradient"])
+def test_auto_falls_back_with_one_warning_and_a_named_kernel_is_refused(
+    fault, unchecked, monkeypatch
+):
+    if fault == "no compiler":
+        monkeypatch.setenv("CXX", "no-such-compiler")
+    else:
+        monkeypatch.setattr(Comba, "cpp", wrong_gradient)
+    case = Case.draw(Comba, 20)
+    with (
+        pytest.warns(UserWarning, match="takes the place of cpp") as caught,
+        torch.inference_mode(),
+    ):
+        outputs = [case.run(kernel=kernel)[0] for kernel in ("auto", "auto", "torch")]
+    assert len(caught) == 1 and torch.equal(outputs[0], outputs[2])
+    with pytest.raises(UserError, match="kernel=cpp is not available"):
+        case.run(kernel="cpp")
+
+
+def test_auto_takes_the_fused_kernel_and_checks_it_inside_a_checkpoint(unchecked):
+    case = Case.draw(Titans, 40)
+    case.inputs["v"].requires_grad_()
+    with warnings.catch_warnings(action="error"):
+        output = torch.utils.checkpoint.checkpoint(
+            lambda: case.run(kernel="auto")[0], use_reentrant=False
+        )
+        output.sum().backward()
+    assert torch.equal(output, case.run(kernel="cpp")[0])
+    assert not torch.equal(output, case.run(kernel="torch")[0])
+
+
+def test_a_state_of_another_shape_never_reaches_a_kernel():
+    inputs = Case.draw(Comba, 20).inputs
+    with pytest.raises(UserError, match="The state is"):
+        ops.comba(**inputs, state=torch.zeros(1, 2, 11, 14))
+    titans = Case.draw(Titans, 20)
+    with pytest.raises(UserError, match="The memory is"):
+        titans.run(
+            state=Case.draw(Titans, 20, batch=1).run()[1]._replace(offset=torch.zeros(1).long())
+        )
+
+
+@pytest.mark.parametrize("exact", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_the_triton_kernels_compile_for_an_h100(exact):
+    """760m and 1.3b both have heads of 64, with 256 units."""
+    triton = pytest.importorskip("triton")
+    from triton.backends.compiler import GPUTarget
+
+    from proteus.ops import titans_triton as ours
+    from tests.helpers import compose
+
+    (shape,) = {
+        (model["hidden_size"] // model["num_heads"], model["hidden_ratio"], model["chunk"])
+        for model in (compose(f"size={size}")["model"] for size in ("760m", "1.3b"))
+    }
+    fixed = ours.constants(shape[0], shape[0] * shape[1], shape[2], exact)
+    variants = [(ours.forward_kernel, {"READS": reads}) for reads in (True, False)]
+    for kernel, flags in [*variants, (ours.backward_kernel, {})]:
+        kinds = {name: "*fp32" if name[0].isupper() else "i32" for name in kernel.arg_names}
+        kinds |= {"Openings": "*i64"} | dict.fromkeys(fixed | flags, "constexpr")
+        aligned = {
+            (i,): [["tt.divisibility", 16]] for i, kind in enumerate(kinds.values()) if "*" in kind
+        }
+        source = triton.compiler.ASTSource(kernel, kinds, fixed | flags, aligned)
+        compiled = triton.compile(source, GPUTarget("cuda", 90, 32), ours.LAUNCH)
+        print(kernel.__name__, flags, compiled.metadata.shared)
+        assert compiled.asm["cubin"] and compiled.metadata.shared <= H100_SHARED_MEMORY
+
+
+def test_our_call_of_flash_attn_is_causal_attention(monkeypatch):
+    """Its real Python interface, over a plain definition in place of its CUDA extension."""
+    if not (folder := ROOT / ".venv/flash-attn").is_dir():
+        pytest.skip("`make test` fetches flash-attn's Python files")
+    monkeypatch.syspath_prepend(folder)
+    monkeypatch.setitem(sys.modules, "flash_attn_2_cuda", types.ModuleType("extension"))
+    interface = import_module("flash_attn.flash_attn_interface")
+
+    def definition(q, k, v, dropout, scale, causal, window_size_left, window_size_right, **_):
+        assert (dropout, window_size_left, window_size_right) == (0, -1, -1)
+        scores = scale * torch.einsum("bthk,bshk->bhts", q, k)
+        scores = scores + torch.full_like(scores, -torch.inf).triu(1) if causal else scores
+        return torch.einsum("bhts,bshk->bthk", scores.softmax(-1), v), None, None, None
+
+    check = flash_attention.__wrapped__.__wrapped__  # past the cache
+    try:
+        monkeypatch.setattr(interface, "_wrapped_flash_attn_forward", definition)
+        assert check(torch.device("cpu"), torch.float32, 64) is interface.flash_attn_func
+        monkeypatch.setattr(
+            interface, "_wrapped_flash_attn_forward", lambda q, *_, **__: (q, 0, 0, 0)
+        )
+        with pytest.warns(UserWarning, match="SDPA takes the place"):
+            assert check(torch.device("cpu"), torch.float32, 64) is None
+    finally:
+        for name in [name for name in sys.modules if name.startswith("flash_attn.")] + [
+            "flash_attn"
+        ]:
+            del sys.modules[name]

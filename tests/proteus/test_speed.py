@@ -1,0 +1,50 @@
+"""What makes training fast changes nothing. The speeds themselves are in scripts/."""
+
+import pytest
+import torch
+
+from proteus.model import ProteusForCausalLM
+from tests.helpers import MODELS, history
+
+
+@pytest.mark.parametrize(
+    "name",
+    [n if n == "comba" else pytest.param(n, marks=pytest.mark.slow) for n in (*MODELS, "mone")],
+)
+def test_compiling_gives_the_eager_losses_and_happens_once(
+    name, micro, quick, tmp_path, proteus_command, mone_command, monkeypatch
+):
+    """Hope's blocks open from step to step, and the others' inside each."""
+    from mone.trainable import TrainableMoNe
+
+    command, arguments = proteus_command, (*micro, f"model={name}")
+    arguments += ("model.mask_forward=true",) * (name == "hope")
+    if name == "mone":
+        command, arguments = mone_command, (*quick, "trainer.log_every_n_steps=5")
+    arguments += ("trainer.max_steps=15",)
+    command(*arguments, f"out={tmp_path / 'eager'}")
+    torch.compiler.reset()
+    kind, stats = (
+        TrainableMoNe if name == "mone" else ProteusForCausalLM,
+        torch._dynamo.utils.counters["stats"],
+    )
+    graphs, begin_step = [], kind.begin_step
+    monkeypatch.setattr(
+        kind, "begin_step", lambda *x: graphs.append(stats["unique_graphs"]) or begin_step(*x)
+    )
+    command(*arguments, "compile=true", f"out={tmp_path / 'compiled'}")
+    print(graphs)
+    assert graphs[0] < graphs[1] and graphs[-1] == graphs[5 if name == "mone" else 1]
+    assert history(tmp_path / "compiled") == [
+        pytest.approx(row, abs=2e-3) for row in history(tmp_path / "eager")
+    ]
+
+
+def test_both_bench_commands(proteus_command, mone_command):
+    quick = ("bench", "repeats=1", "lengths=[32,64]", "trainer.accelerator=cpu")
+    for table, names in (
+        (proteus_command(*quick, "size=micro").out, ("titans op", "training step", "decoding")),
+        (mone_command(*quick, "backbone=tiny").out, ("write", "answer", "training step")),
+    ):
+        assert [table.count(f"\n{name} ") for name in names] == [2, 2, 2]
+    assert "no benchmark named" in proteus_command("bench", "what=all", status=2).err
