@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -9,6 +10,7 @@ import torch
 
 import mone
 import proteus
+from common.data.fineweb import FineWeb
 from common.data.token_cache import CachedShard, document_hash
 from common.eval.results import Results
 from common.run_folder import RunFolder
@@ -61,3 +63,30 @@ def test_a_mone_run_with_its_memory_and_results(copy, run_command):
     torch.testing.assert_close(memory.state, again.state, rtol=0, atol=1e-4)
     assert reader.ask(memory, "top words", 4) == EXPECTED["answer"]
     assert [row["metric"] for row in Results(V1 / "mone_run").rows()] == ["match", "strict"]
+
+
+def test_a_reproduction_is_reported_with_its_results_and_its_failure(copy, run_command):
+    run_command(mone_main, ["report", "reproduction"], 0)
+    assert "Exit status 1." in Path("reproduction/report/problems.csv").read_text()
+    assert "missing" in Path("reproduction/report/table2.csv").read_text()
+    measured = Path("reproduction/report/table2-measured.csv").read_text()
+    assert measured.count("Scale: smoke") == 12 and "missing" not in measured
+
+
+def test_the_results_of_a_run_are_reported(copy, run_command):
+    run_command(mone_main, ["report", "mone_run"], 0)
+    assert "mone_run,fwe,mone,136" in Path("mone_run/report/predictions.csv").read_text()
+
+
+def test_a_kept_listing_spares_the_hub(tmp_path):
+    kept = tmp_path / "hub/a/b" / ("0" * 40) / "sample/100BT.json"
+    kept.parent.mkdir(parents=True)
+    shutil.copy(V1 / "listing.json", kept)
+    source = FineWeb("a/b", None, "0" * 40, context=8, validation_samples=1, cache_dir=tmp_path)
+    assert [shard.identity for shard in source.shards()] == [["text", "0123abcd"]]
+
+
+def test_an_older_config_repeats_its_run(copy, proteus_command):
+    proteus_command("train", "--config", "proteus_run/config.yaml", "out=again")
+    last = RunFolder("again").metrics()[-1]
+    assert last["val/loss"] == pytest.approx(EXPECTED["val_loss"], abs=1e-4)

@@ -6,11 +6,11 @@ inline: true
 proteus:
   sizes: [tiny]
   seeds: [0]
-  train: [trainer.max_steps=500, trainer.val_check_interval=100, data.validation_samples=128]
+  train: [trainer.max_steps=400, trainer.val_check_interval=100, data.validation_samples=128]
   eval: [eval.samples=100, eval.stand_ins=missing]
   # RULER's own prompts take more bytes than the training context has.
   needles: [data.wording=short, data.haystack=manual, data.keys=1800, "data.values=[100,999]",
-            data.room=40]
+            data.room=40, eval.samples=50]
   needle_lengths: [256, 512, 1024]
   recall_lengths: [128, 256, 512, 1024]
   longbench_length: null

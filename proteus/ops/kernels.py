@@ -4,6 +4,7 @@ import copy
 import os
 import warnings
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import torch
@@ -54,13 +55,16 @@ def _fault(rule: Any, name: str, v: Tensor, draw: Callable[..., Any]) -> str | N
     interpreted = FUSED[name] == "cuda" and os.environ.get("TRITON_INTERPRET") == "1"
     if v.device.type != FUSED[name] and not interpreted:
         return f"it runs on {FUSED[name]}, and the input is on {v.device.type}"
-    # The hooks keep this out of any activation checkpoint that the caller is in.
-    plain = torch.autograd.graph.saved_tensors_hooks(lambda x: x.detach(), lambda x: x)
-    with torch.inference_mode(False), torch.enable_grad(), plain:
+
+    def both() -> list[list[Tensor]]:
         generator = torch.Generator().manual_seed(0)
         example = rule.example(draw(1, CHECKED_TOKENS, 2, v.shape[-1], generator))
+        return [_results(rule, kernel, example, v) for kernel in (name, "torch")]
+
+    # A new thread is outside the caller's inference mode, autocast and activation checkpoint.
+    with ThreadPoolExecutor(1) as thread:
         try:
-            fused, exact = (_results(rule, kernel, example, v) for kernel in (name, "torch"))
+            fused, exact = thread.submit(both).result()
         except Exception as error:  # an import, a compiler or a driver, each with its own kinds
             return first_line(error)
     tolerance = 0.05 if v.dtype.itemsize == 2 or name == "fla" else 1e-3
@@ -83,4 +87,5 @@ def _results(rule: Any, kernel: str, example: Any, like: Tensor) -> list[Tensor]
     output, state = twin.run(kernel, twin.start(inputs), mask[None], inputs, like.dtype)
     values = [x.to(wide) for x in (output, *state_tensors(state)) if x.requires_grad]
     loss = [x.sin().sum() for x in values]
-    return [*values, *torch.autograd.grad(loss, [*inputs.values(), *weights.values()])]
+    gradients = torch.autograd.grad(loss, [*inputs.values(), *weights.values()])
+    return [x.detach() for x in (*values, *gradients)]

@@ -1,5 +1,7 @@
 """What makes training fast changes nothing. The speeds themselves are in scripts/."""
 
+from functools import partial
+
 import pytest
 import torch
 
@@ -8,11 +10,14 @@ from tests.helpers import MODELS, history
 
 
 @pytest.mark.parametrize(
-    "name",
-    [n if n == "comba" else pytest.param(n, marks=pytest.mark.slow) for n in (*MODELS, "mone")],
+    ("name", "backend"),
+    [
+        *((name, "eager") for name in ("titans", "hope")),  # tracing alone takes seconds
+        *(pytest.param(name, "inductor", marks=pytest.mark.slow) for name in (*MODELS, "mone")),
+    ],
 )
 def test_compiling_gives_the_eager_losses_and_happens_once(
-    name, micro, quick, tmp_path, proteus_command, mone_command, monkeypatch
+    name, backend, micro, quick, tmp_path, proteus_command, mone_command, monkeypatch
 ):
     """Hope's blocks open from step to step, and the others' inside each."""
     from mone.trainable import TrainableMoNe
@@ -24,6 +29,7 @@ def test_compiling_gives_the_eager_losses_and_happens_once(
     arguments += ("trainer.max_steps=15",)
     command(*arguments, f"out={tmp_path / 'eager'}")
     torch.compiler.reset()
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=backend))
     kind, stats = (
         TrainableMoNe if name == "mone" else ProteusForCausalLM,
         torch._dynamo.utils.counters["stats"],
@@ -33,7 +39,6 @@ def test_compiling_gives_the_eager_losses_and_happens_once(
         kind, "begin_step", lambda *x: graphs.append(stats["unique_graphs"]) or begin_step(*x)
     )
     command(*arguments, "compile=true", f"out={tmp_path / 'compiled'}")
-    print(graphs)
     assert graphs[0] < graphs[1] and graphs[-1] == graphs[5 if name == "mone" else 1]
     assert history(tmp_path / "compiled") == [
         pytest.approx(row, abs=2e-3) for row in history(tmp_path / "eager")

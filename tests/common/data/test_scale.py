@@ -67,7 +67,6 @@ def test_ten_times_the_corpus_takes_no_more_memory(kind, tmp_path):
             file.write_text("".join(json.dumps({"text": text}) + "\n" for text in texts))
         figures.append([int(word) for word in python("-c", PEAK, file).stdout.split()])
     (few, small), (many, large) = figures
-    print(figures)
     assert many > 9.9 * few and large < 1.2 * small
 
 

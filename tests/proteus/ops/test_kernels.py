@@ -31,7 +31,7 @@ def unchecked(monkeypatch):
 @pytest.mark.parametrize("name", OPS)
 @pytest.mark.parametrize("kernel", ["cpp", "torch"])
 def test_bfloat16_stays_near_float64_at_8192_tokens(name, kernel):
-    size = {"length": 8192, "heads": 1, "dim": 16}
+    size = {"length": 8192, "heads": 1, "dim": 64}
     assert max(errors(name, kernel, "cpu", torch.bfloat16, "torch", **size)) < 0.01
 
 
@@ -85,9 +85,7 @@ def test_a_state_of_another_shape_never_reaches_a_kernel():
         ops.comba(**inputs, state=torch.zeros(1, 2, 11, 14))
     titans = Case.draw(Titans, 20)
     with pytest.raises(UserError, match="The memory is"):
-        titans.run(
-            state=Case.draw(Titans, 20, batch=1).run()[1]._replace(offset=torch.zeros(1).long())
-        )
+        titans.run(state=Case.draw(Titans, 16, batch=1).run()[1], kernel="cpp")
 
 
 @pytest.mark.parametrize("exact", [False, pytest.param(True, marks=pytest.mark.slow)])
@@ -113,7 +111,6 @@ def test_the_triton_kernels_compile_for_an_h100(exact):
         }
         source = triton.compiler.ASTSource(kernel, kinds, fixed | flags, aligned)
         compiled = triton.compile(source, GPUTarget("cuda", 90, 32), ours.LAUNCH)
-        print(kernel.__name__, flags, compiled.metadata.shared)
         assert compiled.asm["cubin"] and compiled.metadata.shared <= H100_SHARED_MEMORY
 
 
