@@ -30,7 +30,7 @@ memory:
   start_momentum: 0.5
   start_gate: 1.0
   standardize: false  # start the scales and shifts so that q and k have mean 0 and variance 1
-  key_lags: null  # per head: store a value under the query of the token so far back; 0: as usual
+  key_lags: null  # per head: store each value under the word so many tokens back; 0: as usual
 
 data:
   context: 4096  # the longest training example, in tokens

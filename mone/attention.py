@@ -15,13 +15,13 @@ class Attachment(NamedTuple):
 
     adapters: Adapters
     read: Callable[..., Tensor] | None  # `LayerMemory.read`, with its weights
-    queries: list[Tensor] | None = None  # beside a cache: the earlier ones, if `read` looks back
 
 
 class MemoryAttention(nn.Module):
     """Stands in for a layer's `self_attn`. With nothing attached it is that module, bit for bit.
 
-    A forward pass brings its attachments as the keyword `attachments`, by layer index.
+    A forward pass brings its attachments as the keyword `attachments`, by layer index, and
+    for `memory.key_lags` the keyword `words`.
     """
 
     def __init__(self, frozen: Any) -> None:
@@ -35,6 +35,7 @@ class MemoryAttention(nn.Module):
         attention_mask: Tensor | None = None,
         cache: Any = None,
         attachments: dict[int, Attachment] | None = None,
+        words: Tensor | None = None,
         **kwargs: Any,
     ) -> tuple[Tensor, None]:
         frozen = self.frozen
@@ -46,17 +47,12 @@ class MemoryAttention(nn.Module):
                 cache=cache,
                 **kwargs,
             )
-        adapters, read, queries = attachments[frozen.layer_idx]
+        adapters, read = attachments[frozen.layer_idx]
         q = adapters(frozen, "q_proj", hidden_states)
         # A memory entry has its token's position and visibility, so it travels as further heads.
         sources = [hidden_states]
         if read is not None:
-            asked = q
-            if cache is not None and queries is not None:
-                queries.append(q)
-                asked = torch.cat(queries, 1)
-            real = None if attention_mask is None else attention_mask[:, 0, -1]
-            sources.append(read(asked, real, q.shape[1]).to(hidden_states.dtype))
+            sources.append(read(q, words).to(hidden_states.dtype))
         k, v = (
             torch.cat([adapters(frozen, name, x) for x in sources], -1)
             for name in ("k_proj", "v_proj")

@@ -94,7 +94,15 @@ class Meter:
 
     def _ask(self, state: Any) -> None:
         attachments = self.model.attachments(state)
-        greedy(self.model.backbone, [self.question], self.answer, set(), attachments)
+        greedy(
+            self.model.backbone,
+            [self.question],
+            self.answer,
+            set(),
+            attachments,
+            0,
+            self.model.words,
+        )
 
     def _tokens(self, count: int) -> list[int]:
         return torch.randint(256, (count,), generator=torch.Generator().manual_seed(0)).tolist()

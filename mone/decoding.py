@@ -1,5 +1,6 @@
 """Greedy answers, with or without attachments."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -19,15 +20,20 @@ def greedy(
     stop: set[int],
     attachments: dict[int, Attachment] | None = None,
     first: Tensor | int = 0,
+    words: Callable[[Tensor, Tensor], Tensor | None] = lambda *_: None,
 ) -> list[list[int]]:
-    """Return each prompt's continuation, up to a token of `stop`. Positions begin at `first`."""
+    """Return each prompt's continuation, up to a token of `stop`. Positions begin at `first`.
+
+    With a memory attached, `words` is its model's.
+    """
     device = backbone.device
     tokens, real = left_padded(prompts, device)
     positions = (real.cumsum(1) - 1).clamp(min=0) + first
-    cache, extra = DynamicCache(), {"attachments": attachments} if attachments else {}
+    cache, text = DynamicCache(), tokens
     answers: list[list[int]] = [[] for _ in prompts]
     going = set(range(len(prompts)))
     for _ in range(max_new_tokens):
+        extra = {"attachments": attachments, "words": words(text, real)} if attachments else {}
         with mixed_precision(device):
             output = backbone(
                 tokens,
@@ -46,5 +52,6 @@ def greedy(
                 answers[row].append(token)
         if not going:
             break
+        text = torch.cat([text, tokens], 1)
         real, positions = torch.cat([real, torch.ones_like(tokens)], 1), positions[:, -1:] + 1
     return answers

@@ -75,18 +75,15 @@ class LayerMemory(nn.Module):
             scale.copy_(1 / std.clamp(min=1e-3))
             shift.copy_(-mean * scale)
 
-    def read(self, weights: Tensor, q: Tensor, real: Tensor | None = None, new: int = 0) -> Tensor:
+    def read(self, weights: Tensor, q: Tensor, words: Tensor | None = None) -> Tensor:
         """Return one memory entry per token, [B, T, hidden], from the q projection.
 
         Args:
-            real: bool [B, T], where there is padding on the left.
-            new: only the last so many tokens get an entry; `key_lags` look back at the others.
+            words: for `key_lags`, `MoNe.words` of the text up to and with these tokens.
         """
         q = self._unit(q, self.q_scale, self.q_shift)
-        if self.settings.key_lags:
-            q = q if real is None else q * real[..., None, None]
-            q = _delayed(q, [max(0, lag - 1) for lag in self.settings.key_lags])
-        recalled = ops.read(weights, q[:, -new:])
+        # What is read at one token is to foretell the next, so it looks back one less.
+        recalled = ops.read(weights, self._addressed(q, words, sooner=1))
         return self.gate * F.rms_norm(recalled, recalled.shape[-1:], eps=1e-6).flatten(2)
 
     def write(
@@ -97,22 +94,21 @@ class LayerMemory(nn.Module):
         x: Tensor,
         k: Tensor,
         v: Tensor,
-        q: Tensor | None = None,
+        words: Tensor | None = None,
     ) -> tuple[FastWeights, Tensor]:
         """Write segments in turn.
 
         Args:
             real: bool [B, S, T].
             live: bool [B, S], on the CPU: which segments have a real token. Others write nothing.
-            x, k, v, q: [B, S, T, ...]: the layer's normed input and projections; q for `key_lags`.
+            x, k, v: [B, S, T, ...]: the layer's normed input, and its k and v projections.
+            words: the same shape, for `key_lags`.
 
         Returns:
             The new state, and each row's sum over its tokens of the mean log rate, [B].
         """
         k, v = self._unit(k, self.k_scale, self.k_shift), self._heads(F.silu(self._widen(v)))
-        if q is not None and (lags := self.settings.key_lags):
-            earlier = _delayed(self._unit(q, self.q_scale, self.q_shift), lags)
-            k = torch.where(torch.tensor(lags, device=k.device)[:, None] > 0, earlier, k)
+        k = self._addressed(k, words, sooner=0)
         rates = F.softplus(self.rate(x).to(k.dtype))
         log_rates = ((rates + 1e-6).log().mean(-1) * real).sum((1, 2))
         rates = (rates * real[..., None]).unflatten(-1, (-1, 3))
@@ -135,6 +131,20 @@ class LayerMemory(nn.Module):
                 state = FastWeights(*(torch.where(mask, *pair) for pair in pairs))
         return state, log_rates
 
+    def _addressed(self, own: Tensor, words: Tensor | None, sooner: int) -> Tensor:
+        """Give each head with a lag the word so far back, in place of `own` [..., T, H, D]."""
+        if not (lags := self.settings.key_lags):
+            return own
+        assert words is not None, "With key_lags, a forward pass needs `words`."
+        units, length = F.normalize(self._heads(words), dim=-1).to(own.dtype), own.shape[-3]
+        heads = [
+            F.pad(word, (0, 0, lag, 0))[..., sooner : word.shape[-2] + sooner, :][..., -length:, :]
+            if lag
+            else usual
+            for lag, usual, word in zip(lags, own.unbind(-2), units.unbind(-2), strict=True)
+        ]
+        return torch.stack(heads, -2)
+
     def _unit(self, x: Tensor, scale: Tensor, shift: Tensor) -> Tensor:
         return F.normalize(self._heads(F.silu(self._widen(x) * scale + shift)), dim=-1)
 
@@ -148,12 +158,6 @@ class LayerMemory(nn.Module):
 
     def _heads(self, x: Tensor) -> Tensor:
         return x.unflatten(-1, (self.settings.heads, -1))
-
-
-def _delayed(x: Tensor, lags: list[int]) -> Tensor:
-    """Move each head of x [..., T, H, D] later by its lag, with zeros before."""
-    heads = zip(x.unbind(-2), lags, strict=True)
-    return torch.stack([F.pad(h, (0, 0, lag, 0))[..., : h.shape[-2], :] for h, lag in heads], -2)
 
 
 def _constant(inputs: int, outputs: int, bias: float) -> nn.Linear:

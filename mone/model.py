@@ -23,11 +23,15 @@ class MoNe(nn.Module):
     with_memory: False gives the adapters alone, for the in-context baseline.
     """
 
+    mean_word: Tensor
+
     def __init__(self, backbone: Any, settings: MemorySettings, with_memory: bool = True) -> None:
         super().__init__()
         self.backbone, self.settings = backbone.requires_grad_(False).eval(), settings
         self.layers = settings.layer_indices(len(backbone.model.layers))
         self.checkpointing = False
+        mean_word = backbone.model.embed_tokens.weight.mean(0) if settings.key_lags else None
+        self.register_buffer("mean_word", mean_word, persistent=False)
         self.adapters: Any = nn.ModuleDict()
         self.memories: Any = nn.ModuleDict()
         for index in self.layers:
@@ -59,15 +63,21 @@ class MoNe(nn.Module):
         return {int(index): memory.unwritten(batch) for index, memory in self.memories.items()}
 
     def attachments(self, state: State | None) -> dict[int, Attachment]:
-        """Return the adapters, with reads of `state` if there is one, for one batch of texts."""
+        """Return the adapters, with reads of `state` if there is one."""
         return {
             index: Attachment(
                 self.adapters[str(index)],
                 partial(self.memories[str(index)].read, state[index].weights) if state else None,
-                [] if self.settings.key_lags else None,
             )
             for index in self.layers
         }
+
+    def words(self, tokens: Tensor, real: Tensor | None = None) -> Tensor | None:
+        """Return what lagged heads are addressed by: the centred embeddings, zero on padding."""
+        if not self.settings.key_lags:
+            return None
+        centred = self.backbone.model.embed_tokens(tokens) - self.mean_word
+        return centred if real is None else centred * real[..., None]
 
     def write(
         self, state: State, context: Tensor, written: Tensor | int = 0
@@ -106,11 +116,11 @@ class MoNe(nn.Module):
         """Run the first `depth` layers. Return the input of each memory layer, and of the next."""
         decoder, inputs = self.backbone.model, {}
         x = decoder.embed_tokens(tokens)
-        rotary = decoder.rotary_emb(x, positions)
+        rotary, words = decoder.rotary_emb(x, positions), self.words(tokens)
         for index, layer in enumerate(decoder.layers[:depth]):
-            extra = {}
+            extra: dict[str, Any] = {}
             if index in self.layers:
-                inputs[index], extra = x, {"attachments": attachments}
+                inputs[index], extra = x, {"attachments": attachments, "words": words}
             x = self._maybe_recomputed(partial(layer, position_embeddings=rotary, **extra), x)
         return inputs | {depth: x}
 
@@ -138,11 +148,11 @@ class MoNe(nn.Module):
         def write_layer(index: int, x: Tensor, *fast: Tensor) -> tuple[FastWeights, Tensor]:
             layer, adapters = self.backbone.model.layers[index], self.adapters[str(index)]
             x = layer.input_layernorm(x)
-            names = ("k_proj", "v_proj", "q_proj")[: 3 if self.settings.key_lags else 2]
-            projected = [adapters(layer.self_attn.frozen, name, x) for name in names]
+            projected = [adapters(layer.self_attn.frozen, name, x) for name in ("k_proj", "v_proj")]
             spread = (
                 t.new_zeros(*real.shape, t.shape[-1]).index_put((rows, columns), t)
-                for t in (x, *projected)
+                for t in (x, *projected, self.words(tokens))
+                if t is not None
             )
             return self.memories[str(index)].write(FastWeights(*fast), real, live, *spread)
 

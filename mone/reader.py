@@ -119,7 +119,13 @@ class Reader:
         first = 0 if self.model.settings.local_positions else written
         attachments = self.model.attachments(state)
         answers = greedy(
-            self.model.backbone, prompts, max_new_tokens, self.stop, attachments, first
+            self.model.backbone,
+            prompts,
+            max_new_tokens,
+            self.stop,
+            attachments,
+            first,
+            self.model.words,
         )
         return [self.tokenizer.decode(answer).strip() for answer in answers]
 

@@ -50,6 +50,7 @@ def test_proteus_at_smoke_scale(tmp_path, run_command):
     assert len(list((tmp_path / "runs").iterdir())) == 11 + 4  # the targets share their runs
     text = (tmp_path / "report/report.md").read_text()
     assert text.count("Generated stand-ins, and not the benchmarks") == 3
+    assert "stand-ins" in points(tmp_path, "table1")[0]["scale"]
     titans = {"model": "titans", "blocks": "16"}
     (theirs,) = points(tmp_path, "table1", **titans, measure="average", source="published, 1.3b")
     assert (float(theirs["value"]), theirs["published"]) == (pytest.approx(0.58), "True")

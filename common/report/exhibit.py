@@ -45,6 +45,7 @@ class Exhibit:
     name: of its files.
     rows, column: the labels that lay out its table. With no `column`, it is a plot alone.
     scale: what was run, so that a small run cannot pass for a paper's.
+    caveat: for a reproduction to add to the scale, which every format shows.
     """
 
     name: str
@@ -54,6 +55,7 @@ class Exhibit:
     column: str | None = None
     plot: Plot | None = None
     scale: str = ""
+    caveat: str = ""
     points: list[Point] = field(default_factory=list)
 
     def add(self, value: Estimate | str | None, **labels: Any) -> None:
@@ -98,6 +100,6 @@ def _cell(point: Point) -> tuple[str, str]:
 
 def _number(value: float) -> str:
     size = abs(value)
-    if size >= 1e6 or 0 < size < 0.001:
+    if size >= 1e6 or 0 < size < 0.01:
         return f"{value:.2e}"
     return f"{value:.{3 if size < 10 else 2 if size < 100 else 1 if size < 1000 else 0}f}"

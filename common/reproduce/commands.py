@@ -143,7 +143,7 @@ def _exhibits(paper: Paper, out: Path, program: str) -> list[Exhibit]:
             scale = SCALES.get(plan.scale, f"Scale: {plan.scale}.")
             scale = " ".join(filter(None, [scale, describe_scale(list(plan.runs.values()))]))
             for exhibit in own:
-                exhibit.scale = exhibit.scale or scale
+                exhibit.scale = f"{exhibit.scale or scale} {exhibit.caveat}".strip()
                 exhibit.note += f" Run with: {' '.join(changes)}" if changes else ""
             exhibits += own
     return exhibits

@@ -111,7 +111,7 @@ def result(runs: Sequence[Run], task: str, metric: str, **others: Any) -> Estima
 
 
 def with_provenance(exhibit: Exhibit, plan: Plan, tasks: Iterable[str]) -> Exhibit:
-    """Add to the note how many examples the figures rest on, and how they were not the paper's."""
+    """Say how many examples the figures rest on, and how they were not the paper's."""
     newest = {
         (name, row["task"], row.get("method"), row.get("length")): row
         for name, run in plan.runs.items()
@@ -123,7 +123,7 @@ def with_provenance(exhibit: Exhibit, plan: Plan, tasks: Iterable[str]) -> Exhib
     least, most = min(row["n"] for row in rows), max(row["n"] for row in rows)
     notes = [f"Ours rest on {least if least == most else f'{least} to {most}'} examples each."]
     if stand_ins := distinct(row["task"] for row in rows if row["settings"].get("stand_in")):
-        notes.append(f"Generated stand-ins, and not the benchmarks: {', '.join(stand_ins)}.")
+        exhibit.caveat = f"Generated stand-ins, and not the benchmarks: {', '.join(stand_ins)}."
     if changed := {k: v for row in rows for k, v in row["settings"].get("not_ruler", {}).items()}:
         notes.append(f"Not RULER's settings: {', '.join(f'{k}={v}' for k, v in changed.items())}.")
     exhibit.note = " ".join([exhibit.note, *notes]).strip()

@@ -18,6 +18,7 @@ memory:
   renormalize_output: false
   standardize: true
   sparsity: 0.02
+  sparsity_after: 0.4
   # A needle's digits come 3 and 4 tokens after its key. Without this, the key is ignored.
   key_lags: [0, 0, 0, 3, 3, 3, 4, 4, 4]
 
@@ -25,7 +26,7 @@ data:
   tasks: [niah_single_2, niah_multikey_1, niah_multikey_1, niah_multikey_1]
   context: 137  # one segment, with the question and the room for its answer
   min_context: 137
-  easy_samples: 1200
+  easy_samples: 800
   easy_context: 28
   batch_size: 8
   micro_batch_size: 8
@@ -40,5 +41,5 @@ data:
   room: 4
 
 optimizer: {lr: 5.0e-3, weight_decay: 0.0, warmup: 0.02}
-trainer: {max_steps: 600, val_check_interval: 100}
+trainer: {max_steps: 400, val_check_interval: 100}
 checkpoint: {every: 100}

@@ -219,3 +219,12 @@ def test_bad_input_exits_2(quick, reader, mone_run, tmp_path, mone_command, monk
     ]:
         assert message in mone_command(*arguments, status=2).err
     assert not (tmp_path / "new").exists() and (tmp_path / "text").read_text() == "text"
+
+
+@pytest.mark.slow
+def test_a_sweep_of_segments_is_reported(quick, tmp_path, mone_command):
+    result = mone_command(*quick, "-m", "memory.segment=16,0,32", f"out={tmp_path}", status=2)
+    assert result.out.count("val/loss") == 2
+    mone_command("report", tmp_path)
+    report = (tmp_path / "report/report.md").read_text()
+    assert "](sweep-memory.segment.png)" in report and "memory.segment=0 is not valid" in report

@@ -73,7 +73,7 @@ def test_lagged_heads_decode_a_padded_batch_as_each_row_alone():
     state, _ = model.write(model.unwritten(2), random_ids(1, 20).expand(2, -1))
     logits = []
     model.backbone.lm_head.register_forward_hook(lambda *call: logits.append(call[2][:, -1]))
-    answers = greedy(model.backbone, prompts, 4, set(), model.attachments(state))
+    answers = greedy(model.backbone, prompts, 4, set(), model.attachments(state), 0, model.words)
     decoded = torch.stack(logits, 1)
     for prompt, answer, actual in zip(prompts, answers, decoded, strict=True):
         hidden = model.hidden_states(torch.tensor([prompt + answer[:-1]] * 2), state)[0, -4:]

@@ -10,7 +10,8 @@ from common.eval import language_model
 from common.eval.language_model import LanguageModel
 from common.eval.results import Results
 from common.run_folder import RunFolder
-from tests.helpers import ROOT, documents, downloaded, python, snapshot, write_jsonl
+from tests.forking import finish, start_ranks
+from tests.helpers import ROOT, documents, downloaded, snapshot, write_jsonl
 
 SHARED = ROOT.parent / "shared"
 NEEDLES = (
@@ -119,10 +120,12 @@ def test_batches_devices_and_a_cut_change_nothing(
     expected = predictions(tmp_path / "batched")
     assert [index for index, _ in expected[0]] == [0, 1, 2, 3, 4]
 
-    sharded = python(
-        "-m", "proteus", *asked, "trainer=ddp", "trainer.devices=2", f"out={tmp_path / 'two'}"
+    sharded, log = (
+        (*asked, "trainer=ddp", "trainer.devices=2", f"out={tmp_path / 'two'}"),
+        tmp_path / "log",
     )
-    assert predictions(tmp_path / "two") == expected and sharded.stdout.count("match") == 2
+    assert finish(start_ranks("proteus", sharded, log), log).count("match") == 2
+    assert predictions(tmp_path / "two") == expected
 
     calls, generate = [], LanguageModel.generate
 

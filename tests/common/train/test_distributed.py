@@ -155,7 +155,7 @@ def test_mone_shards_an_evaluation_with_fewer_examples_than_devices(
 
 
 @pytest.mark.parametrize(
-    "name", ["titans", slow("mone"), slow("hope"), slow("comba"), slow("swla")]
+    "name", [slow("titans"), slow("mone"), slow("hope"), slow("comba"), slow("swla")]
 )
 def test_two_torchrun_nodes(name, command_of, tmp_path):
     program, arguments = command_of(name)
@@ -200,7 +200,7 @@ def test_the_slurm_script_requeues_only_a_run_that_was_stopped(tmp_path):
 @pytest.mark.parametrize(
     "how",
     [
-        "trainer=ddp trainer.devices=2",
+        slow("trainer=ddp trainer.devices=2"),
         slow("hydra/launcher=submitit_local hydra.launcher.timeout_min=9"),
     ],
 )

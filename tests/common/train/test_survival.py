@@ -18,7 +18,7 @@ from tests.forking import files_of_at_most, finish, start
 from tests.helpers import compose, history, random_ids, wait_for, weights
 
 
-@pytest.mark.parametrize("program", ["proteus", "mone"])
+@pytest.mark.parametrize("program", ["proteus", pytest.param("mone", marks=pytest.mark.slow)])
 def test_twenty_kills_change_nothing(program, micro, quick, tmp_path):
     arguments = (*micro, "model=hope") if program == "proteus" else quick
     arguments += ("trainer.max_steps=100", "checkpoint.every=2", "trainer.log_every_n_steps=1")
