@@ -15,7 +15,8 @@ from common.files import written_aside
 from common.hashing import weights_fingerprint
 from common.plugins import build, call
 from common.run_folder import RunFolder
-from common.train.loop import Method, run_command
+from common.train.command import run_command
+from common.train.loop import Method
 from mone.backbone import attach, load_backbone, untrained_backbone
 from mone.loading import TINY
 from mone.model import MoNe

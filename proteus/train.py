@@ -11,7 +11,8 @@ from common.data.tokenizer import Tokenizer
 from common.device import require_memory
 from common.errors import UserError
 from common.plugins import find_subclass
-from common.train.loop import Method, run_command
+from common.train.command import run_command
+from common.train.loop import Method
 from proteus.config import ProteusConfig
 from proteus.footprint import activation_bytes, sample_block
 from proteus.hope import GatedAdamW

@@ -15,8 +15,9 @@ set -uo pipefail
 srun --wait=120 "$@" \
     "trainer.num_nodes=$SLURM_JOB_NUM_NODES" "trainer.devices=$SLURM_NTASKS_PER_NODE"
 status=$?
-# 143: stopped by a signal, and saved. The same command resumes.
-if [ "$status" -eq 143 ] && [ -z "${NO_REQUEUE:-}" ]; then
+# 143: a training has saved and stopped. 138: the warning ended a tokenizing or an evaluation.
+# The same command resumes each.
+if [[ ($status -eq 143 || $status -eq 138) && -z ${NO_REQUEUE:-} ]]; then
     scontrol requeue "$SLURM_JOB_ID"
 fi
 exit "$status"

@@ -26,9 +26,14 @@ def named_rows(run: Run) -> list[tuple[str, Row]]:
             row.get("settings", {}),
             siblings[row["task"], row.get("method"), row["metric"]],
         )
-        keys = [key for key in own if any(other.get(key) != own[key] for other in others)]
+        # The count of sequences follows from the length, and is shown as n.
+        keys = [
+            key
+            for key in own
+            if key != "sequences" and any(other.get(key) != own[key] for other in others)
+        ]
         # A fingerprint says least, so it is shown only where nothing else differs.
-        telling = [key for key in keys if key not in ("model", "data", "sequences")] or keys
+        telling = [key for key in keys if key not in ("model", "data")] or keys
         notes = [f"{k}={own[k][:8] if k in ('model', 'data') else own[k]}" for k in telling]
         named.append((", ".join([row.get("method") or "", *notes]), row))
     return named

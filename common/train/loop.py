@@ -3,7 +3,7 @@
 import uuid
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -25,7 +25,7 @@ from common.plugins import build, call
 from common.run_folder import RunFolder
 from common.train import hardware, provenance
 from common.train.checkpoints import Checkpoints
-from common.train.footprint import Footprint, require_room
+from common.train.footprint import require_room
 from common.train.loggers import build_loggers, close_loggers, require_logger
 from common.train.model import Trainable
 from common.train.module import DivergedError, TrainingModule
@@ -58,15 +58,6 @@ class Method:
     try_device: Callable[[Any, torch.device], None] = lambda *_: None
 
 
-def run_command(config: Config, method: Method) -> None:
-    """`train` as a verb: print the run's last metrics, or in a dry run what it would take."""
-    require_switch("dry_run", config["dry_run"])
-    if config["dry_run"]:
-        print(_dry_run(config, method))
-    elif metrics := train(config, method):
-        print(summarize(config, metrics))
-
-
 def train(config: Config, method: Method, alone: bool = False) -> dict[str, Any]:
     """Start, resume or skip the run of `config`, and return its last metrics.
 
@@ -75,7 +66,7 @@ def train(config: Config, method: Method, alone: bool = False) -> dict[str, Any]
     """
     hardware.tune_process()
     run = RunFolder(config["out"])
-    training = _Training(config, run, method)
+    training = Training(config, run, method)
     if not alone:
         require_ranks(training.trainer)
     run.require_same_run(config)
@@ -91,14 +82,6 @@ def train(config: Config, method: Method, alone: bool = False) -> dict[str, Any]
     return (run.metrics() or [{}])[-1] if training.trainer.is_global_zero else {}
 
 
-def summarize(config: dict[str, Any], metrics: dict[str, Any]) -> str:
-    """Return the line that a command prints for a finished run."""
-    figures = (
-        f"{key} {metrics[key]:.4f}" for key in ("val/loss", "val/accuracy") if key in metrics
-    )
-    return ", ".join([f"{config['out']}: step {metrics['step']}", *figures])
-
-
 @contextmanager
 def _disk_errors(run: RunFolder) -> Iterator[None]:
     try:
@@ -110,32 +93,7 @@ def _disk_errors(run: RunFolder) -> Iterator[None]:
         ) from None
 
 
-def _dry_run(config: Config, method: Method) -> str:
-    """The devices need not be here: a job is sized before it is queued."""
-    settings = config["trainer"]
-    devices = settings["devices"]
-    devices = max(1, torch.cuda.device_count()) if devices in ("auto", -1) else devices
-    devices = len(devices) if isinstance(devices, list) else devices
-    for key, count in (("devices", devices), ("num_nodes", settings["num_nodes"])):
-        require_number(f"trainer.{key}", count, whole=True, at_least=1)
-    here = {"devices": 1, "num_nodes": 1, "strategy": "auto", "accelerator": "auto"}
-    training = _Training(config | {"trainer": settings | here}, RunFolder(config["out"]), method)
-    batches = replace(training.batches, world_size=devices * settings["num_nodes"])
-    model, context = training.build_shape(), batches.source.context
-    mixed = training.trainer.precision.startswith("bf16") or (
-        settings["precision"] == "auto" and settings["accelerator"] in ("cuda", "gpu")
-    )
-    activations = method.activation_bytes(model, batches.micro_batch_size, context, mixed)
-    shards = batches.world_size if settings["strategy"] == "fsdp" else 1
-    return (
-        f"{config['out']}: {sum(p.numel() for p in model.parameters()):,} parameters, "
-        f"{settings['max_steps']:,} steps of {batches.batch_size} x {context:,} tokens\n"
-        f"Devices: {batches.world_size}, each with {batches.accumulation} micro-batches of "
-        f"{batches.micro_batch_size} per step\n"
-    ) + Footprint.of(model, shards, activations).describe(training.trainer.strategy.root_device)
-
-
-class _Training:
+class Training:
     """Building one checks every setting, and neither takes long nor writes anything."""
 
     def __init__(self, config: dict[str, Any], run: RunFolder, method: Method) -> None:

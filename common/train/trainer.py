@@ -81,14 +81,14 @@ def build_trainer(settings: dict[str, Any], callback: L.Callback) -> L.Trainer:
 def require_ranks(trainer: L.Trainer) -> None:
     """Refuse a device count that is not the launcher's, with which ranks would wait for ever."""
     started = os.environ.get("WORLD_SIZE") or os.environ.get("SLURM_NTASKS")
-    environment = getattr(trainer.strategy, "cluster_environment", None)
-    if SLURMEnvironment.detect() or TorchElasticEnvironment.detect():
-        wanted = trainer.num_devices * trainer.num_nodes if environment else 1
-        if started and int(started) != wanted:
-            raise UserError(
-                f"The launcher started {started} processes, and the trainer expects {wanted}.",
-                "Add trainer=ddp, with trainer.devices per node and trainer.num_nodes to match.",
-            )
+    wanted = trainer.num_devices * trainer.num_nodes
+    # A SLURM job with several tasks may well run one device's training in each.
+    is_launched = TorchElasticEnvironment.detect() or (SLURMEnvironment.detect() and wanted > 1)
+    if is_launched and started and int(started) != wanted:
+        raise UserError(
+            f"The launcher started {started} processes, and the trainer expects {wanted}.",
+            "Add trainer=ddp, with trainer.devices per node and trainer.num_nodes to match.",
+        )
 
 
 def _quieten_lightning() -> None:

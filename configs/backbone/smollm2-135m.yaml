@@ -17,7 +17,7 @@ memory:
   momentum: false
   renormalize_output: false
   standardize: true
-  sparsity: 0.02
+  sparsity: 0.1  # at 0.02, the filler drowns a needle at four times the trained length
   sparsity_after: 0.4
   # A needle's digits come 3 and 4 tokens after its key. Without this, the key is ignored.
   key_lags: [0, 0, 0, 3, 3, 3, 4, 4, 4]
@@ -40,6 +40,6 @@ data:
   values: [10, 99]
   room: 4
 
-optimizer: {lr: 5.0e-3, weight_decay: 0.0, warmup: 0.02}
+optimizer: {lr: 5.0e-3, weight_decay: 0.0, warmup: 0.02, final_lr_share: 0.15}
 trainer: {max_steps: 400, val_check_interval: 100}
 checkpoint: {every: 100}

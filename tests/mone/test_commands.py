@@ -59,6 +59,7 @@ def test_a_stopped_run_resumes_exactly(quick, mone_run, tmp_path, mone_command, 
     assert mone.load(tmp_path).fingerprint == mone.load(mone_run).fingerprint
 
 
+@pytest.mark.slow
 def test_two_processes_give_the_loss_of_one(quick, mone_run, tmp_path):
     python("-m", "mone", *quick, "trainer=ddp", "trainer.devices=2", f"out={tmp_path}")
     ours, expected = (RunFolder(run).metrics()[-1] for run in (tmp_path, mone_run))

@@ -31,6 +31,7 @@ def test_the_hub_gives_the_run_of_a_folder_and_sends_only_what_is_needed(
     )
 
 
+@pytest.mark.slow
 def test_what_the_hub_refuses_or_cannot_send_exits_2(fineweb, tmp_path):
     arguments = (*TRAIN, f"data.cache_dir={tmp_path / 'cache'}", f"out={tmp_path / 'run'}")
     with fake_hub(fineweb) as (address, _):

@@ -136,7 +136,11 @@ def test_slurms_warning_to_one_rank_saves_and_stops_all(micro, tmp_path):
 
 
 def test_ranks_that_the_trainer_does_not_expect_are_refused(micro, tmp_path):
-    ranks = start_ranks("proteus", (*micro, f"out={tmp_path / 'run'}"), tmp_path / "log")
+    ranks = start_ranks(
+        "proteus",
+        (*micro, "trainer=ddp", "trainer.devices=4", f"out={tmp_path / 'run'}"),
+        tmp_path / "log",
+    )
     assert "started 2 processes" in finish(ranks, tmp_path / "log", 2)
 
 
@@ -187,12 +191,12 @@ def test_the_slurm_script_requeues_only_a_run_that_was_stopped(tmp_path):
         (tmp_path / name).write_text(f"#!/bin/sh\n{body}\n")
         (tmp_path / name).chmod(0o755)
     job = {"SLURM_JOB_NUM_NODES": "4", "SLURM_NTASKS_PER_NODE": "8", "SLURM_JOB_ID": "7"}
-    for status in (0, 1, 143):
+    for status in (0, 1, 138, 143):
         environment = job | {"STATUS": str(status), "PATH": f"{tmp_path}:{os.environ['PATH']}"}
         command = [ROOT / "scripts/slurm.sh", "proteus", "train", "recipe=paper"]
         result = subprocess.run(command, env=environment, capture_output=True, text=True)
         assert result.returncode == status
-        assert ("scontrol requeue 7" in result.stdout) == (status == 143)
+        assert ("scontrol requeue 7" in result.stdout) == (status > 1)
     trainer = Composer("proteus").compose(result.stdout.splitlines()[0].split()[3:])["trainer"]
     assert (trainer["num_nodes"], trainer["devices"], trainer["strategy"]) == (4, 8, "ddp")
 

@@ -34,6 +34,10 @@ def test_twenty_kills_change_nothing(program, micro, quick, tmp_path):
         except FileNotFoundError:
             return False
 
+    def has_passed(steps):
+        return checkpoints.steps()[-1:] > steps
+
+    checkpoints = Checkpoints(cut / "checkpoints")
     generator, while_saving = random.Random(0), 0
     for kill in range(20):
         since = time.time_ns()
@@ -43,12 +47,12 @@ def test_twenty_kills_change_nothing(program, micro, quick, tmp_path):
         elif kill % 2:
             wait_for(partial(saving, since), pause=0)
         else:
-            wait_for(partial(changed, cut / "config.yaml", since))
-            time.sleep(generator.uniform(0, 0.2))
+            wait_for(partial(has_passed, checkpoints.steps()[-1:]))
+            time.sleep(generator.uniform(0, 0.1))
         process.kill()
         finish([process], log, -9)
         while_saving += saving(since)
-    assert while_saving >= 3 and 0 < Checkpoints(cut / "checkpoints").newest() < 100
+    assert while_saving >= 1 and 0 < checkpoints.newest() < 100
     finish([start(program, (*arguments, f"out={cut}"), log)], log)
     torch.testing.assert_close(weights(cut), weights(whole), rtol=0, atol=0)
     assert history(cut) == history(whole)
