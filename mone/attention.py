@@ -1,6 +1,7 @@
 """A frozen attention module that can also attend to memory entries."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -8,6 +9,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from mone.memory import Adapters
+
+QUERIES_AT_ONCE = 64
 
 
 class Attachment(NamedTuple):
@@ -62,21 +65,37 @@ class MemoryAttention(nn.Module):
         if cache is not None:
             k, v = cache.update(k, v, frozen.layer_idx)
 
-        mask, length = attention_mask, q.shape[2]
-        if mask is None and (read is not None or k.shape[2] > length):
-            # SDPA's own causal mask aligns top-left, which is wrong with further keys.
-            mask = q.new_ones(length, k.shape[2], dtype=torch.bool).tril(k.shape[2] - length)
-        if read is not None and mask is not None:
-            k, v, mask = torch.cat(k.chunk(2, 1), 2), torch.cat(v.chunk(2, 1), 2), mask.tile(2)
-        mixed = F.scaled_dot_product_attention(
-            q, k, v, mask, is_causal=mask is None, scale=frozen.scaling, enable_gqa=True
-        )
+        if read is not None:  # each entry goes right after its token
+            k, v = (x.unflatten(1, (2, -1)).movedim(1, 3).flatten(2, 3) for x in (k, v))
+        mixed = _attend(q, k, v, attention_mask, len(sources), frozen.scaling)
         return adapters(frozen, "o_proj", mixed.transpose(1, 2).flatten(2)), None
 
     def _heads(self, x: Tensor, norm: str = "") -> Tensor:
         """[B, T, H * K] -> [B, H, T, K], through the norm of that name if the model has one."""
         x = x.unflatten(-1, (-1, self.frozen.head_dim))
         return getattr(self.frozen, norm, nn.Identity())(x).transpose(1, 2)
+
+
+def _attend(
+    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, per_token: int, scale: float
+) -> Tensor:
+    """Attend causally, or under `mask`, to `per_token` keys for each token: all [B, H, T, K]."""
+    attend = partial(F.scaled_dot_product_attention, scale=scale, enable_gqa=True)
+    length, tokens = q.shape[2], k.shape[2] // per_token
+    if mask is not None:
+        return attend(q, k, v, mask.repeat_interleave(per_token, -1))
+    if k.shape[2] == length:
+        return attend(q, k, v, is_causal=True)
+    # SDPA's own causal mask aligns top-left, which is wrong with further keys. Given a mask it
+    # skips nothing, so on a CPU each block of queries gets only the keys up to its end.
+    causal = q.new_ones(length, tokens, dtype=torch.bool).tril(tokens - length)
+    size, end, blocks = QUERIES_AT_ONCE if q.is_cpu else length, (tokens - length) * per_token, []
+    for queries, rows in zip(
+        q.split(size, 2), causal.repeat_interleave(per_token, 1).split(size), strict=True
+    ):
+        end += len(rows) * per_token
+        blocks.append(attend(queries, k[:, :, :end], v[:, :, :end], rows[:, :end]))
+    return torch.cat(blocks, 2)
 
 
 def _rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:

@@ -75,7 +75,10 @@ def test_a_reproduction_is_reported_with_its_results_and_its_failure(copy, run_c
 
 def test_the_results_of_a_run_are_reported(copy, run_command):
     run_command(mone_main, ["report", "mone_run"], 0)
-    assert "mone_run,question,fwe,mone,136,top words" in Path("mone_run/report/predictions.csv").read_text()
+    assert (
+        "mone_run,question,fwe,mone,136,top words"
+        in Path("mone_run/report/predictions.csv").read_text()
+    )
 
 
 def test_a_kept_listing_spares_the_hub(tmp_path):

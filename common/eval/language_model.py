@@ -1,5 +1,6 @@
 """Any causal language model of transformers, as evaluation uses it."""
 
+import logging
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -43,6 +44,8 @@ class LanguageModel:
         self.settings["model"] = weights_fingerprint(self.model.eval())[:32]
         ends, end = self.model.generation_config.eos_token_id, self.prompts.tokenizer.end_id
         self.stop = sorted({end, *(ends if isinstance(ends, list) else [ends])} - {None})
+        # `require_fit` knows better than this warning whether the window is a limit.
+        logging.getLogger("transformers.generation.stopping_criteria").setLevel(logging.ERROR)
         # A model's own defaults, such as a repetition penalty, would change greedy answers.
         self.model.generation_config = GenerationConfig(eos_token_id=self.stop, pad_token_id=end)
 

@@ -55,7 +55,8 @@ def test_qwens_shape_has_the_papers_overhead_and_takes_a_training_step():
     ("kind", "shape"), [("llama", {}), ("qwen2", {}), ("qwen3", {"head_dim": 16})]
 )
 @torch.no_grad()
-def test_attaching_by_architecture(kind, shape):
+def test_attaching_by_architecture(kind, shape, monkeypatch):
+    monkeypatch.setattr("mone.attention.QUERIES_AT_ONCE", 5)
     model, ids = trained(kind, shape), random_ids(2, 12)
     assert torch.equal(model.backbone(ids).logits, backbone(kind, **shape)(ids).logits)
 

@@ -129,6 +129,7 @@ def test_an_export_in_a_new_process(first, finished_run, exported, tmp_path):
     assert result.stdout.strip() == ascii([greedy(exported, text, 12) for text in (PROMPT, "A")])
 
 
+@pytest.mark.slow
 def test_the_stock_lm_eval_command_scores_an_export(exported, tmp_path):
     texts = documents(3, seed=9, words=4)
     task = {

@@ -35,7 +35,7 @@ def predictions(folder):
 @pytest.mark.parametrize(
     "tasks",
     [
-        "[lambada_openai]",
+        "[winogrande]",
         pytest.param("null", marks=pytest.mark.slow, id="all"),
     ],
 )
