@@ -123,9 +123,11 @@ def _column(row: dict[str, Any], name: str, kind: Any, where: str) -> Any:
         raise UserError(f"{where} has no column `{name}`.", fix)
     value = row[keys[0]]
     if isinstance(kind, tuple):
-        # Tools that save tables turn the label "1" into 1, and back.
+        # Tools that save tables turn the label "1" into 1 or 1.0, and back.
         labels = {str(label): label for label in kind}
-        if (spelled := str(int(value) if isinstance(value, bool) else value)) not in labels:
+        if (
+            spelled := str(int(value) if isinstance(value, bool) else value).removesuffix(".0")
+        ) not in labels:
             raise UserError(f"{where}: `{name}` is not one of {', '.join(labels)}.", fix)
         return labels[spelled]
     is_texts = not isinstance(value, list) or {type(item) for item in value} == {str}
