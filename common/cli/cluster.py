@@ -1,5 +1,6 @@
 """Handing jobs to one of Hydra's launchers, such as submitit's for SLURM."""
 
+import sys
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -14,7 +15,8 @@ from hydra.errors import HydraException
 from hydra.types import HydraContext, RunMode
 from omegaconf.errors import OmegaConfBaseException
 
-from common.cli.config import CONFIGS, escaped
+from common.cache import cache_folder
+from common.cli.config import CONFIGS
 from common.cli.worker import Outcome, run_in_worker
 from common.errors import RunFailedError, UserError, first_line
 
@@ -26,7 +28,10 @@ def launch(commands: list[list[str]], overrides: list[str], logs: Path) -> list[
     """
     from hydra._internal.callbacks import Callbacks
 
-    sweep = {"dir": escaped(str(logs.absolute())), "subdir": "${hydra.job.num}"}
+    if "$" in str(logs.absolute()) or "%" in str(logs.absolute()):  # Hydra and SLURM expand these
+        logs = cache_folder() / "launcher"
+    print(f"The launcher's logs are in {logs}", file=sys.stderr)
+    sweep = {"dir": str(logs.absolute()), "subdir": "${hydra.job.num}"}
     settings = {"sweep": sweep, "output_subdir": None, "job": {"name": "proteus-mone"}}
     quiet = ["hydra/job_logging=none", "hydra/hydra_logging=none"]
     ConfigStore.instance().store("launch", {"job": 0, "hydra": settings})
@@ -49,9 +54,7 @@ def launch(commands: list[list[str]], overrides: list[str], logs: Path) -> list[
         try:
             returned = launcher.launch([[f"job={i}"] for i in range(len(commands))], 0)
         except RuntimeError as error:  # submitit's, for a missing SLURM or a job that it lost
-            raise RunFailedError(
-                f"The launcher failed: {first_line(error)}. Its logs are in {logs}."
-            ) from None
+            raise RunFailedError(f"The launcher failed: {first_line(error)}.") from None
     return [Outcome(*job.return_value) for job in returned]
 
 

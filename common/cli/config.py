@@ -121,7 +121,7 @@ class Composer:
                 raise UserError(
                     f"With --config, schedule.horizon does not follow {key}.", "Give it as well."
                 )
-        ConfigStore.instance().store("saved", escaped(saved))
+        ConfigStore.instance().store("saved", _escaped(saved))
         return _resolved(hydra.compose("saved", [*self._search_path(), *overrides]))
 
     def _search_path(self) -> list[str]:
@@ -208,10 +208,10 @@ def _no_such_key(key: str, config: dict[str, Any]) -> tuple[str, str]:
     return f"There is no key {key}.", f"{guess}Add --cfg job to see the keys."
 
 
-def escaped(value: Any) -> Any:
+def _escaped(value: Any) -> Any:
     """Keep OmegaConf from reading `${...}` in a resolved config's text."""
     if isinstance(value, dict):
-        return {key: escaped(item) for key, item in value.items()}
+        return {key: _escaped(item) for key, item in value.items()}
     if isinstance(value, list):
-        return [escaped(item) for item in value]
+        return [_escaped(item) for item in value]
     return re.sub(r"(\\*)\$\{", r"\1\1\\${", value) if isinstance(value, str) else value

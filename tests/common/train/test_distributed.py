@@ -44,12 +44,14 @@ def run(program, arguments, out, strategy=None):
 
 
 def losses(out):
-    keys = ("step", "train/loss", "val/loss", "grad_norm")
+    keys = ("step", "train/loss", "val/loss")
     return [{key: row[key] for key in keys if key in row} for row in history(out)]
 
 
 def require_same_training(actual, expected):
     assert losses(actual) == [pytest.approx(row, abs=1e-4) for row in losses(expected)]
+    norms = [[row["grad_norm"] for row in history(run)] for run in (actual, expected)]
+    assert norms[0] == pytest.approx(norms[1], rel=1e-3)
     torch.testing.assert_close(weights(actual), weights(expected), atol=2e-3, rtol=0)
 
 
