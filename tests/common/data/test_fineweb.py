@@ -2,6 +2,8 @@ import json
 import os
 import shutil
 
+import pytest
+
 from tests.fake_hub import fake_hub
 from tests.helpers import python
 
