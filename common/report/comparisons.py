@@ -60,7 +60,7 @@ def against_base(runs: list[Run]) -> Exhibit:
         measures = {run: _measures(run) for pair in pairs for run in pair}
         name = ", ".join(f"{k}={v}" for k, v in zip(others, group[1:], strict=True))
         labels = {"runs": name or pairs[0][1].keys.get("model.name"), "blocks": group[0]}
-        for measure in (LOSS, *distinct(name for own in measures.values() for name in own)):
+        for measure in (LOSS, *distinct(name for _, run in pairs for name in measures[run])):
             sides = [
                 [_figure(r, measures[r], measure) for r in s] for s in zip(*pairs, strict=True)
             ]

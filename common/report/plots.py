@@ -43,7 +43,7 @@ def draw(exhibit: Exhibit) -> bytes | None:
     down, width = math.ceil(len(panels) / across), max(6.0, 3.4 * across)
     per_line = max(1, int(width / (0.6 + 0.075 * max(map(len, series)))))
     legend = math.ceil(len(series) / per_line) if plot.kind != "heat" and any(series) else 0
-    heading = "\n".join([title, *textwrap.wrap(exhibit.scale, int(width * 15))])
+    heading = "\n".join([title, *textwrap.wrap(exhibit.scale, int(width * 13))])
     with mpl.rc_context(STYLE), warnings.catch_warnings():
         warnings.simplefilter("ignore")  # glyphs that the font lacks, and the like
         figure = Figure((width, 2.7 * down + 0.7 + 0.19 * legend), layout="constrained")

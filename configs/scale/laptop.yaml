@@ -1,5 +1,5 @@
 # @package _global_
-# About an hour per command on two cores. paper.yaml explains the keys.
+# Up to an hour per command on two cores. paper.yaml explains the keys.
 scale: laptop
 inline: true
 
