@@ -63,8 +63,10 @@ INLINE void product(int rows, int inner, const Real* a, const Real* b, Use use) 
     for (int left = 0; left < N; left += WIDE * LANES) {
       Vector sums[TALL][WIDE] = {};
       for (int r = 0; r < inner; ++r) {
+        const Real* factors = a + top * DOWN + r * ALONG;
+        asm("" : "+r"(factors));  // or GCC keeps a pointer per row, and runs out of registers
         UNROLLED for (int y = 0; y < TALL; ++y) {
-          const Real factor = a[(top + y) * DOWN + r * ALONG];
+          const Real factor = factors[y * DOWN];
           UNROLLED for (int x = 0; x < WIDE; ++x) sums[y][x] += factor * at(b, r * N + left + x * LANES);
         }
       }

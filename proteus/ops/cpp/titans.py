@@ -8,7 +8,7 @@ from proteus.ops.titans_fused import Problem
 
 __all__ = ["backward", "forward", "padded"]
 
-SPAN = 8  # chunks between the states that are kept for the backward pass
+SPAN = 4  # chunks between the states that are kept for the backward pass
 
 
 def forward(problem: Problem, state: Tensor, keep: bool) -> tuple[Tensor, Tensor | None]:
