@@ -26,7 +26,7 @@ def test_compiling_gives_the_eager_losses_and_happens_once(
     arguments += ("model.mask_forward=true",) * (name == "hope")
     if name == "mone":
         command, arguments = mone_command, (*quick, "trainer.log_every_n_steps=5")
-    arguments += ("trainer.max_steps=15",)
+    arguments += ("trainer.max_steps=15", "optimizer.lr=1e-3")  # a high rate amplifies rounding
     command(*arguments, f"out={tmp_path / 'eager'}")
     torch.compiler.reset()
     monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=backend))
