@@ -25,9 +25,6 @@ FREE_KEYS = (
     *("trainer.profiler", "trainer.detect_anomaly"),
 )
 
-# Keys that older runs lack, with the value that those runs trained with.
-LATER_KEYS: dict[str, Any] = {}
-
 
 class RunFolder:
     def __init__(self, path: str | Path) -> None:
@@ -81,7 +78,6 @@ class RunFolder:
         if not taken:
             return
         before, now = flatten(self.config()), flatten(config)
-        before = {key: value for key, value in LATER_KEYS.items() if key in now} | before
         changed = [
             f"  {key}: {before.get(key)} there, {now.get(key)} here"
             for key in sorted(before.keys() | now.keys())

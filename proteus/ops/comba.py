@@ -1,16 +1,15 @@
 """Comba (Hu et al., arXiv 2506.02475): a decaying delta rule with its own feedback key."""
 
-import torch
 from torch import Tensor
 
 from proteus.ops import fla
-from proteus.ops.cpp.matrix import recur
 from proteus.ops.matrix import chunked_delta, mask_keys, outer, read, update
-from proteus.ops.rule import Draw, MatrixRule
+from proteus.ops.matrix_fused import FusedMatrixRule
+from proteus.ops.rule import Draw
 
 
-class Comba(MatrixRule):
-    fused = ("cpp", "fla")
+class Comba(FusedMatrixRule):
+    fla_kernel = staticmethod(fla.comba)
 
     def step(
         self,
@@ -31,16 +30,6 @@ class Comba(MatrixRule):
         self, state: Tensor, mask: Tensor | None, k: Tensor, **inputs: Tensor
     ) -> tuple[Tensor, Tensor]:
         return chunked_delta(state, k=mask_keys(k, mask), **inputs)
-
-    def cpp(
-        self, _: torch.dtype, state: Tensor, mask: Tensor | None, **inputs: Tensor
-    ) -> tuple[Tensor, Tensor]:
-        return recur(state, mask, **inputs)
-
-    def fla(
-        self, dtype: torch.dtype, state: Tensor, mask: Tensor | None, k: Tensor, **inputs: Tensor
-    ) -> tuple[Tensor, Tensor]:
-        return fla.comba(state, k=mask_keys(k, mask), dtype=dtype, **inputs)
 
     @classmethod
     def example(cls, draw: Draw) -> tuple[dict[str, Tensor], dict[str, Tensor]]:

@@ -6,11 +6,12 @@ from torch import Tensor
 from proteus.ops import fla
 from proteus.ops.cpp.matrix import recur
 from proteus.ops.matrix import chunked_delta, mask_keys, outer, read, update
+from proteus.ops.matrix_fused import FusedMatrixRule
 from proteus.ops.rule import Draw, MatrixRule
 
 
-class GatedDeltaNet(MatrixRule):
-    fused = ("cpp", "fla")
+class GatedDeltaNet(FusedMatrixRule):
+    fla_kernel = staticmethod(fla.gated_delta)
 
     def step(
         self,
@@ -32,16 +33,6 @@ class GatedDeltaNet(MatrixRule):
         k = mask_keys(k, mask)
         p = k * log_decay.exp()[..., None]
         return chunked_delta(state, k=k, p=p, log_decay=log_decay, **inputs)
-
-    def cpp(
-        self, _: torch.dtype, state: Tensor, mask: Tensor | None, **inputs: Tensor
-    ) -> tuple[Tensor, Tensor]:
-        return recur(state, mask, **inputs)
-
-    def fla(
-        self, dtype: torch.dtype, state: Tensor, mask: Tensor | None, k: Tensor, **inputs: Tensor
-    ) -> tuple[Tensor, Tensor]:
-        return fla.gated_delta(state, k=mask_keys(k, mask), dtype=dtype, **inputs)
 
     @classmethod
     def example(cls, draw: Draw) -> tuple[dict[str, Tensor], dict[str, Tensor]]:

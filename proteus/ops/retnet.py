@@ -1,16 +1,15 @@
 """RetNet's retention (Sun et al., arXiv 2307.08621): linear attention that decays."""
 
-import torch
 from torch import Tensor
 
 from proteus.ops import fla
-from proteus.ops.cpp.matrix import recur
 from proteus.ops.matrix import chunked_sum, mask_keys, outer, read, update
-from proteus.ops.rule import Draw, MatrixRule
+from proteus.ops.matrix_fused import FusedMatrixRule
+from proteus.ops.rule import Draw
 
 
-class RetNet(MatrixRule):
-    fused = ("cpp", "fla")
+class RetNet(FusedMatrixRule):
+    fla_kernel = staticmethod(fla.retnet)
 
     def step(
         self, state: Tensor, mask: Tensor, q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor
@@ -22,16 +21,6 @@ class RetNet(MatrixRule):
         self, state: Tensor, mask: Tensor | None, q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor
     ) -> tuple[Tensor, Tensor]:
         return chunked_sum(state, q, [(mask_keys(k, mask), v)], log_decay)
-
-    def cpp(
-        self, _: torch.dtype, state: Tensor, mask: Tensor | None, **inputs: Tensor
-    ) -> tuple[Tensor, Tensor]:
-        return recur(state, mask, **inputs)
-
-    def fla(
-        self, dtype: torch.dtype, state: Tensor, mask: Tensor | None, k: Tensor, **inputs: Tensor
-    ) -> tuple[Tensor, Tensor]:
-        return fla.retnet(state, k=mask_keys(k, mask), dtype=dtype, **inputs)
 
     @classmethod
     def example(cls, draw: Draw) -> tuple[dict[str, Tensor], dict[str, Tensor]]:

@@ -1,0 +1,27 @@
+"""The built-in matrix rules' way to their fused kernels."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from proteus.ops.cpp.matrix import recur
+from proteus.ops.matrix import mask_keys
+from proteus.ops.rule import MatrixRule
+
+
+class FusedMatrixRule(MatrixRule):
+    """A rule that `recur` covers. It names its function of `proteus.ops.fla`."""
+
+    fused = ("cpp", "fla")
+    fla_kernel: Callable[..., tuple[Tensor, Tensor]]
+
+    def cpp(
+        self, _: torch.dtype, state: Tensor, mask: Tensor | None, **inputs: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        return recur(state, mask, **inputs)
+
+    def fla(
+        self, dtype: torch.dtype, state: Tensor, mask: Tensor | None, k: Tensor, **inputs: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        return self.fla_kernel(state, k=mask_keys(k, mask), dtype=dtype, **inputs)
