@@ -12,12 +12,17 @@ from torch.utils._pytree import tree_leaves
 from torch.utils.flop_counter import FlopCounterMode
 
 
+def clock(device: torch.device) -> float:
+    """Return the time at which the device has done all that it was given."""
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)
+    return time.perf_counter()
+
+
 def seconds(function: Callable[[], object], device: torch.device) -> float:
-    _wait(device)
-    start = time.perf_counter()
+    start = clock(device)
     function()
-    _wait(device)
-    return time.perf_counter() - start
+    return clock(device) - start
 
 
 def race(
@@ -26,6 +31,12 @@ def race(
     """Return each one's best time, taken in turn after a round to warm up."""
     times = [[seconds(function, device) for function in functions] for _ in range(1 + rounds)]
     return [min(own) for own in zip(*times[1:], strict=True)]
+
+
+def describe_timing(device: torch.device) -> dict[str, Any]:
+    """Return what a time that was taken here depends on."""
+    name = torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
+    return {"device": name, "threads": torch.get_num_threads()}
 
 
 def peak_bytes(function: Callable[[], object], device: torch.device) -> int:
@@ -79,8 +90,3 @@ class _LiveTensors(TorchDispatchMode):
 def _storages(values: Any) -> dict[int, torch.UntypedStorage]:
     found = (x.untyped_storage() for x in tree_leaves(values) if isinstance(x, torch.Tensor))
     return {id(storage): storage for storage in found}
-
-
-def _wait(device: torch.device) -> None:
-    if device.type == "cuda":
-        torch.cuda.synchronize(device)

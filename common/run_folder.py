@@ -24,6 +24,8 @@ FREE_KEYS = (
     *("trainer.log_every_n_steps", "trainer.val_check_interval", "trainer.enable_progress_bar"),
     *("trainer.profiler", "trainer.detect_anomaly"),
 )
+# Keys that older runs lack, with the value that they were trained with.
+LATER_KEYS = {"memory.": {"blocks": 1}}
 
 
 class RunFolder:
@@ -137,7 +139,7 @@ class RunFolder:
 def flatten(config: dict[str, Any], prefix: str = "") -> dict[str, Any]:
     """Return the dotted keys that shape the training, with their values."""
     flat: dict[str, Any] = {}
-    for key, value in config.items():
+    for key, value in (LATER_KEYS.get(prefix, {}) | config).items():
         if (name := f"{prefix}{key}") not in FREE_KEYS:
             flat |= flatten(value, f"{name}.") if isinstance(value, dict) else {name: value}
     return flat

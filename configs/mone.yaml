@@ -31,6 +31,8 @@ memory:
   start_gate: 1.0
   standardize: false  # start the scales and shifts so that q and k have mean 0 and variance 1
   key_lags: null  # per head: store each value under the word so many tokens back; 0: as usual
+  blocks: 1  # as in Proteus: the hidden units open in so many blocks, as segments are written
+  horizon: null  # the segments over which they open; null: those of data.context
 
 data:
   context: 4096  # the longest training example, in tokens

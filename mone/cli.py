@@ -75,7 +75,8 @@ PROGRAM = Program(
         "reproduce": Verb(
             "reproduce",
             "mone.paper:reproduce",
-            "train, evaluate and report table1, table2, figure2, figure4, or all",
+            "train, evaluate and report table1, table2, figure2 and figure4 (all), or the "
+            "studies capacity, fairness, serving and proteus (studies)",
             ("table1 scale=laptop out=runs/table1", "all scale=paper dry_run=true"),
             reads_arguments=True,
         ),

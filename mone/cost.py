@@ -16,7 +16,7 @@ from common.errors import UserError, require_number, require_switch
 from common.eval.evaluation import Cell, Output, evaluate, open_results
 from common.eval.ranks import Ranks
 from common.eval.results import Row
-from common.measure import multiply_adds, peak_bytes, seconds
+from common.measure import describe_timing, multiply_adds, peak_bytes, seconds
 from common.tasks.prompts import Prompts
 from common.tasks.task import as_list
 from mone.decoding import greedy
@@ -137,9 +137,7 @@ def command(config: dict[str, Any]) -> None:
     }
     kinds = [(count, settings, 1)]
     if config["measure"]:
-        name = torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
-        hardware = {"device": name, "threads": torch.get_num_threads()}
-        kinds.append((measure, settings | hardware, config["repeats"]))
+        kinds.append((measure, settings | describe_timing(device), config["repeats"]))
     cells = [
         Cell(phase, [Output(method, n)], notes, repeats, 1, partial(_one, how, phase, method, n))
         for how, notes, repeats in kinds

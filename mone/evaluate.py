@@ -18,14 +18,19 @@ from common.tasks.task import Request
 from mone.commands import open_reader
 from mone.loading import DESCRIPTION, read_description
 from mone.methods import FromMemory, Method
+from mone.serving import Serving
 
 PAPERS_NEEDLES = ("niah_single_2", "niah_multikey_1")
 
 
 def command(config: dict[str, Any]) -> None:
     settings = dict(config["eval"])
-    if find("evaluation", settings.pop("_target_", None), {}) is not RulerTask:
-        raise UserError("MoNe is scored on RULER's tasks.", "Use eval=niah, fwe or niah_fwe.")
+    kind = find("evaluation", settings.pop("_target_", None), {})
+    if kind not in (RulerTask, Serving):
+        raise UserError(
+            "MoNe is scored on RULER's tasks.", "Use eval=niah, fwe, niah_fwe or serving."
+        )
+    questions = settings.pop("questions", None) if kind is Serving else None
     request = call("eval", Request, settings)
     tasks = request.chosen(TASKS, PAPERS_NEEDLES)
     if not re.fullmatch(r"[\w.-]{1,64}", str(config["method"]["name"])):
@@ -46,6 +51,12 @@ def command(config: dict[str, Any]) -> None:
 
     notes = {"model": reader.fingerprint, "seed": request.seed}
     notes |= {k: v for k, v in config["method"].items() if k not in ("_target_", "name", "k")}
+    if kind is Serving:
+        example = partial(source.example, tasks[0], index=0, seed=request.seed)
+        serving = Serving(method, example, source.ruler.room_for(tasks[0]), questions)
+        notes |= source.ruler.describe(tasks[0]) | {"task": tasks[0]}
+        evaluate(serving.cells(lengths, request.samples or 5, notes), results, ranks)
+        return
     cells = [
         Cell(
             task,

@@ -50,6 +50,12 @@ class LayerMemory(nn.Module):
             )
         self.settings, self.hidden, self.attention_head = settings, hidden, attention.head_dim
         dim = hidden // heads
+        if settings.blocks > dim:
+            raise UserError(
+                f"memory.blocks={settings.blocks} is more than a head's {dim} hidden units.",
+                "Use fewer blocks, or fewer memory.heads.",
+            )
+        self.openings = settings.schedule().openings(dim)
         self.start = nn.Parameter(torch.randn(heads, 3, dim, dim) / math.sqrt(dim))
         self.q_scale, self.k_scale = (nn.Parameter(torch.ones(hidden)) for _ in range(2))
         self.q_shift, self.k_shift = (nn.Parameter(torch.zeros(hidden)) for _ in range(2))
@@ -61,7 +67,8 @@ class LayerMemory(nn.Module):
             self.momentum = _constant(hidden, heads, math.log(momentum / (1 - momentum)))
 
     def unwritten(self, batch: int) -> FastWeights:
-        weights = self.start.expand(batch, -1, -1, -1, -1)
+        first = self._opened_by(1) if self.settings.blocks > 1 else self.start
+        weights = first.expand(batch, -1, -1, -1, -1)
         return FastWeights(weights, torch.zeros_like(weights))
 
     @torch.no_grad()
@@ -95,6 +102,7 @@ class LayerMemory(nn.Module):
         k: Tensor,
         v: Tensor,
         words: Tensor | None = None,
+        before: int = 0,
     ) -> tuple[FastWeights, Tensor]:
         """Write segments in turn.
 
@@ -103,6 +111,7 @@ class LayerMemory(nn.Module):
             live: bool [B, S], on the CPU: which segments have a real token. Others write nothing.
             x, k, v: [B, S, T, ...]: the layer's normed input, and its k and v projections.
             words: the same shape, for `key_lags`.
+            before: the segments written so far, for `blocks`.
 
         Returns:
             The new state, and each row's sum over its tokens of the mean log rate, [B].
@@ -119,8 +128,15 @@ class LayerMemory(nn.Module):
             momentum = by_token.sum(2) / real.sum(2, keepdim=True).clamp(min=1)
         norms = self.settings.renormalize, self.settings.renormalize_output
         segments = zip(*(t.unbind(1) for t in (k, v, rates, momentum, live)), strict=True)
-        for keys, values, its_rates, its_momentum, rows in segments:
-            written = ops.write(*state, keys, values, its_rates, its_momentum, *norms)
+        for number, (keys, values, its_rates, its_momentum, rows) in enumerate(
+            segments, before + 1
+        ):
+            weights = state.weights
+            if number > 1 and number in self.openings:
+                weights = weights + self._opened_by(number)
+            written = ops.write(
+                weights, state.velocity, keys, values, its_rates, its_momentum, *norms
+            )
             if rows.all():
                 state = FastWeights(*written)
             else:
@@ -130,6 +146,16 @@ class LayerMemory(nn.Module):
                 )
                 state = FastWeights(*(torch.where(mask, *pair) for pair in pairs))
         return state, log_rates
+
+    def _opened_by(self, segment: int) -> Tensor:
+        """Return the start weights of the hidden units that this segment opens, and zero elsewhere.
+
+        A unit whose weights are all zero is locked: it adds nothing to a read or to a row's norm,
+        and has no gradient. So neither the ops nor a memory file need a mask.
+        """
+        units = self.start.new_tensor([opening == segment for opening in self.openings])
+        rows = units[:, None].expand(-1, len(units))
+        return self.start * torch.stack([rows, rows, rows.T])
 
     def _addressed(self, own: Tensor, words: Tensor | None, sooner: int) -> Tensor:
         """Give each head with a lag the word so far back, in place of `own` [..., T, H, D]."""

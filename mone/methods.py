@@ -1,7 +1,8 @@
 """The ways to answer an example: from a memory, its controls, and the baselines."""
 
+import warnings
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import islice
 from typing import Any
 
@@ -11,12 +12,15 @@ from torch import Tensor
 from transformers import AutoModel, AutoTokenizer
 
 from common.errors import UserError, first_line, require_number
-from common.tasks.example import Example
-from mone.decoding import greedy
-from mone.reader import Reader
+from common.tasks.example import Example, Question
+from mone.decoding import greedy, prefill
+from mone.reader import OverflowedError, Reader
+from mone.state import Memory
 
 # One answer per example, under each name that the method reports.
 Answers = Iterator[dict[str, str]]
+Server = Callable[[Question], str]
+OVERFLOWED = "(overflowed)"
 
 
 class Method(ABC):
@@ -35,6 +39,14 @@ class Method(ABC):
         """Return the room that an example takes in a batch, as so many tokens of context."""
         return length
 
+    def serve(self, context: str, room: int) -> Server:
+        """Do once what all questions about `context` share, and return what answers one."""
+        raise UserError(f"method={self.name} cannot serve.", "Use mone, icl, lora or rag.")
+
+    def weights(self) -> list[Tensor]:
+        """Return those that serving needs."""
+        return list(self.reader.model.parameters())
+
 
 class FromMemory(Method):
     """MoNe. As `unwritten` it asks the start weights, and as `swapped` its neighbour's memory.
@@ -52,10 +64,8 @@ class FromMemory(Method):
     def answer(self, examples: Sequence[Example], room: int) -> Answers:
         if "swapped" in self.names and len(examples) % 2:
             raise UserError("Memories are swapped in pairs.", "Give an even number of examples.")
-        unwritten = [self.unwritten] * len(examples)
-        own = unwritten
-        if self.names != ["unwritten"]:
-            own = [self.reader.write(example.context) for example in examples]
+        unwritten: list[Memory | None] = [self.unwritten] * len(examples)
+        own = unwritten if self.names == ["unwritten"] else [self._write(e) for e in examples]
         texts, prefixes = zip(
             *((e.question.text, e.question.prefix) for e in examples), strict=True
         )
@@ -63,11 +73,26 @@ class FromMemory(Method):
         for name in self.names:
             memories = unwritten if name == "unwritten" else own
             memories = [own[i ^ 1] for i in range(len(own))] if name == "swapped" else memories
-            answers.append(self.reader.ask_many(memories, texts, room, prefixes))
+            asked = [memory or self.unwritten for memory in memories]
+            given = zip(self.reader.ask_many(asked, texts, room, prefixes), memories, strict=True)
+            answers.append([text if memory else OVERFLOWED for text, memory in given])
         return (dict(zip(self.names, row, strict=True)) for row in zip(*answers, strict=True))
 
     def tokens_held(self, length: int) -> int:
         return 8 * self.reader.model.settings.segment
+
+    def serve(self, context: str, room: int) -> Server:
+        if self.name in self.CONTROLS:
+            return super().serve(context, room)
+        memory = self.reader.write(context)
+        return lambda question: self.reader.ask(memory, question.text, room, question.prefix)
+
+    def _write(self, example: Example) -> Memory | None:
+        try:
+            return self.reader.write(example.context)
+        except OverflowedError:
+            warnings.warn("A memory overflowed. Such examples count as wrong.", stacklevel=1)
+            return None
 
 
 class Echo(Method):
@@ -81,13 +106,27 @@ class InContext(Method):
     """The whole context in the prompt, never cut, also past the backbone's window."""
 
     def answer(self, examples: Sequence[Example], room: int) -> Answers:
-        contexts = [example.context for example in examples]
-        return ({self.name: text} for text in self._continue(contexts, examples, room))
+        contexts, questions = [e.context for e in examples], [e.question for e in examples]
+        return ({self.name: text} for text in self._continue(contexts, questions, room))
 
-    def _continue(self, contexts: list[str], examples: Sequence[Example], room: int) -> list[str]:
-        reader, pairs = self.reader, zip(contexts, examples, strict=True)
-        prompts = [reader.prompts.in_context(context, e.question) for context, e in pairs]
-        answers = greedy(reader.model.backbone, prompts, room, reader.stop, self._attachments())
+    def serve(self, context: str, room: int) -> Server:
+        """The context's keys and values are computed once, as with a server's prefix cache."""
+        prompts, backbone = self.reader.prompts, self.reader.model.backbone
+        cache = prefill(backbone, prompts.shared_start(context), self._attachments())
+        return lambda question: self._decode([prompts.after_shared_start(question)], room, cache)[0]
+
+    def weights(self) -> list[Tensor]:
+        return list(self.reader.model.backbone.parameters())
+
+    def _continue(self, contexts: list[str], questions: list[Question], room: int) -> list[str]:
+        pairs = zip(contexts, questions, strict=True)
+        return self._decode([self.reader.prompts.in_context(*pair) for pair in pairs], room)
+
+    def _decode(self, prompts: list[list[int]], room: int, cache: Any = None) -> list[str]:
+        reader = self.reader
+        answers = greedy(
+            reader.model.backbone, prompts, room, reader.stop, self._attachments(), cache=cache
+        )
         return [reader.tokenizer.decode(tokens).strip() for tokens in answers]
 
     def _attachments(self) -> Any:
@@ -104,6 +143,9 @@ class Adapted(InContext):
                 "method=lora needs adapters that were trained in context, and this run's were not.",
                 "Give a run of `mone train method=lora`.",
             )
+
+    def weights(self) -> list[Tensor]:
+        return Method.weights(self)
 
     def _attachments(self) -> Any:
         return self.reader.model.attachments(None)
@@ -150,25 +192,41 @@ class Retrieval(InContext):
 
     def answer(self, examples: Sequence[Example], room: int) -> Answers:
         ranked = [self.retrieve(example) for example in examples]
-        answers = []
-        for k in self.k:
-            contexts = ["\n".join(text for _, text in sorted(chunks[:k])) for chunks in ranked]
-            answers.append(self._continue(contexts, examples, room))
+        questions = [example.question for example in examples]
+        answers = [
+            self._continue([_joined(chunks[:k]) for chunks in ranked], questions, room)
+            for k in self.k
+        ]
         return (dict(zip(self.names, row, strict=True)) for row in zip(*answers, strict=True))
 
     def tokens_held(self, length: int) -> int:
         return min(length, self.chunk * max(self.k))
 
+    def serve(self, context: str, room: int) -> Server:
+        """The chunks are embedded once. It answers with the last `k`."""
+        rank = self._index(context)
+        return lambda q: self._continue([_joined(rank(q)[: self.k[-1]])], [q], room)[0]
+
+    def weights(self) -> list[Tensor]:
+        return [*super().weights(), *self.encoder.parameters()]
+
     def retrieve(self, example: Example) -> list[tuple[int, str]]:
         """Return each chunk's number and text, nearest first."""
+        return self._index(example.context)(example.question)
+
+    def _index(self, context: str) -> Callable[[Question], list[tuple[int, str]]]:
         tokenizer = self.reader.tokenizer
-        tokens = tokenizer.encode(example.context)
+        tokens = tokenizer.encode(context)
         chunks = [
             tokenizer.decode(tokens[i : i + self.chunk]) for i in range(0, len(tokens), self.chunk)
         ]
-        query = self._embed([self.prefixes[0] + example.question.text])[0]
-        nearness = self._embed([self.prefixes[1] + chunk for chunk in chunks]) @ query
-        return [(i, chunks[i]) for i in nearness.argsort(descending=True, stable=True).tolist()]
+        vectors = self._embed([self.prefixes[1] + chunk for chunk in chunks])
+
+        def rank(question: Question) -> list[tuple[int, str]]:
+            nearness = vectors @ self._embed([self.prefixes[0] + question.text])[0]
+            return [(i, chunks[i]) for i in nearness.argsort(descending=True, stable=True).tolist()]
+
+        return rank
 
     @torch.inference_mode()
     def _embed(self, texts: list[str]) -> Tensor:
@@ -179,3 +237,7 @@ class Retrieval(InContext):
             mask = batch.attention_mask[..., None]
             vectors.append(hidden[:, 0] if self.pooling == "cls" else (hidden * mask).sum(1))
         return F.normalize(torch.cat(vectors), dim=-1)
+
+
+def _joined(chunks: list[tuple[int, str]]) -> str:
+    return "\n".join(text for _, text in sorted(chunks))

@@ -80,12 +80,13 @@ class MoNe(nn.Module):
         return centred if real is None else centred * real[..., None]
 
     def write(
-        self, state: State, context: Tensor, written: Tensor | int = 0
+        self, state: State, context: Tensor, written: Tensor | int = 0, before: int = 0
     ) -> tuple[State, Tensor]:
         """Write `context` [B, N], padded on the right with `NO_TOKEN`, as new segments.
 
         Args:
             written: the tokens written before, from which positions go on if they are not local.
+            before: the segments written before, from which `memory.blocks` go on opening.
 
         Returns:
             The new state, and each row's mean log rate [B].
@@ -99,8 +100,8 @@ class MoNe(nn.Module):
         groups = segments.unflatten(1, (-1, size)).split(together, 1)
         total = context.new_zeros(len(context), dtype=torch.float32)
         for group, group_positions in zip(groups, positions.split(together), strict=True):
-            state, log_rates = self._write_segments(state, group, group_positions)
-            total = total + log_rates
+            state, log_rates = self._write_segments(state, group, group_positions, before)
+            total, before = total + log_rates, before + group.shape[1]
         return state, total / (len(self.layers) * (context != NO_TOKEN).sum(1).clamp(min=1))
 
     def hidden_states(self, tokens: Tensor, state: State | None, first: Tensor | int = 0) -> Tensor:
@@ -125,7 +126,7 @@ class MoNe(nn.Module):
         return inputs | {depth: x}
 
     def _write_segments(
-        self, state: State, segments: Tensor, positions: Tensor
+        self, state: State, segments: Tensor, positions: Tensor, before: int
     ) -> tuple[State, Tensor]:
         """segments [B, S, T], positions [S, T]."""
         real = segments != NO_TOKEN
@@ -154,7 +155,8 @@ class MoNe(nn.Module):
                 for t in (x, *projected, self.words(tokens))
                 if t is not None
             )
-            return self.memories[str(index)].write(FastWeights(*fast), real, live, *spread)
+            memory = self.memories[str(index)]
+            return memory.write(FastWeights(*fast), real, live, *spread, before=before)
 
         results = {
             index: self._maybe_recomputed(partial(write_layer, index), inputs[index], *state[index])

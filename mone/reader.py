@@ -23,6 +23,10 @@ from mone.state import Memory
 TOKENS_AT_ONCE = 2048
 
 
+class OverflowedError(RunFailedError):
+    """Writing has taken the fast weights past what a float holds."""
+
+
 class Reader:
     """A trained model; `mone.load` returns one. No method changes a memory that it is given."""
 
@@ -79,13 +83,12 @@ class Reader:
         state, tokens, segments = memory.state, memory.tokens, memory.segments
         size, stream = self.model.settings.segment, chain.from_iterable(blocks)
         while batch := list(islice(stream, size * max(1, TOKENS_AT_ONCE // size))):
+            context = torch.tensor([batch], device=self.device)
             with mixed_precision(self.device):
-                state, _ = self.model.write(
-                    state, torch.tensor([batch], device=self.device), tokens
-                )
+                state, _ = self.model.write(state, context, tokens, segments)
             tokens, segments = tokens + len(batch), segments + math.ceil(len(batch) / size)
             if not all(fast.weights.isfinite().all() for fast in state.values()):
-                raise RunFailedError(
+                raise OverflowedError(
                     f"The memory overflowed within {tokens:,} tokens, and is not kept. "
                     "Train with memory.renormalize=true."
                 )

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, fields
 
 from common.errors import UserError, require_number, require_switch
+from common.schedule import Schedule
 
 
 @dataclass(frozen=True)
@@ -27,9 +28,17 @@ class MemorySettings:
     start_gate: float = 1.0
     standardize: bool = False
     key_lags: list[int] | None = None
+    blocks: int = 1
+    horizon: int | None = None
 
     def __post_init__(self) -> None:
-        for key in ("segment", "heads", "rank"):
+        for key in (
+            "segment",
+            "heads",
+            "rank",
+            "blocks",
+            *["horizon"] * (self.horizon is not None),
+        ):
             require_number(f"memory.{key}", getattr(self, key), whole=True, at_least=1)
         for key in ("alpha", "start_rate", "start_gate"):
             require_number(f"memory.{key}", getattr(self, key), above=0)
@@ -52,6 +61,10 @@ class MemorySettings:
                 "A segment cannot read the memory without the adapters.",
                 "Set memory.adapt_while_writing=true, or memory.read_while_writing=false.",
             )
+
+    def schedule(self) -> Schedule:
+        """Its positions are segments."""
+        return Schedule("uniform", self.blocks, self.horizon or self.blocks)
 
     def layer_indices(self, depth: int) -> list[int]:
         """Return the layers with a memory: all, the last `layers`, or those listed."""

@@ -1,6 +1,7 @@
 """`mone train`: the trained parts of a frozen backbone, on the common training loop."""
 
 import shutil
+from dataclasses import replace
 from itertools import chain, count, islice
 from pathlib import Path
 from typing import Any
@@ -9,6 +10,7 @@ import torch
 from torch import Tensor
 
 from common.data.niah_fwe import NiahFwe
+from common.data.source import source_keys
 from common.data.tokenizer import Tokenizer
 from common.errors import UserError, require_number
 from common.files import written_aside
@@ -28,11 +30,14 @@ from mone.trainable import TrainableMoNe, activation_bytes
 
 def task_source(config: dict[str, Any]) -> NiahFwe:
     """Return the tasks of a `mone train` config."""
-    return build("data", _task_settings(config), NiahFwe)
+    return build("data", source_keys(config["data"]), NiahFwe)
 
 
-def _task_settings(config: dict[str, Any]) -> dict[str, Any]:
-    return {key: value for key, value in config["data"].items() if not key.endswith("batch_size")}
+def _memory_settings(config: dict[str, Any]) -> MemorySettings:
+    settings = call("memory", MemorySettings, config["memory"])
+    if settings.blocks == 1 or settings.horizon is not None:
+        return settings
+    return replace(settings, horizon=max(1, config["data"]["context"] // settings.segment))
 
 
 def load_tokenizer(config: dict[str, Any]) -> Tokenizer:
@@ -44,7 +49,7 @@ def load_tokenizer(config: dict[str, Any]) -> Tokenizer:
 
 def build_model(config: dict[str, Any], tokenizer: Tokenizer) -> TrainableMoNe:
     """Under the meta device, this builds the shape alone."""
-    settings, name = call("memory", MemorySettings, config["memory"]), config["backbone"]["name"]
+    settings, name = _memory_settings(config), config["backbone"]["name"]
     require_number("adapter_lr_share", config["adapter_lr_share"], at_least=0)
     shape_only = torch.get_default_device().type == "meta"
     with torch.random.fork_rng():
@@ -63,7 +68,9 @@ def build_model(config: dict[str, Any], tokenizer: Tokenizer) -> TrainableMoNe:
     description = {
         "backbone": str(folder.resolve()) if name != TINY and folder.is_dir() else name,
         "backbone_fingerprint": None if shape_only else weights_fingerprint(backbone),
-        "data": {key: value for key, value in _task_settings(config).items() if key != "_target_"},
+        "data": {
+            key: value for key, value in source_keys(config["data"]).items() if key != "_target_"
+        },
     }
     steps = config["trainer"]["max_steps"]
     return TrainableMoNe(model, description, steps, config["adapter_lr_share"])
@@ -71,7 +78,7 @@ def build_model(config: dict[str, Any], tokenizer: Tokenizer) -> TrainableMoNe:
 
 def untrained_model(config: dict[str, Any]) -> MoNe:
     """Return the model of a config with a random backbone: enough for its size and its speed."""
-    settings, name = call("memory", MemorySettings, config["memory"]), config["backbone"]["name"]
+    settings, name = _memory_settings(config), config["backbone"]["name"]
     if name == TINY:
         backbone = tiny_model(config["backbone"], load_tokenizer(config))
     else:

@@ -61,7 +61,8 @@ PROGRAM = Program(
         "reproduce": Verb(
             "reproduce",
             "proteus.paper:reproduce",
-            "train, evaluate and report table1 to table3, figure2 to figure4, or all",
+            "train, evaluate and report table1 to table3 and figure2 to figure4 (all), or the "
+            "studies seeds, mechanism and schedules (studies)",
             (
                 "table1 scale=laptop eval.data_dir=benchmarks/ out=runs/table1",
                 "all scale=paper dry_run=true",

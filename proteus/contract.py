@@ -19,9 +19,9 @@ from torch import Tensor
 import proteus.ops
 from common.errors import UserError
 from common.plugins import find
+from common.schedule import Schedule
 from proteus.ops import Draw, Rule
 from proteus.ops.state import merge_rows, select_rows, state_tensors
-from proteus.schedule import Schedule
 
 TOLERANCE = 1e-9
 

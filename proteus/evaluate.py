@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from common.data.packed import PackedText
-from common.data.source import Source
+from common.data.source import Source, source_keys
 from common.data.tokenizer import Tokenizer
 from common.errors import UserError, require_switch
 from common.eval.evaluation import evaluate, open_results
@@ -46,7 +46,9 @@ def _open_model(config: dict[str, Any], device: torch.device) -> LanguageModel:
         prompts = Prompts(Tokenizer.saved_in(model_folder(run.path)), chat)
         context = model.config.max_position_embeddings
         opened = LanguageModel(model.to(device), tokenizer, prompts, context)
-        opened.held_out = partial(_corpus, run) if run.record() else None
+        if run.record():
+            opened.held_out = partial(_corpus, run)
+            opened.trained_on = source_keys(run.config()["data"])
     if (horizon := config["schedule"]["horizon"]) is not None:
         if not hasattr(opened.model, "stretch_horizon"):
             raise UserError("This model has no schedule.", "Leave out schedule.horizon.")
@@ -58,7 +60,7 @@ def _open_model(config: dict[str, Any], device: torch.device) -> LanguageModel:
 def _corpus(run: RunFolder) -> tuple[PackedText, str]:
     """Prepare a run's corpus as its training did, which finds the same held-out text."""
     config, fix = run.config(), "Give the text to score with data.path=."
-    data = {key: value for key, value in config["data"].items() if not key.endswith("batch_size")}
+    data = source_keys(config["data"])
     if not data["_target_"].startswith(("common.data.local.", "common.data.fineweb.")):
         raise UserError(f"{run.path} was not trained on a corpus that we can read again.", fix)
     try:

@@ -7,10 +7,10 @@ import torch
 
 from common.loss import LOGITS_AT_ONCE
 from common.measure import kept_bytes
+from common.schedule import Schedule
 from proteus.layers import Tokens
 from proteus.layers.block import Block
 from proteus.ops.kernels import FUSED
-from proteus.schedule import Schedule
 
 PROBES = (256, 512)  # tokens
 
@@ -21,10 +21,13 @@ def sample_block(model: Any, device: torch.device) -> Callable[[int], torch.Tens
     for module in block.modules():
         model._init_weights(module)
     block.to(device)
+    # Past its horizon every block is open.
+    schedule = model.model.schedule if model.model.schedule.name == "learned" else Schedule()
 
     def run(length: int) -> torch.Tensor:
         x = torch.randn(1, length, model.config.hidden_size, device=device, requires_grad=True)
-        where = Tokens(torch.arange(1, length + 1, device=device)[None], None, Schedule())
+        position = torch.arange(1, length + 1, device=device)[None] + schedule.horizon
+        where = Tokens(position, None, schedule)
         return block(x, where, None)[0]
 
     return run

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from common.schedule import Schedule
 from proteus.config import ProteusConfig
-from proteus.schedule import Schedule
 
 
 def chain_groups(

@@ -18,15 +18,16 @@ from transformers.utils.generic import can_return_tuple
 
 from common.errors import UserError
 from common.loss import IGNORED, Score, score_targets
+from common.schedule import Schedule
 from proteus.cache import ProteusCache
 from proteus.config import ProteusConfig
 from proteus.hope import chain_groups, open_units
 from proteus.layers import Tokens
 from proteus.layers.block import Block, matched_mlp_width
+from proteus.layers.openings import LearnedOpenings
 from proteus.layers.parts import Projection, RMSNorm, start_std
 from proteus.ops.kernels import FUSED
 from proteus.remote_code import AUTO_MAP, write_remote_code
-from proteus.schedule import Schedule
 
 
 class ProteusPreTrainedModel(PreTrainedModel):
@@ -214,6 +215,9 @@ class ProteusForCausalLM(ProteusPreTrainedModel, GenerationMixin):
     def parameter_groups(self) -> list[dict[str, Any]]:
         """Decay only projections and embeddings: no norms, biases or start weights of a memory."""
         groups = chain_groups(self.model.layers, self.model.schedule, self.config)
+        if gaps := [m.gaps for m in self.modules() if isinstance(m, LearnedOpenings)]:
+            share = self.model.schedule.options["lr_share"]
+            groups.append({"params": gaps, "weight_decay": 0.0, "lr_share": share})
         taken = {id(parameter) for group in groups for parameter in group["params"]}
         decayed = {id(m.weight) for m in self.modules() if isinstance(m, nn.Linear | nn.Embedding)}
         rest = [parameter for parameter in self.parameters() if id(parameter) not in taken]

@@ -11,12 +11,12 @@ from typing import Any
 
 import torch
 from racing import Races
+from torch.optim.optimizer import register_optimizer_step_post_hook
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from common.cli.config import Composer
 from common.device import mixed_precision
-from common.measure import peak_bytes, race, seconds
-from common.run_folder import RunFolder
+from common.measure import clock, peak_bytes, race, seconds
 from common.train.hardware import peak_flops, tune_process
 from mone.cost import Meter
 from mone.model import MoNe
@@ -72,19 +72,27 @@ def attention(races: Races) -> None:
 
 
 def loop(races: Races) -> None:
-    """The loop's time is that between two of its own logged rows, and includes logging."""
-    settings = ("model=comba", "trainer.max_steps=40", "data.validation_samples=1")
-    bare, looped, plain = step(races, *settings), [], []
-    for _ in range(races.options.rounds):
-        with tempfile.TemporaryDirectory() as out, redirect_stdout(sys.stderr):
-            given = (*settings, f"trainer.accelerator={races.device.type}", f"out={out}")
-            train.command(Composer("proteus").compose(given))
-            rows = RunFolder(out).metrics()
-        looped += [rows[0]["tokens"] / row["tokens_per_second"] / 10 for row in rows[1:]]
-        plain += [seconds(lambda: [bare() for _ in range(10)], races.device) / 10 for _ in rows[1:]]
-    races.faster(
-        "A step of `proteus train`, against a bare loop's", (min(looped), min(plain)), 0.95
-    )
+    """A bare step runs between any two of the loop's. Each time covers ten, and so one logged row."""
+    steps = 1 + 40 * races.options.rounds
+    settings = ("model=comba", f"trainer.max_steps={steps}", "data.validation_samples=1")
+    bare, times = step(races, *settings), []
+
+    def between_steps(*_: Any) -> None:
+        if len(times) % 2 == 0:  # else this is the bare loop's optimizer
+            times.append(clock(races.device))
+            bare()
+            times.append(clock(races.device))
+
+    with (
+        tempfile.TemporaryDirectory() as out,
+        redirect_stdout(sys.stderr),
+        register_optimizer_step_post_hook(between_steps),
+    ):
+        given = (*settings, f"trainer.accelerator={races.device.type}", f"out={out}")
+        train.command(Composer("proteus").compose(given))
+    in_turn = torch.tensor(times, dtype=torch.float64).diff()[1:].view(-1, 10, 2)
+    best = in_turn.mean(1).amin(0).tolist()
+    races.faster("A step of `proteus train`, against a bare loop's", best, 0.95)
 
 
 def decode(races: Races) -> None:

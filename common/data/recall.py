@@ -8,7 +8,10 @@ With two pairs, where `.` is filler and `-` has no target:
 Values are drawn with replacement, so earlier answers say nothing about later ones.
 """
 
+from abc import abstractmethod
+
 import numpy as np
+from numpy.typing import NDArray
 
 from common.data.source import Sample, Source
 from common.data.tokenizer import Tokenizer
@@ -18,27 +21,25 @@ from common.loss import IGNORED
 FILLER = 0
 
 
-class Recall(Source):
-    """Args:
-    pairs: key-value pairs per sequence; each is asked once.
-    keys, values: how many different ones there are. Chance is 1 / values.
-    gap: the least filler between the last pair and the first question.
+class Pairs(Source):
+    """Sequences of random key-value pairs, each key and each value a token.
+
+    Args:
+        keys, values: how many different ones there are. Chance is 1 / values.
     """
 
-    def __init__(
-        self, context: int, validation_samples: int, pairs: int, keys: int, values: int, gap: int
-    ) -> None:
+    def __init__(self, context: int, validation_samples: int, keys: int, values: int) -> None:
         super().__init__(context, validation_samples)
-        require_number("data.pairs", pairs, whole=True, at_least=1)
-        require_number("data.keys", keys, whole=True, at_least=pairs)
         require_number("data.values", values, whole=True, at_least=2)
-        require_number("data.gap", gap, whole=True, at_least=0)
-        if context < 4 * pairs + gap:
-            raise UserError(
-                f"data.context={context} is too short for {pairs} pairs and a gap of {gap}.",
-                f"The shortest that fits is {4 * pairs + gap}.",
-            )
-        self.pairs, self.keys, self.values = pairs, keys, values
+        self.keys, self.values = keys, values
+
+    @abstractmethod
+    def draw(self, random: np.random.Generator) -> Sample:
+        """Return one sequence."""
+
+    @abstractmethod
+    def fingerprint(self) -> str:
+        """Return all that the sequences depend on."""
 
     def prepare(self, tokenizer: Tokenizer, train_samples: int) -> str:
         if 1 + self.keys + self.values > tokenizer.vocab_size:
@@ -47,21 +48,48 @@ class Recall(Source):
                 f"{tokenizer.vocab_size}.",
                 "Use fewer, or a larger tokenizer.",
             )
-        return f"recall-{self.context}-{self.pairs}-{self.keys}-{self.values}"
+        return self.fingerprint()
 
     def train_sample(self, seed: int, index: int) -> Sample:
-        return self._draw(np.random.default_rng([1, seed, index]))
+        return self.draw(np.random.default_rng([1, seed, index]))
 
     def validation_sample(self, index: int) -> Sample:
-        return self._draw(np.random.default_rng([2, index]))
+        return self.draw(np.random.default_rng([2, index]))
+
+    def draw_pairs(self, random: np.random.Generator, count: int) -> NDArray[np.int64]:
+        """Return [count, 2], with distinct keys."""
+        keys = 1 + random.choice(self.keys, count, replace=False)
+        return np.stack([keys, 1 + self.keys + random.integers(self.values, size=count)], 1)
+
+
+class Recall(Pairs):
+    """Args:
+    pairs: key-value pairs per sequence; each is asked once.
+    gap: the least filler between the last pair and the first question.
+    """
+
+    def __init__(
+        self, context: int, validation_samples: int, pairs: int, keys: int, values: int, gap: int
+    ) -> None:
+        super().__init__(context, validation_samples, keys, values)
+        require_number("data.pairs", pairs, whole=True, at_least=1)
+        require_number("data.keys", keys, whole=True, at_least=pairs)
+        require_number("data.gap", gap, whole=True, at_least=0)
+        if context < 4 * pairs + gap:
+            raise UserError(
+                f"data.context={context} is too short for {pairs} pairs and a gap of {gap}.",
+                f"The shortest that fits is {4 * pairs + gap}.",
+            )
+        self.pairs = pairs
+
+    def fingerprint(self) -> str:
+        return f"recall-{self.context}-{self.pairs}-{self.keys}-{self.values}"
 
     def target_count(self, seed: int, index: int) -> int:
         return self.pairs
 
-    def _draw(self, random: np.random.Generator) -> Sample:
-        keys = 1 + random.choice(self.keys, self.pairs, replace=False)
-        values = 1 + self.keys + random.integers(self.values, size=self.pairs)
-        written = np.stack([keys, values], 1)
+    def draw(self, random: np.random.Generator) -> Sample:
+        written = self.draw_pairs(random, self.pairs)
         asked = random.permutation(written)
         input_ids, targets = np.full(self.context, FILLER), np.full(self.context, IGNORED)
         input_ids[: written.size], input_ids[-asked.size :] = written.ravel(), asked.ravel()

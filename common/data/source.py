@@ -1,7 +1,7 @@
 """Where samples come from."""
 
 from abc import ABC, abstractmethod
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -45,3 +45,8 @@ class Source(ABC):
     def target_count(self, seed: int, index: int) -> int:
         """Return how many targets a training sample has. Override it to spare building one."""
         return int((self.train_sample(seed, index).targets != IGNORED).sum())
+
+
+def source_keys(data: dict[str, Any]) -> dict[str, Any]:
+    """Return the `data` keys that build a source. The others size its batches."""
+    return {key: value for key, value in data.items() if not key.endswith("batch_size")}

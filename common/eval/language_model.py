@@ -29,6 +29,7 @@ class LanguageModel:
     context: the length that it was trained at, which tasks take as their default.
     limit: the most tokens that it can take at all, as with a table of positions.
     held_out: returns the corpus of its run, prepared.
+    trained_on: the `data` keys of its run, which build a source.
     """
 
     model: Any
@@ -39,6 +40,7 @@ class LanguageModel:
     method: str = "icl"
     settings: dict[str, Any] = field(default_factory=dict)
     held_out: Callable[[], tuple[PackedText, str]] | None = None
+    trained_on: dict[str, Any] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         self.settings["model"] = weights_fingerprint(self.model.eval())[:32]
@@ -104,6 +106,12 @@ class LanguageModel:
             end = next((i for i, token in enumerate(row) if token in self.stop), len(row))
             texts.append(self.prompts.tokenizer.decode(row[:end]))
         return texts
+
+    @torch.inference_mode()
+    def guesses(self, inputs: Tensor) -> Tensor:
+        """Return the likeliest token after each of `inputs` [B, T]."""
+        with mixed_precision(self.model.device):
+            return self.model(inputs.to(self.model.device)).logits.argmax(-1).cpu()
 
     @torch.inference_mode()
     def losses(self, inputs: Tensor, targets: Tensor) -> Tensor:

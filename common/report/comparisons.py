@@ -99,7 +99,7 @@ def _measures(run: Run) -> dict[str, Row]:
     measures = {}
     for method, row in named_rows(run):
         is_minor = row["metric"] in LESSER_METRICS or row.get("method") in CONTROLS
-        if not is_minor and row["task"] != "position":
+        if not is_minor and row["task"] not in ("position", "openings"):
             length = f" at {row['length']}" if row.get("length") else ""
             by = "" if method == "icl" and "schedule" in run.config else f", {method}"
             measures[f"{task_label(row)} {row['metric']}{length}{by}"] = row

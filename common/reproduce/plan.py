@@ -15,10 +15,15 @@ from common.cli.config import key_of
 from common.cli.jobs import Job
 from common.errors import UserError
 from common.eval.intervals import Estimate
+from common.report.comparisons import difference
 from common.report.exhibit import Exhibit, distinct
 from common.report.runs import Run, across, figure
 
 DEVICE_KEYS = ("trainer", "trainer.accelerator", "trainer.devices", "trainer.num_nodes")
+PAIRED = (
+    "Runs of one seed share their start and their data order. Intervals are Student's 95% over "
+    "seeds, each on its own, with no correction for their number."
+)
 
 Target = Callable[["Plan"], list[Exhibit]]
 
@@ -65,10 +70,29 @@ class Plan:
             o for o in overrides if o not in self._for_training or key_of(o) in DEVICE_KEYS
         ]
 
-    def train(self, name: str, *arguments: str, seeds: Sequence[int] = ()) -> list[Run]:
-        """Return a run per seed. Whoever uses the same name shares them."""
+    def train(
+        self,
+        name: str,
+        *arguments: str,
+        seeds: Sequence[int] = (),
+        defaults: Sequence[str] = (),
+        ignoring: tuple[str, ...] = (),
+    ) -> list[Run]:
+        """Return a run per seed. Whoever uses the same name shares them.
+
+        Args:
+            defaults: overrides that the user's own may replace.
+            ignoring: the beginnings of the user's keys that are not meant for these runs.
+        """
+        usual = [*self.settings["train"], *defaults]
+        users = [o for o in self._for_training if not key_of(o).startswith(ignoring)]
         return [
-            self.job(f"runs/{name}-seed{seed}", "train", *arguments, f"seed={seed}")
+            self.job(
+                f"runs/{name}-seed{seed}",
+                "train",
+                *_joined(usual, users, (*arguments, f"seed={seed}")),
+                scaled=False,
+            )
             for seed in seeds or self.settings["seeds"]
         ]
 
@@ -108,6 +132,22 @@ class Plan:
 def result(runs: Sequence[Run], task: str, metric: str, **others: Any) -> Estimate | None:
     """Return a figure of one run, or its mean over the runs of several seeds."""
     return across([figure(run.row(task, metric, **others)) for run in runs])
+
+
+def change(
+    base: Sequence[Run],
+    runs: Sequence[Run],
+    task: str,
+    metric: str,
+    base_method: str | None = None,
+    **others: Any,
+) -> Estimate | None:
+    """Return a figure of `runs` less that of `base`, paired by seed."""
+    of_base = others | ({"method": base_method} if base_method else {})
+    return difference(
+        [figure(run.row(task, metric, **of_base)) for run in base],
+        [figure(run.row(task, metric, **others)) for run in runs],
+    )
 
 
 def with_provenance(exhibit: Exhibit, plan: Plan, tasks: Iterable[str]) -> Exhibit:

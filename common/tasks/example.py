@@ -33,6 +33,7 @@ class Example:
     depth: float | None = field(default=None, repr=False)  # of the one needle asked for, in 0..1
     needle_words: int = field(default=0, repr=False)
     instruction: str = field(default="", repr=False)  # what the context begins with
+    stale: str | None = field(default=None, repr=False)  # a value that the answer corrected
 
     @property
     def question(self) -> Question:
@@ -52,7 +53,8 @@ class Example:
 
         `match` is the share of the answers found anywhere, ignoring case. `strict` is 1 if the
         first distinct candidates are exactly the answers, and the output up to them is not a
-        passage of the context that is longer than a needle.
+        passage of the context that is longer than a needle. `stale` is 1 if the first candidate is
+        the value that was corrected.
         """
         text, answers = prediction.lower(), {answer.lower() for answer in self.question.answers}
         ends: dict[str, int] = {}
@@ -66,7 +68,7 @@ class Example:
         return {
             "match": found / len(answers),
             "strict": float(set(ends) == answers and not is_echo),
-        }
+        } | ({"stale": float(self.stale in ends)} if self.stale else {})
 
 
 def largest_that_fits(tokens: Callable[[int], int], least: int, length: int, task: str) -> int:

@@ -5,7 +5,7 @@ from dataclasses import fields
 from common.errors import UserError
 from common.tasks.benchmarks import local_file
 from common.tasks.prompts import Prompts
-from common.tasks.ruler import NEEDLES, TASKS, Ruler
+from common.tasks.ruler import KINDS, NEEDLES, TASKS, Ruler
 from common.tasks.task import Item, Request, Task
 
 RULERS_SAMPLES = 500
@@ -19,7 +19,7 @@ class RulerTask(Task):
         super().__init__(name, prompts, request)
         keys = {field.name for field in fields(Ruler)}
         settings = {k: v for k, v in request.data.items() if k in keys and v is not None}
-        needs_prose = name in NEEDLES and not NEEDLES[name].in_noise
+        needs_prose = name in KINDS and not KINDS[name].in_noise
         if needs_prose and request.data_dir is not None and "haystack" not in settings:
             settings["haystack"] = local_essays(request.data_dir)
         self.ruler, self.seed = Ruler(**settings), request.seed

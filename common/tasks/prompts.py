@@ -30,6 +30,15 @@ class Prompts:
     def in_context(self, context: str, question: Question) -> list[int]:
         return self.question(f"{context}\n{question.text}", question.prefix)
 
+    def shared_start(self, context: str) -> list[int]:
+        """Return the part of `in_context` that is the same for every question."""
+        start = self.start if self.frame is None else self.frame[0]
+        return [*start, *self.tokenizer.encode(f"{context}\n")]
+
+    def after_shared_start(self, question: Question) -> list[int]:
+        start = self.start if self.frame is None else self.frame[0]
+        return self.question(question.text, question.prefix)[len(start) :]
+
     def answer(self, question: Question) -> list[int]:
         return [*self.tokenizer.encode(" " + " ".join(question.answers)), self.tokenizer.end_id]
 

@@ -7,6 +7,12 @@
     niah_multivalue   ... apple 1702 ... apple 1234 ...   find apple -> 1234 1702 ...
     fwe               ... fig ... kiwi fig ... plum fig   top words  -> the three most frequent
 
+These are ours, and probe what a memory holds:
+
+    facts_N           ... pear 1702 ... apple 1234 ...    find apple -> 1234    (N needles)
+    oldest_of_N       apple 1234 ... pear 1702 ...        find apple -> 1234    (it comes first)
+    corrected         ... apple 1702 ... apple 1234 ...   find apple -> 1234    (the later counts)
+
 The defaults are RULER's. Unlike RULER, keys and values are distinct, no answer occurs in the
 haystack, and training and evaluation share neither keys nor prose.
 """
@@ -19,6 +25,7 @@ import uuid
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, fields
 from functools import cached_property
+from itertools import chain, repeat
 from typing import Any, NamedTuple
 
 from common.errors import UserError, require_number
@@ -35,6 +42,9 @@ class Needles(NamedTuple):
     keys_asked: int = 1
     uuids: bool = False
     in_noise: bool = False
+    any_other_keys: bool = False  # evaluation's own keys may be too few to go round
+    asked_is_first: bool = False
+    last_counts: bool = False
 
 
 NEEDLES = {
@@ -45,7 +55,13 @@ NEEDLES = {
     "niah_multiquery": Needles(keys=4, keys_asked=4),
     "niah_multivalue": Needles(values_per_key=4),
 }
-TASKS = (*NEEDLES, "fwe")
+PROBES = {
+    **{f"facts_{2**n}": Needles(2**n, any_other_keys=True) for n in range(9)},
+    **{f"oldest_of_{n}": Needles(n, any_other_keys=True, asked_is_first=True) for n in (1, 4, 16)},
+    "corrected": Needles(values_per_key=2, last_counts=True),
+}
+KINDS = NEEDLES | PROBES
+TASKS = (*NEEDLES, "fwe", *PROBES)
 DEPTHS = [round(100 * index / 39) / 100 for index in range(40)]
 NOISE_WORD = "..."
 ZETA_OF_2 = math.pi**2 / 6
@@ -100,7 +116,7 @@ class Ruler:
 
     def describe(self, task: str) -> dict[str, Any]:
         """Return what a task's results depend on, besides the seed."""
-        prose = self._haystack_of(NEEDLES[task]).digest() if task in NEEDLES else None
+        prose = self._haystack_of(KINDS[task]).digest() if task in KINDS else None
         return {"not_ruler": self.changes()} | ({"data": prose} if prose else {})
 
     def room_for(self, task: str) -> int:
@@ -114,7 +130,7 @@ class Ruler:
         if task == "fwe":
             build, least = self._frequent_words(generator, length), _least_untied()
         else:
-            build, least = self._needles(generator, NEEDLES[task], length, held_out), 0
+            build, least = self._needles(generator, KINDS[task], length, held_out), 0
         room = self.room_for(task)
         size = largest_that_fits(lambda n: count(build(n)) + room, least, length, task)
         while task == "fwe" and _tied(size):
@@ -131,22 +147,29 @@ class Ruler:
     def _needles(
         self, generator: random.Random, kind: Needles, length: int, held_out: bool
     ) -> Callable[[int], Example]:
-        count, asked = kind.keys * kind.values_per_key, kind.keys_asked * kind.values_per_key
+        count = kind.keys * kind.values_per_key
+        asked = 1 if kind.last_counts else kind.keys_asked * kind.values_per_key
         wording = needle_wording(self.wording, asked > 1, kind.uuids)
         haystack = self._haystack_of(kind)
         units = haystack.draw(generator, held_out, length)
-        keys = _distinct(kind.keys, lambda: self._key(generator, held_out)) * kind.values_per_key
-        values = _distinct(count, lambda: self._value(generator, kind), absent_from=" ".join(units))
+        keys = self._keys(generator, kind, held_out) * kind.values_per_key
+        values = _distinct(count, lambda: self._value(generator, kind), "values", " ".join(units))
         at_random = self.any_offset or haystack.name in ("noise", "words")
-        depths = (
-            [generator.random() for _ in keys] if at_random else generator.sample(DEPTHS, count)
-        )
+        if at_random or count > len(DEPTHS):
+            depths = [generator.random() for _ in keys]
+        else:
+            depths = generator.sample(DEPTHS, count)
+        if kind.asked_is_first:
+            depths[0] = 0.0
+        if kind.last_counts:
+            depths.sort(reverse=True)
         needles = [wording.needle.format(key=k, value=v) for k, v in zip(keys, values, strict=True)]
         questions = tuple(
             _question(wording, keys[i : i + kind.keys_asked], values[i : i + asked])
-            for i in range(0, count, asked)
+            for i in range(0, 1 if kind.last_counts else count, asked)
         )
         candidate, asked_depth = UUID if kind.uuids else r"\d+", depths[0] if asked == 1 else None
+        stale = values[1] if kind.last_counts else None
 
         def build(size: int) -> Example:
             parts = units[:size]
@@ -155,7 +178,7 @@ class Ruler:
                 parts.insert(places[min(int(depth * len(places)), len(places) - 1)], needle)
             lead, words = wording.needle_instruction, len(needles[0].split())
             context = lead + haystack.separator.join(parts)
-            return Example(context, questions, candidate, asked_depth, words, lead)
+            return Example(context, questions, candidate, asked_depth, words, lead, stale)
 
         return build
 
@@ -164,14 +187,19 @@ class Ruler:
             return str(uuid.UUID(int=generator.getrandbits(128), version=4))
         return str(generator.randint(*self.values))
 
-    def _key(self, generator: random.Random, held_out: bool) -> str:
-        """A fifth of the keys, by their hash, belong to evaluation."""
+    def _keys(self, generator: random.Random, kind: Needles, held_out: bool) -> list[str]:
+        others = None if held_out and kind.any_other_keys else held_out
+        sides = chain([held_out], repeat(others))
+        return _distinct(kind.keys, lambda: self._key(generator, next(sides)), "keys")
+
+    def _key(self, generator: random.Random, held_out: bool | None) -> str:
+        """A fifth of the keys, by their hash, belong to evaluation. None takes any."""
         while True:
             if self.keys is None:
                 key = "-".join(generator.choice(word_list(k)) for k in ("adjective", "noun"))
             else:
                 key = key_words()[generator.randrange(self.keys)]
-            if (stable_hash(key) % 5 == 0) == held_out:
+            if held_out in (None, stable_hash(key) % 5 == 0):
                 return key
 
     def _frequent_words(self, generator: random.Random, length: int) -> Callable[[int], Example]:
@@ -186,7 +214,7 @@ class Ruler:
             words, candidate = generator.sample(pool, min(count - 1, len(pool))), "|".join(pool)
         else:
             letters, candidate = string.ascii_lowercase, r"\b[a-z]{6}\b"
-            words = _distinct(count - 1, lambda: "".join(generator.choices(letters, k=6)))
+            words = _distinct(count - 1, lambda: "".join(generator.choices(letters, k=6)), "words")
         questions = (Question(wording.words_question, wording.words_prefix, tuple(words[:3])),)
         order = generator.random()
 
@@ -224,11 +252,12 @@ def _sentence_ends(words: list[str]) -> list[int]:
     return sorted({0, *ends, len(words)})
 
 
-def _distinct(count: int, draw: Callable[[], str], absent_from: str = "") -> list[str]:
+def _distinct(count: int, draw: Callable[[], str], what: str, absent_from: str = "") -> list[str]:
     found: dict[str, None] = {}
     for _ in range(1000 + 10 * count):
         if (item := draw()) not in absent_from:
             found[item] = None
         if len(found) == count:
             return list(found)
-    raise UserError("Nearly every value occurs in the haystack.", "Widen data.values.")
+    besides = " that are not in the haystack" if absent_from else ""
+    raise UserError(f"There are too few {what}{besides} to draw {count}.", f"Widen data.{what}.")

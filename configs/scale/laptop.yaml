@@ -15,6 +15,10 @@ proteus:
   recall_lengths: [128, 256, 512, 1024]
   longbench_length: null
   position_length: 1024
+  study_model: titans
+  study_seeds: [0, 1, 2, 3, 4]
+  horizons: [512, 1024]
+  interference: [size=tiny, model.hidden_ratio=1]  # with Titans' usual 4, all is recalled
 
 mone:
   seeds: [0]
@@ -25,3 +29,14 @@ mone:
   lengths: [136, 1088, 4352]
   layers: [1, 2]
   segments: [32, 16, 64]
+  study_seeds: [0, 1, 2]
+  # Without FWE a run takes a fifth of the steps, which pays for the seeds.
+  study_recipe: ["data.tasks=[niah_single_2,niah_multikey_1]", backbone.steps=400,
+                 trainer.max_steps=600]
+  facts: [1, 2, 4, 8, 16, 32, 64, 128, 256]
+  facts_length: 1088
+  switches: [memory.read_while_writing=true memory.adapt_while_writing=true, memory.momentum=true,
+             memory.renormalize=false, memory.local_positions=false, memory.sparsity=0]
+  blocks: [2, 4]
+  serving_lengths: [1088, 4352, 17408]
+  serving_repeats: 3

@@ -13,6 +13,12 @@ proteus:
   recall_lengths: [512, 1024, 2048, 4096, 8192, 16384]
   longbench_length: null  # null: the training context, less the new tokens
   position_length: 32768
+  study_model: titans  # the keys from here on are the studies'
+  study_seeds: [0, 1, 2, 3, 4]
+  horizons: [16384, 32768]  # to stretch to; at most position_length
+  # Overrides for the runs on data=interference.
+  interference: [size=125m, trainer.max_steps=2000, data.keys=8192, data.values=1024,
+                 data.questions=64, model.start_as_lookup=true, model.tie_word_embeddings=true]
 
 mone:
   seeds: [0]
@@ -22,3 +28,13 @@ mone:
   lengths: [4096, 8192, 16384, 32768, 65536, 131072]
   layers: [24, 16, 8]  # Figure 4's; the first of each is the main model's
   segments: [512, 256, 128]
+  study_seeds: [0, 1, 2]  # the keys from here on are the studies'
+  study_recipe: []  # overrides for their `mone train`
+  facts: [1, 2, 4, 8, 16, 32, 64, 128, 256]
+  facts_length: 8192
+  # Each is a variant, which sets a switch the other way than the backbone's recipe does.
+  switches: [memory.read_while_writing=false, memory.momentum=false, memory.renormalize=false,
+             memory.local_positions=false, memory.sparsity=0.05]
+  blocks: [2, 4, 8]
+  serving_lengths: [8192, 32768, 131072]
+  serving_repeats: 5

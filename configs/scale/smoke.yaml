@@ -13,6 +13,10 @@ proteus:
   recall_lengths: [64, 96]
   longbench_length: 32
   position_length: 128
+  study_model: titans
+  study_seeds: [0, 1]
+  horizons: [96, 128]
+  interference: [size=micro]
 
 mone:
   seeds: [0]
@@ -23,3 +27,12 @@ mone:
   lengths: [136, 272]
   layers: [1, 2]
   segments: [32, 16]
+  study_seeds: [0]
+  study_recipe: []
+  facts: [1, 256]
+  facts_length: 544
+  switches: [memory.read_while_writing=true memory.adapt_while_writing=true, memory.momentum=true,
+             memory.renormalize=false, memory.local_positions=false, memory.sparsity=0]
+  blocks: [4]
+  serving_lengths: [136]
+  serving_repeats: 1

@@ -4,9 +4,9 @@ from functools import partial
 
 from common.reproduce import commands
 from common.reproduce.plan import Paper
-from mone.paper import targets
+from mone.paper import studies, targets
 from mone.paper.size import training_size
 
-PAPER = Paper(targets.TARGETS, training_size, ("eval.", "method.", "device"))
+PAPER = Paper(targets.TARGETS, training_size, ("eval.", "method.", "device"), studies.STUDIES)
 
 reproduce, report = partial(commands.reproduce, PAPER), partial(commands.report, PAPER)

@@ -1,5 +1,6 @@
 """The tables and figures of the MoNe paper."""
 
+from collections.abc import Sequence
 from functools import partial
 
 from common.report.exhibit import Exhibit, Plot
@@ -22,11 +23,19 @@ METRICS = ("tflops", "peak_gb", "seconds")
 
 
 def trained(plan: Plan, layers: int | None = None, segment: int | None = None) -> list[Run]:
-    return plan.train(*_variant(plan, layers, segment))
+    return plan.train(*variant(plan, layers, segment))
 
 
-def evaluate(plan: Plan, runs: list[Run], method: str, tasks: list[str], *more: str) -> None:
-    asked = f"eval.tasks={listed(tasks)}", f"eval.lengths={listed(plan.settings['lengths'])}"
+def evaluate(
+    plan: Plan,
+    runs: list[Run],
+    method: str,
+    tasks: list[str],
+    *more: str,
+    lengths: Sequence[int] = (),
+) -> None:
+    lengths = lengths or plan.settings["lengths"]
+    asked = f"eval.tasks={listed(tasks)}", f"eval.lengths={listed(lengths)}"
     defaults = plan.settings["rag"] if method == "rag" else []
     name = f"{method} on {', '.join(tasks)}"
     plan.evaluate(runs, name, f"method={method}", *asked, *more, defaults=defaults)
@@ -104,7 +113,7 @@ def figure4(plan: Plan) -> list[Exhibit]:
     variants += [(settings["layers"][0], segment) for segment in settings["segments"][1:]]
     for layers, segment in variants:
         evaluate(plan, runs := trained(plan, layers, segment), "mone", [task])
-        name, *keys = _variant(plan, layers, segment)
+        name, *keys = variant(plan, layers, segment)
         cost = plan.job(f"cost/{name}", "cost", *keys, f"lengths={listed(settings['lengths'])}")
         for length in settings["lengths"]:
             add = partial(exhibit.add, source="ours", layers=layers, segment=segment, length=length)
@@ -119,7 +128,7 @@ def figure4(plan: Plan) -> list[Exhibit]:
     return [with_provenance(exhibit, plan, [task])]
 
 
-def _variant(plan: Plan, layers: int | None, segment: int | None) -> tuple[str, ...]:
+def variant(plan: Plan, layers: int | None = None, segment: int | None = None) -> tuple[str, ...]:
     """Return a model's name, and then its keys."""
     layers, segment = layers or plan.settings["layers"][0], segment or plan.settings["segments"][0]
     return (
@@ -134,7 +143,7 @@ def _counted(plan: Plan) -> Run:
 
 
 def _add_measured(exhibit: Exhibit, plan: Plan) -> Exhibit:
-    lengths, (_, *keys) = plan.settings["lengths"], _variant(plan, None, None)
+    lengths, (_, *keys) = plan.settings["lengths"], variant(plan)
     run = plan.job("cost/measured", "cost", *keys, f"lengths={listed(lengths)}", "measure=true")
     for length in lengths:
         for phase, methods in PHASES.items():

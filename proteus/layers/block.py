@@ -7,12 +7,15 @@ import torch
 from torch import Tensor, nn
 from transformers.modeling_layers import GradientCheckpointingLayer
 
+from common.errors import UserError
 from common.plugins import call, find_subclass
+from common.schedule import Schedule
 from proteus.config import ProteusConfig
 from proteus.layers import MIXERS
 from proteus.layers.feedforward import MLP
 from proteus.layers.mixer import Mixer, Tokens
 from proteus.layers.parts import RMSNorm
+from proteus.layers.recurrent import RecurrentMixer
 
 
 class Block(GradientCheckpointingLayer):
@@ -21,6 +24,13 @@ class Block(GradientCheckpointingLayer):
         assert config.intermediate_size is not None
         self.norm = RMSNorm(config.hidden_size, config.rms_norm_eps)
         self.mixer = build_mixer(config)
+        if config.schedule and config.schedule.get("name") == "learned":
+            if not isinstance(self.mixer, RecurrentMixer):
+                raise UserError(
+                    "schedule=learned needs a recurrent memory.",
+                    "Choose another model or schedule.",
+                )
+            self.mixer.learn_openings(Schedule(**config.schedule))
         count = len(config.periods or [1])
         width = max(1, config.intermediate_size // count)
         self.mlps = nn.ModuleList(MLP(config, width) for _ in range(count))

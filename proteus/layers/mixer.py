@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from proteus.schedule import Schedule
+from common.schedule import Schedule
 
 
 class Tokens(NamedTuple):

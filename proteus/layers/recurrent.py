@@ -1,14 +1,17 @@
 """The layer around a memory rule."""
 
 from abc import abstractmethod
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from common.schedule import Schedule
 from proteus.config import ProteusConfig
 from proteus.layers.mixer import Mixer, Tokens
+from proteus.layers.openings import LearnedOpenings
 from proteus.layers.parts import CausalConv, Projection, RMSNorm, TwinProjection, at_least_float32
 from proteus.ops.state import group_rows, merge_rows, select_rows
 
@@ -39,6 +42,16 @@ class RecurrentMixer(Mixer):
         self.gate_proj = Projection(config, hidden, hidden)
         self.norm = RMSNorm(config.head_dim, config.rms_norm_eps)
         self.o_proj = Projection(config, hidden, hidden, to_residual=True)
+        self.openings: LearnedOpenings | None = None
+
+    def learn_openings(self, schedule: Schedule) -> None:
+        self.openings = LearnedOpenings(schedule, self.memory_width)
+
+    def mask(self, position: Tensor, schedule: Schedule) -> Tensor:
+        """Return what is open outside training: position [..., T] -> bool [..., T, width]."""
+        if self.openings is None:
+            return schedule.mask(position, self.memory_width)
+        return self.openings.mask(position, schedule)
 
     @abstractmethod
     def recur(self, x: Tensor, q: Tensor, k: Tensor, v: Tensor, **run: Any) -> tuple[Tensor, Any]:
@@ -46,6 +59,12 @@ class RecurrentMixer(Mixer):
 
         `run` holds `mask`, `state` and `kernel`, to pass on.
         """
+
+    def recur_softly(
+        self, gate: Tensor, x: Tensor, q: Tensor, k: Tensor, v: Tensor, **run: Any
+    ) -> tuple[Tensor, Any]:
+        """`recur`, with the memory's coordinates scaled by `gate` [B or 1, T, 1, width]."""
+        return self.recur(x, q, k * gate, v, **run)
 
     def mixing_flops(self, context: int) -> float:
         """One write and one read of a K x V matrix per head, as in the token-by-token form."""
@@ -71,9 +90,13 @@ class RecurrentMixer(Mixer):
         q, k = _unit(q), _unit(k)
         if not self.config.write:
             k = k * 0
-        gated = tokens.schedule.blocks > 1
-        mask = tokens.schedule.mask(tokens.position, self.memory_width) if gated else None
-        y, memory = self.recur(x, q, k, v, mask=mask, state=state.memory, kernel=self.config.kernel)
+        recur, mask = self.recur, None
+        if self.openings is not None and self.training:
+            gate = self.openings.gate(tokens.position, tokens.schedule)
+            recur, mask = partial(self.recur_softly, gate[:, :, None]), gate > 0
+        elif tokens.schedule.blocks > 1:
+            mask = self.mask(tokens.position, tokens.schedule)
+        y, memory = recur(x, q, k, v, mask=mask, state=state.memory, kernel=self.config.kernel)
         return y, RecurrentState(conv, memory)
 
     def _mix_padded(

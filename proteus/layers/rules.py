@@ -11,6 +11,8 @@ from proteus import ops
 from proteus.config import ProteusConfig
 from proteus.layers.parts import Gate
 from proteus.layers.recurrent import RecurrentMixer
+from proteus.ops.kernels import FUSED
+from proteus.ops.titans_soft import SoftTitans
 
 # Heads start with memories from about 8 to about 1,100 tokens long.
 DECAY_START = (2.0, 7.0)
@@ -104,10 +106,21 @@ class TitansMixer(RecurrentMixer):
         nn.init.normal_(self.w2, std=0.05)
 
     def recur(self, x: Tensor, q: Tensor, k: Tensor, v: Tensor, **run: Any) -> tuple[Tensor, Any]:
+        return ops.titans(q, k, v, *self._gates(x), self.w1, self.w2, self.chunk, **run)
+
+    def recur_softly(
+        self, gate: Tensor, x: Tensor, q: Tensor, k: Tensor, v: Tensor, **run: Any
+    ) -> tuple[Tensor, Any]:
+        run["kernel"] = "torch" if run["kernel"] in FUSED else run["kernel"]  # it has no other
+        rate, momentum, log_decay = self._gates(x)
+        gates = {"rate": rate, "momentum": momentum, "log_decay": log_decay}
+        scale = gate.expand(*q.shape[:3], -1)
+        return SoftTitans(self.w1, self.w2, self.chunk)(q=q, k=k, v=v, scale=scale, **gates, **run)
+
+    def _gates(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         # A chunk's steps add up and momentum multiplies them, so both are capped.
         rate, momentum = 0.05 * self.rate(x).sigmoid(), 0.9 * self.momentum(x).sigmoid()
-        log_decay = F.logsigmoid(self.decay(x))
-        return ops.titans(q, k, v, rate, momentum, log_decay, self.w1, self.w2, self.chunk, **run)
+        return rate, momentum, F.logsigmoid(self.decay(x))
 
     def mixing_flops(self, context: int) -> float:
         """Seven K x D products: two for the key, three for its gradient, two for the query."""

@@ -73,17 +73,18 @@ class Titans(Rule):
         rate: Tensor,
         momentum: Tensor,
         log_decay: Tensor,
+        scale: Tensor | float = 1.0,
     ) -> tuple[Tensor, TitansState]:
         rate, momentum, decay = (
             x[..., None, None, None] for x in (rate, momentum, log_decay.exp())
         )
-        is_open = mask[:, None, None, None]
-        velocity = momentum * state.velocity - rate * _gradient(state.anchor, mask, k, v)
+        is_open, units = mask[:, None, None, None], mask[:, None] * scale
+        velocity = momentum * state.velocity - rate * _gradient(state.anchor, units, k, v)
         velocity = torch.where(is_open, velocity, state.velocity)
         weights = torch.where(is_open, decay * state.weights + velocity, state.weights)
         offset = (state.offset + 1) % self.chunk
         anchor = torch.where(offset.view(-1, 1, 1, 1, 1) == 0, weights, state.anchor)
-        *_, normed = _apply(weights, mask, q)
+        *_, normed = _apply(weights, units, q)
         return q + normed, TitansState(weights, velocity, anchor, offset)
 
     def chunked(
@@ -178,22 +179,22 @@ class Titans(Rule):
         return inputs, {"w1": w1, "w2": w2}
 
 
-def _apply(weights: Tensor, mask: Tensor, x: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+def _apply(weights: Tensor, units: Tensor, x: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """Return the MLP's pre-activation, activation, norm factor and output for x [B, H, K]."""
     hidden = (x[..., None] * weights[:, :, 0]).sum(-2)
-    active = mask[:, None] * F.silu(hidden)
+    active = units * F.silu(hidden)
     y = (active[..., None, :] * weights[:, :, 1]).sum(-1)
     scale = (y.square().mean(-1, keepdim=True) + NORM_EPS).rsqrt()
     return hidden, active, scale, y * scale
 
 
-def _gradient(weights: Tensor, mask: Tensor, k: Tensor, v: Tensor) -> Tensor:
+def _gradient(weights: Tensor, units: Tensor, k: Tensor, v: Tensor) -> Tensor:
     """Return u [B, H, 2, K, D] in closed form: autograd cannot run under inference mode."""
-    hidden, active, scale, normed = _apply(weights, mask, k)
+    hidden, active, scale, normed = _apply(weights, units, k)
     error = k + normed - v
     grad_y = scale * (error - normed * (error * normed).mean(-1, keepdim=True))
     slope = hidden.sigmoid() * (1 + hidden * (1 - hidden.sigmoid()))
-    grad_hidden = mask[:, None] * slope * (grad_y[..., None] * weights[:, :, 1]).sum(-2)
+    grad_hidden = units * slope * (grad_y[..., None] * weights[:, :, 1]).sum(-2)
     return torch.stack([outer(k, grad_hidden), outer(grad_y, active)], 2)
 
 

@@ -70,7 +70,7 @@ def run_fused(
         q,
         k,
         v,
-        _shares(*gates),
+        chunk_shares(*gates),
         openings,
         width,
         exact,
@@ -80,7 +80,7 @@ def run_fused(
     return output, *state.unbind(3)
 
 
-def _shares(rate: Tensor, momentum: Tensor, log_decay: Tensor) -> Tensor:
+def chunk_shares(rate: Tensor, momentum: Tensor, log_decay: Tensor) -> Tensor:
     """[B*H, N, C] each. The matrices are [s, t], and zero where t is before s."""
     size = rate.shape[-1]
     later = torch.ones(size, size, dtype=torch.bool, device=rate.device).triu(1)

@@ -6,13 +6,14 @@ from functools import partial
 from common.reproduce import commands
 from common.reproduce.plan import Paper
 from common.tasks.ruler import Ruler
-from proteus.paper import targets
+from proteus.paper import studies, targets
 from proteus.paper.size import training_size
 
 PAPER = Paper(
     targets.TARGETS,
     training_size,
     ("eval.", "device", *(f"data.{field.name}" for field in fields(Ruler))),
+    studies.STUDIES,
 )
 
 reproduce, report = partial(commands.reproduce, PAPER), partial(commands.report, PAPER)

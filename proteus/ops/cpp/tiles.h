@@ -7,6 +7,9 @@
 #include <cstring>
 #include <thread>
 #include <vector>
+#ifdef __linux__
+#include <sys/mman.h>
+#endif
 
 using Real = REAL;
 #if defined(__AVX512F__)
@@ -96,6 +99,16 @@ template <int M, int N>
 INLINE void transpose(const Real* __restrict x, Real* __restrict out, int64_t from = N, int64_t to = M) {
   for (int row = 0; row < M; ++row)
     for (int column = 0; column < N; ++column) out[column * to + row] = x[row * from + column];
+}
+
+// For fresh memory that is about to be filled: faulting it in by 4 KB takes as long as the work.
+inline void prefer_huge_pages(Real* x, int64_t count) {
+#ifdef MADV_HUGEPAGE
+  constexpr uintptr_t HUGE_PAGE = 1 << 21;
+  const uintptr_t begin = (reinterpret_cast<uintptr_t>(x) + HUGE_PAGE - 1) & -HUGE_PAGE;
+  const uintptr_t end = reinterpret_cast<uintptr_t>(x + count) & -HUGE_PAGE;
+  if (x && begin < end) madvise(reinterpret_cast<void*>(begin), end - begin, MADV_HUGEPAGE);
+#endif
 }
 
 // Hands out zeroed, aligned scratch memory.

@@ -331,6 +331,8 @@ class Head {
 };
 
 extern "C" void forward(const Call* call) {
+  const int64_t spans = (call->chunks + call->span - 1) / call->span;
+  prefer_huge_pages(call->saved, call->sequences * spans * 4 * call->units * K);
   in_threads(call->threads, [=](auto next) { Head(*call).forward(next); });
 }
 

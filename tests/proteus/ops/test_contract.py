@@ -8,12 +8,14 @@ from proteus.ops.matrix import chunked_delta
 from proteus.ops.titans import Titans
 from tests.helpers import RECURRENT, python
 
-RULES = [rule for rule in contract.all_rules() if rule.__module__.startswith("proteus.")]
+OURS = [rule for rule in contract.all_rules() if rule.__module__.startswith("proteus.")]
+RULES = [rule for rule in OURS if rule.fused]
 
 
 @pytest.mark.parametrize("check", contract.CHECKS)
-@pytest.mark.parametrize("rule", RULES)
-@pytest.mark.parametrize("kernel", ["torch", "cpp"])
+@pytest.mark.parametrize(
+    ("rule", "kernel"), [(rule, "torch") for rule in OURS] + [(rule, "cpp") for rule in RULES]
+)
 def test_contract(rule, kernel, check):
     check(rule, kernel)
 

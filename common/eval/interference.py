@@ -1,0 +1,48 @@
+"""A model that was trained on `data=interference`, by where a fact was written and asked."""
+
+from functools import partial
+
+import numpy as np
+import torch
+
+from common.data.interference import PARTS, Interference
+from common.errors import UserError
+from common.eval.evaluation import Cell, Output
+from common.eval.language_model import LanguageModel
+from common.eval.results import Row
+from common.plugins import build
+from common.tasks.task import Request
+
+DEFAULT_SAMPLES = 256
+TASKS = [f"written_in_{part + 1}" for part in range(PARTS)]
+
+
+def interference(model: LanguageModel, request: Request) -> list[Cell]:
+    """A task is the part that wrote the fact, and a length is the end of the part that asks."""
+    if model.trained_on.get("_target_") != f"{Interference.__module__}.{Interference.__name__}":
+        raise UserError("This model was not trained on the task.", "Train with data=interference.")
+    if request.lengths:
+        raise UserError("This task has the length of its training.", "Leave out eval.lengths.")
+    source, cells = build("data", model.trained_on, Interference), []
+    settings = model.settings | {"seed": request.seed, "data": source.fingerprint()}
+    for task in request.chosen(TASKS):
+        written = TASKS.index(task)
+        ends = [source.context * (part + 1) // PARTS for part in range(written, PARTS)]
+        score = partial(_score, model, source, request.seed, written)
+        count, batch = request.samples or DEFAULT_SAMPLES, request.batch(source.context)
+        outputs = [Output(model.method, end) for end in ends]
+        cells.append(Cell(task, outputs, settings, count, batch, score))
+    return cells
+
+
+def _score(
+    model: LanguageModel, source: Interference, seed: int, written: int, indices: list[int]
+) -> list[list[Row]]:
+    drawn = [source.draw_with_origins(np.random.default_rng([3, seed, i])) for i in indices]
+    guesses = model.guesses(torch.from_numpy(np.stack([sample.input_ids for sample, _ in drawn])))
+    scored = []
+    for guess, (sample, origins) in zip(guesses.numpy(), drawn, strict=True):
+        right = ((guess == sample.targets) & (origins == written)).reshape(PARTS, -1).sum(1)
+        shares = right[written:] / source.questions
+        scored.append([{"scores": {"accuracy": share}} for share in shares.tolist()])
+    return scored

@@ -1,0 +1,172 @@
+"""What the MoNe paper leaves open: what the memory holds, what it owes to what, what it saves."""
+
+import math
+import re
+from functools import partial
+
+from common.report.exhibit import Exhibit, Plot
+from common.report.runs import Run
+from common.reproduce.plan import PAIRED, Plan, Target, change, listed, result, with_provenance
+from mone.paper.targets import TASKS, evaluate, variant
+
+NEEDLES = {name: TASKS[name] for name in ("s_niah", "mk_niah")}
+SHOWN = ("mone", "icl", "swapped")
+OVER_SEEDS = "swapped must be at chance. Intervals are Student's 95% over seeds."
+QUESTIONS = (1, 10, 100)
+
+
+def capacity(plan: Plan) -> list[Exhibit]:
+    settings, runs = plan.settings, _trained(plan)
+    tasks, length = [f"facts_{count}" for count in settings["facts"]], settings["facts_length"]
+    note = f"The match score on one of so many facts, in {length:,} tokens. {OVER_SEEDS}"
+    plot = Plot("facts", ("method",), y="match", log_x=True)
+    held = Exhibit("capacity", "How many facts a memory holds", note, ("facts",), "method", plot)
+    _probe(plan, runs, tasks, [length])
+    for count, task in zip(settings["facts"], tasks, strict=True):
+        for method in SHOWN:
+            score = result(runs, task, "match", method=method, length=length)
+            held.add(score, facts=count, method=method)
+
+    note = f"The fact opens the context, and the rest is written after it. {OVER_SEEDS}"
+    plot = Plot("length", ("method",), "followed by", "match", log_x=True)
+    rows = ("followed by", "length")
+    kept = Exhibit("capacity-retention", "The oldest fact", note, rows, "method", plot)
+    followers = {"oldest_of_1": "filler alone", "oldest_of_16": "filler and 15 facts"}
+    note = f"A key gets two values, and the later counts. No model was trained on it. {OVER_SEEDS}"
+    plot, rows = plot._replace(panel="answer", y="share of the answers"), ("answer", "length")
+    corrected = Exhibit("capacity-correction", "A corrected fact", note, rows, "method", plot)
+    _probe(plan, runs, [*followers, "corrected"], settings["lengths"])
+    for length in settings["lengths"]:
+        for method in SHOWN:
+            labels = {"length": length, "method": method}
+            for task, later in followers.items():
+                kept.add(result(runs, task, "match", **labels), **labels, **{"followed by": later})
+            for metric, answer in (("strict", "the later value"), ("stale", "the earlier value")):
+                corrected.add(result(runs, "corrected", metric, **labels), answer=answer, **labels)
+    sources = ((held, tasks), (kept, list(followers)), (corrected, ["corrected"]))
+    return [with_provenance(exhibit, plan, own) for exhibit, own in sources]
+
+
+def fairness(plan: Plan) -> list[Exhibit]:
+    note = "lora has MoNe's adapters, examples and steps, with the context in its prompt."
+    baselines = {"lora": (_trained(plan, "lora", "method=lora"), "lora")}
+    baselines["icl"] = _trained(plan), "icl"
+    switched = {
+        keys.split()[0].removeprefix("memory."): (
+            _trained(plan, re.sub(r"[^\w.]+", "-", keys.replace("memory.", "")), *keys.split()),
+            "mone",
+        )
+        for keys in plan.settings["switches"]
+    }
+    switches = "Each variant was trained with one switch set the other way than in the recipe."
+    return [
+        _compared(plan, "fairness", "MoNe against an equally trained baseline", note, baselines),
+        _compared(plan, "fairness-switches", "MoNe's switches", switches, switched),
+    ]
+
+
+def proteus(plan: Plan) -> list[Exhibit]:
+    note = "The memory's hidden units open block by block, over the segments of a training context."
+    variants = {
+        f"{count} blocks": (_trained(plan, f"blocks{count}", f"memory.blocks={count}"), "mone")
+        for count in plan.settings["blocks"]
+    }
+    return [_compared(plan, "proteus", "MoNe with Proteus' blocks", note, variants)]
+
+
+def serving(plan: Plan) -> list[Exhibit]:
+    """Time does not depend on what was learned, so one seed will do."""
+    runs, lengths = _trained(plan, first_seed=True), plan.settings["serving_lengths"]
+    asked = "eval=serving", f"eval.lengths={listed(lengths)}", f"eval.questions={listed(QUESTIONS)}"
+    repeats = f"eval.samples={plan.settings['serving_repeats']}"
+    methods = {"mone": "mone", "icl": "icl", "rag": "rag@4"}
+    for method in methods:
+        own = ["method.k=4", *plan.settings["rag"]] if method == "rag" else []
+        plan.evaluate(
+            runs, f"serving with {method}", f"method={method}", *asked, defaults=[repeats, *own]
+        )
+    rows = [row for row in runs[0].rows if row["task"] == "serving"]
+    methods["rag"] = next((r["method"] for r in rows[::-1] if "@" in r["method"]), methods["rag"])
+
+    note = (
+        "Totals, with the context's one-time work: writing it, filling icl's prefix cache, or "
+        "embedding its chunks. Memory is that of tensors, with the weights; kept is what stays "
+        "between questions, without them. Intervals are a bootstrap's over the repeats."
+    )
+    for row in rows[-1:]:
+        how = " On {device} with {threads} threads; answers take {answer_tokens} tokens."
+        note += how.format(**row["settings"])
+    plot = Plot("questions", ("method",), "at", "seconds", log_x=True, log_y=True)
+    title, labels = "Many questions about one context", ("at", "method", "questions")
+    costs = Exhibit("serving", title, note, labels, "metric", plot._replace(only=("metric", "s")))
+    note = "From the mean times to set up and to answer, taken as a straight line."
+    even = Exhibit("serving-break-even", "When MoNe is the faster", note, ("length",), "against")
+    for length in lengths:
+        lines = {}
+        for name, method in methods.items():
+            measured = partial(result, runs, "serving", method=method, length=length)
+            for count in QUESTIONS:
+                add = partial(costs.add, at=f"{length:,} tokens", method=method, questions=count)
+                add(measured(f"seconds@{count}"), metric="s")
+                add(measured(f"peak_mb@{count}"), metric="peak MB")
+                add(measured("kept_mb"), metric="kept MB")
+            setup, total = measured("setup_seconds"), measured(f"seconds@{QUESTIONS[-1]}")
+            if setup and total:
+                lines[name] = setup.value, (total.value - setup.value) / QUESTIONS[-1]
+        for name in ("icl", "rag"):
+            known = {"mone", name} <= lines.keys()
+            verdict = break_even(lines["mone"], lines[name]) if known else None
+            even.add(verdict, length=length, against=methods[name])
+    return [costs, even]
+
+
+def break_even(ours: tuple[float, float], theirs: tuple[float, float]) -> str:
+    """Say for how many questions ours is the faster. Each is the time to set up, and to answer."""
+    dearer_setup, saved_per_question = ours[0] - theirs[0], theirs[1] - ours[1]
+    wins_first = saved_per_question > dearer_setup
+    if saved_per_question == 0 or wins_first == (saved_per_question > 0):
+        return "always" if wins_first else "never"
+    even = dearer_setup / saved_per_question
+    if wins_first:
+        return f"up to {math.ceil(even) - 1:,} questions"
+    return f"from {math.floor(even) + 1:,} questions"
+
+
+def _compared(
+    plan: Plan, name: str, title: str, note: str, variants: dict[str, tuple[list[Run], str]]
+) -> Exhibit:
+    """Hold each variant's runs, and the method that answers with them, against plain MoNe."""
+    plot = Plot("length", ("variant",), "task", "match", "dots", only=("figure", "match"))
+    note, rows = f"{note} Differences are from mone. {PAIRED}", ("task", "length", "variant")
+    exhibit, base = Exhibit(name, title, note, rows, "figure", plot), _trained(plan)
+    variants = {"mone": (base, "mone")} | variants
+    for runs, method in variants.values():
+        evaluate(plan, runs, method, list(NEEDLES.values()))
+    for task_name, task in NEEDLES.items():
+        for length in plan.settings["lengths"]:
+            for label, (runs, method) in variants.items():
+                add = partial(exhibit.add, task=task_name, length=length, variant=label)
+                add(result(runs, task, "match", method=method, length=length), figure="match")
+                if label != "mone":
+                    methods = {"method": method, "base_method": "mone"}
+                    gap = change(base, runs, task, "match", length=length, **methods)
+                    add(gap, figure="difference")
+    return with_provenance(exhibit, plan, NEEDLES.values())
+
+
+def _probe(plan: Plan, runs: list[Run], tasks: list[str], lengths: list[int]) -> None:
+    evaluate(plan, runs, "mone", tasks, "eval.controls=true", lengths=lengths)
+    evaluate(plan, runs, "icl", tasks, lengths=lengths)
+
+
+def _trained(plan: Plan, label: str = "", *keys: str, first_seed: bool = False) -> list[Run]:
+    """With no recipe of their own, the studies share Table 1's run."""
+    (name, *usual), recipe = variant(plan), plan.settings["study_recipe"]
+    name = "-".join(filter(None, ["study" if recipe else "", name, label]))
+    seeds = plan.settings["study_seeds"][: 1 if first_seed else None]
+    return plan.train(name, *usual, *keys, seeds=seeds, defaults=recipe)
+
+
+STUDIES: dict[str, Target] = {
+    study.__name__: study for study in (capacity, fairness, serving, proteus)
+}
