@@ -1,6 +1,7 @@
 """What `proteus bench` and `mone bench` share: the settings, the timing and the table."""
 
 from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
 import torch
@@ -8,8 +9,10 @@ import torch
 from common.device import choose_device
 from common.errors import UserError, require_number
 from common.measure import peak_bytes, race
+from common.plugins import call
 from common.tasks.task import as_list
 from common.train import hardware
+from common.train.optimizer import OptimizerSettings
 
 ROW = "{:<22}{:>9}{:>11}{:>12}{:>10}{:>7}"
 
@@ -65,3 +68,25 @@ class Bench:
             torch.bfloat16 if self.mixed else torch.float32
         )
         return 2 * size**3 / race([lambda: x @ x], self.device, 5)[0]
+
+
+def training_step(
+    model: Any,
+    config: dict[str, Any],
+    tokens: torch.Tensor,
+    autocast: Callable[[], AbstractContextManager[Any]],
+    *context: torch.Tensor,
+) -> Callable[[], None]:
+    """Return one step of a bare loop over a `Trainable`, with `tokens` as their own targets."""
+    settings = call("optimizer", OptimizerSettings, config["optimizer"])
+    optimizer, parameters = settings.build(model.train().parameter_groups()), [*model.parameters()]
+
+    def step() -> None:
+        with autocast():
+            loss = model.score(tokens, tokens, *context).loss / tokens.numel()
+        loss.backward()
+        torch.nn.utils.clip_grad_norm_(parameters, 1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+
+    return step

@@ -1,16 +1,13 @@
 """`mone bench`: the time and memory of writing, answering and a training step."""
 
 from collections.abc import Iterator
-from functools import partial
 from typing import Any
 
 import torch
 
-from common.bench import Bench, Timed
+from common.bench import Bench, Timed, training_step
 from common.errors import UserError, require_number
-from common.plugins import call
 from common.train.footprint import Footprint, require_room
-from common.train.optimizer import OptimizerSettings
 from mone.cost import Counter, Meter
 from mone.train import untrained_model
 from mone.trainable import TrainableMoNe
@@ -46,21 +43,8 @@ def _cases(config: dict[str, Any], bench: Bench) -> Iterator[Timed]:
                 yield Timed(phase, length, tokens, task, sizes.weights, flops)
         if "step" in bench.what:
             trainable = TrainableMoNe(model, {}, 1, config["adapter_lr_share"])
-            optimizer = call("optimizer", OptimizerSettings, config["optimizer"]).build(
-                trainable.parameter_groups()
-            )
             context = torch.randint(256, (batch, length), device=bench.device)
-            step = partial(_step, trainable, optimizer, context, bench)
+            step = training_step(trainable, config, context[:, :QUESTION], bench.autocast, context)
             yield Timed(
                 "training step", length, batch * length, step, sizes.weights + sizes.optimizer
             )
-
-
-def _step(trainable: TrainableMoNe, optimizer: Any, context: torch.Tensor, bench: Bench) -> None:
-    question = context[:, :QUESTION]
-    with bench.autocast():
-        loss = trainable.score(question, question, context).loss / question.numel()
-    loss.backward()
-    torch.nn.utils.clip_grad_norm_(trainable.parameters(), 1.0)
-    optimizer.step()
-    optimizer.zero_grad()

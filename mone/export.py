@@ -63,9 +63,10 @@ def export(run: str | Path, out: str | Path) -> Path:
         where="The backbone is in `backbone/`." if is_tiny else "`mone.json` names the backbone.",
     )
     haystack = saved["data"]["haystack"]
-    rows = Results(RunFolder(run).path).rows()
-    rows = [r for r in rows if r["settings"]["not_ruler"].get("haystack", "essays") == haystack]
-    if rows := [row for row in rows if row["metric"] == "match"]:
+    rows = [row for row in Results(RunFolder(run).path).rows() if row["metric"] == "match"]
+    if rows := [
+        r for r in rows if r["settings"]["not_ruler"].get("haystack", "essays") == haystack
+    ]:
         card += "\n| Task | Tokens | Method | Match | Examples |\n|---|---|---|---|---|\n"
         card += "".join(
             "| {task} | {length} | {method} | {value:.2f} | {n} |\n".format(**r) for r in rows

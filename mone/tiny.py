@@ -13,7 +13,8 @@ from transformers import Qwen2Config, Qwen2ForCausalLM
 
 from common.data.tokenizer import Parts, Tokenizer
 from common.errors import UserError, require_number
-from common.tasks.ruler import NOISE_WORD, Ruler
+from common.tasks.frequent_words import NOISE_WORD
+from common.tasks.ruler import Ruler
 from common.tasks.wording import WORDINGS
 from common.tasks.words import MOST_CODED_WORDS, coded_words, filler_words, key_words
 

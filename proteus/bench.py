@@ -7,11 +7,9 @@ from typing import Any
 
 import torch
 
-from common.bench import Bench, Timed
+from common.bench import Bench, Timed, training_step
 from common.errors import require_number
-from common.plugins import call
 from common.train.footprint import Footprint, require_room
-from common.train.optimizer import OptimizerSettings
 from proteus.train import build_model, sized_tokenizer
 from proteus.workloads import OPS, Workload
 
@@ -47,27 +45,6 @@ def _cases(config: dict[str, Any], bench: Bench, batch: int) -> Iterator[Timed]:
         if "decode" in bench.what:
             decode, state = decoding(model, length, bench.autocast)
             yield Timed("decoding", length, DECODED, decode, weights.weights + state)
-
-
-def training_step(
-    model: Any,
-    config: dict[str, Any],
-    tokens: torch.Tensor,
-    autocast: Callable[[], AbstractContextManager[Any]],
-) -> Callable[[], None]:
-    optimizer = call("optimizer", OptimizerSettings, config["optimizer"]).build(
-        model.parameter_groups()
-    )
-
-    def step() -> None:
-        with autocast():
-            loss = model.train().score(tokens, tokens).loss / tokens.numel()
-        loss.backward()
-        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
-        optimizer.step()
-        optimizer.zero_grad()
-
-    return step
 
 
 def decoding(

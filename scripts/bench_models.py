@@ -14,6 +14,7 @@ from racing import Races
 from torch.optim.optimizer import register_optimizer_step_post_hook
 from transformers import AutoConfig, AutoModelForCausalLM
 
+from common.bench import training_step
 from common.cli.config import Composer
 from common.device import mixed_precision
 from common.measure import clock, peak_bytes, race, seconds
@@ -22,7 +23,7 @@ from mone.cost import Meter
 from mone.model import MoNe
 from mone.settings import MemorySettings
 from proteus import train
-from proteus.bench import DECODED, decoding, training_step
+from proteus.bench import DECODED, decoding
 from proteus.train import sized_tokenizer
 
 SMOLLM2 = {"hidden_size": 576, "intermediate_size": 1536, "num_hidden_layers": 30}
@@ -72,10 +73,11 @@ def attention(races: Races) -> None:
 
 
 def loop(races: Races) -> None:
-    """A bare step runs between any two of the loop's. Each time covers ten, and so one logged row."""
+    """A bare step runs between any two of the loop's. A time covers ten, and so a logged row."""
     steps = 1 + 40 * races.options.rounds
     settings = ("model=comba", f"trainer.max_steps={steps}", "data.validation_samples=1")
-    bare, times = step(races, *settings), []
+    bare = step(races, *settings)
+    times: list[float] = []
 
     def between_steps(*_: Any) -> None:
         if len(times) % 2 == 0:  # else this is the bare loop's optimizer

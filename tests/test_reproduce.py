@@ -8,9 +8,11 @@ import socket
 
 import pytest
 import torch
+from scipy.stats import ttest_1samp
 
 from common.cli.config import Composer
 from common.measure import multiply_adds, peak_bytes
+from common.report.runs import Run
 from mone.cli import main as mone
 from mone.cost import Counter
 from mone.paper import PAPER as MONE
@@ -81,6 +83,50 @@ def test_mone_at_smoke_scale(tmp_path, run_command):
     other = run_command(mone, ["reproduce", "table2", "scale=laptop", f"out={tmp_path}"], 2)
     assert "at scale=smoke" in other.err
     assert "Run `mone report`" in run_command(proteus, ["report", tmp_path], 2).err
+
+
+def test_proteus_studies_at_smoke_scale(tmp_path, run_command, corpus):
+    text = ("data=local", f"data.path={corpus}")  # which the runs on generated facts must ignore
+    run_command(proteus, ["reproduce", "studies", *SMOKE, *text, f"out={tmp_path}"], 0)
+    parts = ("seeds-position", "mechanism-interference", "schedules-openings", "schedules-stretch")
+    require_whole(tmp_path, [*PROTEUS.studies, *parts])
+    assert len(points(tmp_path, "mechanism-interference", figure="recall")) == 4 * 10
+
+    def bits(blocks, seed):
+        run = Run(tmp_path / f"runs/micro-titans-blocks{blocks}-seed{seed}", "")
+        return run.row("perplexity", "bits_per_byte")["value"]
+
+    gaps = [bits(16, seed) - bits(1, seed) for seed in (0, 1)]
+    (mean,) = points(tmp_path, "seeds", seed="mean", figure="difference")
+    ours = [float(mean[key]) for key in ("value", "low", "high")]
+    expected = [sum(gaps) / 2, *ttest_1samp(gaps, 0).confidence_interval()]
+    assert ours == pytest.approx(expected, abs=1e-5)
+    (both,) = points(tmp_path, "mechanism", variant="both", figure="difference")
+    (base,) = points(tmp_path, "schedules", variant="base", figure="difference")
+    assert float(both["value"]) == ours[0] == -float(base["value"])
+    assert all(float(row["value"]) for row in points(tmp_path, "schedules-stretch", position="64"))
+
+
+@pytest.mark.filterwarnings("ignore:A memory overflowed")
+def test_mone_studies_at_smoke_scale(tmp_path, run_command):
+    run_command(mone, ["reproduce", "studies", *SMOKE, f"out={tmp_path}"], 0)
+    parts = ("capacity-retention", "capacity-correction", "fairness-switches", "serving-break-even")
+    require_whole(tmp_path, [*MONE.studies, *parts])
+    base = Run(tmp_path / "runs/layers1-segment32-seed0", "").keys
+    changed = [
+        {key for key, value in Run(folder, "").keys.items() if base.get(key) != value}
+        for folder in (tmp_path / "runs").iterdir()
+    ]
+    switches = "read_while_writing momentum renormalize local_positions sparsity blocks"
+    for key in ("method.name", *(f"memory.{name}" for name in switches.split())):
+        assert sum(key in own for own in changed) == 1, key
+
+
+@pytest.mark.parametrize(("program", "trainings"), [(proteus, 11), (mone, 10)])
+def test_the_studies_compose_at_the_papers_scale(program, trainings, run_command):
+    one_seed = f"{program.__self__.name}.study_seeds=[0]"
+    arguments = ["reproduce", "studies", "scale=paper", "dry_run=true", one_seed]
+    assert run_command(program, arguments, 0).out.count(" train ") == trainings
 
 
 def recipes(listing, name):

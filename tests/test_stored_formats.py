@@ -93,3 +93,9 @@ def test_an_older_config_repeats_its_run(copy, proteus_command):
     proteus_command("train", "--config", "proteus_run/config.yaml", "out=again")
     last = RunFolder("again").metrics()[-1]
     assert last["val/loss"] == pytest.approx(EXPECTED["val_loss"], abs=1e-4)
+
+
+def test_an_older_mone_config_repeats_its_run(copy, run_command):
+    run_command(mone_main, ["train", "--config", "mone_run/config.yaml", "out=again"], 0)
+    ours, expected = (RunFolder(run).metrics()[-1]["val/loss"] for run in ("again", "mone_run"))
+    assert ours == pytest.approx(expected, abs=1e-3)

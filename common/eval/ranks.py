@@ -21,6 +21,8 @@ class Ranks:
         from lightning.fabric import Fabric
         from lightning.fabric.utilities.exceptions import MisconfigurationException
 
+        from common.launch import require_launched
+
         logging.getLogger("lightning.fabric").setLevel(logging.WARNING)
         try:
             counts = {key: trainer[key] for key in ("devices", "num_nodes")}
@@ -30,6 +32,8 @@ class Ranks:
                 f"Lightning refuses these trainer settings: {first_line(error)}.",
                 "Check trainer.devices and trainer.num_nodes.",
             ) from None
+        strategy: Any = self.fabric.strategy
+        require_launched(strategy.num_processes * strategy.num_nodes)
         self.device = self.fabric.device
 
     def launch(self) -> tuple[int, int]:

@@ -1,37 +1,31 @@
-"""`reproduce` and `report`. `reproduce.json` tells a report which targets its folder holds."""
+"""`reproduce` and `report`."""
 
-import os
 import sys
 from pathlib import Path
 from typing import Any
 
 import yaml
-from filelock import FileLock
 
 from common.cli.config import Composer, key_of
 from common.cli.jobs import Job, Launcher
 from common.errors import RunFailedError, UserError, require_number, require_switch
-from common.files import read_json, require_format, write_json
-from common.report.exhibit import Exhibit
-from common.report.writing import describe_scale, write_report
+from common.report.writing import write_report
 from common.reproduce.dry_run import list_jobs
+from common.reproduce.manifest import MANIFEST as MANIFEST
+from common.reproduce.manifest import MANIFEST_FORMAT as MANIFEST_FORMAT
+from common.reproduce.manifest import SCALES as SCALES
+from common.reproduce.manifest import exhibits_of, note_targets
 from common.reproduce.plan import Paper, Plan
-from common.run_folder import FREE_KEYS, RunFolder
+from common.run_folder import RunFolder
 from common.tasks.benchmarks import BENCHMARKS, load_rows
 from common.tasks.task import as_list
-
-MANIFEST, MANIFEST_FORMAT = "reproduce.json", 1
-SCALES = {
-    "smoke": "Scale: smoke, a check of the pipeline whose figures mean nothing.",
-    "laptop": "Scale: laptop, far below the paper's.",
-}
 
 
 def report(paper: Paper, arguments: list[str], launcher: Launcher, _: bool = False) -> None:
     if len(arguments) != 1:
         raise UserError("A report takes one folder.", f"Run `{launcher.program} report runs/a`.")
     root = Path(arguments[0]).expanduser()
-    print(write_report(root, lambda: _exhibits(paper, root, launcher.program)))
+    print(write_report(root, lambda: exhibits_of(paper, root, launcher.program)))
 
 
 def reproduce(paper: Paper, arguments: list[str], launcher: Launcher, show_config: bool) -> None:
@@ -55,7 +49,7 @@ def reproduce(paper: Paper, arguments: list[str], launcher: Launcher, show_confi
         print(list_jobs(paper, jobs, launcher))
         return
     _require_inputs(jobs, launcher)
-    _note_targets(out, program, plan, targets, overrides)
+    note_targets(out, program, plan, targets, overrides)
     try:
         launcher.run(jobs, out, config["inline"])
     except (UserError, RunFailedError):
@@ -100,50 +94,3 @@ def _require_inputs(jobs: list[Job], launcher: Launcher) -> None:
     absent = [task for task, at in needed.items() if "stand_in" in load_rows(task, *at).settings]
     if absent:
         print(f"Generated rows stand in for: {', '.join(absent)}.", file=sys.stderr)
-
-
-def _read_manifest(out: Path) -> dict[str, Any]:
-    if not os.path.isfile(out / MANIFEST):  # noqa: PTH113, as Path's raises for a name too long
-        return {}
-    saved = read_json(out / MANIFEST)
-    require_format(out / MANIFEST, saved.get("format"), MANIFEST_FORMAT)
-    if missing := {"program", "scale", "targets"} - saved.keys():
-        raise UserError(f"{out / MANIFEST} lacks `{min(missing)}`.", "Delete it, and run again.")
-    return saved
-
-
-def _note_targets(out: Path, program: str, plan: Plan, names: list[str], given: list[str]) -> None:
-    RunFolder(out).require_writable()
-    out.mkdir(parents=True, exist_ok=True)
-    with FileLock(out / ".reproduce.lock"):
-        new = {"format": MANIFEST_FORMAT, "program": program, "scale": plan.scale, "targets": {}}
-        saved: dict[str, Any] = _read_manifest(out) or new
-        if (saved["program"], saved["scale"]) != (program, plan.scale):
-            raise UserError(
-                f"{out} holds `{saved['program']} reproduce` at scale={saved['scale']}.",
-                "Choose another out=.",
-            )
-        saved["targets"] |= {
-            name: {"settings": plan.settings, "overrides": given} for name in names
-        }
-        write_json(out / MANIFEST, saved)
-
-
-def _exhibits(paper: Paper, out: Path, program: str) -> list[Exhibit]:
-    if not (saved := _read_manifest(out)):
-        return []
-    if saved["program"] != program:
-        raise UserError(f"{out} is not {program}'s.", f"Run `{saved['program']} report` on it.")
-    exhibits, usual = [], Composer("reproduce").compose()[program]
-    for name, target in (paper.targets | paper.studies).items():
-        if entry := saved["targets"].get(name):
-            plan = Plan(paper, out, saved["scale"], usual | entry["settings"], entry["overrides"])
-            own = target(plan)
-            changes = [o for o in entry["overrides"] if not key_of(o).startswith(FREE_KEYS)]
-            scale = SCALES.get(plan.scale, f"Scale: {plan.scale}.")
-            scale = " ".join(filter(None, [scale, describe_scale(list(plan.runs.values()))]))
-            for exhibit in own:
-                exhibit.scale = f"{exhibit.scale or scale} {exhibit.caveat}".strip()
-                exhibit.note += f" Run with: {' '.join(changes)}" if changes else ""
-            exhibits += own
-    return exhibits

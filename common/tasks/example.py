@@ -89,3 +89,16 @@ def largest_that_fits(tokens: Callable[[int], int], least: int, length: int, tas
         else:
             high = guess
     return low
+
+
+def distinct_draws(
+    count: int, draw: Callable[[], str], what: str, absent_from: str = ""
+) -> list[str]:
+    found: dict[str, None] = {}
+    for _ in range(1000 + 10 * count):
+        if (item := draw()) not in absent_from:
+            found[item] = None
+        if len(found) == count:
+            return list(found)
+    besides = " that are not in the haystack" if absent_from else ""
+    raise UserError(f"There are too few {what}{besides} to draw {count}.", f"Widen data.{what}.")

@@ -17,10 +17,8 @@ The defaults are RULER's. Unlike RULER, keys and values are distinct, no answer 
 haystack, and training and evaluation share neither keys nor prose.
 """
 
-import math
 import random
 import re
-import string
 import uuid
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, fields
@@ -30,10 +28,13 @@ from typing import Any, NamedTuple
 
 from common.errors import UserError, require_number
 from common.hashing import stable_hash
-from common.tasks.example import Example, Question, largest_that_fits
+from common.tasks.example import Example, Question, distinct_draws, largest_that_fits
+from common.tasks.frequent_words import LEAST_UNTIED, frequent_words, is_tied
+from common.tasks.frequent_words import NOISE_WORD as NOISE_WORD
+from common.tasks.frequent_words import ZETA_OF_2 as ZETA_OF_2
 from common.tasks.haystack import Haystack
 from common.tasks.wording import WORDINGS, Wording, needle_wording
-from common.tasks.words import MOST_CODED_WORDS, coded_words, key_words, word_list
+from common.tasks.words import MOST_CODED_WORDS, key_words, word_list
 
 
 class Needles(NamedTuple):
@@ -63,8 +64,6 @@ PROBES = {
 KINDS = NEEDLES | PROBES
 TASKS = (*NEEDLES, "fwe", *PROBES)
 DEPTHS = [round(100 * index / 39) / 100 for index in range(40)]
-NOISE_WORD = "..."
-ZETA_OF_2 = math.pi**2 / 6
 UUID = r"[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}"
 
 
@@ -128,12 +127,13 @@ class Ruler:
         """Return the largest example whose prompt, by `count`, leaves room within `length`."""
         generator = random.Random(f"{task}/{length}/{held_out}/{seed}")
         if task == "fwe":
-            build, least = self._frequent_words(generator, length), _least_untied()
+            sizes = length, self.fwe_vocabulary, self.fwe_pool
+            build, least = frequent_words(generator, WORDINGS[self.wording], *sizes), LEAST_UNTIED
         else:
             build, least = self._needles(generator, KINDS[task], length, held_out), 0
         room = self.room_for(task)
         size = largest_that_fits(lambda n: count(build(n)) + room, least, length, task)
-        while task == "fwe" and _tied(size):
+        while task == "fwe" and is_tied(size):
             size -= 1
         return build(size)
 
@@ -153,7 +153,9 @@ class Ruler:
         haystack = self._haystack_of(kind)
         units = haystack.draw(generator, held_out, length)
         keys = self._keys(generator, kind, held_out) * kind.values_per_key
-        values = _distinct(count, lambda: self._value(generator, kind), "values", " ".join(units))
+        values = distinct_draws(
+            count, lambda: self._value(generator, kind), "values", " ".join(units)
+        )
         at_random = self.any_offset or haystack.name in ("noise", "words")
         if at_random or count > len(DEPTHS):
             depths = [generator.random() for _ in keys]
@@ -190,7 +192,7 @@ class Ruler:
     def _keys(self, generator: random.Random, kind: Needles, held_out: bool) -> list[str]:
         others = None if held_out and kind.any_other_keys else held_out
         sides = chain([held_out], repeat(others))
-        return _distinct(kind.keys, lambda: self._key(generator, next(sides)), "keys")
+        return distinct_draws(kind.keys, lambda: self._key(generator, next(sides)), "keys")
 
     def _key(self, generator: random.Random, held_out: bool | None) -> str:
         """A fifth of the keys, by their hash, belong to evaluation. None takes any."""
@@ -202,31 +204,6 @@ class Ruler:
             if held_out in (None, stable_hash(key) % 5 == 0):
                 return key
 
-    def _frequent_words(self, generator: random.Random, length: int) -> Callable[[int], Example]:
-        wording, count = WORDINGS[self.wording], self.fwe_vocabulary or (length - 50) // 50
-        if count < 5:
-            raise UserError(
-                f"A length of {length} gives FWE a vocabulary of under five words.",
-                "The shortest that fits is 300; or set data.fwe_vocabulary.",
-            )
-        if self.fwe_pool:
-            pool = coded_words(self.fwe_pool)
-            words, candidate = generator.sample(pool, min(count - 1, len(pool))), "|".join(pool)
-        else:
-            letters, candidate = string.ascii_lowercase, r"\b[a-z]{6}\b"
-            words = _distinct(count - 1, lambda: "".join(generator.choices(letters, k=6)), "words")
-        questions = (Question(wording.words_question, wording.words_prefix, tuple(words[:3])),)
-        order = generator.random()
-
-        def build(size: int) -> Example:
-            ranked = enumerate([NOISE_WORD, *words], 1)
-            stream = [word for rank, word in ranked for _ in range(_occurrences(size, rank))]
-            random.Random(order).shuffle(stream)
-            lead = wording.words_instruction
-            return Example(lead + " ".join(stream), questions, candidate, instruction=lead)
-
-        return build
-
 
 def _question(wording: Wording, keys: list[str], values: list[str]) -> Question:
     query = f"{', '.join(keys[:-1])}, and {keys[-1]}" if len(keys) > 1 else keys[0]
@@ -234,30 +211,6 @@ def _question(wording: Wording, keys: list[str], values: list[str]) -> Question:
     return Question(text, prefix, tuple(values))
 
 
-def _occurrences(size: int, rank: int) -> int:
-    return int(size / rank**2 / ZETA_OF_2)
-
-
-def _tied(size: int) -> bool:
-    """Whether the third answer would be no more frequent than the next word."""
-    return _occurrences(size, 4) == _occurrences(size, 5)
-
-
-def _least_untied() -> int:
-    return math.ceil(4**2 * ZETA_OF_2)
-
-
 def _sentence_ends(words: list[str]) -> list[int]:
     ends = (i for i, word in enumerate(words, 1) if re.search(r"[.!?][\"'”’)]*$", word))
     return sorted({0, *ends, len(words)})
-
-
-def _distinct(count: int, draw: Callable[[], str], what: str, absent_from: str = "") -> list[str]:
-    found: dict[str, None] = {}
-    for _ in range(1000 + 10 * count):
-        if (item := draw()) not in absent_from:
-            found[item] = None
-        if len(found) == count:
-            return list(found)
-    besides = " that are not in the haystack" if absent_from else ""
-    raise UserError(f"There are too few {what}{besides} to draw {count}.", f"Widen data.{what}.")

@@ -1,15 +1,15 @@
 """The `trainer` keys, as a Lightning `Trainer`."""
 
 import logging
-import os
 import warnings
 from typing import Any
 
 import lightning as L
 from lightning.fabric.utilities.exceptions import MisconfigurationException
-from lightning.pytorch.plugins.environments import SLURMEnvironment, TorchElasticEnvironment
+from lightning.pytorch.plugins.environments import SLURMEnvironment
 
 from common.errors import UserError, first_line, require_number
+from common.launch import require_launched
 from common.train.checkpoints import AtomicCheckpointIO
 from common.train.hardware import choose_accelerator, choose_precision
 
@@ -79,16 +79,7 @@ def build_trainer(settings: dict[str, Any], callback: L.Callback) -> L.Trainer:
 
 
 def require_ranks(trainer: L.Trainer) -> None:
-    """Refuse a device count that is not the launcher's, with which ranks would wait for ever."""
-    started = os.environ.get("WORLD_SIZE") or os.environ.get("SLURM_NTASKS")
-    wanted = trainer.num_devices * trainer.num_nodes
-    # A SLURM job with several tasks may well run one device's training in each.
-    is_launched = TorchElasticEnvironment.detect() or (SLURMEnvironment.detect() and wanted > 1)
-    if is_launched and started and int(started) != wanted:
-        raise UserError(
-            f"The launcher started {started} processes, and the trainer expects {wanted}.",
-            "Add trainer=ddp, with trainer.devices per node and trainer.num_nodes to match.",
-        )
+    require_launched(trainer.num_devices * trainer.num_nodes)
 
 
 def _quieten_lightning() -> None:

@@ -28,6 +28,7 @@ class RecurrentMixer(Mixer):
     """
 
     memory_width: int
+    key_lifetime = 0  # how many later tokens write a key again, each under its own mask
 
     def __init__(self, config: ProteusConfig, key_dim: int | None = None) -> None:
         super().__init__()
@@ -92,8 +93,9 @@ class RecurrentMixer(Mixer):
             k = k * 0
         recur, mask = self.recur, None
         if self.openings is not None and self.training:
-            gate = self.openings.gate(tokens.position, tokens.schedule)
-            recur, mask = partial(self.recur_softly, gate[:, :, None]), gate > 0
+            gate = self.openings.gate(tokens.position + self.key_lifetime, tokens.schedule)
+            mask = self.openings.gate(tokens.position, tokens.schedule) > 0
+            recur = partial(self.recur_softly, gate[:, :, None])
         elif tokens.schedule.blocks > 1:
             mask = self.mask(tokens.position, tokens.schedule)
         y, memory = recur(x, q, k, v, mask=mask, state=state.memory, kernel=self.config.kernel)

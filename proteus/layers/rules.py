@@ -32,6 +32,7 @@ class SWLAMixer(RecurrentMixer):
         require_number("model.window", window, whole=True, at_least=1)
         self.decay = Gate(config, DECAY_START)
         self.window = nn.ModuleList(Gate(config) for _ in range(window))
+        self.key_lifetime = window - 1
 
     def recur(self, x: Tensor, q: Tensor, k: Tensor, v: Tensor, **run: Any) -> tuple[Tensor, Any]:
         window = torch.stack([gate(x) for gate in self.window], -1).sigmoid()

@@ -55,10 +55,10 @@ def seeds(plan: Plan) -> list[Exhibit]:
     note += " A position is the end of its bucket."
     along = Exhibit("seeds-position", title, note, ("position",), "figure", plot)
     for end in by_position(plan, base + proteus):
-        add, where = partial(along.add, position=end), {"method": "icl", "length": end}
+        add = partial(along.add, position=end)
         for name, runs in (("base", base), ("Proteus", proteus)):
-            add(result(runs, "position", BITS, **where), figure=name)
-        add(change(base, proteus, "position", BITS, **where), figure="difference")
+            add(result(runs, "position", BITS, method="icl", length=end), figure=name)
+        add(change(base, proteus, "position", BITS, method="icl", length=end), figure="difference")
     return [overall, along]
 
 

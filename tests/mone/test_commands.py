@@ -14,7 +14,9 @@ import mone
 from common.errors import RunFailedError
 from common.eval.results import Results
 from common.run_folder import RunFolder
+from common.tasks.example import Example, Question
 from mone.backbone import load_backbone
+from mone.methods import FromMemory
 from mone.trainable import TrainableMoNe
 from tests.helpers import documents, python
 
@@ -94,6 +96,23 @@ def test_a_memory_that_overflows_is_not_kept(mone_run):
     reader.model.memories["1"].settings = replace(reader.model.settings, renormalize=False)
     with pytest.raises(RunFailedError, match="overflowed"):
         reader.write(TEXT)
+    question = Question("find", "", ("1",))
+    examples = [Example(context, (question,), "1") for context in (TEXT, "find")]
+    with pytest.warns(UserWarning, match="count as wrong"):
+        long, short = FromMemory(reader, "mone").answer(examples, 2)
+    assert long["mone"] == "(overflowed)" != short["mone"]
+
+
+def test_blocks_go_on_opening_across_writes_and_files(quick, tmp_path, mone_command):
+    mone_command(*quick, "memory.blocks=2", f"out={tmp_path}")
+    reader, segment = mone.load(tmp_path), " find" * 32
+    memory, units = None, []
+    for _ in range(4):
+        reader.write(segment, memory).save(tmp_path / "memory")
+        memory = reader.load_memory(tmp_path / "memory")
+        units.append(int(memory.state[1].weights[0, 0, 0].any(1).sum()))
+    assert units == [8, 8, 16, 16]  # training has four segments
+    assert_same(memory, reader.write(segment * 4), atol=1e-5)
 
 
 def test_training_in_mixed_precision_follows_float32(quick, mone_run, tmp_path, mone_command):
@@ -213,6 +232,9 @@ def test_bad_input_exits_2(quick, reader, mone_run, tmp_path, mone_command, monk
         (("train", "backbone.name=gpt2", "out=new"), "gpt2 is not supported"),
         ((*quick, "memory.heads=5", "out=new"), "does not divide"),
         ((*quick, "memory.layers=9", "out=new"), "memory.layers=9"),
+        ((*quick, "memory.blocks=17", "out=new"), "16 hidden units"),
+        (("eval", f"run={mone_run}", "eval=serving", "eval.questions=0", "out=new"), "questions=0"),
+        (("eval", f"run={mone_run}", "eval=serving", "method=echo", "out=new"), "cannot serve"),
         ((*quick, "data.context=8", "out=new"), "too short"),
         ((*quick, "method=rag", "out=new"), "nothing to train"),
         (("eval", f"run={mone_run}", "method=lora", "out=new"), "mone train method=lora"),

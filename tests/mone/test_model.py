@@ -1,9 +1,11 @@
 import pytest
 import torch
+import torch.nn.functional as F
 from transformers import AutoConfig, AutoModelForCausalLM, DynamicCache
 
 from common.data.batches import NO_TOKEN
 from common.errors import UserError
+from mone import ops
 from mone.backbone import PAPERS_SHAPE, attach
 from mone.decoding import greedy
 from mone.settings import MemorySettings
@@ -16,6 +18,8 @@ SWITCHES = [
     {},
     {"read_while_writing": False},
     {"key_lags": [0, 3]},
+    {"blocks": 3},
+    {"blocks": 2, "horizon": 4, "read_while_writing": False},
     {"read_while_writing": False, "adapt_while_writing": False, "layers": [0, 2]},
     {"momentum": False, "renormalize": False, "local_positions": False, "layers": 2},
 ]
@@ -99,7 +103,7 @@ def test_a_padded_batch_writes_what_each_row_does_a_segment_at_a_time(switches):
         alone = model.unwritten()
         for first in range(0, length, 8):
             alone, _ = model.write(
-                alone, context[row : row + 1, first : min(length, first + 8)], first
+                alone, context[row : row + 1, first : min(length, first + 8)], first, first // 8
             )
         for layer, fast in together.items():
             torch.testing.assert_close(
@@ -132,3 +136,55 @@ def test_the_gradient_goes_back_through_every_write():
         torch.tensor([[1]]), torch.tensor([[2]]), context
     ).loss.backward()
     assert embedding.grad[context[0]].any(1).all() and not embedding.grad[132:].any()
+
+
+def written_by_hand(memory, monkeypatch, segments, *words):
+    """Return the state after each segment, and what `ops.write` was given for it."""
+    calls, write = [], ops.write
+    monkeypatch.setattr(ops, "write", lambda *given: calls.append(given[2:6]) or write(*given))
+    x, k, v = torch.randn(3, 1, segments, 8, 32)
+    real, states = torch.ones(1, segments, 8).bool(), []
+    for count in range(1, segments + 1):
+        calls.clear()
+        given = (t[:, :count] for t in (real, real[..., 0], x, k, v, *words))
+        states.append(memory.write(memory.unwritten(1), *given)[0])
+    monkeypatch.undo()
+    return states, calls
+
+
+@torch.no_grad()
+def test_with_blocks_the_memory_is_a_narrower_one_that_grows(monkeypatch):
+    memory = trained(blocks=3, horizon=6).memories["0"]
+    states, calls = written_by_hand(memory, monkeypatch, 7)
+    # W_out is transposed here, so that a hidden unit is a row of all three.
+    turned = lambda w: torch.cat([w[..., :2, :, :], w[..., 2:, :, :].mT], -3)  # noqa: E731
+    weights, q = turned(memory.start).clone(), torch.randn(1, 5, 2, 16)
+    velocity = torch.zeros_like(weights)
+
+    def apply(w, x):
+        hidden = torch.einsum("hmud,thd->mthu", w[:, :2], x)
+        return torch.einsum("thu,hud->thd", F.silu(hidden[0]) * hidden[1], w[:, 2])
+
+    for units, state, call in zip([5, 5, 10, 10, 16, 16, 16], states, calls, strict=True):
+        (k, v, rates, momentum), own = (x[0] for x in call), weights[:, :, :units]
+        step = torch.zeros_like(own)
+        for t in range(8):
+            with torch.enable_grad():
+                leaf = own.clone().requires_grad_()
+                (gradient,) = torch.autograd.grad(-(v[t] * apply(leaf, k[t, None])).sum(), leaf)
+            step += rates[t, ..., None, None] * gradient
+        velocity[:, :, :units] = momentum.view(2, 1, 1, 1) * velocity[:, :, :units] + step
+        for matrix, axis in enumerate((-1, -1, -2)):
+            before, after = own[:, matrix], own[:, matrix] - velocity[:, matrix, :units]
+            own[:, matrix] = F.normalize(after, dim=axis) * before.norm(dim=axis, keepdim=True)
+        torch.testing.assert_close(
+            ops.read(state.weights, q)[0], apply(own, q[0]), rtol=1e-3, atol=1e-3
+        )
+
+
+@torch.no_grad()
+def test_a_lagged_head_stores_a_value_under_an_earlier_word(monkeypatch):
+    words = torch.randn(1, 1, 8, 32)
+    _, [(keys, *_)] = written_by_hand(trained(key_lags=[0, 3]).memories["0"], monkeypatch, 1, words)
+    torch.testing.assert_close(keys[0, 3:, 1], F.normalize(words[0, 0, :5, 16:], dim=-1))
+    assert not keys[0, :3, 1].any() and keys[0, :3, 0].all()

@@ -195,3 +195,30 @@ def test_bad_input_exits_2(
     monkeypatch.chdir(tmp_path)
     result = proteus_command("eval", f"run={finished_run}", "out=new", *arguments.split(), status=2)
     assert message in result.err and not list(tmp_path.iterdir())
+
+
+def test_interference_tells_where_a_fact_was_written_from_where_it_is_asked(
+    finished_run, tmp_path, proteus_command, monkeypatch
+):
+    def forgetful(_, inputs):
+        """Knows the pairs of the last quarter, and of the one before it, but none of the first."""
+        guesses = torch.zeros_like(inputs)
+        for row, tokens in zip(guesses, inputs.tolist(), strict=True):
+            for at in range(0, 64, 2):
+                known = tokens[16 * max(1, at // 16 - 1) : at]
+                row[at] = dict(zip(known[::2], known[1::2], strict=True)).get(tokens[at], 0)
+        return guesses
+
+    small = ("size=micro", "trainer.max_steps=1", "trainer.accelerator=cpu")
+    proteus_command("train", "data=interference", *small, f"out={tmp_path}")
+    monkeypatch.setattr("common.eval.language_model.LanguageModel.guesses", forgetful)
+    proteus_command("eval", f"run={tmp_path}", "eval=interference", "eval.samples=9")
+    rows = Results(tmp_path).rows()
+    recalled = {(int(row["task"][-1]), row["length"] // 16): row["value"] for row in rows}
+    assert recalled == {
+        (written, asked): float(written > 1 and asked - written < 2)
+        for written in range(1, 5)
+        for asked in range(written, 5)
+    }
+    other = proteus_command("eval", f"run={finished_run}", "eval=interference", status=2)
+    assert "Train with data=interference" in other.err

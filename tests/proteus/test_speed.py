@@ -13,6 +13,7 @@ from tests.helpers import MODELS, history
     ("name", "backend"),
     [
         *((name, "eager") for name in ("titans", "hope")),  # tracing alone takes seconds
+        pytest.param("learned", "inductor", marks=pytest.mark.slow),
         *(pytest.param(name, "inductor", marks=pytest.mark.slow) for name in (*MODELS, "mone")),
     ],
 )
@@ -22,7 +23,10 @@ def test_compiling_gives_the_eager_losses_and_happens_once(
     """Hope's blocks open from step to step, and the others' inside each."""
     from mone.trainable import TrainableMoNe
 
-    command, arguments = proteus_command, (*micro, f"model={name}")
+    command, arguments = (
+        proteus_command,
+        (*micro, f"{'schedule' if name == 'learned' else 'model'}={name}"),
+    )
     arguments += ("model.mask_forward=true",) * (name == "hope")
     if name == "mone":
         command, arguments = mone_command, (*quick, "trainer.log_every_n_steps=5")

@@ -8,8 +8,10 @@ from common.data.niah_fwe import NiahFwe
 from common.data.tokenizer import Tokenizer
 from common.errors import UserError
 from common.loss import IGNORED
-from common.tasks.ruler import TASKS
+from common.tasks.ruler import NEEDLES
 from common.tasks.wording import NOISE, PLURALS, WORDINGS
+
+TASKS = (*NEEDLES, "fwe")
 
 
 @pytest.fixture(scope="module")
@@ -99,3 +101,39 @@ def test_the_wording_is_rulers():
     )
     for sentence in (*WORDINGS["ruler"], NOISE):
         assert sentence.strip() in theirs
+
+
+@pytest.fixture(scope="module")
+def bare():
+    settings = {"wording": "bare", "haystack": "words", "keys": 512, "values": [1000, 1999]}
+    source = NiahFwe(200, 4, 200, 1, ["corrected"], room=9, **settings)
+    source.prepare(Tokenizer("bytes"), 1)
+    return source
+
+
+def facts_of(example):
+    return re.findall(r"(\w+) (\d+)", example.context)
+
+
+@pytest.mark.parametrize("count", [1, 8, 256])
+def test_so_many_facts_with_distinct_keys_and_values(bare, count):
+    example = bare.example(f"facts_{count}", 4000, 0)
+    facts = dict(facts_of(example))
+    assert len(facts) == len(set(facts.values())) == count
+    assert (facts[example.question.text.split()[-1]],) == example.question.answers
+
+
+def test_the_oldest_fact_opens_the_context(bare):
+    for index in range(20):
+        example = bare.example("oldest_of_16", 400, index)
+        key, (value,) = example.question.text.split()[-1], example.question.answers
+        assert example.context.startswith(f"{key} {value} ") and len(facts_of(example)) == 16
+
+
+def test_of_a_corrected_fact_the_later_value_counts(bare):
+    for index in range(50):
+        example = bare.example("corrected", 60, index)
+        (key, earlier), (same, later) = facts_of(example)
+        assert key == same
+        assert example.score(later) == {"match": 1, "strict": 1, "stale": 0}
+        assert example.score(f"{earlier} {later}") == {"match": 1, "strict": 0, "stale": 1}

@@ -1,0 +1,68 @@
+"""`reproduce.json`, which tells a report what targets its folder holds."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock
+
+from common.cli.config import Composer, key_of
+from common.errors import UserError
+from common.files import read_json, require_format, write_json
+from common.report.exhibit import Exhibit
+from common.report.writing import describe_scale
+from common.reproduce.plan import Paper, Plan
+from common.run_folder import FREE_KEYS, RunFolder
+
+MANIFEST, MANIFEST_FORMAT = "reproduce.json", 1
+SCALES = {
+    "smoke": "Scale: smoke, a check of the pipeline whose figures mean nothing.",
+    "laptop": "Scale: laptop, far below the paper's.",
+}
+
+
+def _read_manifest(out: Path) -> dict[str, Any]:
+    if not os.path.isfile(out / MANIFEST):  # noqa: PTH113, as Path's raises for a name too long
+        return {}
+    saved = read_json(out / MANIFEST)
+    require_format(out / MANIFEST, saved.get("format"), MANIFEST_FORMAT)
+    if missing := {"program", "scale", "targets"} - saved.keys():
+        raise UserError(f"{out / MANIFEST} lacks `{min(missing)}`.", "Delete it, and run again.")
+    return saved
+
+
+def note_targets(out: Path, program: str, plan: Plan, names: list[str], given: list[str]) -> None:
+    RunFolder(out).require_writable()
+    out.mkdir(parents=True, exist_ok=True)
+    with FileLock(out / ".reproduce.lock"):
+        new = {"format": MANIFEST_FORMAT, "program": program, "scale": plan.scale, "targets": {}}
+        saved: dict[str, Any] = _read_manifest(out) or new
+        if (saved["program"], saved["scale"]) != (program, plan.scale):
+            raise UserError(
+                f"{out} holds `{saved['program']} reproduce` at scale={saved['scale']}.",
+                "Choose another out=.",
+            )
+        saved["targets"] |= {
+            name: {"settings": plan.settings, "overrides": given} for name in names
+        }
+        write_json(out / MANIFEST, saved)
+
+
+def exhibits_of(paper: Paper, out: Path, program: str) -> list[Exhibit]:
+    if not (saved := _read_manifest(out)):
+        return []
+    if saved["program"] != program:
+        raise UserError(f"{out} is not {program}'s.", f"Run `{saved['program']} report` on it.")
+    exhibits, usual = [], Composer("reproduce").compose()[program]
+    for name, target in (paper.targets | paper.studies).items():
+        if entry := saved["targets"].get(name):
+            plan = Plan(paper, out, saved["scale"], usual | entry["settings"], entry["overrides"])
+            own = target(plan)
+            changes = [o for o in entry["overrides"] if not key_of(o).startswith(FREE_KEYS)]
+            scale = SCALES.get(plan.scale, f"Scale: {plan.scale}.")
+            scale = " ".join(filter(None, [scale, describe_scale(list(plan.runs.values()))]))
+            for exhibit in own:
+                exhibit.scale = f"{exhibit.scale or scale} {exhibit.caveat}".strip()
+                exhibit.note += f" Run with: {' '.join(changes)}" if changes else ""
+            exhibits += own
+    return exhibits
