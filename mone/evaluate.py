@@ -13,7 +13,7 @@ from common.eval.results import Row
 from common.plugins import build, call, find
 from common.run_folder import RunFolder
 from common.tasks.needles import RulerTask, local_essays
-from common.tasks.ruler import TASKS
+from common.tasks.ruler import ALL_TASKS
 from common.tasks.task import Request
 from mone.commands import open_reader
 from mone.loading import DESCRIPTION, read_description
@@ -32,7 +32,11 @@ def command(config: dict[str, Any]) -> None:
         )
     questions = settings.pop("questions", None) if kind is Serving else None
     request = call("eval", Request, settings)
-    tasks = request.chosen(TASKS, PAPERS_NEEDLES)
+    tasks = request.chosen(ALL_TASKS, PAPERS_NEEDLES)
+    if kind is Serving and (request.controls or len(tasks) > 1):
+        raise UserError(
+            "eval=serving times one method on one task.", "Give no controls, and one task."
+        )
     if not re.fullmatch(r"[\w.-]{1,64}", str(config["method"]["name"])):
         raise UserError(f"method.name={config['method']['name']} is not a plain word.")
     ranks = Ranks(config["device"], config["trainer"])

@@ -37,7 +37,15 @@ def _memory_settings(config: dict[str, Any]) -> MemorySettings:
     settings = call("memory", MemorySettings, config["memory"])
     if settings.blocks == 1 or settings.horizon is not None:
         return settings
-    return replace(settings, horizon=max(1, config["data"]["context"] // settings.segment))
+    require_number("data.context", config["data"]["context"], whole=True, at_least=1)
+    segments = max(1, config["data"]["context"] // settings.segment)
+    if settings.blocks > segments:
+        raise UserError(
+            f"memory.blocks={settings.blocks} would leave some untrained: a block opens per "
+            f"segment at most, and a training context has {segments}.",
+            "Use fewer blocks, a shorter memory.segment or a longer data.context.",
+        )
+    return replace(settings, horizon=segments)
 
 
 def load_tokenizer(config: dict[str, Any]) -> Tokenizer:

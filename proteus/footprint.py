@@ -20,7 +20,7 @@ def sample_block(model: Any, device: torch.device) -> Callable[[int], torch.Tens
     block = Block(model.config)
     for module in block.modules():
         model._init_weights(module)
-    block.to(device)
+    block.to(device).train(model.training)
     # Past its horizon every block is open.
     schedule = model.model.schedule if model.model.schedule.name == "learned" else Schedule()
 

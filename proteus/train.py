@@ -73,4 +73,5 @@ def _try_kernel(shape: Any, device: torch.device) -> None:
     """Refuse a kernel that was asked for by name and cannot run, before any long work."""
     if shape.config.kernel in FUSED:
         with torch.random.fork_rng([]), torch.no_grad():
-            sample_block(shape, device)(2)
+            # In training, learned openings may pass a kernel by.
+            sample_block(shape.eval(), device)(2)

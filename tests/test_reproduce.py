@@ -97,6 +97,9 @@ def test_proteus_studies_at_smoke_scale(tmp_path, run_command, corpus):
         return run.row("perplexity", "bits_per_byte")["value"]
 
     gaps = [bits(16, seed) - bits(1, seed) for seed in (0, 1)]
+    longer = ("eval", f"run={tmp_path}/runs/micro-titans-blocks1-seed0", "eval.lengths=99")
+    run_command(proteus, [*longer, "eval.samples=1"], 0)  # which the study must not take up
+    run_command(proteus, ["report", tmp_path], 0)
     (mean,) = points(tmp_path, "seeds", seed="mean", figure="difference")
     ours = [float(mean[key]) for key in ("value", "low", "high")]
     expected = [sum(gaps) / 2, *ttest_1samp(gaps, 0).confidence_interval()]
@@ -167,6 +170,7 @@ def test_a_failed_training_is_named_and_its_figures_are_missing(tmp_path, run_co
         ("figure3 scale=smoke schedule.blocks=2", "sets schedule.blocks itself"),
         ("figure3 scale=smoke trainer.max_step=2", "no key trainer.max_step"),
         ("figure3 scale=smoke proteus.seeds=[a]", "proteus.seeds=a"),
+        ("schedules scale=smoke proteus.horizons=256", "at most 128"),
         ("table3 eval.data_dir=. eval.stand_ins=never", "narrativeqa/test.jsonl does not exist"),
     ],
 )

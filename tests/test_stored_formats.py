@@ -35,6 +35,13 @@ def test_models_give_their_logits(name):
     assert logits.tolist() == pytest.approx(EXPECTED["logits"][name], abs=1e-4)
 
 
+def test_a_learned_schedule_keeps_its_openings():
+    model = proteus.ProteusForCausalLM.from_pretrained(V1 / "models/learned")
+    logits = model(torch.tensor([list(TEXT.encode())]) % 16).logits[0, ::8, 0]
+    expected = [-0.8868, -0.6242, 0.2042, -0.0323, -0.4404, -0.4661, 0.3214]
+    assert logits.tolist() == pytest.approx(expected, abs=2e-4)
+
+
 def test_a_cut_off_run_resumes_with_its_command(copy, proteus_command):
     proteus_command(*EXPECTED["proteus_command"])
     rows = RunFolder("proteus_run").metrics()

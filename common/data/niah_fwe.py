@@ -14,7 +14,7 @@ from common.loss import IGNORED
 from common.plugins import call
 from common.tasks.example import Example, TooShortError
 from common.tasks.prompts import Prompts
-from common.tasks.ruler import TASKS, Ruler
+from common.tasks.ruler import ALL_TASKS, Ruler
 
 
 class NiahFwe(Source):
@@ -51,8 +51,8 @@ class NiahFwe(Source):
         require_number("data.easy_samples", easy_samples, whole=True, at_least=0)
         require_number("data.easy_context", easy_context, whole=True, at_least=1)
         self.easy_samples, self.easy_context = easy_samples, easy_context
-        if not (isinstance(tasks, list) and tasks and all(task in TASKS for task in tasks)):
-            raise UserError(f"data.tasks={tasks} is not a list of {', '.join(TASKS)}.")
+        if not (isinstance(tasks, list) and tasks and all(task in ALL_TASKS for task in tasks)):
+            raise UserError(f"data.tasks={tasks} is not a list of {', '.join(ALL_TASKS)}.")
         self.lengths = range(context, min(min_context, context) - 1, -length_step)
         self.tasks, self.questions, self.chat, self.in_context = tasks, questions, chat, in_context
         self.ruler = call("data", Ruler, settings)

@@ -11,9 +11,6 @@ from common.cli.jobs import Job, Launcher
 from common.errors import RunFailedError, UserError, require_number, require_switch
 from common.report.writing import write_report
 from common.reproduce.dry_run import list_jobs
-from common.reproduce.manifest import MANIFEST as MANIFEST
-from common.reproduce.manifest import MANIFEST_FORMAT as MANIFEST_FORMAT
-from common.reproduce.manifest import SCALES as SCALES
 from common.reproduce.manifest import exhibits_of, note_targets
 from common.reproduce.plan import Paper, Plan
 from common.run_folder import RunFolder
@@ -79,6 +76,8 @@ def _require_settings(config: dict[str, Any], program: str) -> None:
                 require_number(f"{program}.{key}", number, whole=True, at_least=0)
         elif isinstance(usual.get(key), list):
             config[program][key] = list(map(str, as_list(value)))
+        elif isinstance(usual.get(key), int):
+            require_number(f"{program}.{key}", value, whole=True, at_least=1)
 
 
 def _require_inputs(jobs: list[Job], launcher: Launcher) -> None:

@@ -5,14 +5,14 @@ from dataclasses import fields
 from common.errors import UserError
 from common.tasks.benchmarks import local_file
 from common.tasks.prompts import Prompts
-from common.tasks.ruler import KINDS, NEEDLES, TASKS, Ruler
+from common.tasks.ruler import ALL_TASKS, KINDS, NEEDLES, Ruler
 from common.tasks.task import Item, Request, Task
 
 RULERS_SAMPLES = 500
 
 
 class RulerTask(Task):
-    names = TASKS
+    names = ALL_TASKS
     default_names = tuple(NEEDLES)
 
     def __init__(self, name: str, prompts: Prompts, request: Request) -> None:

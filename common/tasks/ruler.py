@@ -30,8 +30,6 @@ from common.errors import UserError, require_number
 from common.hashing import stable_hash
 from common.tasks.example import Example, Question, distinct_draws, largest_that_fits
 from common.tasks.frequent_words import LEAST_UNTIED, frequent_words, is_tied
-from common.tasks.frequent_words import NOISE_WORD as NOISE_WORD
-from common.tasks.frequent_words import ZETA_OF_2 as ZETA_OF_2
 from common.tasks.haystack import Haystack
 from common.tasks.wording import WORDINGS, Wording, needle_wording
 from common.tasks.words import MOST_CODED_WORDS, key_words, word_list
@@ -62,7 +60,8 @@ PROBES = {
     "corrected": Needles(values_per_key=2, last_counts=True),
 }
 KINDS = NEEDLES | PROBES
-TASKS = (*NEEDLES, "fwe", *PROBES)
+TASKS = (*NEEDLES, "fwe")
+ALL_TASKS = (*TASKS, *PROBES)
 DEPTHS = [round(100 * index / 39) / 100 for index in range(40)]
 UUID = r"[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}"
 
@@ -157,10 +156,10 @@ class Ruler:
             count, lambda: self._value(generator, kind), "values", " ".join(units)
         )
         at_random = self.any_offset or haystack.name in ("noise", "words")
-        if at_random or count > len(DEPTHS):
+        if at_random or count >= len(DEPTHS):
             depths = [generator.random() for _ in keys]
         else:
-            depths = generator.sample(DEPTHS, count)
+            depths = generator.sample(DEPTHS[1:] if kind.asked_is_first else DEPTHS, count)
         if kind.asked_is_first:
             depths[0] = 0.0
         if kind.last_counts:

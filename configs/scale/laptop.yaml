@@ -1,5 +1,5 @@
 # @package _global_
-# Up to an hour per command on two cores. paper.yaml explains the keys.
+# Up to an hour per command on two cores. docs/config.md explains the keys.
 scale: laptop
 inline: true
 
@@ -18,7 +18,8 @@ proteus:
   study_model: titans
   study_seeds: [0, 1, 2, 3, 4]
   horizons: [512, 1024]
-  interference: [size=tiny, model.hidden_ratio=1]  # with Titans' usual 4, all is recalled
+  interference: [size=tiny]
+  interference_hidden_ratio: 1  # with Titans' usual 4, all is recalled
 
 mone:
   seeds: [0]

@@ -19,6 +19,7 @@ proteus:
   # Overrides for the runs on data=interference.
   interference: [size=125m, trainer.max_steps=2000, data.keys=8192, data.values=1024,
                  data.questions=64, model.start_as_lookup=true, model.tie_word_embeddings=true]
+  interference_hidden_ratio: 4
 
 mone:
   seeds: [0]

@@ -1,5 +1,5 @@
 # @package _global_
-# A check that the pipeline runs, with no download. paper.yaml explains the keys.
+# A check that the pipeline runs, with no download. docs/config.md explains the keys.
 scale: smoke
 inline: true
 
@@ -17,6 +17,7 @@ proteus:
   study_seeds: [0, 1]
   horizons: [96, 128]
   interference: [size=micro]
+  interference_hidden_ratio: 1
 
 mone:
   seeds: [0]

@@ -4,9 +4,11 @@ import math
 import re
 from functools import partial
 
+from common.errors import UserError
 from common.report.exhibit import Exhibit, Plot
 from common.report.runs import Run
 from common.reproduce.plan import PAIRED, Plan, Target, change, listed, result, with_provenance
+from common.tasks.ruler import PROBES
 from mone.paper.targets import TASKS, evaluate, variant
 
 NEEDLES = {name: TASKS[name] for name in ("s_niah", "mk_niah")}
@@ -17,6 +19,8 @@ QUESTIONS = (1, 10, 100)
 
 def capacity(plan: Plan) -> list[Exhibit]:
     settings, runs = plan.settings, _trained(plan)
+    if odd := [count for count in settings["facts"] if f"facts_{count}" not in PROBES]:
+        raise UserError(f"mone.facts has {odd[0]}.", "Give powers of two from 1 to 256.")
     tasks, length = [f"facts_{count}" for count in settings["facts"]], settings["facts_length"]
     note = f"The match score on one of so many facts, in {length:,} tokens. {OVER_SEEDS}"
     plot = Plot("facts", ("method",), y="match", log_x=True)
@@ -51,6 +55,8 @@ def fairness(plan: Plan) -> list[Exhibit]:
     note = "lora has MoNe's adapters, examples and steps, with the context in its prompt."
     baselines = {"lora": (_trained(plan, "lora", "method=lora"), "lora")}
     baselines["icl"] = _trained(plan), "icl"
+    if odd := [keys for keys in plan.settings["switches"] if "=" not in keys]:
+        raise UserError(f"mone.switches has `{odd[0]}`.", "Give key=value for each variant.")
     switched = {
         keys.split()[0].removeprefix("memory."): (
             _trained(plan, re.sub(r"[^\w.]+", "-", keys.replace("memory.", "")), *keys.split()),

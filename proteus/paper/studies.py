@@ -1,14 +1,17 @@
 """What the Proteus paper leaves open: is the gain above noise, what causes it, what opens best?"""
 
+from collections.abc import Iterable
 from functools import partial
+from itertools import chain
 
 from common.data.interference import PARTS
+from common.errors import require_number
 from common.eval.intervals import Estimate, mean_of
 from common.report.comparisons import difference
 from common.report.exhibit import Exhibit, Plot
 from common.report.runs import Run, across, figure
 from common.reproduce.plan import PAIRED, Plan, Target, change, result
-from proteus.paper.targets import BLOCKS, by_position
+from proteus.paper.targets import BLOCKS, by_position, held_out
 
 BITS = "bits_per_byte"
 LESS_IS_BETTER = "Bits per byte of held-out text; less is better."
@@ -65,7 +68,8 @@ def seeds(plan: Plan) -> list[Exhibit]:
 def mechanism(plan: Plan) -> list[Exhibit]:
     legend = (
         "bottleneck keeps half of the memory open throughout, fresh capacity grows from the base's "
-        "memory to twice that, and both is Proteus. Differences are from neither, the base."
+        "memory to twice that, and both is Proteus. Differences are from neither, the base. "
+        "Fresh capacity has other shapes, and so other start weights."
     )
     title = "Bottleneck or fresh capacity"
     return [_compared(plan, "mechanism", title, legend, MECHANISMS), _interference(plan, legend)]
@@ -110,7 +114,7 @@ def _interference(plan: Plan, legend: str) -> Exhibit:
     models = {label: _on_facts(plan, variant) for label, variant in MECHANISMS.items()}
     for written in range(1, PARTS + 1):
         task, fact = f"written_in_{written}", f"written in quarter {written}"
-        ends = _lengths(models["neither"], task) or [0] * (PARTS + 1 - written)
+        ends = _lengths(chain(*models.values()), task) or [0] * (PARTS + 1 - written)
         for asked, end in enumerate(ends, written):
             for label, runs in models.items():
                 labels = {"fact": fact, "asked in": f"quarter {asked}", "variant": label}
@@ -139,6 +143,7 @@ def _stretched(plan: Plan) -> Exhibit:
         return [mean_of(list(filter(None, own))) if own and all(own) else None for own in parts]
 
     for horizon in plan.settings["horizons"]:
+        require_number("proteus.horizons", horizon, whole=True, at_least=ends[0], at_most=ends[-1])
         asked = "eval=position", f"eval.lengths={ends[-1]}", f"schedule.horizon={horizon}"
         plan.evaluate(runs, f"position, stretched to {horizon}", *asked)
         spans: dict[int | str, list[int]] = {end: [end] for end in ends}
@@ -159,13 +164,14 @@ def _on_text(plan: Plan, variant: str) -> list[Run]:
 
 def _on_facts(plan: Plan, variant: str) -> list[Run]:
     settings, model = plan.settings, plan.settings["study_model"]
+    narrower = [f"model.hidden_ratio={settings['interference_hidden_ratio']}"] * (model == "titans")
     runs = plan.train(
         f"interference-{model}-{variant}",
         "data=interference",
         f"model={model}",
         *VARIANTS[variant],
         seeds=settings["study_seeds"],
-        defaults=settings["interference"],
+        defaults=[*settings["interference"], *narrower],
         ignoring=("data", "tokenizer"),
     )
     plan.evaluate(runs, "interference", "eval=interference")
@@ -174,9 +180,9 @@ def _on_facts(plan: Plan, variant: str) -> list[Run]:
 
 def _bits(runs: list[Run], less: list[Run] | None = None) -> Estimate | None:
     """One seed's interval would be over examples, and is left out."""
+    found = [held_out(run, BITS) for run in runs]
     if less is not None:
-        return change(less, runs, "perplexity", BITS, method="icl")
-    found = (figure(run.row("perplexity", BITS, method="icl")) for run in runs)
+        return difference([held_out(run, BITS) for run in less], found)
     return across([each and Estimate(each.value) for each in found])
 
 
@@ -185,7 +191,7 @@ def _differences(plot: Plot) -> Plot:
     return plot._replace(y=y, zero_line=True, only=("figure", "difference"))
 
 
-def _lengths(runs: list[Run], task: str) -> list[int]:
+def _lengths(runs: Iterable[Run], task: str) -> list[int]:
     """They follow from the training context, which a plan does not know."""
     return sorted({row["length"] for run in runs for row in run.rows if row["task"] == task})
 

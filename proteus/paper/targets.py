@@ -138,9 +138,8 @@ def figure3(plan: Plan) -> list[Exhibit]:
     for blocks in (1, 2, 4, 8, 16, 32):
         plan.evaluate(runs := trained(plan, "titans", blocks), "perplexity", "eval=perplexity")
         for metric in ("perplexity", "bits_per_byte"):
-            exhibit.add(
-                result(runs, "perplexity", metric, method="icl"), blocks=blocks, metric=metric
-            )
+            value = across([held_out(run, metric) for run in runs])
+            exhibit.add(value, blocks=blocks, metric=metric)
     return [exhibit]
 
 
@@ -159,6 +158,11 @@ def figure4(plan: Plan) -> list[Exhibit]:
             score = result(runs, "position", "perplexity", method="icl", length=end)
             exhibit.add(score, position=end, model=model)
     return [exhibit]
+
+
+def held_out(run: Run, metric: str) -> Estimate | None:
+    """Return it at the training context, whatever other lengths the run was scored at."""
+    return figure(run.row("perplexity", metric, method="icl", length=run.keys.get("data.context")))
 
 
 def by_position(plan: Plan, runs: list[Run]) -> list[int]:

@@ -8,16 +8,19 @@ from torch.utils.flop_counter import FlopCounterMode
 import mone
 from common.eval.results import Results
 from common.run_folder import RunFolder
-from mone.methods import FromMemory, InContext, Retrieval
+from mone.methods import Adapted, FromMemory, InContext, Retrieval
 from mone.paper.studies import break_even
 from mone.train import task_source
 
 
-@pytest.mark.parametrize("name", ["mone", "icl", "rag"])
+@pytest.mark.parametrize("name", ["mone", "icl", "rag", "lora"])
 def test_serving_gives_evaluations_logits_for_work_that_the_context_adds_little_to(name, mone_run):
     reader, source = mone.load(mone_run), task_source(RunFolder(mone_run).config())
     source.use_tokenizer(reader.tokenizer)
+    if name == "lora":
+        reader.model.memories.clear()
     method = {
+        "lora": lambda: Adapted(reader, name),
         "mone": lambda: FromMemory(reader, name),
         "icl": lambda: InContext(reader, name),
         "rag": lambda: Retrieval(reader, name, mone_run / "backbone", "mean", "", "", 16, [2]),

@@ -64,8 +64,12 @@ def test_a_trained_schedule_is_saved_decoded_stretched_and_shown(micro, tmp_path
 
 @pytest.mark.parametrize(
     ("key", "message"),
-    [("model=hope", "needs a recurrent memory"), ("schedule.ramp=0", "schedule.ramp=0")],
+    [
+        ("model=hope", "needs a recurrent memory"),
+        ("schedule.ramp=0", "schedule.ramp=0"),
+        ("kernel=triton", "not available"),
+    ],
 )
 def test_refusals(key, message, micro, tmp_path, proteus_command):
     result = proteus_command(*micro, "schedule=learned", key, f"out={tmp_path}", status=2)
-    assert message in result.err
+    assert message in result.err and not any(tmp_path.iterdir())

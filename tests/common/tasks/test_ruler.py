@@ -8,10 +8,8 @@ from common.data.niah_fwe import NiahFwe
 from common.data.tokenizer import Tokenizer
 from common.errors import UserError
 from common.loss import IGNORED
-from common.tasks.ruler import NEEDLES
+from common.tasks.ruler import TASKS
 from common.tasks.wording import NOISE, PLURALS, WORDINGS
-
-TASKS = (*NEEDLES, "fwe")
 
 
 @pytest.fixture(scope="module")
@@ -123,8 +121,10 @@ def test_so_many_facts_with_distinct_keys_and_values(bare, count):
     assert (facts[example.question.text.split()[-1]],) == example.question.answers
 
 
-def test_the_oldest_fact_opens_the_context(bare):
+def test_the_oldest_fact_opens_the_context(bare, source):
     for index in range(20):
+        in_prose = source.example("oldest_of_16", 2000, index)
+        assert (re.search(r"\d+", in_prose.context)[0],) == in_prose.question.answers
         example = bare.example("oldest_of_16", 400, index)
         key, (value,) = example.question.text.split()[-1], example.question.answers
         assert example.context.startswith(f"{key} {value} ") and len(facts_of(example)) == 16
