@@ -188,6 +188,19 @@ def test_two_torchrun_nodes(name, command_of, tmp_path):
     require_same_training(tmp_path / "two", tmp_path / "one")
 
 
+@pytest.mark.parametrize("verb", ["train", "eval"])
+def test_a_device_count_that_is_not_the_launchers_is_refused(
+    verb, quick, mone_run, tmp_path, mone_command, monkeypatch
+):
+    launched = {"TORCHELASTIC_RUN_ID": "a", "WORLD_SIZE": "4", "RANK": "0", "LOCAL_RANK": "0"}
+    for name, value in launched.items():
+        monkeypatch.setenv(name, value)
+    arguments = quick if verb == "train" else ("eval", f"run={mone_run}", "device=cpu")
+    result = mone_command(*arguments, "trainer.devices=2", f"out={tmp_path / 'out'}", status=2)
+    assert "started 4 processes, and the trainer expects 2" in result.err
+    assert not (tmp_path / "out").exists()
+
+
 def test_the_slurm_script_requeues_only_a_run_that_was_stopped(tmp_path):
     for name, body in (("srun", 'echo "$@"; exit "$STATUS"'), ("scontrol", 'echo scontrol "$@"')):
         (tmp_path / name).write_text(f"#!/bin/sh\n{body}\n")
