@@ -12,11 +12,13 @@ from common.tasks.task import as_list
 def list_jobs(paper: Paper, jobs: list[Job], launcher: Launcher) -> str:
     """An evaluation's tokens are known beforehand only where its examples are generated."""
     sizes: dict[str, Size] = {}
+    by_recipe: dict[str, Size] = {}  # sizing takes seconds, and no seed changes it
     lines, width = [], max(len(job.name) for job in jobs) + 2
     for job in jobs:
         config, state = launcher.config(job), ""
         if job.verb == "train":
-            sizes[job.name] = paper.size(config)
+            recipe = repr(config | {"seed": 0, "out": ""})
+            sizes[job.name] = by_recipe[recipe] = by_recipe.get(recipe) or paper.size(config)
             state = "done" if RunFolder(config["out"]).is_finished() else ""
         elif job.needs and config["eval"]["_target_"].endswith("RulerTask"):
             asked, trained = config["eval"], sizes[job.needs]
