@@ -2,8 +2,11 @@
 
 import math
 import signal
+import threading
 
 STOP_SIGNALS = [getattr(signal, n) for n in ("SIGTERM", "SIGINT", "SIGUSR1") if hasattr(signal, n)]
+# A run that is signalled in its last step ends as usual, and this tells the jobs after it.
+SIGNALLED = threading.Event()
 
 
 class UserError(ValueError):

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from common.cli.config import Composer
 from common.cli.verb import Verb
 from common.cli.worker import STOPPED, Outcome, run_in_worker
-from common.errors import RunFailedError, RunStoppedError, UserError, first_line
+from common.errors import SIGNALLED, RunFailedError, RunStoppedError, UserError, first_line
 from common.failures import record_outcome
 
 
@@ -95,6 +95,7 @@ class Launcher:
         if not inline or (trainer["devices"], trainer["num_nodes"]) != (1, 1):
             sys.stdout.flush()
             return run_in_worker(self._command(job))
+        SIGNALLED.clear()
         try:
             pkgutil.resolve_name(self.verbs[job.verb].function)(self.config(job))
         except RunStoppedError:
@@ -105,4 +106,4 @@ class Launcher:
         except Exception as error:  # as in a process of its own, it ends this job alone
             traceback.print_exc()
             return Outcome(1, first_line(error))
-        return Outcome(0)
+        return Outcome(STOPPED if SIGNALLED.is_set() else 0)

@@ -10,7 +10,7 @@ import lightning as L
 import torch
 from tqdm import tqdm
 
-from common.errors import STOP_SIGNALS, require_number
+from common.errors import SIGNALLED, STOP_SIGNALS, require_number
 from common.run_folder import RunFolder
 from common.train.checkpoints import Checkpoints
 from common.train.hardware import peak_flops
@@ -37,12 +37,12 @@ class Monitor(L.Callback):
     def __init__(self, run: RunFolder, cadence: Cadence, show_progress: bool) -> None:
         self.run, self.cadence, self.show_progress = run, cadence, show_progress
         self.checkpoints = Checkpoints(run.checkpoints)
-        self.signalled = False
         self.handlers: dict[int, Any] = {}
         self.progress = tqdm(disable=True)
         self.shown: dict[str, str] = {}
 
     def on_train_start(self, trainer: L.Trainer, module: Any) -> None:
+        SIGNALLED.clear()
         # Lightning's handler, set just before this, exits 0 between micro-batches, unsaved.
         self.handlers = {number: signal.signal(number, self._on_signal) for number in STOP_SIGNALS}
         self.progress = tqdm(
@@ -66,7 +66,7 @@ class Monitor(L.Callback):
         if (batch_idx + 1) % module.batches.accumulation:
             return
         # A signal may reach one rank alone, and all must stop at the same step.
-        shares = torch.tensor([float(module.loss_share), module.tokens_share, self.signalled])
+        shares = torch.tensor([float(module.loss_share), module.tokens_share, SIGNALLED.is_set()])
         loss, tokens, stopping = module.sum_over_ranks(shares).tolist()
         module.tokens += round(tokens)
         step, ended = module.step, time.perf_counter()
@@ -116,4 +116,4 @@ class Monitor(L.Callback):
                 logger.log_metrics(row, module.step)
 
     def _on_signal(self, *_: Any) -> None:
-        self.signalled = True
+        SIGNALLED.set()

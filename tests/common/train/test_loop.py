@@ -33,6 +33,16 @@ def terminate(_):
     os.kill(os.getpid(), signal.SIGTERM)
 
 
+def test_a_signal_in_a_runs_last_step_stops_the_jobs_after_it(
+    tmp_path, monkeypatch, proteus_command
+):
+    at_step(monkeypatch, 3, terminate)
+    keys = "scale=smoke", "trainer.accelerator=cpu", f"out={tmp_path}"
+    proteus_command("reproduce", "figure4", *keys, status=143)
+    (run,) = (tmp_path / "runs").iterdir()
+    assert RunFolder(run).is_finished()
+
+
 def test_a_run_folder(finished_run):
     record, rows = RunFolder(finished_run).record(), RunFolder(finished_run).metrics()
     assert (record["format"], record["status"]) == (1, "done")
