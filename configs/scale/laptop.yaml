@@ -18,7 +18,7 @@ proteus:
   study_model: titans
   study_seeds: [0, 1, 2, 3, 4]
   horizons: [512, 1024]
-  interference: [size=tiny]
+  interference: [size=tiny, trainer.max_steps=1200]  # Proteus is still at chance after 400
   interference_hidden_ratio: 1  # with Titans' usual 4, all is recalled
 
 mone:
