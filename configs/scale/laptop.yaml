@@ -1,5 +1,5 @@
 # @package _global_
-# Up to an hour per command on two cores. docs/config.md explains the keys.
+# Up to two hours per target on two cores. docs/config.md explains the keys.
 scale: laptop
 inline: true
 
@@ -18,7 +18,7 @@ proteus:
   study_model: titans
   study_seeds: [0, 1, 2, 3, 4]
   horizons: [512, 1024]
-  interference: [size=tiny, trainer.max_steps=1200]  # Proteus is still at chance after 400
+  interference: [size=tiny, trainer.max_steps=1200]  # after 400, the base is still learning
   interference_hidden_ratio: 1  # with Titans' usual 4, all is recalled
 
 mone:
