@@ -50,8 +50,7 @@ def llama(races: Races, **shape: int) -> Any:
 def blocks(races: Races) -> None:
     for name in ("titans", "comba", "swla", "gated_deltanet", "hope"):
         steps = (step(races, f"model={name}", f"schedule.blocks={count}") for count in (16, 1))
-        times = race(list(steps), races.device, 10 * races.options.rounds)
-        races.costs(f"A `{name}` step with 16 blocks, against 1", times, most=1.02)
+        races.costs(f"A `{name}` step with 16 blocks, against 1", races.typical_pair(*steps), 1.02)
 
 
 def attention(races: Races) -> None:

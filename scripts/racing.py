@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Sequence
 
 import torch
 
-from common.measure import race
+from common.measure import race, seconds
 
 
 class Races:
@@ -25,6 +25,19 @@ class Races:
 
     def seconds(self, *functions: Callable[[], object]) -> list[float]:
         return race(functions, self.device, self.options.rounds)
+
+    def typical_pair(self, ours: Callable[[], object], other: Callable[[], object]) -> list[float]:
+        """Return the round with the median ratio, of many.
+
+        For targets near 1: a shared machine's speed drifts by more than they allow, so one side's
+        best time can be luck.
+        """
+        ours(), other()
+        rounds = [
+            [seconds(function, self.device) for function in (ours, other)[::order]][::order]
+            for order in (1, -1) * 10 * self.options.rounds
+        ]
+        return sorted(rounds, key=lambda pair: pair[0] / pair[1])[len(rounds) // 2]
 
     def faster(
         self, what: str, pair: Iterable[float], least: float | None, unit: str = "s"
