@@ -33,8 +33,11 @@ class Adapters(nn.Module):
             nn.init.zeros_(up.weight)
 
     def forward(self, attention: Any, name: str, x: Tensor) -> Tensor:
-        change = self.up[name](self.down[name](x))
-        return torch.add(getattr(attention, name)(x), change, alpha=self.scale)
+        frozen, up, down = getattr(attention, name), self.up[name], self.down[name]
+        if _merging_pays(frozen, x):
+            merged = torch.addmm(frozen.weight, up.weight, down.weight, alpha=self.scale)
+            return F.linear(x, merged, frozen.bias)
+        return torch.add(frozen(x), up(down(x)), alpha=self.scale)
 
 
 class LayerMemory(nn.Module):
@@ -184,6 +187,19 @@ class LayerMemory(nn.Module):
 
     def _heads(self, x: Tensor) -> Tensor:
         return x.unflatten(-1, (self.settings.heads, -1))
+
+
+def _merging_pays(frozen: nn.Linear, x: Tensor) -> bool:
+    """For many tokens, adding an adapter to the weight takes fewer FLOPs than applying it.
+
+    Not in training, where the whole weight would need a gradient, nor in 16 bits, which would round
+    a small change away.
+    """
+    if torch.is_grad_enabled() or not x.is_cpu or torch.is_autocast_enabled("cpu"):
+        return False
+    outputs, inputs = frozen.weight.shape
+    tokens = x.numel() // inputs
+    return frozen.weight.dtype == torch.float32 and tokens * (inputs + outputs) > inputs * outputs
 
 
 def _constant(inputs: int, outputs: int, bias: float) -> nn.Linear:

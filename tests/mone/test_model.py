@@ -5,6 +5,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, DynamicCache
 
 from common.data.batches import NO_TOKEN
 from common.errors import UserError
+from common.measure import multiply_adds
 from mone import ops
 from mone.backbone import PAPERS_SHAPE, attach
 from mone.decoding import greedy
@@ -126,6 +127,17 @@ def test_every_part_gets_the_same_gradient_with_and_without_recomputation(switch
         gradients.append(torch.autograd.grad(score.loss, parts))
     torch.testing.assert_close(*gradients)
     assert all(gradient.any() for gradient in gradients[0])
+
+
+def test_merged_adapters_write_the_same_for_less():
+    model, context = trained(segment=64, alpha=2), random_ids(1, 128)
+
+    def write():
+        return model.write(model.unwritten(), context)[0]
+
+    merged = torch.no_grad()(write)
+    torch.testing.assert_close(merged(), write(), rtol=1e-4, atol=1e-4)
+    assert multiply_adds(merged) < multiply_adds(write)
 
 
 def test_the_gradient_goes_back_through_every_write():
