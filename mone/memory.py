@@ -25,7 +25,8 @@ class Adapters(nn.Module):
     def __init__(self, attention: Any, settings: MemorySettings) -> None:
         super().__init__()
         self.scale = settings.alpha / settings.rank
-        self.down, self.up = nn.ModuleDict(), nn.ModuleDict()
+        self.down: Any = nn.ModuleDict()
+        self.up: Any = nn.ModuleDict()
         for name in PROJECTIONS:
             frozen = getattr(attention, name)
             self.down[name] = nn.Linear(frozen.in_features, settings.rank, bias=False)
