@@ -32,11 +32,11 @@ class Races:
         For targets near 1: a shared machine's speed drifts by more than they allow, so one side's
         best time can be luck.
         """
-        ours(), other()
-        rounds = [
-            [seconds(function, self.device) for function in (ours, other)[::order]][::order]
-            for order in (1, -1) * 10 * self.options.rounds
-        ]
+        ours(), other()  # to warm up
+        rounds = []
+        for _ in range(10 * self.options.rounds):  # each side goes first as often
+            times = [seconds(function, self.device) for function in (ours, other, other, ours)]
+            rounds += [[times[0], times[1]], [times[3], times[2]]]
         return sorted(rounds, key=lambda pair: pair[0] / pair[1])[len(rounds) // 2]
 
     def faster(
