@@ -1,15 +1,16 @@
 """Where metrics go besides `metrics.jsonl`."""
 
-import os
 import sys
+from collections.abc import Mapping
 from typing import Any
 
 from lightning.pytorch.loggers import Logger, WandbLogger
 
-from common.errors import UserError
+from common.errors import UserError, first_line
 from common.run_folder import RunFolder
 
 MODES = ("auto", "online", "offline")
+OFFLINE = "logging offline. Upload later with `wandb sync`."
 
 
 def require_logger(settings: dict[str, Any]) -> None:
@@ -20,40 +21,77 @@ def require_logger(settings: dict[str, Any]) -> None:
 
 
 def build_loggers(config: dict[str, Any], run: RunFolder) -> list[Logger]:
-    """Return the loggers of rank 0. A resumed run goes on under the same wandb id."""
-    settings = config["logger"]
-    if settings["name"] == "local":
+    """Return the loggers of rank 0. A resumed run goes on under the same wandb id.
+
+    Where wandb cannot start, it logs offline or not at all, and the training goes on.
+    """
+    if config["logger"]["name"] == "local":
         return []
-    mode = (
-        os.environ.get("WANDB_MODE", "online") if settings["mode"] == "auto" else settings["mode"]
-    )
-    if mode == "online" and not _has_wandb_key():
-        # wandb would ask for one, and wait for ever.
-        print("No wandb key: logging offline. Upload later with `wandb sync`.", file=sys.stderr)
-        mode = "offline"
-    return [
-        WandbLogger(
-            name=str(run.path),
-            save_dir=run.path,
-            id=run.record()["id"],
-            project=settings["project"],
-            entity=settings["entity"],
-            config=config,
-            mode=mode,
-            resume="allow" if mode == "online" else None,
-        )
-    ]
+    try:
+        return [_started(config, run, _mode(config["logger"]["mode"]))]
+    except Exception as error:  # wandb's own, and those of its settings and its service
+        _tell(f"wandb cannot start: {first_line(error)}.")
+    try:
+        logger = _started(config, run, "offline")
+    except Exception:
+        _tell("The metrics go to metrics.jsonl alone.")
+        return []
+    _tell(f"It is {OFFLINE}")
+    return [logger]
 
 
 def close_loggers(loggers: list[Logger], succeeded: bool) -> None:
     for logger in loggers:
         if isinstance(logger, WandbLogger):
-            logger.experiment.finish(exit_code=int(not succeeded))
+            try:
+                logger.experiment.finish(exit_code=int(not succeeded))
+            except Exception as error:
+                _tell(f"wandb cannot finish its run: {first_line(error)}.")
 
 
-def _has_wandb_key() -> bool:
-    from requests.utils import get_netrc_auth
+class _Wandb(WandbLogger):
+    """Stops logging at its first failure, which must not end the training."""
 
-    host = os.environ.get("WANDB_BASE_URL", "https://api.wandb.ai")
-    variables = ("WANDB_API_KEY", "WANDB_IDENTITY_TOKEN_FILE")
-    return any(map(os.environ.get, variables)) or get_netrc_auth(host) is not None
+    has_failed = False
+
+    def log_metrics(self, metrics: Mapping[str, float], step: int | None = None) -> None:
+        try:
+            if not self.has_failed:
+                super().log_metrics(metrics, step)
+        except Exception as error:
+            self.has_failed = True
+            _tell(f"wandb failed: {first_line(error)}. The metrics go to metrics.jsonl alone.")
+
+
+def _started(config: dict[str, Any], run: RunFolder, mode: str) -> WandbLogger:
+    logger = _Wandb(
+        name=str(run.path),
+        save_dir=run.path,
+        id=run.record()["id"],
+        project=config["logger"]["project"],
+        entity=config["logger"]["entity"],
+        config=config,
+        mode=mode,
+        resume="allow" if mode == "online" else None,
+    )
+    _ = logger.experiment  # calls `wandb.init`
+    return logger
+
+
+def _mode(wanted: str) -> str:
+    """Find the mode, the host and the key as `wandb.init` does, with no prompt and no request."""
+    from wandb.sdk import wandb_setup
+    from wandb.sdk.lib.wbauth import authenticate_session
+
+    own = wandb_setup.singleton().settings
+    mode = own.mode if wanted == "auto" else wanted
+    if mode in ("offline", "dryrun", "disabled"):
+        return mode
+    if authenticate_session(host=own.base_url, source="proteus-mone", prompt=False):
+        return mode
+    _tell(f"No wandb key: {OFFLINE}")  # wandb would ask for one, and wait for ever
+    return "offline"
+
+
+def _tell(message: str) -> None:
+    print(message, file=sys.stderr)

@@ -1,0 +1,73 @@
+"""`wandb.init` is replaced throughout, so that nothing is sent."""
+
+import os
+from unittest.mock import Mock
+
+import pytest
+
+from common.run_folder import RunFolder
+from common.train.loggers import build_loggers
+
+KEY = "a" * 40
+
+
+@pytest.fixture
+def wandb(tmp_path, monkeypatch):
+    for name in [name for name in os.environ if name.startswith("WANDB")]:
+        monkeypatch.delenv(name)
+    monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
+    monkeypatch.setenv("WANDB_CONFIG_DIR", str(tmp_path))
+    monkeypatch.setenv("NETRC", str(tmp_path / "netrc"))
+    monkeypatch.chdir(tmp_path)
+    import wandb
+    from wandb.sdk.lib.wbauth import unauthenticate_session
+
+    monkeypatch.setattr(wandb, "init", Mock())
+    yield wandb
+    unauthenticate_session()
+    wandb.teardown()
+
+
+def log_in(wandb, host=None):
+    from wandb.sdk.lib.wbauth import write_netrc_auth
+
+    write_netrc_auth(host=host or wandb.Settings().base_url, api_key=KEY)
+
+
+def modes(wandb):
+    return [call.kwargs["mode"] for call in wandb.init.call_args_list]
+
+
+@pytest.mark.parametrize(
+    ("saved", "host", "wanted", "expected"),
+    [
+        ("", None, "auto", "online"),
+        ("mode = offline", None, "auto", "offline"),
+        ("mode = disabled", None, "auto", "disabled"),
+        ("mode = offline", None, "online", "online"),
+        ("base_url = https://own.invalid", "https://own.invalid", "auto", "online"),
+        ("base_url = https://own.invalid", None, "online", "offline"),
+    ],
+)
+def test_host_key_and_mode_are_wandbs_own(saved, host, wanted, expected, wandb, tmp_path):
+    log_in(wandb, host)
+    (tmp_path / "settings").write_text(f"[default]\n{saved}\n")
+    (run := RunFolder(tmp_path)).update_record(id="abc")
+    settings = {"name": "wandb", "project": "p", "entity": None, "mode": wanted}
+    (logger,) = build_loggers({"logger": settings}, run)
+    logger.log_metrics({"loss": 1.0}, 1)
+    assert modes(wandb) == [expected]
+
+
+@pytest.mark.parametrize("failures", [1, 2])
+def test_a_failing_wandb_does_not_end_the_training(
+    failures, wandb, micro, tmp_path, proteus_command
+):
+    log_in(wandb)
+    broken = Mock(**{f"{call}.side_effect": RuntimeError("gone") for call in ("log", "finish")})
+    wandb.init.side_effect = [wandb.errors.CommError("timed out")] * failures + [broken]
+    said = proteus_command(
+        *micro, "model=comba", "trainer.max_steps=2", "logger=wandb", "out=r"
+    ).err
+    assert "wandb cannot start: timed out" in said and "metrics.jsonl alone" in said
+    assert modes(wandb) == ["online", "offline"] and RunFolder("r").is_finished()
