@@ -1,52 +1,105 @@
 """Writing so that a kill at any moment leaves the old or the new, and reading what we wrote."""
 
+import errno
 import json
 import os
+import re
 import shutil
+import tempfile
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 import yaml
 
-from common.errors import UserError, first_line
+from common.errors import RunFailedError, UserError, first_line
+from common.staging import Stage, contents
+
+NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 @contextmanager
 def written_aside(target: Path) -> Iterator[Path]:
-    """Yield a path beside `target` to write a file or folder to, then sync it and move it there.
+    """Yield a path to write a file or folder to, then sync it and put it in `target`'s place.
 
-    Only one process may write a target at a time.
+    Of several writers at once, the last one's stays. The caller must know that `target` is ours.
     """
-    aside = target.with_name(f".{target.name}.partial")
-    _remove(aside)
-    try:
-        yield aside
-        for path in [aside] if aside.is_file() else filter(Path.is_file, aside.rglob("*")):
-            with path.open("r+b") as file:
-                os.fsync(file.fileno())
-        if aside.is_dir() and target.is_dir():
-            shutil.rmtree(target)
-        aside.replace(target)
-    finally:
-        _remove(aside)
+    with Stage(target).opened() as stage:
+        yield stage.new
+        stage.seal()
+        stage.replace()
 
 
 @contextmanager
-def new_folder(out: str | Path) -> Iterator[Path]:
-    """Like `written_aside`, for a user's `out=`, which must be new or empty."""
-    target = Path(out).expanduser().resolve()
-    try:
-        if target.exists() and (target.is_file() or any(target.iterdir())):
-            raise UserError(f"{out} already holds something.", "Choose a new or empty folder.")
+def new_folder(out: str | Path, last: str | None = None) -> Iterator[Path]:
+    """Like `written_aside`, for a user's `out=`, which must be new or empty. The first writer wins.
+
+    An empty folder is filled and not replaced, as it may be a mount point or a shell's directory.
+
+    Args:
+        last: the file that shows the folder to be complete.
+    """
+    target = Path(os.path.realpath(Path(out).expanduser()))
+    taken = UserError(f"{out} already holds something.", "Choose a new or empty folder.")
+    with writing(out):
+        exists = os.path.lexists(target)
+        if exists and not target.is_dir():
+            raise taken
         target.parent.mkdir(parents=True, exist_ok=True)
-        with written_aside(target) as aside:
-            yield aside
-    except OSError as error:
-        raise UserError(
-            f"{out} cannot be written: {first_line(error)}.", "Choose another out=."
-        ) from None
+        if exists and contents(target) and not any(target.glob(".*.partial")):
+            raise taken
+        # Opening a stage takes back what a killed writer had moved in.
+        with Stage(target, inside=exists).opened() as stage:
+            if exists and contents(target):
+                raise taken
+            yield stage.new
+            stage.seal()
+            if exists:
+                if not stage.fill(last):
+                    raise taken
+                return
+            try:
+                stage.new.rename(target)
+            except OSError as error:
+                raise (taken if os.path.lexists(target) else error) from None
+
+
+def keep_others(old: Path, new: Path) -> None:
+    """Copy into `new` what only `old` holds, so that a user's files outlive `old`."""
+    for entry in old.iterdir() if old.is_dir() else ():
+        if os.path.lexists(new / entry.name):
+            continue
+        if entry.is_dir() and not entry.is_symlink():
+            shutil.copytree(entry, new / entry.name, symlinks=True)
+        else:
+            shutil.copy2(entry, new / entry.name, follow_symlinks=False)
+
+
+@contextmanager
+def writing(what: object, otherwise: str = "Choose another out=.") -> Iterator[None]:
+    """Turn the system's refusal of a write into its cause, and the fix that suits it."""
+    try:
+        yield
+    except Exception as error:
+        if (number := error_number(error)) is None:
+            raise
+        fix = otherwise
+        if number in NO_ROOM:
+            fix = "Make room on that disk, and run the command again."
+        elif number in (errno.EACCES, errno.EPERM):
+            fix = f"Check its permissions. {otherwise}"
+        raise UserError(f"{what} cannot be written: {os.strerror(number)}.", fix) from None
+
+
+def error_number(error: BaseException) -> int | None:
+    """Return the errno behind an error. safetensors, tokenizers and `copytree` only quote it."""
+    if isinstance(error, UserError | RunFailedError):
+        return None
+    if isinstance(error, OSError) and error.errno:
+        return error.errno
+    quoted = re.search(r"(?:\(os error |\[Errno )(\d+)[)\]]", str(error))
+    return int(quoted[1]) if quoted else None
 
 
 def write_text(target: Path, text: str) -> None:
@@ -56,6 +109,26 @@ def write_text(target: Path, text: str) -> None:
 
 def write_json(target: Path, value: Any) -> None:
     write_text(target, json.dumps(value, indent=2) + "\n")
+
+
+@contextmanager
+def rereadable(path: Path) -> Iterator[Path]:
+    """Yield `path`, or a temporary copy if it is a pipe, which gives its bytes only once."""
+    with ExitStack() as stack:
+        source = None
+        with suppress(OSError):  # the caller's own read reports it
+            source = stack.enter_context(path.open("rb"))
+        if source is None or source.seekable():
+            yield path
+            return
+        with writing(f"The temporary copy of {path}", "Set TMPDIR to another folder."):
+            copy = Path(stack.enter_context(tempfile.TemporaryDirectory()), path.name)
+            with copy.open("wb") as file:
+                shutil.copyfileobj(source, file)
+        try:
+            yield copy
+        except UserError as error:
+            raise UserError(str(error).replace(str(copy), str(path))) from None
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -77,6 +150,11 @@ def whole_lines(path: Path) -> list[dict[str, Any]]:
 
 def require_format(what: object, found: object, newest: int) -> None:
     """Refuse something stored in a format that this release does not know."""
+    if found is None:
+        raise UserError(
+            f"{what} names no format: it is damaged, or proteus-mone did not write it.",
+            "Move it away, or choose another folder.",
+        )
     if not isinstance(found, int) or not 1 <= found <= newest:
         raise UserError(
             f"{what} has format {found}, and this release reads formats up to {newest}.",
@@ -93,10 +171,3 @@ def _read_mapping(path: Path, parse: Callable[[bytes], Any]) -> dict[str, Any]:
     if not isinstance(value, dict):
         raise UserError(f"{path} does not hold keys and values.", fix)
     return value
-
-
-def _remove(path: Path) -> None:
-    if path.is_dir():
-        shutil.rmtree(path)
-    else:
-        path.unlink(missing_ok=True)

@@ -10,8 +10,16 @@ from typing import Any
 import yaml
 from filelock import FileLock, Timeout
 
-from common.errors import UserError, first_line
-from common.files import read_json, read_yaml, require_format, whole_lines, write_json, write_text
+from common.errors import UserError
+from common.files import (
+    read_json,
+    read_yaml,
+    require_format,
+    whole_lines,
+    write_json,
+    write_text,
+    writing,
+)
 
 RUN_FORMAT = 1
 
@@ -111,10 +119,9 @@ class RunFolder:
                 f"Another process is training in {self.path}.",
                 "Wait for it, or choose another out=.",
             ) from None
-        except OSError as error:
-            raise UserError(
-                f"out={self.path} cannot be written: {first_line(error)}.", "Choose another out=."
-            ) from None
+        except OSError:
+            with writing(f"out={self.path}"):
+                raise
         try:
             yield
         finally:

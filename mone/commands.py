@@ -1,6 +1,5 @@
 """`mone write` and `mone ask`."""
 
-import os
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +8,7 @@ from common.errors import UserError, require_text
 from common.run_folder import RunFolder
 from mone.loading import load
 from mone.reader import Reader
-from mone.state import is_memory_file
+from mone.state import require_replaceable
 
 
 def open_reader(config: dict[str, Any]) -> Reader:
@@ -21,8 +20,7 @@ def write(config: dict[str, Any]) -> None:
     _require(config, context="a text file", out="a memory file to make")
     out = Path(config["out"]).expanduser()
     RunFolder(out.parent).require_writable()
-    if os.path.lexists(out) and not is_memory_file(out):
-        raise UserError(f"{out} exists, and is not a memory file.", "Choose another out=.")
+    require_replaceable(out)
     reader = open_reader(config)
     earlier = reader.load_memory(config["memory_file"]) if config["memory_file"] else None
     memory = reader.write_file(config["context"], earlier)

@@ -16,6 +16,7 @@ from common.cache import cache_folder
 from common.data.niah_fwe import NiahFwe
 from common.data.source import Sample
 from common.data.tokenizer import Tokenizer
+from common.files import writing
 from common.loss import IGNORED, Score, score_targets
 from common.train.loop import Method, train
 from mone.tiny import tiny_model
@@ -68,11 +69,30 @@ class Pretraining(nn.Module):
         self.backbone.save_pretrained(save_directory)
 
 
+def pretrained_folder(config: dict[str, Any], tokenizer: Tokenizer) -> Path:
+    """Return where `pretrain` puts the backbone for a `mone train` config."""
+    return Path(_recipe(config, tokenizer)["out"], "model")
+
+
 def pretrain(config: dict[str, Any], tokenizer: Tokenizer) -> Path:
     """Return the folder of the backbone for a `mone train` config, pretraining it if need be.
 
     It is a run of its own in the cache, so it resumes, and the jobs of a sweep share it.
     """
+    recipe = _recipe(config, tokenizer)
+    out, settings = Path(recipe["out"]), config["backbone"]
+    method = Method(lambda *_: Pretraining(tiny_model(settings, tokenizer)), lambda _: tokenizer)
+    print(f"The tiny backbone is pretrained once, in {out}", file=sys.stderr)
+    with (
+        writing(out.parent, "Set PROTEUS_MONE_CACHE to another folder."),
+        FileLock(out.with_suffix(".lock")),
+        torch.random.fork_rng(),
+    ):
+        train(recipe, method, alone=True)
+    return out / "model"
+
+
+def _recipe(config: dict[str, Any], tokenizer: Tokenizer) -> dict[str, Any]:
     settings = config["backbone"]
     data = config["data"] | {"_target_": f"{__name__}.PretrainingData", "in_context": True}
     data |= {"context": config["data"]["min_context"], "easy_samples": 0}
@@ -85,13 +105,4 @@ def pretrain(config: dict[str, Any], tokenizer: Tokenizer) -> Path:
     trainer = config["trainer"] | {"max_steps": settings["steps"], "gradient_clip_val": 1.0}
     trainer |= {"devices": 1, "num_nodes": 1, "strategy": "auto", "precision": "32-true"}
     recipe |= {"out": str(out), "trainer": trainer, "compile": False, "logger": {"name": "local"}}
-    recipe |= {"checkpoint": config["checkpoint"], "activation_checkpointing": False}
-    out.parent.mkdir(parents=True, exist_ok=True)
-    print(f"The tiny backbone is pretrained once, in {out}", file=sys.stderr)
-    with FileLock(out.with_suffix(".lock")), torch.random.fork_rng():
-        train(
-            recipe,
-            Method(lambda *_: Pretraining(tiny_model(settings, tokenizer)), lambda _: tokenizer),
-            alone=True,
-        )
-    return out / "model"
+    return recipe | {"checkpoint": config["checkpoint"], "activation_checkpointing": False}

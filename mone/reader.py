@@ -12,6 +12,7 @@ from tqdm import tqdm
 from common.data.documents import read_text
 from common.device import mixed_precision
 from common.errors import RunFailedError, UserError, require_number, require_text
+from common.files import rereadable
 from common.tasks.prompts import Prompts
 from mone.backbone import window_of
 from mone.decoding import greedy
@@ -59,8 +60,11 @@ class Reader:
         return self.write_tokens(self.tokenizer.encode_stream([text]), memory)
 
     def write_file(self, path: str | Path, memory: Memory | None = None) -> Memory:
-        """Like `write`, for a text file of any size, with a progress bar."""
-        path = Path(path).expanduser()
+        """Like `write`, for a text file or pipe of any size, with a progress bar."""
+        with rereadable(Path(path).expanduser()) as file:
+            return self._write_file(file, memory)
+
+    def _write_file(self, path: Path, memory: Memory | None) -> Memory:
         # A first pass finds a fault in the last line before the long work, and gives the total.
         total, blank = 0, True
         for piece in read_text(path):

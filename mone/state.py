@@ -1,6 +1,7 @@
 """A written memory, and its file."""
 
 import hashlib
+import os
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -9,7 +10,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from common.errors import UserError, first_line
-from common.files import require_format, written_aside
+from common.files import require_format, rereadable, writing, written_aside
 from mone.memory import FastWeights
 
 MEMORY_FORMAT = 1
@@ -27,6 +28,7 @@ class Memory:
     backbone: str
 
     def save(self, path: str | Path) -> None:
+        """Write a new file, or replace an earlier memory file."""
         tensors = {
             f"{layer}.{name}": tensor.detach().cpu().contiguous()
             for layer, fast in self.state.items()
@@ -36,20 +38,17 @@ class Memory:
         metadata |= {"backbone": self.backbone}
         metadata |= {"tokens": str(self.tokens), "segments": str(self.segments)}
         target = Path(path).expanduser()
-        try:
+        require_replaceable(target)
+        with writing(path):
             target.parent.mkdir(parents=True, exist_ok=True)
             with written_aside(target) as aside:
                 save_file(tensors, aside, metadata | {"checksum": checksum(tensors, metadata)})
-        except (OSError, SafetensorError) as error:
-            raise UserError(
-                f"{path} cannot be written: {first_line(error)}.", "Choose another out=."
-            ) from None
 
     @classmethod
     def open(cls, path: str | Path) -> "Memory":
         fix = "Give a file that `mone write` made, or write it again."
         try:
-            with safe_open(Path(path).expanduser(), "pt") as file:
+            with rereadable(Path(path).expanduser()) as source, safe_open(source, "pt") as file:
                 metadata = dict(file.metadata() or {})
                 tensors = {key: file.get_tensor(key).clone() for key in file.keys()}  # noqa: SIM118
         except (OSError, SafetensorError) as error:
@@ -66,7 +65,21 @@ class Memory:
         return cls(state, *counts, metadata["model"], metadata["backbone"])
 
 
+def require_replaceable(path: Path) -> None:
+    """Refuse anything but a free name, a memory file, or an empty file such as mkstemp's."""
+    if os.path.lexists(path) and not (
+        is_memory_file(path)
+        or (path.is_file() and not path.is_symlink() and not path.stat().st_size)
+    ):
+        raise UserError(
+            f"{path} exists, and is not a memory file or is a damaged one.",
+            "Choose another out=, or delete it.",
+        )
+
+
 def is_memory_file(path: Path) -> bool:
+    if not os.path.isfile(path):  # noqa: PTH113, and opening a pipe would wait for its writer
+        return False
     try:
         with safe_open(path, "pt") as file:
             return (file.metadata() or {}).get("kind") == KIND

@@ -1,5 +1,7 @@
 """`mone train`: the trained parts of a frozen backbone, on the common training loop."""
 
+import filecmp
+import os
 import shutil
 from dataclasses import replace
 from itertools import chain, count, islice
@@ -13,7 +15,7 @@ from common.data.niah_fwe import NiahFwe
 from common.data.source import source_keys
 from common.data.tokenizer import Tokenizer
 from common.errors import UserError, require_number
-from common.files import written_aside
+from common.files import new_folder
 from common.hashing import weights_fingerprint
 from common.plugins import build, call
 from common.run_folder import RunFolder
@@ -22,7 +24,7 @@ from common.train.loop import Method
 from mone.backbone import attach, load_backbone, untrained_backbone
 from mone.loading import TINY
 from mone.model import MoNe
-from mone.pretraining import pretrain
+from mone.pretraining import pretrain, pretrained_folder
 from mone.settings import MemorySettings
 from mone.tiny import tiny_model, tiny_tokenizer
 from mone.trainable import TrainableMoNe, activation_bytes
@@ -76,6 +78,7 @@ def build_model(config: dict[str, Any], tokenizer: Tokenizer) -> TrainableMoNe:
     description = {
         "backbone": str(folder.resolve()) if name != TINY and folder.is_dir() else name,
         "backbone_fingerprint": None if shape_only else weights_fingerprint(backbone),
+        "source": config["data"]["_target_"],  # for the model card; it is never imported
         "data": {
             key: value for key, value in source_keys(config["data"]).items() if key != "_target_"
         },
@@ -106,10 +109,23 @@ def _typical_tokens(config: dict[str, Any], tokenizer: Tokenizer, segment: int) 
 def make_backbone(config: dict[str, Any], tokenizer: Tokenizer) -> None:
     """Give a run with `backbone=tiny` its own copy of the backbone."""
     run = RunFolder(config["out"])
-    if config["backbone"]["name"] == TINY and not (run.record() and run.backbone.exists()):
+    if config["backbone"]["name"] == TINY and not os.path.lexists(run.backbone):
         pretrained = pretrain(config, tokenizer)
-        with written_aside(run.backbone) as aside:
-            shutil.copytree(pretrained, aside)
+        with new_folder(run.backbone) as folder:
+            shutil.copytree(pretrained, folder)
+
+
+def _require_own_backbone(config: dict[str, Any]) -> None:
+    """Refuse a `backbone/` that no run made. One that was cut off early has only that to show."""
+    run = RunFolder(config["out"])
+    if config["backbone"]["name"] != TINY or run.record() or not os.path.lexists(run.backbone):
+        return
+    ours = pretrained_folder(config, load_tokenizer(config))
+    names = [file.name for file in ours.glob("*")]
+    if not names or filecmp.cmpfiles(ours, run.backbone, names, shallow=False)[0] != names:
+        raise UserError(
+            f"{run.path} is not a run, but holds backbone.", "Choose another out=, or move it away."
+        )
 
 
 def command(config: dict[str, Any]) -> None:
@@ -120,4 +136,6 @@ def command(config: dict[str, Any]) -> None:
         )
     task_source(config)
     config = config | {"data": config["data"] | {"in_context": config["method"]["name"] == "lora"}}
+    if config["dry_run"] is False:
+        _require_own_backbone(config)
     run_command(config, Method(build_model, load_tokenizer, make_backbone, activation_bytes))

@@ -3,7 +3,8 @@
 import argparse
 import pkgutil
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NoReturn
@@ -16,6 +17,7 @@ from common.cli.jobs import Job, Launcher
 from common.cli.verb import Verb
 from common.cli.worker import STOPPED, tell_parent
 from common.errors import RunFailedError, RunStoppedError, UserError
+from common.files import NO_ROOM, error_number, writing
 
 OPTIONS = """\
   -m, --multirun    sweep over comma-separated values; each job goes to out/<its swept keys>
@@ -32,7 +34,8 @@ class Program:
 
     def main(self, argv: Sequence[str] | None = None) -> int:
         try:
-            return self._run(list(sys.argv[1:] if argv is None else argv))
+            with _full_disk():
+                return self._run(list(sys.argv[1:] if argv is None else argv))
         except (UserError, RunFailedError) as error:
             print(f"{self.name}: error: {error}", file=sys.stderr)
             tell_parent(error)
@@ -87,6 +90,18 @@ class Program:
             if groups := Composer(verb.config, config_dir).groups():
                 lines += ["", *(f"  {group}= {', '.join(o)}" for group, o in groups.items())]
         return "\n".join([*lines, "", "options:", OPTIONS])
+
+
+@contextmanager
+def _full_disk() -> Iterator[None]:
+    """Name the cause also where a library's cache, a temporary file or stdout has no room."""
+    try:
+        yield
+    except Exception as error:
+        if error_number(error) not in NO_ROOM:
+            raise
+        with writing(getattr(error, "filename", None) or "A file"):
+            raise
 
 
 def _sweep(launcher: Launcher, whole: Job) -> tuple[list[Job], Path | None]:

@@ -8,7 +8,7 @@ from filelock import FileLock
 
 from common.cli.config import Composer, key_of
 from common.errors import UserError
-from common.files import read_json, require_format, write_json
+from common.files import read_json, require_format, write_json, writing
 from common.report.exhibit import Exhibit
 from common.report.writing import describe_scale
 from common.reproduce.plan import Paper, Plan
@@ -33,8 +33,7 @@ def _read_manifest(out: Path) -> dict[str, Any]:
 
 def note_targets(out: Path, program: str, plan: Plan, names: list[str], given: list[str]) -> None:
     RunFolder(out).require_writable()
-    out.mkdir(parents=True, exist_ok=True)
-    with FileLock(out / ".reproduce.lock"):
+    with writing(out), FileLock(out / ".reproduce.lock"):
         new = {"format": MANIFEST_FORMAT, "program": program, "scale": plan.scale, "targets": {}}
         saved: dict[str, Any] = _read_manifest(out) or new
         if (saved["program"], saved["scale"]) != (program, plan.scale):

@@ -1,6 +1,7 @@
 """A run's checkpoints: written atomically, with the last two kept."""
 
 import os
+import shutil
 import sys
 import zipfile
 from pathlib import Path
@@ -45,7 +46,9 @@ class Checkpoints:
 
     def steps(self) -> list[int]:
         names = (path.stem.removeprefix("step-") for path in self.folder.glob("step-*.ckpt"))
-        return sorted(int(name) for name in names if name.isdecimal())
+        return sorted(
+            int(name) for name in names if name.isdecimal() and name == f"{int(name):08d}"
+        )
 
     def newest(self) -> int:
         """Return the step of the newest whole checkpoint, or 0 for a run that has none yet."""
@@ -65,8 +68,11 @@ class Checkpoints:
         """Delete old checkpoints, once that of `step` is safely written."""
         for old in [s for s in self.steps() if s <= step][:-KEPT]:
             self.path(old).unlink()
-        for leftover in self.folder.glob(".*.partial"):
-            leftover.unlink()
+        for leftover in self.folder.glob(".step-*.ckpt*.partial"):  # of a save that was killed
+            if leftover.is_dir():
+                shutil.rmtree(leftover)
+            else:
+                leftover.unlink()
 
 
 def _is_whole(path: Path) -> bool:

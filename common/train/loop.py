@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from safetensors import SafetensorError
 
 from common.data.batches import Batches
 from common.data.source import Source
@@ -20,7 +19,7 @@ from common.errors import (
     require_number,
     require_switch,
 )
-from common.files import written_aside
+from common.files import error_number, keep_others, written_aside
 from common.plugins import build, call
 from common.run_folder import RunFolder
 from common.train import hardware, provenance
@@ -86,7 +85,9 @@ def train(config: Config, method: Method, alone: bool = False) -> dict[str, Any]
 def _disk_errors(run: RunFolder) -> Iterator[None]:
     try:
         yield
-    except (OSError, SafetensorError) as error:
+    except Exception as error:
+        if error_number(error) is None:
+            raise
         raise RunFailedError(
             f"{run.path} cannot be written: {first_line(error)}. Earlier checkpoints are kept: "
             "make room, and the same command resumes."
@@ -166,6 +167,7 @@ class Training:
                 with written_aside(self.run.model) as folder:
                     self._whole_model(module, checkpoints).save_pretrained(folder)
                     self.tokenizer.save(folder)
+                    keep_others(self.run.model, folder)
             self.run.update_record(status="done" if step == module.steps else "interrupted")
         except Exception as error:
             with suppress(OSError):
