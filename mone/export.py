@@ -1,13 +1,17 @@
 """`mone export`: the trained parts with a model card, in a folder that `mone.load` opens."""
 
 import shutil
+from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
+from common.cards import CARD_FILE, run_of, table_lines, table_rows
+from common.data.niah_fwe import NiahFwe
 from common.errors import UserError
-from common.eval.results import Results
-from common.files import new_folder
+from common.eval.results import Results, Row
+from common.files import new_folder, write_json
 from common.run_folder import RunFolder
+from common.tasks.ruler import Ruler
 from mone.loading import DESCRIPTION, TINY, load, own_backbone, read_description
 
 CARD = """\
@@ -31,16 +35,28 @@ memory = reader.write(text)
 print(reader.ask(memory, question))
 ```
 
-It was trained on generated tasks ({tasks}), and on no other kind of question.
+{training}
 """
 BASELINE_CARD = """\
 # LoRA on {backbone}
 
-MoNe's in-context baseline: {parameters:,} parameters of adapters on {layers} layers, trained on
-generated tasks ({tasks}). It has no memory. {where}
+MoNe's in-context baseline: {parameters:,} parameters of adapters on {layers} layers. It has no
+memory. {where}
+
+{training}
 
 With the proteus-mone package, `mone eval run=path/to/this/folder method=lora` scores it.
 """
+SCORES = """
+| Task | Tokens | Method | Match | Examples |
+|---|---|---|---|---|
+{rows}
+
+The tasks may be easier than RULER's: see `data` in `mone.json`. Brackets give the settings in which
+an evaluation differed from the training.
+"""
+GENERATED = f"{NiahFwe.__module__}.{NiahFwe.__name__}"
+HAYSTACKS = ("essays", "noise", "words", "manual")
 
 
 def command(config: dict[str, Any]) -> None:
@@ -53,28 +69,72 @@ def export(run: str | Path, out: str | Path) -> Path:
     """Write the trained parts of `run` to the new or empty folder `out`, and return its path."""
     reader, source = load(run), RunFolder(run).final_model(DESCRIPTION, "mone")
     model, is_tiny = reader.model, reader.backbone == TINY
-    saved = read_description(source)
+    saved, trained_in = read_description(source), run_of(source)
+    if trained_in:  # older runs name their data source in the config alone
+        saved.setdefault("source", trained_in.config()["data"]["_target_"])
     card = (CARD if model.memories else BASELINE_CARD).format(
-        tasks=", ".join(dict.fromkeys(saved["data"]["tasks"])),
+        training=_training(saved),
         backbone=Path(reader.backbone).name,
         parameters=sum(tensor.numel() for tensor in model.trained_tensors().values()),
         layers=len(model.layers),
         segment=model.settings.segment,
         where="The backbone is in `backbone/`." if is_tiny else "`mone.json` names the backbone.",
     )
-    haystack = saved["data"]["haystack"]
-    rows = [row for row in Results(RunFolder(run).path).rows() if row["metric"] == "match"]
-    if rows := [
-        r for r in rows if r["settings"]["not_ruler"].get("haystack", "essays") == haystack
-    ]:
-        card += "\n| Task | Tokens | Method | Match | Examples |\n|---|---|---|---|---|\n"
-        card += "".join(
-            "| {task} | {length} | {method} | {value:.2f} | {n} |\n".format(**r) for r in rows
-        )
-        card += "\nThe tasks may be easier than RULER's: see `data` in `mone.json`.\n"
-    with new_folder(out) as folder:
-        shutil.copytree(source, folder)
-        if is_tiny:
-            shutil.copytree(own_backbone(source), folder / "backbone", dirs_exist_ok=True)
-        (folder / "README.md").write_text(card, encoding="utf-8")
+    if rows := _scores(source, saved):
+        card += SCORES.format(rows=table_lines(rows))
+    with new_folder(out, last=DESCRIPTION) as folder:
+        _copy(source, folder, leaving=(CARD_FILE, DESCRIPTION))
+        if is_tiny and not (folder / "backbone").exists():
+            _copy(own_backbone(source), folder / "backbone")
+        write_json(folder / DESCRIPTION, saved)
+        (folder / CARD_FILE).write_text(card, encoding="utf-8")
     return Path(out)
+
+
+def _copy(source: Path, target: Path, leaving: tuple[str, ...] = ()) -> None:
+    """Copy contents alone, as the source may be read-only. Hidden files, such as `.git`, stay."""
+    target.mkdir()
+    for entry in source.iterdir():
+        if not entry.name.startswith(".") and entry.name not in leaving:
+            (_copy if entry.is_dir() else shutil.copyfile)(entry, target / entry.name)
+
+
+def _training(saved: dict[str, Any]) -> str:
+    data, source = saved["data"], saved.get("source")
+    if source not in (GENERATED, None):
+        return f"It was trained on custom data, from `{source}`."
+    tasks = ", ".join(dict.fromkeys(data["tasks"]))
+    if source is None:
+        return (
+            f"Its settings name generated tasks ({tasks}). Whether a custom data source took their "
+            "place is not recorded."
+        )
+    is_own = data.get("haystack", "essays") not in HAYSTACKS
+    prose = " Any needles were hidden in a custom corpus." if is_own else ""
+    return f"It was trained on generated tasks ({tasks}), and on no other kind of question.{prose}"
+
+
+def _scores(source: Path, saved: dict[str, Any]) -> list[list[str]]:
+    """Return this model's newest score in each setting, with those on its earlier card."""
+    cells = [row for row in table_rows(source) if len(row) == 5 and row[4].isdecimal()]
+    run = run_of(source)
+    for row in [*Results(source).rows(), *(Results(run.path).rows() if run else ())]:
+        if row["metric"] == "match" and row["settings"].get("model") == saved["fingerprint"]:
+            what = [_task(row, saved["data"]), str(row["length"]), row["method"]]
+            cells.append([*what, f"{row['value']:.2f}", str(row["n"])])
+    return list({tuple(row[:3]): row for row in cells}.values())
+
+
+def _task(row: Row, trained: dict[str, Any]) -> str:
+    """Return the task, with the settings in which its evaluation differed from the training."""
+    changes = []
+    for field in fields(Ruler):
+        usual = list(field.default) if isinstance(field.default, tuple) else field.default
+        value = row["settings"].get("not_ruler", {}).get(field.name, usual)
+        if value != trained.get(field.name, usual):
+            if field.name == "haystack" and value not in HAYSTACKS:
+                value = f"corpus {row['settings'].get('data', '')[:8]}".strip()
+            changes.append(f"{field.name}={value}")
+    if seed := row["settings"].get("seed"):
+        changes.append(f"seed={seed}")
+    return f"{row['task']} ({', '.join(changes)})" if changes else str(row["task"])

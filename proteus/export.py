@@ -3,9 +3,9 @@
 from pathlib import Path
 from typing import Any
 
+from common.cards import CARD_FILE, run_of, table_lines, table_rows
 from common.errors import UserError
 from common.files import new_folder
-from common.run_folder import RunFolder
 from proteus.loading import load, model_folder
 from proteus.model import ProteusForCausalLM
 
@@ -19,9 +19,8 @@ tags:
 
 # {title}
 
-A language model trained with proteus-mone, which implements
-[Proteus](https://arxiv.org/abs/2608.16844). It continues text, and is not tuned to follow
-instructions.
+A model trained with proteus-mone, which implements
+[Proteus](https://arxiv.org/abs/2608.16844). {purpose}
 
 | | |
 |---|---|
@@ -40,6 +39,17 @@ print(generate("It was", max_new_tokens=50)[0]["generated_text"])
 
 After `import proteus`, `trust_remote_code` is not needed.
 """
+TEXT_SOURCES = {
+    "common.data.fineweb.FineWeb": "FineWeb",
+    "common.data.local.Local": "Local",
+    "common.data.local.Stdlib": "Stdlib",
+}
+SYNTHETIC_SOURCES = {
+    "common.data.recall.Recall": "Recall",
+    "common.data.interference.Interference": "Interference",
+}
+FINEWEB, LIKE_FINEWEB = "HuggingFaceFW/fineweb", "A corpus in FineWeb's layout"
+OF_THE_RUN = ("Data source", "Trained on", "Validation loss")
 
 
 def command(config: dict[str, Any]) -> None:
@@ -51,16 +61,15 @@ def command(config: dict[str, Any]) -> None:
 def export(run: str | Path, out: str | Path) -> Path:
     """Write the model of `run` to the new or empty folder `out`, and return its path."""
     model, tokenizer = load(run)
-    card = _model_card(model, RunFolder(model_folder(run).parent))
-    with new_folder(out) as folder:
+    card = _model_card(model, model_folder(run))
+    with new_folder(out, last="config.json") as folder:
         model.save_pretrained(folder)
         tokenizer.save_pretrained(folder)
-        (folder / "README.md").write_text(card, encoding="utf-8")
+        (folder / CARD_FILE).write_text(card, encoding="utf-8")
     return Path(out)
 
 
-def _model_card(model: ProteusForCausalLM, run: RunFolder) -> str:
-    """Describe the model and its training. Local paths stay out, as a card gets published."""
+def _model_card(model: ProteusForCausalLM, folder: Path) -> str:
     config, schedule = model.config, model.model.schedule
     name = "hope" if config.periods else config.mixer
     unit = "training steps" if config.periods else "positions"
@@ -72,10 +81,35 @@ def _model_card(model: ProteusForCausalLM, run: RunFolder) -> str:
         "Training context": f"{config.max_position_embeddings:,} tokens",
         "Vocabulary": f"{config.vocab_size:,} tokens",
     }
-    if run.record() and (metrics := run.metrics()):
-        facts["Data source"] = run.config()["data"]["_target_"].rpartition(".")[2]
-        facts["Trained on"] = f"{metrics[-1]['tokens']:,} tokens"
-        if "val/loss" in metrics[-1]:
-            facts["Validation loss"] = f"{metrics[-1]['val/loss']:.4f} nats per token"
-    table = "\n".join(f"| {key} | {value} |" for key, value in facts.items())
-    return CARD.format(title=f"{name} with Proteus" if schedule.blocks > 1 else name, table=table)
+    facts |= _training_facts(folder)
+    return CARD.format(
+        title=f"{name} with Proteus" if schedule.blocks > 1 else name,
+        purpose=_purpose(facts.get("Data source")),
+        table=table_lines([list(fact) for fact in facts.items()]),
+    )
+
+
+def _training_facts(folder: Path) -> dict[str, str]:
+    if (run := run_of(folder)) is None:
+        return {row[0]: row[1] for row in table_rows(folder) if row[1:] and row[0] in OF_THE_RUN}
+    data, last = run.config()["data"], (run.metrics() or [{}])[-1]
+    target = data["_target_"]
+    source = (TEXT_SOURCES | SYNTHETIC_SOURCES).get(target, f"A custom source, `{target}`")
+    is_other = source == "FineWeb" and data["path"] != FINEWEB
+    facts = {"Data source": LIKE_FINEWEB if is_other else source}
+    if "tokens" in last:
+        facts["Trained on"] = f"{last['tokens']:,} tokens"
+    if "val/loss" in last:
+        scored = "token" if target in TEXT_SOURCES else "scored token"
+        facts["Validation loss"] = f"{last['val/loss']:.4f} nats per {scored}"
+    return facts
+
+
+def _purpose(source: str | None) -> str:
+    if source in (*TEXT_SOURCES.values(), LIKE_FINEWEB):
+        return "It continues text, and is not tuned to follow\ninstructions."
+    if source in SYNTHETIC_SOURCES.values():
+        return "It was trained on random key-value pairs, and has\nseen no text."
+    if source is None:
+        return "Its training data is not recorded."
+    return "What it does depends on its custom data."
