@@ -1,24 +1,29 @@
 """Handing jobs to one of Hydra's launchers, such as submitit's for SLURM."""
 
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import hydra
 from hydra.core.config_store import ConfigStore
 from hydra.core.global_hydra import GlobalHydra
 from hydra.core.hydra_config import HydraConfig
 from hydra.core.plugins import Plugins
-from hydra.core.utils import setup_globals
+from hydra.core.utils import JobReturn, JobStatus, setup_globals
 from hydra.errors import HydraException
 from hydra.types import HydraContext, RunMode
 from omegaconf.errors import OmegaConfBaseException
 
 from common.cache import cache_folder
 from common.cli.config import CONFIGS
-from common.cli.worker import Outcome, run_in_worker
+from common.cli.worker import STOPPED, Outcome, run_in_worker
 from common.errors import RunFailedError, UserError, first_line
+from common.files import writing
 
 
 def launch(commands: list[list[str]], overrides: list[str], logs: Path) -> list[Outcome]:
@@ -52,10 +57,50 @@ def launch(commands: list[list[str]], overrides: list[str], logs: Path) -> list[
                 "Check its keys. submitit's launchers come with the extra proteus-mone[slurm].",
             ) from None
         try:
-            returned = launcher.launch([[f"job={i}"] for i in range(len(commands))], 0)
-        except RuntimeError as error:  # submitit's, for a missing SLURM or a job that it lost
+            with writing(logs), _waiting_for_every_job():
+                returned = launcher.launch([[f"job={i}"] for i in range(len(commands))], 0)
+        except RuntimeError as error:  # submitit's, for a missing SLURM or a refused submission
             raise RunFailedError(f"The launcher failed: {first_line(error)}.") from None
-    return [Outcome(*job.return_value) for job in returned]
+    return [_outcome(job, logs) for job in returned]
+
+
+def _outcome(job: JobReturn, logs: Path) -> Outcome:
+    try:
+        return Outcome(*job.return_value)
+    except Exception as error:  # what ended the job is raised again here
+        if "timed-out" in first_line(error):
+            return Outcome(STOPPED, "It reached its time limit. The same command resumes.")
+        return Outcome(1, f"The launcher ended or lost it: {first_line(error)}. See {logs}.")
+
+
+@dataclass(frozen=True)
+class _Awaited:
+    """One of submitit's jobs, which returns its failure in place of raising it."""
+
+    job: Any
+
+    def results(self) -> list[JobReturn]:
+        try:
+            return list(self.job.results())
+        except RuntimeError as error:
+            return [JobReturn(status=JobStatus.FAILED, _return_value=error)]
+
+
+@contextmanager
+def _waiting_for_every_job() -> Iterator[None]:
+    """Hydra's plugin gives up on all jobs at the first one that is killed or loses its node."""
+    try:
+        from submitit import AutoExecutor
+    except ImportError:  # another launcher is in use
+        yield
+        return
+    submit = AutoExecutor.map_array
+
+    def map_array(*arguments: Any) -> list[_Awaited]:
+        return [_Awaited(job) for job in submit(*arguments)]
+
+    with patch.object(AutoExecutor, "map_array", map_array):
+        yield
 
 
 def _run(commands: list[list[str]], config: Any) -> tuple[int, str]:

@@ -12,7 +12,7 @@ from common.cli.config import Composer
 from common.cli.verb import Verb
 from common.cli.worker import STOPPED, Outcome, run_in_worker
 from common.errors import SIGNALLED, RunFailedError, RunStoppedError, UserError, first_line
-from common.failures import record_outcome
+from common.failures import read_failures, record_outcome
 
 
 class Job(NamedTuple):
@@ -20,6 +20,11 @@ class Job(NamedTuple):
     verb: str
     arguments: tuple[str, ...]
     needs: str | None = None  # the name of a job that must succeed first
+
+    @property
+    def label(self) -> str:
+        """The only job of a sweep over nothing has no name."""
+        return self.name or self.verb
 
 
 @dataclass
@@ -50,17 +55,21 @@ class Launcher:
         """
         for job in jobs:  # a typo in the last job is found before the first one runs
             self.config(job)
+        if out is not None:
+            read_failures(out)  # as is a file of that name that is not ours
         failed: dict[str, int] = {}
-        for job, (status, error) in self._outcomes(jobs, failed, out, inline):
-            if status == STOPPED and not self.cluster:
-                raise RunStoppedError(f"Stopped in job {job.name}. The same command resumes.")
-            if status:
-                failed[job.name] = status
+        lines = []
+        for job, outcome in self._outcomes(jobs, failed, out, inline):
+            if outcome.status == STOPPED and not self.cluster:
+                raise RunStoppedError(f"Stopped in job {job.label}. The same command resumes.")
+            if outcome.status:
+                failed[job.name] = outcome.status
+                lines.append(f"Job {job.label} failed with exit status {outcome.status}.")
+                if outcome.error or outcome.status < 0 or outcome.status == STOPPED:
+                    lines[-1] += f" {outcome.cause}"
             if out is not None:
-                cause = " ".join(error.split()) or f"Exit status {status}."
-                record_outcome(out, job.name, cause if status else None)
+                record_outcome(out, job.name, outcome.cause if outcome.status else None)
         if failed:
-            lines = [f"Job {name} failed with exit status {s}." for name, s in failed.items()]
             raise (UserError if set(failed.values()) == {2} else RunFailedError)("\n".join(lines))
 
     def _outcomes(
@@ -75,7 +84,7 @@ class Launcher:
                 if job.needs in failed:
                     yield job, Outcome(failed[job.needs], f"It needs {job.needs}, which failed.")
             for job in ready:
-                print(f"Job {jobs.index(job) + 1} of {len(jobs)}: {job.name}", file=sys.stderr)
+                print(f"Job {jobs.index(job) + 1} of {len(jobs)}: {job.label}", file=sys.stderr)
             if self.cluster and ready:
                 from common.cli.cluster import launch
 

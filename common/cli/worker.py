@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 import tempfile
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -18,6 +19,17 @@ ERROR_FILE = "PROTEUS_MONE_ERROR_FILE"
 class Outcome(NamedTuple):
     status: int
     error: str = ""
+
+    @property
+    def cause(self) -> str:
+        """Why the job did not finish, on one line."""
+        if self.error.strip():
+            return " ".join(self.error.split())
+        if self.status == STOPPED:
+            return "A signal stopped it. The same command resumes."
+        if self.status < 0:
+            return f"It was killed by signal {-self.status}."
+        return f"Exit status {self.status}."
 
 
 def run_in_worker(command: list[str]) -> Outcome:
@@ -49,14 +61,15 @@ def run_in_worker(command: list[str]) -> Outcome:
                 process.wait()
             for stop, handler in before.items():
                 signal.signal(stop, handler)
-        error = error_file.read_text("utf-8") if error_file.exists() else ""
+        error = error_file.read_text("utf-8", errors="replace") if error_file.exists() else ""
     return Outcome(STOPPED if signals else status, error)
 
 
 def tell_parent(error: BaseException) -> None:
     """In a worker, leave the cause of a failure for the record of its sweep."""
     if file := os.environ.get(ERROR_FILE):
-        Path(file).write_text(str(error), "utf-8", errors="backslashreplace")
+        with suppress(OSError):  # the disk may be full, and the cause has been printed
+            Path(file).write_text(str(error), "utf-8", errors="backslashreplace")
 
 
 def _die_with_parent() -> None:
