@@ -12,7 +12,7 @@ MISSING = "missing"
 
 class Point(NamedTuple):
     labels: dict[str, Any]
-    value: Estimate | str | None  # None is a result that should be there, and is not
+    value: Estimate | int | str | None  # an int is a count, and None a result that is missing
     published: bool = False
 
 
@@ -58,7 +58,7 @@ class Exhibit:
     caveat: str = ""
     points: list[Point] = field(default_factory=list)
 
-    def add(self, value: Estimate | str | None, **labels: Any) -> None:
+    def add(self, value: Estimate | int | str | None, **labels: Any) -> None:
         self.points.append(Point(labels, value))
 
     def add_published(self, value: float | None, **labels: Any) -> None:
@@ -91,6 +91,8 @@ def distinct(items: Iterable[T]) -> list[T]:
 def _cell(point: Point) -> tuple[str, str]:
     if (figure := point.value) is None or isinstance(figure, str):
         return MISSING if figure is None else figure, ""
+    if isinstance(figure, int):
+        return f"{figure:,}", ""
     if point.published:
         return f"{figure.value:.6g}", ""
     if figure.low is None or figure.high is None or figure.low == figure.high:

@@ -2,7 +2,8 @@
 
 import json
 import os
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -22,6 +23,7 @@ class Run:
         self.record, self.rows = self.folder.record(), self.results.rows()
         self.config = self.folder.config() if self.record else {}
         self.keys = {key: _text(value) for key, value in flatten(self.config).items()}
+        self.links: list[str] = []  # its other names
 
     @cached_property
     def metrics(self) -> list[Row]:
@@ -55,32 +57,114 @@ def across(figures: Sequence[Estimate | None]) -> Estimate | None:
 
 
 def find_runs(root: Path) -> tuple[list[Run], dict[str, str]]:
-    """Return the runs, and by name what went wrong with any job or run."""
-    runs, problems = [], {}
-    for parent, folders, files in os.walk(root):
-        path = Path(parent)
-        name = path.relative_to(root).as_posix() if path != root else root.resolve().name
-        folders[:] = sorted(folder for folder in folders if not folder.startswith("."))
+    """Return the runs, each once, and by name what went wrong with any job or run."""
+
+    def name_of(path: Path) -> str:
+        return path.relative_to(root).as_posix() if path != root else root.resolve().name
+
+    runs: dict[Path, Run] = {}
+    problems: dict[str, str] = {}
+    for path, files in _folders(root, lambda path, why: problems.setdefault(name_of(path), why)):
+        name = name_of(path)
+        if files is None:
+            if run := runs.get(path.resolve()):
+                run.links.append(name)
+            continue
         try:
             if FAILURES in files:
-                for job, cause in read_failures(path).items():
-                    problems[(path / job).relative_to(root).as_posix()] = cause
+                problems.update({name_of(path / j): why for j, why in read_failures(path).items()})
             if "run.json" in files or "results.jsonl" in files:
-                runs.append(run := Run(path, name))
+                runs[path.resolve()] = run = Run(path, name)
                 if run.record and not run.is_done:
                     status = f"Its status is {run.record.get('status')}."
                     problems.setdefault(name, run.record.get("error") or status)
         except UserError as error:
             problems[name] = " ".join(str(error).split())
-    return runs, problems
+    _name_data_alike(runs.values())
+    return list(runs.values()), problems
+
+
+def _folders(
+    root: Path, complain: Callable[[Path, str], object]
+) -> Iterator[tuple[Path, list[str] | None]]:
+    """Yield each folder with its files, or with None where another path has led to it before.
+
+    Links come last, so that a folder goes by its own name. One that leads upward is not followed.
+    """
+
+    def unreadable(error: OSError) -> None:
+        complain(Path(error.filename), f"It cannot be read: {error.strerror}.")
+
+    tops, seen = [root], set()
+    for top in tops:
+        for parent, folders, files in os.walk(top, onerror=unreadable):
+            path = Path(parent)
+            if (real := path.resolve()) in seen:
+                folders.clear()
+                yield path, None
+                continue
+            seen.add(real)
+            yield path, files
+            folders[:] = sorted(folder for folder in folders if not folder.startswith("."))
+            above = {*real.parents, *root.resolve().parents}
+            links = filter(Path.is_symlink, (path / folder for folder in folders))
+            tops += [link for link in links if link.resolve() not in above]
+            if "wandb" in path.relative_to(root).parts:  # its links to logs go stale
+                continue
+            for link in (path / file for file in files if not file.startswith(".")):
+                if link.is_symlink() and not os.path.exists(link):  # noqa: PTH110, for a loop
+                    complain(link, f"It links to {link.readlink()}, which does not exist.")
+
+
+def _name_data_alike(runs: Iterable[Run]) -> None:
+    """The same data under another path is not another setting."""
+    first: dict[tuple[str, str], Any] = {}
+    for run in runs:
+        for key in ("data.path", "data.validation_path"):
+            if run.keys.get(key) and (fingerprint := run.record.get("data_fingerprint")):
+                run.keys[key] = first.setdefault((key, fingerprint), run.keys[key])
+
+
+def one_per_seed(runs: Sequence[Run]) -> tuple[list[Run], dict[str, str]]:
+    """Return one run of each config and seed, and by name why each of the others is left out.
+
+    A finished run is preferred, and then the one with the most results.
+    """
+    alike = defaultdict(list)
+    for run in runs:
+        alike[frozenset(item for item in run.keys.items() if item[1] is not None)].append(run)
+    counted, others = [], {}
+    for group in alike.values():
+        counted.append(best := max(group, key=lambda run: (run.is_done, len(run.rows))))
+        others |= {run.name: _likeness(run, best) for run in group if run is not best}
+        others |= {link: f"It links to {run.name}." for run in group for link in run.links}
+    return counted, others
+
+
+def _likeness(run: Run, counted: Run) -> str:
+    if run.record.get("id") and run.record["id"] == counted.record.get("id"):
+        return f"It is a copy of {counted.name}."
+    if run.record.get("data_fingerprint") != counted.record.get("data_fingerprint"):
+        return f"It has the config and seed of {counted.name}, but its data differed."
+    return f"It has the config and seed of {counted.name}."
 
 
 def differing_keys(runs: Sequence[Run]) -> list[str]:
-    """Return the keys that were swept. Of those that change together, one stands for all."""
+    """Return the keys that were swept. Of those that change together, one stands for all.
+
+    The seed stands only for keys that equal it, as runs that differ in it alone are averaged.
+    """
     keys = list(dict.fromkeys(key for run in runs for key in run.keys))
     names = ",".join(run.name.replace("/", ",") for run in runs).split(",")
     in_names = {name.partition("=")[0] for name in names}
-    keys.sort(key=lambda k: (k not in in_names, k != "seed", not k.endswith(("name", "size"))))
+
+    def is_seed(key: str) -> bool:
+        return key.endswith("seed") and all(
+            run.keys[key] == run.keys.get("seed") for run in runs if key in run.keys
+        )
+
+    keys = [key for key in keys if key == "seed" or not is_seed(key)]
+    keys.sort(key=lambda k: (k == "seed", k not in in_names, not k.endswith(("name", "size"))))
     chosen: list[str] = []
     for key in keys:
         groups = {tuple(run.keys.get(k) for k in chosen) for run in runs}

@@ -49,10 +49,10 @@ def overview(runs: list[Run]) -> Exhibit:
         last = run.metrics[-1] if run.metrics else {}
         facts = {
             "status": str(run.record.get("status")),
-            "parameters": f"{run.record.get('parameters', 0):,}",
-            "context": str(run.keys.get("data.context")),
-            "steps": f"{last.get('step', 0):,}",
-            "tokens": f"{last.get('tokens', 0):,}",
+            "parameters": run.record.get("parameters", 0),
+            "context": run.keys.get("data.context"),
+            "steps": last.get("step", 0),
+            "tokens": last.get("tokens", 0),
         }
         for fact, value in (*facts.items(), ("val/loss", run.validation_loss())):
             exhibit.add(value, run=run.name, fact=fact)

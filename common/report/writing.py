@@ -1,18 +1,20 @@
 """From a folder of runs to its `report/`."""
 
 import re
+import sys
 from collections.abc import Callable
 from pathlib import Path
 
 from filelock import FileLock
 
-from common.errors import UserError, first_line
-from common.files import write_text, written_aside
+from common.errors import UserError
+from common.files import write_text, writing, written_aside
 from common.report import comparisons, scores
 from common.report.exhibit import Exhibit
 from common.report.formats import as_csv, as_html, as_latex, as_markdown
 from common.report.plots import draw
-from common.report.runs import Run, find_runs
+from common.report.runs import Run, find_runs, one_per_seed
+from common.staging import contents
 
 WRITTEN = ".written"  # lists the files that a later report may remove
 
@@ -28,20 +30,22 @@ def write_report(root: Path, papers_exhibits: Callable[[], list[Exhibit]] = list
     for job, cause in problems.items():
         failed.add(cause, job=job, fact="cause")
     trained = [run for run in runs if run.record]
+    counted, left_out = one_per_seed(trained)
+    note = "A seed counts once, so means and comparisons leave these out."
+    copies = Exhibit("copies", "Copies and repeated runs", note, ("run",), "fact")
+    for name, why in left_out.items():
+        copies.add(why, run=name, fact="why")
+        print(f"{name} is not counted as another seed. {why}", file=sys.stderr)
     general = [scores.overview(trained)]
     if not papers:
-        general += [*comparisons.sweeps(trained), scores.scores(runs), scores.by_length(runs)]
-    general += [comparisons.against_base(trained), scores.loss_curves(trained)]
+        general += [*comparisons.sweeps(counted), scores.scores(runs), scores.by_length(runs)]
+    general += [comparisons.against_base(counted), scores.loss_curves(trained)]
     general += [*scores.needle_maps(runs), scores.predictions(runs)]
     for exhibit in general:
         exhibit.scale = describe_scale(trained)
-    exhibits = [exhibit for exhibit in (failed, *papers, *general) if exhibit.points]
-    try:
+    exhibits = [exhibit for exhibit in (failed, copies, *papers, *general) if exhibit.points]
+    with writing(root / "report", "You can also report on a folder of links to the runs."):
         return _write(root / "report", f"Report of {root.resolve().name}", exhibits)
-    except OSError as error:
-        raise UserError(
-            f"{root / 'report'} cannot be written: {first_line(error)}.", "Check its permissions."
-        ) from None
 
 
 def describe_scale(runs: list[Run]) -> str:
@@ -66,7 +70,11 @@ def _span(numbers: list[int]) -> str:
 
 
 def _write(folder: Path, title: str, exhibits: list[Exhibit]) -> Path:
-    if folder.exists() and not (folder / WRITTEN).exists() and any(folder.iterdir()):
+    if (
+        folder.exists()
+        and (folder.is_file() or contents(folder))
+        and not (folder / WRITTEN).exists()
+    ):
         raise UserError(f"{folder} holds something that is not our report.", "Move it away.")
     for exhibit in exhibits:
         exhibit.name = re.sub(r"[^A-Za-z0-9_.-]", "_", exhibit.name)
@@ -81,9 +89,11 @@ def _write(folder: Path, title: str, exhibits: list[Exhibit]) -> Path:
     folder.mkdir(exist_ok=True)
     (folder / WRITTEN).touch()
     with FileLock(folder / ".lock"):
-        earlier = (folder / WRITTEN).read_text("utf-8").split()
-        for stale in [path for path in folder.iterdir() if path.name in {*earlier} - {*files}]:
-            stale.unlink()
+        earlier, present = {*(folder / WRITTEN).read_text("utf-8").split()}, {*contents(folder)}
+        if theirs := (present & files.keys()) - earlier:
+            raise UserError(f"{folder / min(theirs)} is not from a report.", "Move it away.")
+        for stale in (present & earlier) - files.keys():
+            (folder / stale).unlink()
         write_text(folder / WRITTEN, "\n".join(files))
         for name, content in files.items():
             with written_aside(folder / name) as aside:

@@ -60,7 +60,9 @@ class Plan:
     def __init__(
         self, paper: Paper, out: Path, scale: str, settings: dict[str, Any], overrides: list[str]
     ) -> None:
-        self.out, self.scale, self.settings = out, scale, settings
+        self.out, self.scale = out, scale
+        # A seed that is given twice counts once.
+        self.settings = {k: distinct(v) if k.endswith("seeds") else v for k, v in settings.items()}
         self.jobs: dict[str, Job] = {}
         self.runs: dict[str, Run] = {}
         self._for_training = [

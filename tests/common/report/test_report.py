@@ -5,7 +5,9 @@ from html.parser import HTMLParser
 import pytest
 
 from common.eval.results import Results
+from common.reproduce.plan import Plan
 from common.run_folder import RunFolder
+from proteus.paper import PAPER
 
 HOSTILE = ("<script>alert(1)<", "=1+1", "%_&$x^{$")
 
@@ -29,11 +31,11 @@ def table(path):
         return list(csv.DictReader(file))
 
 
-def fake_run(folder, blocks, seed, loss, scores=(), prediction="x"):
+def fake_run(folder, blocks, seed, loss, scores=(), prediction="x", **keys):
     config = {"seed": seed, "model": {"name": "comba"}, "schedule": {"blocks": blocks}}
     run = RunFolder(folder)
     folder.mkdir(parents=True)
-    run.begin(config | {"data": {"context": 64}}, 0, parameters=1000)
+    run.begin(config | {"data": {"context": 64}} | keys, 0, parameters=41744, id=folder.name)
     run.log({"step": 1, "tokens": 64, "train/loss": loss, "val/loss": loss})
     run.update_record(status="done")
     for length in (64, 128) if scores else ():
@@ -110,3 +112,79 @@ def test_a_damaged_run_is_named_and_a_users_folder_is_left_alone(tmp_path, prote
     proteus_command("report", tmp_path)
     assert [row["job"] for row in table(tmp_path / "report/problems.csv")] == ["bad"]
     assert {row["run"] for row in table(tmp_path / "report/runs.csv")} == {"good"}
+
+
+@pytest.fixture
+def report(monkeypatch, proteus_command):
+    """Report without the plots, and return a function that reads a table."""
+    monkeypatch.setattr("common.report.writing.draw", lambda _: None)
+
+    def run(folder):
+        proteus_command("report", folder)
+        return lambda name: table(folder / f"report/{name}.csv")
+
+    return run
+
+
+def test_a_seed_counts_once_and_copies_are_named(tmp_path, report):
+    for seed, blocks, loss in [(0, 1, 2.0), (1, 1, 3.0), (0, 4, 1.9), (1, 4, 2.7)]:
+        fake_run(tmp_path / f"own/{blocks}-{seed}", blocks, seed, loss)
+    names = ("sweep-schedule.blocks", "paired")
+    expected = list(map(report(tmp_path), names))
+    shutil.copytree(tmp_path / "own", tmp_path / "backup")
+    RunFolder(tmp_path / "backup/1-0").update_record(status="interrupted")
+    fake_run(tmp_path / "repeat", 4, 1, 9.0, kernel="torch")
+    read = report(tmp_path)
+    assert list(map(read, names)) == expected and expected[0][0]["seeds"] == "2"
+    assert {row["run"]: row["value"] for row in read("copies")} == {
+        "backup/1-0": "It is a copy of own/1-0.",
+        **{f"own/{name}": f"It is a copy of backup/{name}." for name in ("1-1", "4-0", "4-1")},
+        "repeat": "It has the config and seed of backup/4-1.",
+    }
+
+
+def test_only_runs_that_differ_in_nothing_but_the_seed_are_averaged(tmp_path, report):
+    for seed, lr in enumerate([0.1, 0.1, 0.2]):
+        for blocks in (1, 4):
+            keys = {"optimizer": {"lr": lr}, "backbone": {"seed": seed}}
+            keys["data"] = {"context": 64, "path": f"/mount{seed}/corpus"}
+            fake_run(run := tmp_path / f"{blocks}-{seed}", blocks, seed, 2.0 + seed, **keys)
+            RunFolder(run).update_record(data_fingerprint="the same")
+    rows = report(tmp_path)("sweep-schedule.blocks")
+    assert {(row["optimizer.lr"], row["seeds"], row["value"]) for row in rows} == {
+        ("0.1", "2", "2.5"),
+        ("0.2", "1", "4.0"),
+    }
+
+
+def test_a_seed_that_a_reproduction_is_given_twice_counts_once(tmp_path):
+    plan = Plan(PAPER, tmp_path, "smoke", {"train": [], "seeds": [0, 1, 0]}, [])
+    assert [run.name for run in plan.train("a")] == ["runs/a-seed0", "runs/a-seed1"]
+
+
+def test_linked_runs_are_read_once(tmp_path, report):
+    root = tmp_path / "root"
+    for seed, name in enumerate(("root/own", "far/run", "far/sweep/job", "unrelated")):
+        fake_run(tmp_path / name, 1, seed, 2.0)
+    links = {"root/linked": "far/run", "root/sweep": "far/sweep", "root/best": "root/own"}
+    links |= {"root/up": ".", "far/sweep/up": "far", "far/sweep/back": "root"}
+    for link, target in (links | {"root/gone": "nowhere"}).items():
+        (tmp_path / link).symlink_to(tmp_path / target)
+    read = report(root)
+    assert [r["run"] for r in read("runs") if r["fact"] == "status"] == [
+        "own",
+        "linked",
+        "sweep/job",
+    ]
+    assert [(row["run"], row["value"]) for row in read("copies")] == [("best", "It links to own.")]
+    assert [row["job"] for row in read("problems")] == ["gone"]
+
+
+def test_counts_are_numbers_in_the_csv_and_a_users_table_stays(tmp_path, report, proteus_command):
+    fake_run(tmp_path / "a", 1, 0, 2.0)
+    assert {row["fact"]: row["value"] for row in report(tmp_path)("runs")}["parameters"] == "41744"
+    assert "| 41,744 |" in (tmp_path / "report/report.md").read_text()
+    (tmp_path / "report/scores.csv").write_text("mine")
+    fake_run(tmp_path / "b", 1, 1, 2.0, [1, 0])
+    assert "scores.csv is not from a report" in proteus_command("report", tmp_path, status=2).err
+    assert (tmp_path / "report/scores.csv").read_text() == "mine"
