@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
+import yaml
 
 import mone
 import proteus
@@ -93,6 +94,21 @@ def test_a_memory_is_read_from_a_pipe():
     file = FIXTURES / "v1/memory.safetensors"
     with pipe_of(file.read_bytes()) as pipe:
         assert Memory.open(pipe).tokens == Memory.open(file).tokens > 0
+
+
+def test_each_job_of_a_sweep_gets_the_config_from_a_pipe(finished_run, proteus_command):
+    with pipe_of((finished_run / "config.yaml").read_bytes()) as pipe:
+        said = proteus_command("train", "-m", "seed=3,4", "--config", pipe, "--cfg", "job").out
+    assert [config["seed"] for config in yaml.safe_load_all(said)] == [3, 4]
+
+
+def test_a_users_copy_of_unfinished_samples_stays(tmp_path):
+    cell = "task", "icl", 64, [{"id": 0, "scores": {"match": 1}}], {}
+    Results(tmp_path).keep(*cell, rank=0)
+    (part,) = tmp_path.glob("samples/*")
+    copy = shutil.copy(part, part.with_name(f"{part.name}.bak"))
+    Results(tmp_path).add(*cell)
+    assert copy.exists() and not part.exists()
 
 
 def test_a_memory_replaces_no_other_file(reader, tmp_path):

@@ -4,7 +4,7 @@ import argparse
 import pkgutil
 import sys
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NoReturn
@@ -17,7 +17,7 @@ from common.cli.jobs import Job, Launcher
 from common.cli.verb import Verb
 from common.cli.worker import STOPPED, tell_parent
 from common.errors import RunFailedError, RunStoppedError, UserError
-from common.files import NO_ROOM, error_number, writing
+from common.files import NO_ROOM, error_number, rereadable, writing
 
 OPTIONS = """\
   -m, --multirun    sweep over comma-separated values; each job goes to out/<its swept keys>
@@ -34,8 +34,12 @@ class Program:
 
     def main(self, argv: Sequence[str] | None = None) -> int:
         try:
-            with _full_disk():
-                return self._run(list(sys.argv[1:] if argv is None else argv))
+            options = _parse(list(sys.argv[1:] if argv is None else argv))
+            with _full_disk(), ExitStack() as stack:
+                if options.config and options.multirun:  # each job reads it, and it may be a pipe
+                    saved = stack.enter_context(rereadable(Path(options.config).expanduser()))
+                    options.config = str(saved)
+                return self._run(options)
         except (UserError, RunFailedError) as error:
             print(f"{self.name}: error: {error}", file=sys.stderr)
             tell_parent(error)
@@ -46,8 +50,7 @@ class Program:
         except KeyboardInterrupt:
             return 130
 
-    def _run(self, argv: list[str]) -> int:
-        options = _parse(argv)
+    def _run(self, options: argparse.Namespace) -> int:
         if options.verb is None:
             print(self._help(list(self.verbs), options.config_dir))
             return 0

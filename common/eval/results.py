@@ -100,7 +100,8 @@ def _identity(row: Row) -> list[Any]:
 
 
 def _unfinished(file: Path) -> list[Path]:
-    return sorted(file.parent.glob(f"{glob.escape(file.stem)}.part*"))
+    found = file.parent.glob(f"{glob.escape(file.stem)}.part*")
+    return sorted(p for p in found if p.name.removeprefix(f"{file.stem}.part").isdecimal())
 
 
 def _lines(rows: list[Row]) -> str:

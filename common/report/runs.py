@@ -133,7 +133,8 @@ def one_per_seed(runs: Sequence[Run]) -> tuple[list[Run], dict[str, str]]:
     alike = defaultdict(list)
     for run in runs:
         alike[frozenset(item for item in run.keys.items() if item[1] is not None)].append(run)
-    counted, others = [], {}
+    counted = []
+    others: dict[str, str] = {}
     for group in alike.values():
         counted.append(best := max(group, key=lambda run: (run.is_done, len(run.rows))))
         others |= {run.name: _likeness(run, best) for run in group if run is not best}

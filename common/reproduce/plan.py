@@ -62,7 +62,8 @@ class Plan:
     ) -> None:
         self.out, self.scale = out, scale
         # A seed that is given twice counts once.
-        self.settings = {k: distinct(v) if k.endswith("seeds") else v for k, v in settings.items()}
+        seeds = {key: distinct(value) for key, value in settings.items() if key.endswith("seeds")}
+        self.settings: dict[str, Any] = settings | seeds
         self.jobs: dict[str, Job] = {}
         self.runs: dict[str, Run] = {}
         self._for_training = [
