@@ -1,13 +1,77 @@
-"""Look up a built-in part by its name, or a user's own by its import path."""
+"""Look up a built-in part by its name, or a user's own by its import path.
+
+Importing a module runs it. So a name that was read from a saved file, which may be a download,
+imports nothing unless the user has opted in.
+"""
 
 import inspect
 import pkgutil
-from collections.abc import Callable, Mapping
+import re
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
+from importlib.machinery import PathFinder
+from pathlib import Path
 from typing import Any, TypeVar
 
 from common.errors import UserError, first_line
 
 T = TypeVar("T")
+
+_trusted_folders: set[Path] = set()
+_trusting = ContextVar("trusting", default=False)
+
+
+class SavedName(str):
+    """An import path that a file gave. The mark goes with the value, through copies of a config."""
+
+
+def as_saved(name: Any) -> Any:
+    return SavedName(name) if isinstance(name, str) and "." in name else name
+
+
+def trust_folder(folder: Path) -> None:
+    """Let saved files name the modules in `folder`, and whatever its groups' YAML files name."""
+    _trusted_folders.add(folder)
+
+
+@contextmanager
+def trusting_saved_names(trusted: bool) -> Iterator[None]:
+    token = _trusting.set(trusted)
+    try:
+        yield
+    finally:
+        _trusting.reset(token)
+
+
+def require_trusted(kind: str, name: Any) -> None:
+    """Refuse a saved `name` that would import a module for which the user has not asked."""
+    if not isinstance(name, str) or "." not in name or _trusting.get() or _is_imported(name):
+        return
+    package = re.split("[.:]", name)[0]
+    for folder in _trusted_folders:
+        texts = (file.read_text("utf-8", errors="replace") for file in folder.glob("*/*.yaml"))
+        if any(name in re.findall(r"\w[\w.:]*", text) for text in texts):
+            return
+        # configs/data is no Python package, although the import system would take it for one.
+        found = PathFinder.find_spec(package, [str(folder)])
+        if found and (found.origin or any((folder / package).rglob("*.py"))):
+            return
+    raise UserError(
+        f"A saved file names the {kind} {name}, and importing that would run its code.",
+        "If you trust it, pass its folder with --config-dir. In Python, import its module first, "
+        "or load with trust_remote_code=True.",
+    )
+
+
+def _is_imported(name: str) -> bool:
+    """Look through namespaces only, as a lazy module imports what it is asked for."""
+    package, *parts = re.split("[.:]", name)
+    found = sys.modules.get(package)
+    for part in parts:
+        found = None if found is None else inspect.getattr_static(found, part, None)
+    return found is not None
 
 
 def find(kind: str, name: str, built_in: Mapping[str, Any]) -> Any:
@@ -19,6 +83,8 @@ def find(kind: str, name: str, built_in: Mapping[str, Any]) -> Any:
         )
     if name in built_in:
         return built_in[name]
+    if isinstance(name, SavedName):
+        require_trusted(kind, name)
     try:
         return pkgutil.resolve_name(name)
     except (ImportError, AttributeError, ValueError) as error:

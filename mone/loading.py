@@ -16,6 +16,7 @@ from common.hashing import weights_fingerprint
 from common.plugins import call
 from common.run_folder import RunFolder
 from common.tasks.prompts import Prompts
+from common.versions import require_transformers
 from mone.backbone import attach, load_backbone
 from mone.model import MoNe
 from mone.reader import Reader
@@ -55,6 +56,7 @@ def load(
     Args:
         backbone: a Hub id or folder with the backbone's weights, if they have moved.
     """
+    require_transformers()
     folder = RunFolder(run).final_model(DESCRIPTION, "mone")
     saved = read_description(folder)
     restore = "Copy the folder again."

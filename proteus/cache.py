@@ -3,9 +3,11 @@
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
+import torch
 from torch import Tensor
 
-from proteus.ops.state import select_rows, state_tensors
+from common.errors import UserError
+from proteus.ops.state import map_state, state_tensors
 
 
 @dataclass
@@ -28,8 +30,33 @@ class ProteusCache:
 
     def reorder_cache(self, beam_idx: Tensor) -> None:
         """Keep the rows `beam_idx`, in that order."""
-        self.states = [select_rows(state, beam_idx) for state in self.states]
-        self.position = select_rows(self.position, beam_idx)
+        rows = torch.as_tensor(beam_idx)
+        # Under a `device_map`, the layers' states lie on several devices.
+        self.position, *self.states = map_state(
+            lambda tensor: tensor[rows.to(tensor.device)], (self.position, *self.states)
+        )
+
+    def batch_select_indices(self, indices: Tensor) -> None:
+        self.reorder_cache(indices)
+
+    def batch_repeat_interleave(self, repeats: int) -> None:
+        if self.position is not None:
+            self.reorder_cache(torch.arange(len(self.position)).repeat_interleave(repeats))
+
+    def reset(self) -> None:
+        self.states, self.position, self.columns = [], None, 0
+
+    def crop(self, tokens_to_remove: int) -> None:
+        if tokens_to_remove:
+            raise UserError(
+                "A ProteusCache cannot be rolled back.", "Keep a `copy.deepcopy` to return to."
+            )
+
+    def activate_past_recording(self, **_: Any) -> None:
+        raise UserError(
+            "Assisted decoding rolls the cache back, which a ProteusCache cannot do.",
+            "Leave out `assistant_model` and `prompt_lookup_num_tokens`.",
+        )
 
     @property
     def nbytes(self) -> int:

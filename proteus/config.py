@@ -1,14 +1,20 @@
 """Everything that defines a model, as saved in its `config.json`."""
 
-from typing import Any
+from pathlib import Path
+from typing import Any, ClassVar
 
 from transformers import PreTrainedConfig
 
 from common.errors import UserError, require_number, require_switch
-from common.files import require_format
+from common.files import read_json, require_format
+from common.plugins import as_saved
+from common.versions import require_transformers
 from proteus.ops.kernels import require_kernel
 
 MODEL_FORMAT = 1
+HARNESS_WINDOW = 2048  # what lm_eval gives a model that states no limit
+RECURRENT_KEYS = ("conv_size", "memory_expansion", "write")
+HOPE_KEYS = ("decay_locked", "restart_bias_correction", "mask_forward")
 
 
 class ProteusConfig(PreTrainedConfig):
@@ -29,9 +35,11 @@ class ProteusConfig(PreTrainedConfig):
         restart_bias_correction: count Adam's bias correction from each block's opening.
         mask_forward: leave Hope's locked units out of the forward pass.
         max_position_embeddings: the training context. Longer inputs are allowed.
+        use_cache: whether a forward pass returns a cache. None: yes, unless it returns a tuple.
     """
 
     model_type = "proteus"
+    attribute_map: ClassVar[dict[str, str]] = {"num_attention_heads": "num_heads"}
 
     format: int = MODEL_FORMAT
     mixer: str = "titans"
@@ -54,6 +62,7 @@ class ProteusConfig(PreTrainedConfig):
     rms_norm_eps: float = 1e-6
     tie_word_embeddings: bool = False
     kernel: str = "auto"
+    use_cache: bool | None = None
     bos_token_id: int | None = None
     eos_token_id: int | None = None
     pad_token_id: int | None = None
@@ -62,12 +71,36 @@ class ProteusConfig(PreTrainedConfig):
     def register_for_auto_class(cls, auto_class: Any = None) -> None:
         """Else transformers would copy this file into every save; see `proteus.remote_code`."""
 
+    @classmethod
+    def from_dict(cls, config_dict: dict[str, Any], **kwargs: Any) -> Any:
+        """`from_pretrained` comes through here, so these names are a file's, and not the user's."""
+        saved = dict(config_dict)
+        if "mixer" in saved:
+            saved["mixer"] = as_saved(saved["mixer"])
+        if isinstance(schedule := saved.get("schedule"), dict) and "name" in schedule:
+            saved["schedule"] = schedule | {"name": as_saved(schedule["name"])}
+        return super().from_dict(saved, **kwargs)
+
+    @classmethod
+    def from_json_file(cls, json_file: Any) -> Any:
+        return cls.from_dict(read_json(Path(json_file)))
+
+    @property
+    def n_positions(self) -> int:
+        """The length to which lm_eval cuts inputs. It fails on an answer that is longer.
+
+        A memory reads on past its training context, which rotary attention does badly.
+        """
+        floor = 0 if self.mixer == "attention" else HARNESS_WINDOW
+        return max(self.max_position_embeddings, floor)
+
     @property
     def head_dim(self) -> int:
         return self.hidden_size // self.num_heads
 
     def check(self) -> None:
         """Refuse values from which no model can be built."""
+        require_transformers()
         require_format("The model", self.format, MODEL_FORMAT)
         require_kernel(self.kernel)
         sizes = "vocab_size hidden_size num_hidden_layers num_heads memory_expansion conv_size"
@@ -86,3 +119,15 @@ class ProteusConfig(PreTrainedConfig):
             raise UserError(f"model.periods={self.periods} is not a list like [1,2,4].")
         for period in self.periods or ():
             require_number("model.periods", period, whole=True, at_least=1)
+
+
+def require_used(settings: dict[str, Any]) -> None:
+    """Refuse the `model` keys that `ProteusConfig` has, and that this model would ignore."""
+    inherited = PreTrainedConfig.__dataclass_fields__.keys() - ProteusConfig.__annotations__.keys()
+    ignored = inherited - {"output_hidden_states", "return_dict"}
+    unchangeable = RECURRENT_KEYS if settings["mixer"] == "attention" else ()
+    for key in (*unchangeable, *(() if settings.get("periods") else HOPE_KEYS)):
+        if key in settings and settings[key] != getattr(ProteusConfig, key):
+            ignored.add(key)
+    if unused := settings.keys() & ignored:
+        raise UserError(f"model.{min(unused)} has no effect on this model.", "Leave it out.")

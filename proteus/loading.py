@@ -16,10 +16,13 @@ from proteus.model import ProteusForCausalLM
 RESTORE = "Copy the folder again. In a run, delete model/ and repeat its `proteus train` command."
 
 
-def load(run: str | Path) -> tuple[ProteusForCausalLM, Any]:
+def load(run: str | Path, trust_remote_code: bool = False) -> tuple[ProteusForCausalLM, Any]:
     """Return the float32 model and the tokenizer of a finished run, or of an export.
 
     Unlike `from_pretrained`, it refuses incomplete weights rather than filling them at random.
+
+    Args:
+        trust_remote_code: import the module of a mixer or schedule that the folder names.
     """
     folder = model_folder(run)
     settings = read_json(folder / "config.json")
@@ -40,6 +43,7 @@ def load(run: str | Path) -> tuple[ProteusForCausalLM, Any]:
         folder,
         dtype=torch.float32,
         use_safetensors=True,
+        trust_remote_code=trust_remote_code,
         ignore_mismatched_sizes=True,
         output_loading_info=True,
     )

@@ -4,7 +4,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import (
     AutoConfig,
@@ -14,17 +13,21 @@ from transformers import (
     PreTrainedModel,
 )
 from transformers.modeling_outputs import BaseModelOutputWithPast, CausalLMOutputWithPast
-from transformers.utils.generic import can_return_tuple
+from transformers.modeling_utils import slice_logits_to_keep
+from transformers.utils.deprecation import deprecate_kwarg
 
 from common.errors import UserError
-from common.loss import IGNORED, Score, score_targets
+from common.loss import Score, score_targets
+from common.plugins import trusting_saved_names
 from common.schedule import Schedule
+from proteus.arguments import hidden_state_indices, require_supported
 from proteus.cache import ProteusCache
 from proteus.config import ProteusConfig
 from proteus.hope import chain_groups, open_units
 from proteus.layers import Tokens
 from proteus.layers.block import Block, matched_mlp_width
 from proteus.layers.openings import LearnedOpenings
+from proteus.layers.packing import find_samples
 from proteus.layers.parts import Projection, RMSNorm, start_std
 from proteus.ops.kernels import FUSED
 from proteus.remote_code import AUTO_MAP, write_remote_code
@@ -42,6 +45,11 @@ class ProteusPreTrainedModel(PreTrainedModel):
     def register_for_auto_class(cls, auto_class: Any = None) -> None:
         """Else transformers would copy this file into every save; see `proteus.remote_code`."""
 
+    @classmethod
+    def from_pretrained(cls, *arguments: Any, **options: Any) -> Any:
+        with trusting_saved_names(bool(options.get("trust_remote_code"))):
+            return super().from_pretrained(*arguments, **options)
+
     def save_pretrained(self, save_directory: Any, *arguments: Any, **options: Any) -> None:
         self.config.auto_map = dict(AUTO_MAP)
         Path(save_directory).mkdir(parents=True, exist_ok=True)
@@ -58,6 +66,16 @@ class ProteusPreTrainedModel(PreTrainedModel):
             nn.init.normal_(module.weight, std=start_std(self.config))
         elif callable(reset := getattr(module, "reset_parameters", None)):
             reset()
+
+    def _setting(self, name: str, argument: Any) -> Any:
+        return getattr(self.config, name) if argument is None else argument
+
+    def _wants_cache(self, use_cache: bool | None, return_dict: bool) -> bool:
+        """A tuple is read by position, so it holds a cache only if one was asked for."""
+        use_cache = self._setting("use_cache", use_cache)
+        if use_cache is None:
+            return return_dict and not (self.training and self.is_activation_checkpointing)
+        return use_cache
 
 
 class ProteusModel(ProteusPreTrainedModel):
@@ -88,7 +106,7 @@ class ProteusModel(ProteusPreTrainedModel):
             )
         return schedule
 
-    @can_return_tuple
+    @deprecate_kwarg("past_key_values", "5.40.0", new_name="cache")
     def forward(
         self,
         input_ids: Tensor | None = None,
@@ -96,45 +114,51 @@ class ProteusModel(ProteusPreTrainedModel):
         cache: ProteusCache | None = None,
         inputs_embeds: Tensor | None = None,
         use_cache: bool | None = None,
-        output_hidden_states: bool | None = None,
-    ) -> BaseModelOutputWithPast:
+        output_hidden_states: bool | int | list[int] | None = None,
+        position_ids: Tensor | None = None,
+        return_dict: bool | None = None,
+        **kwargs: Any,
+    ) -> Any:
         """Args:
         attention_mask: [B, T], zero on padding. It may also cover what the cache has seen.
-        cache: continued from and updated. `use_cache=True` starts one.
+        cache: continued from and updated.
+        position_ids: [B or 1, T]. Where they start again, a packed sample begins. Positions
+            themselves follow from the mask and the cache.
         """
+        require_supported(self.config, input_ids, inputs_embeds, attention_mask, cache, kwargs)
         x = self.embed_tokens(input_ids) if inputs_embeds is None else inputs_embeds
-        if x.shape[1] == 0:
-            raise UserError("The input holds no tokens.", "Give at least one.")
-        cache = ProteusCache() if cache is None and use_cache else cache
-        if cache and cache.position is not None and len(cache.position) != len(x):
-            raise UserError(
-                f"The cache has {len(cache.position)} rows, and the input {len(x)}.",
-                "For beams, repeat its rows first with `cache.reorder_cache(rows)`.",
-            )
-        tokens = self._locate(x, attention_mask, cache)
+        real = (
+            None if attention_mask is None else attention_mask[:, -x.shape[1] :].to(x.device) != 0
+        )
+        samples = find_samples(x.shape[:2], real, position_ids, kwargs)
+        if samples and cache:
+            raise UserError("Packed samples cannot share a cache.", "Give each a row of its own.")
+        return_dict = self._setting("return_dict", return_dict)
+        if cache is None and not samples and self._wants_cache(use_cache, return_dict):
+            cache = ProteusCache()
+        tokens = self._locate(x, real, cache)
         states = list(cache.states) if cache and cache.states else [None] * len(self.layers)
-        hidden_states = []
+        asked = self._setting("output_hidden_states", output_hidden_states)
+        kept, hidden_states = hidden_state_indices(asked, len(self.layers) + 1), []
         for index, layer in enumerate(self.layers):
-            hidden_states += [x] if output_hidden_states else []
-            x, state = layer(x, tokens, states[index])
+            hidden_states.append(x if index in kept else None)
+            x, state = layer(x, tokens, states[index], samples)
             states[index] = state if cache else None
         x = self.norm(x)
+        hidden_states.append(x if len(self.layers) in kept else None)
         if cache:
             cache.states, cache.position = states, tokens.position[:, -1].expand(len(x)).clone()
             cache.columns += x.shape[1]
-        return BaseModelOutputWithPast(
+        output = BaseModelOutputWithPast(
             last_hidden_state=x,
             cache=cache,  # type: ignore[arg-type]
-            hidden_states=(*hidden_states, x) if output_hidden_states else None,
+            hidden_states=tuple(hidden_states) if kept else None,  # type: ignore[arg-type]
         )
+        return output if return_dict else output.to_tuple()
 
-    def _locate(
-        self, x: Tensor, attention_mask: Tensor | None, cache: ProteusCache | None
-    ) -> Tokens:
-        length = x.shape[1]
-        real = None if attention_mask is None else attention_mask[:, -length:].bool()
+    def _locate(self, x: Tensor, real: Tensor | None, cache: ProteusCache | None) -> Tokens:
         if real is None or real.all():
-            real, position = None, torch.arange(1, length + 1, device=x.device)[None]
+            real, position = None, torch.arange(1, x.shape[1] + 1, device=x.device)[None]
         else:
             position = real.cumsum(1)
         if cache and cache.position is not None:
@@ -151,7 +175,7 @@ class ProteusForCausalLM(ProteusPreTrainedModel, GenerationMixin):
         self.lm_head = Projection(config, config.hidden_size, config.vocab_size)
         self.post_init()
 
-    @can_return_tuple
+    @deprecate_kwarg("past_key_values", "5.40.0", new_name="cache")
     def forward(
         self,
         input_ids: Tensor | None = None,
@@ -160,33 +184,48 @@ class ProteusForCausalLM(ProteusPreTrainedModel, GenerationMixin):
         inputs_embeds: Tensor | None = None,
         labels: Tensor | None = None,
         use_cache: bool | None = None,
-        output_hidden_states: bool | None = None,
-        logits_to_keep: int = 0,
+        output_hidden_states: bool | int | list[int] | None = None,
+        logits_to_keep: int | Tensor = 0,
         position_ids: Tensor | None = None,
         output_attentions: bool | None = None,
-    ) -> CausalLMOutputWithPast:
+        return_dict: bool | None = None,
+        **kwargs: Any,
+    ) -> Any:
         """`labels` [B, T] are shifted here, as everywhere in transformers; -100 is ignored.
 
-        `position_ids` are accepted but not used: positions follow from the mask and the cache.
+        The loss takes `kwargs` too, such as the `num_items_in_batch` of a whole optimizer step.
         """
-        if output_attentions:
-            raise UserError("These models do not return attention weights.")
-        output = self.model(
+        return_dict = self._setting("return_dict", return_dict)
+        body = self.model(
             input_ids,
             attention_mask,
             cache,
             inputs_embeds,
-            use_cache,
+            self._wants_cache(use_cache, return_dict),
             output_hidden_states,
+            position_ids,
             return_dict=True,
+            output_attentions=output_attentions,
+            **kwargs,
         )
-        logits, loss = self.lm_head(output.last_hidden_state[:, -logits_to_keep:]), None
+        logits = self.lm_head(slice_logits_to_keep(body.last_hidden_state, logits_to_keep))
+        loss = None
         if labels is not None:
-            targets = F.pad(labels[:, 1:], (0, 1), value=IGNORED)
-            loss = F.cross_entropy(logits.flatten(0, 1).float(), targets.flatten())
-        return CausalLMOutputWithPast(
-            loss=loss, logits=logits, cache=output.cache, hidden_states=output.hidden_states
+            loss = self.loss_function(logits, labels, vocab_size=logits.shape[-1], **kwargs)
+        output = CausalLMOutputWithPast(
+            loss=loss, logits=logits, cache=body.cache, hidden_states=body.hidden_states
         )
+        return output if return_dict else output.to_tuple()
+
+    def _prepare_cache_for_generation(
+        self, generation_config: Any, model_kwargs: dict[str, Any], *arguments: Any, **options: Any
+    ) -> Any:
+        """Chunked prefill needs a cache before the first forward pass."""
+        super()._prepare_cache_for_generation(
+            generation_config, model_kwargs, *arguments, **options
+        )
+        if generation_config.use_cache and model_kwargs.get("cache") is None:
+            model_kwargs["cache"] = ProteusCache()
 
     @classmethod
     def _supports_default_dynamic_cache(cls) -> bool:
@@ -206,7 +245,8 @@ class ProteusForCausalLM(ProteusPreTrainedModel, GenerationMixin):
     # What common.train asks of a model.
 
     def score(self, input_ids: Tensor, targets: Tensor) -> Score:
-        return score_targets(self.model(input_ids).last_hidden_state, self.lm_head, targets)
+        hidden = self.model(input_ids, use_cache=False, return_dict=True).last_hidden_state
+        return score_targets(hidden, self.lm_head, targets)
 
     def begin_step(self, step: int) -> None:
         if self.config.periods and self.config.mask_forward:

@@ -14,6 +14,7 @@ from proteus.config import ProteusConfig
 from proteus.layers import MIXERS
 from proteus.layers.feedforward import MLP
 from proteus.layers.mixer import Mixer, Tokens
+from proteus.layers.packing import mix_apart
 from proteus.layers.parts import RMSNorm
 from proteus.layers.recurrent import RecurrentMixer
 
@@ -35,8 +36,14 @@ class Block(GradientCheckpointingLayer):
         width = max(1, config.intermediate_size // count)
         self.mlps = nn.ModuleList(MLP(config, width) for _ in range(count))
 
-    def forward(self, x: Tensor, tokens: Tokens, state: Any) -> tuple[Tensor, Any]:
-        mixed, state = self.mixer(self.norm(x), tokens, state)
+    def forward(
+        self, x: Tensor, tokens: Tokens, state: Any, samples: list[Tensor] | None = None
+    ) -> tuple[Tensor, Any]:
+        """`samples` are those of a packed batch, which leaves no state."""
+        if samples is None:
+            mixed, state = self.mixer(self.norm(x), tokens, state)
+        else:
+            mixed = mix_apart(self.mixer, self.norm(x), samples, tokens.schedule)
         x = x + mixed
         for mlp in self.mlps:
             x = mlp(x)

@@ -23,16 +23,20 @@ class LearnedOpenings(nn.Module):
 
     def mask(self, position: Tensor, schedule: Schedule) -> Tensor:
         """position [..., T] -> bool [..., T, width]."""
-        return self._by_coordinate(self._since_opening(position, schedule) > 0, schedule)
+        return self._by_coordinate(self(position, schedule) > 0, schedule)
 
     def gate(self, position: Tensor, schedule: Schedule) -> Tensor:
         """position [..., T] -> [..., T, width], from 0 for a locked coordinate to 1."""
         ramp = schedule.options["ramp"] * schedule.horizon / schedule.blocks
-        along = (self._since_opening(position, schedule) / ramp + 0.5).clamp(0, 1)
+        along = (self(position, schedule) / ramp + 0.5).clamp(0, 1)
         return self._by_coordinate(along * along * (3 - 2 * along), schedule)
 
-    def _since_opening(self, position: Tensor, schedule: Schedule) -> Tensor:
-        """Return [..., T, blocks that open later]. A token's middle counts, which spares ties."""
+    def forward(self, position: Tensor, schedule: Schedule) -> Tensor:
+        """Return the positions since each later block opened: [..., T, those blocks].
+
+        A token's middle counts, which spares ties. `gaps` is read here alone, as offloading
+        brings a module's weights in only for its forward pass.
+        """
         shares = self.gaps.to(torch.promote_types(self.gaps.dtype, torch.float32)).softmax(0)
         return (position[..., None] - 0.5) - schedule.horizon * shares.cumsum(0)[:-1]
 
