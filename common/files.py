@@ -162,12 +162,20 @@ def require_format(what: object, found: object, newest: int) -> None:
         )
 
 
+def parse_fault(error: Exception) -> str:
+    """Like `first_line`, which for YAML would say neither what is wrong nor where."""
+    if isinstance(error, yaml.MarkedYAMLError) and (mark := error.problem_mark):
+        where = "" if mark.name.startswith("<") else f" of {mark.name}"
+        return f"line {mark.line + 1}{where}: {error.problem}"
+    return first_line(error)
+
+
 def _read_mapping(path: Path, parse: Callable[[bytes], Any]) -> dict[str, Any]:
     fix = "Check the path, or restore the file from a copy."
     try:
         value = parse(path.read_bytes())
     except (OSError, ValueError, yaml.YAMLError) as error:
-        raise UserError(f"{path} cannot be read: {first_line(error)}.", fix) from None
+        raise UserError(f"{path} cannot be read: {parse_fault(error)}.", fix) from None
     if not isinstance(value, dict):
         raise UserError(f"{path} does not hold keys and values.", fix)
     return value

@@ -13,13 +13,13 @@ from filelock import FileLock, Timeout
 from common.errors import UserError
 from common.files import (
     read_json,
-    read_yaml,
     require_format,
     whole_lines,
     write_json,
     write_text,
     writing,
 )
+from common.saved_config import read_config
 
 RUN_FORMAT = 1
 
@@ -75,7 +75,7 @@ class RunFolder:
         write_json(self._record, {"format": RUN_FORMAT} | self.record() | changes)
 
     def config(self) -> dict[str, Any]:
-        return read_yaml(self._config)
+        return read_config(self._config)
 
     def require_same_run(self, config: dict[str, Any]) -> None:
         """Refuse a folder that holds anything that a run of `config` would overwrite."""

@@ -10,6 +10,7 @@ import torch
 from common.bench import Bench, Timed, training_step
 from common.errors import require_number
 from common.train.footprint import Footprint, require_room
+from proteus.config import require_used
 from proteus.train import build_model, sized_tokenizer
 from proteus.workloads import OPS, Workload
 
@@ -19,6 +20,7 @@ DECODED = 16  # tokens per timing
 def command(config: dict[str, Any]) -> None:
     bench, batch = Bench(config, ("op", "step", "decode")), config["data"]["micro_batch_size"]
     require_number("data.micro_batch_size", batch, whole=True, at_least=1)
+    require_used(config["model"])
     bench.run(_cases(config, bench, batch))
 
 

@@ -11,9 +11,10 @@ from common.data.tokenizer import Tokenizer
 from common.device import require_memory
 from common.errors import UserError
 from common.plugins import find_subclass
+from common.run_folder import RunFolder
 from common.train.command import run_command
 from common.train.loop import Method
-from proteus.config import ProteusConfig
+from proteus.config import ProteusConfig, require_used
 from proteus.footprint import activation_bytes, sample_block
 from proteus.hope import GatedAdamW
 from proteus.model import ProteusForCausalLM
@@ -51,6 +52,8 @@ def build_model(config: dict[str, Any], tokenizer: Tokenizer) -> ProteusForCausa
 
 def command(config: dict[str, Any]) -> None:
     schedule, optimizer = config["schedule"], config["optimizer"]["_target_"]
+    if not RunFolder(config["out"]).record():  # a run that has begun keeps its command
+        require_used(config["model"])
     if config["model"].get("periods"):
         find_subclass("optimizer of Hope", optimizer, {}, GatedAdamW)
     if schedule["blocks"] == 1 and (schedule["name"] != "uniform" or schedule["start"]):

@@ -20,20 +20,15 @@ from hydra.errors import HydraException, MissingConfigException, OverrideParseEx
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from common.errors import UserError, first_line
-from common.files import read_yaml
+from common.cli.keys import CONFIGS, dotted, missing_keys, unused_keys
+from common.errors import UserError
+from common.files import parse_fault
+from common.plugins import require_trusted, trust_folder
+from common.run_folder import RunFolder
+from common.saved_config import PATH_KEYS, TEXT_KEYS, lacks_key, read_config
 
-# A wheel holds a copy of configs/ in this package; a checkout has it at the top.
-_PACKAGE = Path(__file__).parents[1]
-CONFIGS = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
-
-# Free text and paths, which Hydra's grammar would refuse, sweep or interpolate.
-TEXT_KEYS = ("prompt", "question", "prefix", "method.query_prefix", "method.passage_prefix")
-PATH_KEYS = (
-    *("out", "run", "context", "memory_file", "tokenizer.name", "backbone.name", "data.haystack"),
-    *("method.encoder", "hf", "eval.data_dir"),
-    *("data.path", "data.validation_path", "data.cache_dir", "data.column"),
-)
+# With `_target_`, the keys whose value may be an import path.
+IMPORT_KEYS = ("model.mixer", "schedule.name")
 
 
 @dataclass(frozen=True)
@@ -52,13 +47,18 @@ class Composer:
     def compose(self, arguments: Sequence[str] = ()) -> dict[str, Any]:
         literal, overrides = _split_literal(arguments)
         with self._hydra(overrides):
-            config = self._compose(overrides)
+            composed = self._compose(overrides)
+            config = _resolved(composed)
         for key, value in literal.items():
             *parents, leaf = key.split(".")
             node = config.get(parents[0], {}) if parents else config
             if leaf not in node:
                 raise UserError(*_no_such_key(key, config))
             node[leaf] = value
+        for key in unused_keys(self.name, config):
+            # A key of the user's own is in use if another is interpolated from it.
+            if f"${{{key}}}" not in str(OmegaConf.to_container(composed)):
+                _refuse_unused(key, config)
         return config
 
     def sweep(self, arguments: Sequence[str]) -> list[tuple[str, list[str]]]:
@@ -100,17 +100,23 @@ class Composer:
                 for name in sorted(names)
             }
 
-    def _compose(self, overrides: list[str]) -> dict[str, Any]:
+    def _compose(self, overrides: list[str]) -> DictConfig:
         if deleted := [override for override in overrides if override.startswith("~")]:
             raise UserError(f"`{deleted[0]}` would delete a key.", "Give it a value instead.")
+        for key in map(key_of, overrides):
+            if re.match(r"hydra[./](?!searchpath)", key):
+                raise UserError(f"{key} has no effect here.", "Leave it out; out= sets the folder.")
         if self.saved is not None:
             return self._compose_saved(Path(self.saved).expanduser(), overrides)
-        return _resolved(hydra.compose(self.name, [*self._search_path(), *overrides]))
+        return hydra.compose(self.name, [*self._search_path(), *overrides])
 
-    def _compose_saved(self, path: Path, overrides: list[str]) -> dict[str, Any]:
-        saved = {"dry_run": False} | read_yaml(path)  # which older runs lack
-        if missing := _resolved(hydra.compose(self.name)).keys() - saved.keys():
-            raise UserError(f"{path} lacks the key {min(missing)}.", "Give a run's config.yaml.")
+    def _compose_saved(self, path: Path, overrides: list[str]) -> DictConfig:
+        saved = {"dry_run": False} | read_config(path)  # which older runs lack
+        if missing := missing_keys(self.name, saved):
+            raise lacks_key(path, missing[0])
+        # Before Hydra sees them: it would act on `defaults` and `hydra`, and import what they name.
+        if unused := unused_keys(self.name, saved):
+            raise UserError(f"{path} has the unknown key {unused[0]}.", _guess(unused[0], saved))
         # A saved config is resolved, so nothing in it follows a change to another key.
         sources = {"data.context", "trainer.max_steps"} if "schedule" in saved else set()
         keys = set(map(key_of, overrides))
@@ -121,8 +127,13 @@ class Composer:
                 raise UserError(
                     f"With --config, schedule.horizon does not follow {key}.", "Give it as well."
                 )
+        search_path = self._search_path()
+        trust_folder(CONFIGS)
+        for key, name in dotted(saved).items():
+            if key not in keys and (key in IMPORT_KEYS or key.endswith("._target_")):
+                require_trusted(key, name)
         ConfigStore.instance().store("saved", _escaped(saved))
-        return _resolved(hydra.compose("saved", [*self._search_path(), *overrides]))
+        return hydra.compose("saved", [*search_path, *overrides])
 
     def _search_path(self) -> list[str]:
         if self.config_dir is None:
@@ -132,6 +143,7 @@ class Composer:
             raise UserError(f"--config-dir {self.config_dir} is not a folder.")
         if str(folder) not in sys.path:
             sys.path.append(str(folder))
+        trust_folder(folder)
         return [
             f"hydra.searchpath=[{QuotedString(f'file://{folder}', Quote.single).with_quotes()}]"
         ]
@@ -163,7 +175,7 @@ class Composer:
             groups = [o for o in overrides if (CONFIGS / o.partition("=")[0]).is_dir()]
             others = [group for group in groups if not group.startswith(f"{found[1]}=")]
             return _no_such_key(found[1], self.compose(others))
-        return f"The config cannot be composed: {first_line(error)}.", "See --help."
+        return f"The config cannot be composed: {parse_fault(error)}.", "See --help."
 
 
 def is_for_launcher(argument: str) -> bool:
@@ -197,15 +209,31 @@ def _split_literal(arguments: Sequence[str]) -> tuple[dict[str, str | None], lis
     return literal, overrides
 
 
+def _refuse_unused(key: str, config: dict[str, Any]) -> None:
+    """A run that was begun with such a key keeps its command."""
+    run = RunFolder(config["out"]) if "checkpoint" in config and config.get("out") else None
+    if run is None or not run.record() or key not in dotted(run.config()):
+        raise UserError(*_no_such_key(key, config))
+    print(f"{key} is ignored: there is no such key.", file=sys.stderr)
+
+
 def _no_such_key(key: str, config: dict[str, Any]) -> tuple[str, str]:
-    keys = [
-        *config,
-        *(f"{g}.{k}" for g, node in config.items() if isinstance(node, dict) for k in node),
-    ]
-    if key == "data.path":
+    if key == "data.path" and "tokenizer" in config:
         return "This kind of data takes no data.path.", "Add data=local or data=fineweb."
-    guess = "".join(f"Did you mean {close}? " for close in difflib.get_close_matches(key, keys, 1))
-    return f"There is no key {key}.", f"{guess}Add --cfg job to see the keys."
+    if key == "data.path" and "data.haystack" in dotted(config):
+        return (
+            "This command generates its examples, and takes no data.path.",
+            "To hide their needles in your own text, give it as data.haystack=.",
+        )
+    return f"There is no key {key}.", _guess(key, config)
+
+
+def _guess(key: str, config: dict[str, Any]) -> str:
+    others = [
+        other for other in (*config, *dotted(config)) if not f"{key}.".startswith(f"{other}.")
+    ]
+    close = difflib.get_close_matches(key, others, 1)
+    return "".join(f"Did you mean {other}? " for other in close) + "Add --cfg job to see the keys."
 
 
 def _escaped(value: Any) -> Any:

@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import NoReturn
 
 import yaml
-from transformers.utils.logging import set_tqdm_hook
 
 from common.cli.config import Composer, is_for_launcher
 from common.cli.jobs import Job, Launcher
@@ -18,6 +17,7 @@ from common.cli.verb import Verb
 from common.cli.worker import STOPPED, tell_parent
 from common.errors import RunFailedError, RunStoppedError, UserError
 from common.files import NO_ROOM, error_number, rereadable, writing
+from common.versions import require_transformers
 
 OPTIONS = """\
   -m, --multirun    sweep over comma-separated values; each job goes to out/<its swept keys>
@@ -67,8 +67,7 @@ class Program:
             raise UserError("A launcher takes the jobs of a sweep.", "Add -m.")
         arguments = [argument for argument in options.overrides if argument not in cluster]
         launcher = Launcher(self.name, self.verbs, options.config_dir, options.config, cluster)
-        # transformers draws bars for loading and saving weights, which take a moment.
-        set_tqdm_hook(lambda bar, args, options: bar(*args, **options | {"disable": True}))
+        _set_up_transformers()
         if verb.reads_arguments:
             pkgutil.resolve_name(verb.function)(arguments, launcher, bool(options.cfg))
             return 0
@@ -105,6 +104,14 @@ def _full_disk() -> Iterator[None]:
             raise
         with writing(getattr(error, "filename", None) or "A file"):
             raise
+
+
+def _set_up_transformers() -> None:
+    require_transformers()
+    from transformers.utils.logging import set_tqdm_hook
+
+    # It draws bars for loading and saving weights, which take a moment.
+    set_tqdm_hook(lambda bar, args, options: bar(*args, **options | {"disable": True}))
 
 
 def _sweep(launcher: Launcher, whole: Job) -> tuple[list[Job], Path | None]:
