@@ -52,6 +52,12 @@ class RunFolder:
         require_format(self._record, record.get("format"), RUN_FORMAT)
         return record
 
+    def data_version(self, newest: int) -> int:
+        """Return the version of the rules by which the run's files were read and split."""
+        version = self.record().get("data_version", 1)
+        require_format(f"The data of {self.path}", version, newest)
+        return version
+
     def is_finished(self) -> bool:
         """A run whose model was deleted is not: training again rebuilds it from its checkpoint."""
         return self.record().get("status") == "done" and self.model.is_dir()

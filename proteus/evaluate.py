@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from common.data.packed import PackedText
+from common.data.shards import DATA_VERSION
 from common.data.source import Source, source_keys
 from common.data.tokenizer import Tokenizer
 from common.errors import UserError, require_switch
@@ -65,6 +66,7 @@ def _corpus(run: RunFolder) -> tuple[PackedText, str]:
         raise UserError(f"{run.path} was not trained on a corpus that we can read again.", fix)
     try:
         source = build("data", data, Source)
+        source.use_version(run.data_version(DATA_VERSION))
         samples = config["trainer"]["max_steps"] * config["data"]["batch_size"]
         fingerprint = source.prepare(Tokenizer(str(config["tokenizer"]["name"])), samples)
     except UserError as error:

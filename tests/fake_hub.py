@@ -9,12 +9,13 @@ from urllib.parse import unquote, urlparse
 
 
 @contextmanager
-def fake_hub(folder, repository="HuggingFaceFW/fineweb", faults=None):
+def fake_hub(folder, repository="HuggingFaceFW/fineweb", faults=None, refusal=None):
     """Yield the server's address, and the list of the files that it has sent.
 
     Args:
         faults: by "list", "HEAD" and "GET", what to do in place of the first answers: a status,
             "drop" (say nothing) or "cut" (send half). They are used up.
+        refusal: a status and headers, with which to answer every request.
     """
     sent = []
 
@@ -25,7 +26,9 @@ def fake_hub(folder, repository="HuggingFaceFW/fineweb", faults=None):
             revision, _, name = path.removeprefix(tree).removeprefix(resolve).partition("/")
             waiting = (faults or {}).get("list" if path.startswith(tree) else self.command)
             self.fault = waiting.pop(0) if waiting else None
-            if self.fault == "drop":
+            if refusal:
+                self.answer(refusal[0], b"{}", refusal[1])
+            elif self.fault == "drop":
                 self.close_connection = True
             elif isinstance(self.fault, int):
                 self.answer(self.fault, b"{}")

@@ -10,17 +10,13 @@ from typing import Any
 
 from filelock import FileLock
 from huggingface_hub import HfApi, RepoFile, hf_hub_download
-from huggingface_hub.errors import (
-    EntryNotFoundError,
-    RepositoryNotFoundError,
-    RevisionNotFoundError,
-)
 
 from common.data.documents import kind_of, read_documents
+from common.data.hub import fetch_error, http_status
 from common.data.packed import PackedText
 from common.data.retry import retried
 from common.data.shards import Shard, find_files, local_shards
-from common.errors import UserError, first_line
+from common.errors import UserError
 from common.files import read_json, require_format, write_json
 
 DEFAULT_SUBSET = "sample-100BT"
@@ -49,7 +45,7 @@ class FineWeb(PackedText):
     def shards(self) -> list[Shard]:
         on_hub = re.fullmatch(r"\w[\w.-]*/[\w.-]+", self.path) and not Path(self.path).exists()
         if not on_hub:
-            return local_shards(self._local_files(), self.column, size=0)
+            return local_shards(self._local_files(), self.column, 0, self.version)
         return [
             Shard(Path(name).name, [self.column, blob], partial(self._fetch, name, blob))
             for name, blob in self._hub_files()
@@ -58,7 +54,8 @@ class FineWeb(PackedText):
     def _local_files(self) -> list[Path]:
         folder = Path(self.path).expanduser() / self.prefix
         location = str(folder) if self.subset or folder.is_dir() else self.path
-        files = [file for file in find_files("data.path", location) if kind_of(file) == "parquet"]
+        found = find_files("data.path", location, self.column, self.version)
+        files = [file for file in found if kind_of(file) == "parquet"]
         if not files:
             raise UserError(
                 f"{location} holds no parquet files.", "For other formats, use data=local."
@@ -75,8 +72,10 @@ class FineWeb(PackedText):
         """Return each file's name and content id. A commit's list is kept, for use offline."""
         saved = self.cache_dir / "hub" / self.path / self.revision / f"{self.prefix}.json"
         is_commit = re.fullmatch(r"[0-9a-f]{40}", self.revision)
-        if is_commit and saved.exists():
-            listing = read_json(saved)
+        listing: dict[str, Any] = {}
+        with suppress(UserError):  # a list that is missing or damaged is fetched
+            listing = read_json(saved) if is_commit else {}
+        if listing:
             require_format(saved, listing.get("format"), LISTING_FORMAT)
             return listing["files"]
         files = self._from_hub(self._list_files, is_known_up=False)
@@ -108,16 +107,14 @@ class FineWeb(PackedText):
         try:
             return retried(request, is_known_up)
         except Exception as error:  # the Hub's client and its transport each have their own kinds
-            absent = (RepositoryNotFoundError, RevisionNotFoundError, EntryNotFoundError)
-            if isinstance(error, absent) and not isinstance(error, FileNotFoundError):
+            if http_status(error) == 404:
                 raise UserError(
                     f"There is no folder {self.path}, and the Hub has no {self.prefix} in a "
                     f"dataset of that name at revision {self.revision}.",
                     "Check data.path, data.subset and data.revision.",
                 ) from None
-            raise UserError(
-                f"{self.path} is no folder, and cannot be fetched from the Hub: "
-                f"{first_line(error)}.",
-                "Check the network and run the command again: finished shards are kept. "
-                "Or give a local copy with data.path=, or use data=stdlib.",
-            ) from None
+            other_way = (
+                "Finished shards are kept. Or give a local folder with data.path= "
+                f"(there is no folder {self.path}), or use data=stdlib."
+            )
+            raise fetch_error(error, self.path, other_way) from None

@@ -10,16 +10,21 @@ from common.errors import UserError
 
 
 class Local(PackedText):
-    """Parquet, JSON Lines or text files at `path`: a file, a folder or a glob."""
+    """Tables, JSON or text files at `path`: a file, a folder or a glob."""
 
     def __init__(self, path: str | None, **settings: Any) -> None:
         if path is None:
             raise UserError("data=local needs a corpus.", "Add data.path=<file, folder or glob>.")
-        self.files = find_files("data.path", path)
         super().__init__(**settings)
+        self.path, self.files = path, find_files("data.path", path, self.column)
+
+    def use_version(self, version: int) -> None:
+        if version != self.version:
+            self.files = find_files("data.path", self.path, self.column, version)
+        super().use_version(version)
 
     def shards(self) -> list[Shard]:
-        return local_shards(self.files, self.column)
+        return local_shards(self.files, self.column, version=self.version)
 
 
 class Stdlib(PackedText):

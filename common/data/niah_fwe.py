@@ -59,6 +59,9 @@ class NiahFwe(Source):
         # A step asks for each of its samples twice: to count the targets, and to train.
         self._sample = lru_cache(4096)(self._build_sample)
 
+    def use_version(self, version: int) -> None:
+        self.ruler.use_version(version)
+
     def prepare(self, tokenizer: Tokenizer, train_samples: int) -> str:
         self.use_tokenizer(tokenizer)
         # Trying the shortest length now refuses it before the training, not in the middle.

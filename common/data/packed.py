@@ -13,8 +13,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from common.cache import cache_folder
-from common.data.shards import Shard, find_files, local_shards
+from common.data.shards import DATA_VERSION, Shard, find_files, local_shards
 from common.data.source import Sample, Source
+from common.data.split import is_near, split_by_tokens
 from common.data.token_cache import CachedShard, Holdout, TokenCache
 from common.data.tokenizer import Tokenizer
 from common.errors import UserError, require_number
@@ -69,12 +70,13 @@ class PackedText(Source):
         validation_path: a file, folder or glob to validate on. Its documents are kept from
             training, also where the corpus has copies of them.
         validation_share: with no `validation_path`, the share of documents to hold out.
-        column: where parquet and JSON Lines hold the text.
+        column: where tables and JSON hold the text.
         cache_dir: where tokens are cached.
     """
 
     # Whether to read only as much of the corpus as the run trains on.
     reads_on_demand = False
+    version = DATA_VERSION
 
     def __init__(
         self,
@@ -87,11 +89,15 @@ class PackedText(Source):
     ) -> None:
         super().__init__(context, validation_samples)
         require_number("data.validation_share", validation_share, above=0, at_most=0.5)
-        self.validation_share, self.column = validation_share, column
+        self.validation_share, self.column = validation_share, str(column)
         self.cache_dir = cache_folder(cache_dir)
-        self.validation_files: list[Path] = []
-        if validation_path is not None:
-            self.validation_files = find_files("data.validation_path", validation_path)
+        self.validation_path = validation_path
+        self.validation_files = self._find_validation_files()
+
+    def use_version(self, version: int) -> None:
+        if version != self.version:
+            self.version = version
+            self.validation_files = self._find_validation_files()
 
     @abstractmethod
     def shards(self) -> list[Shard]:
@@ -112,8 +118,11 @@ class PackedText(Source):
         self.validation = TokenStream([shard.kept for shard in given]) if given else held
         too_few = not (self.train.sequences(self.context) and held.sequences(self.context))
         too_many = len(held) > (0.1 + 2 * holdout.share) * (len(held) + len(self.train))
+        digests = [shard.digest for shard in cached + given]
         if not given and (too_few or too_many):
             self._hold_out_the_end(TokenStream(self.train.parts + held.parts))
+        elif not given and self.version > 1:
+            digests += self._correct_the_share(cached, holdout, tokenizer.end_id)
         self._require_a_sequence(
             self.train,
             "The corpus, less what is also in data.validation_path," if held else "The corpus",
@@ -127,7 +136,7 @@ class PackedText(Source):
             f"{len(self.validation):,} held out",
             file=sys.stderr,
         )
-        return hashlib.sha256(" ".join(s.digest for s in cached + given).encode()).hexdigest()
+        return hashlib.sha256(" ".join(digests).encode()).hexdigest()
 
     def train_sample(self, seed: int, index: int) -> Sample:
         size = self.train.sequences(self.context)
@@ -142,13 +151,33 @@ class PackedText(Source):
     def target_count(self, seed: int, index: int) -> int:
         return self.context
 
+    def _find_validation_files(self) -> list[Path]:
+        if self.validation_path is None:
+            return []
+        return find_files("data.validation_path", self.validation_path, self.column, self.version)
+
     def _given_validation(self, tokenizer: Tokenizer) -> list[CachedShard]:
         if not self.validation_files:
             return []
-        shards = local_shards(self.validation_files, self.column)
+        shards = local_shards(self.validation_files, self.column, version=self.version)
         cached = TokenCache(self.cache_dir, tokenizer, Holdout()).load(shards)
         self._require_a_sequence(TokenStream([s.kept for s in cached]), "data.validation_path")
         return cached
+
+    def _correct_the_share(
+        self, cached: list[CachedShard], holdout: Holdout, end_id: int
+    ) -> list[str]:
+        """Split anew if the hashes missed the share, and return what that adds to a fingerprint."""
+        total = len(self.train) + len(self.validation)
+        wanted = max(self.context + 1, int(holdout.share * total))
+        if is_near(len(self.validation), wanted):
+            return []
+        sides = split_by_tokens(cached, holdout, wanted, self.context, end_id)
+        train, validation = map(TokenStream, sides)
+        if not (train.sequences(self.context) and validation.sequences(self.context)):
+            return []
+        self.train, self.validation = train, validation
+        return [f"split by tokens, {holdout.share} at {self.context}"]
 
     def _hold_out_the_end(self, tokens: TokenStream) -> None:
         """Split a corpus of so few documents that a share of them is too little or too much."""

@@ -31,7 +31,7 @@ def retried(request: Callable[[], T], is_known_up: bool) -> T:
 
 
 def _may_pass(error: BaseException, is_known_up: bool) -> bool:
-    causes = list(_causes(error))
+    causes = list(causes_of(error))
     for cause in causes:
         if status := getattr(getattr(cause, "response", None), "status_code", None):
             return status in PASSING
@@ -48,7 +48,7 @@ def _may_pass(error: BaseException, is_known_up: bool) -> bool:
     return not isinstance(error, ValueError) and (is_known_up or not unreachable)
 
 
-def _causes(error: BaseException | None) -> Iterator[BaseException]:
+def causes_of(error: BaseException | None) -> Iterator[BaseException]:
     while error is not None:
         yield error
         error = error.__cause__ or error.__context__

@@ -30,6 +30,9 @@ class Source(ABC):
         require_number("data.validation_samples", validation_samples, whole=True, at_least=1)
         self.context, self.validation_samples = context, validation_samples
 
+    def use_version(self, version: int) -> None:  # noqa: B027, as few sources read files
+        """Before `prepare`: read files as they were read for a run with this `data_version`."""
+
     @abstractmethod
     def prepare(self, tokenizer: Tokenizer, train_samples: int) -> str:
         """Do the long work for a run of `train_samples`, and return the data's fingerprint."""

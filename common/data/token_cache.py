@@ -4,7 +4,7 @@ One folder per shard, named by a hash of all that its tokens depend on:
 
     kept.bin, held.bin   the tokens of the documents for training, and of those held out
     hashes.bin           each document's hash, as little-endian uint64
-    shard.json           format, dtype, both token counts, and a digest of the tokens
+    shard.json           format, dtype, both token counts, and digests of the tokens and the hashes
 """
 
 import hashlib
@@ -23,6 +23,7 @@ from filelock import FileLock
 from numpy.typing import NDArray
 from tqdm import tqdm
 
+from common.data.integrity import SoundStates, state_of, token_digest
 from common.data.shards import Shard
 from common.data.tokenizer import Tokenizer
 from common.errors import UserError
@@ -61,24 +62,38 @@ class CachedShard:
 
     @classmethod
     def open(cls, folder: Path) -> "CachedShard | None":
-        """Map a shard's files into memory, or return None if they are missing or damaged."""
+        """Map a shard's files into memory, or return None if any is missing or cut short."""
         try:
             header = read_json(folder / "shard.json")
             kept, held = (_map(folder / f"{side}.bin", header["dtype"]) for side in SIDES)
             counts = [len(kept), len(held), (folder / "hashes.bin").stat().st_size / 8]
-        except (FileNotFoundError, KeyError, ValueError):
+            whole = counts == [header[key] for key in (*SIDES, "documents")]
+            return cls(kept, held, folder, header["digest"]) if whole else None
+        except (FileNotFoundError, KeyError, TypeError, ValueError):
             return None
-        whole = counts == [header.get(key) for key in (*SIDES, "documents")]
-        return cls(kept, held, folder, header["digest"]) if whole else None
 
     def hashes(self) -> list[int]:
         return np.fromfile(self.folder / "hashes.bin", "<u8").tolist()
+
+    def matches_its_digests(self, holdout: Holdout, end_id: int) -> bool:
+        """Read the whole shard."""
+        hashes, header = self.hashes(), read_json(self.folder / "shard.json")
+        # Where a header has no digest of the hashes, a zeroed one still shows.
+        if 0 in hashes or header.get("hashes") not in (
+            None,
+            _file_digest(self.folder / "hashes.bin"),
+        ):
+            return False
+        sides = {"kept": self.kept, "held": self.held}
+        return token_digest(sides, hashes, holdout, end_id) == self.digest
 
 
 class TokenCache:
     def __init__(self, folder: Path, tokenizer: Tokenizer, holdout: Holdout) -> None:
         self.folder, self.tokenizer, self.holdout = folder / "tokens", tokenizer, holdout
         self._stopping = threading.Event()
+        self._sound = SoundStates(folder)
+        self._damaged: set[str] = set()
         self._recipe = digest(
             [CACHE_FORMAT, tokenizer.fingerprint, holdout.share, sorted(holdout.listed)]
         )
@@ -127,7 +142,8 @@ class TokenCache:
 
         def lookup() -> CachedShard | None:
             cached = CachedShard.open(whole)
-            return cached if cached and len(cached.kept) <= enough else CachedShard.open(cut)
+            cached = cached if cached and len(cached.kept) <= enough else CachedShard.open(cut)
+            return cached if cached and self._is_sound(cached, label) else None
 
         if cached := lookup():
             return cached
@@ -137,11 +153,27 @@ class TokenCache:
                 building = self.folder / f"{key}-new"
                 with written_aside(building) as aside:
                     kept = self._write(aside, shard.documents(), enough, label)
-                with written_aside(whole if kept <= enough else cut) as aside:
+                target = whole if kept <= enough else cut
+                with written_aside(target) as aside:
                     building.replace(aside)
+                self._sound.add(state_of(target))
         cached = lookup()
         assert cached is not None
         return cached
+
+    def _is_sound(self, shard: CachedShard, label: str) -> bool:
+        try:
+            state = state_of(shard.folder)
+            if state in self._damaged or state in self._sound:
+                return state in self._sound
+            print(f"Checking the cached tokens of {label}", file=sys.stderr)
+            is_sound = shard.matches_its_digests(self.holdout, self.tokenizer.end_id)
+        except (FileNotFoundError, UserError):  # another process is replacing it
+            return False
+        (self._sound if is_sound else self._damaged).add(state)
+        if not is_sound:
+            print(f"{shard.folder} is damaged, and is built again.", file=sys.stderr)
+        return is_sound
 
     def _write(self, folder: Path, documents: Iterable[str], enough: float, label: str) -> int:
         """Write documents until more than `enough` tokens are kept, and return how many are."""
@@ -167,6 +199,7 @@ class TokenCache:
                     break
         header = {"format": CACHE_FORMAT, "dtype": self.tokenizer.dtype.str, **counts}
         header |= {"tokenizer": self.tokenizer.fingerprint, "digest": hashed.hexdigest()}
+        header |= {"hashes": _file_digest(folder / "hashes.bin")}
         write_json(folder / "shard.json", header)
         return counts["kept"]
 
@@ -192,6 +225,11 @@ def _allow_open_files(more: int) -> None:
         wanted = soft + more if hard == resource.RLIM_INFINITY else min(soft + more, hard)
         with suppress(OSError, ValueError):
             resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
+
+
+def _file_digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def _map(path: Path, dtype: str) -> NDArray[Any]:

@@ -67,7 +67,8 @@ def bucket_edges(length: int) -> list[int]:
 
 def _text(model: LanguageModel, request: Request) -> tuple[TokenStream, Row]:
     if (path := request.data.get("path")) is not None:
-        shards = local_shards(find_files("data.path", path), request.data["column"])
+        column = str(request.data["column"])
+        shards = local_shards(find_files("data.path", path, column), column)
         cache = TokenCache(cache_folder(None), model.prompts.tokenizer, Holdout())
         cached = cache.load(shards)
         stream, fingerprint = TokenStream([s.kept for s in cached]), [s.digest for s in cached]

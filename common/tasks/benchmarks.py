@@ -1,10 +1,13 @@
 """The rows of public benchmarks: from the Hub, from `eval.data_dir`, or generated stand-ins."""
 
+import glob
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from common.data.documents import read_objects, whole_characters
-from common.errors import UserError, first_line
+from common.data.documents import READERS, kind_of, read_objects, whole_characters
+from common.data.hub import load_split
+from common.data.shards import find_files
+from common.errors import UserError
 from common.hashing import digest
 from common.tasks.stand_ins import stand_in_rows
 
@@ -79,6 +82,23 @@ def local_file(data_dir: str, task: str, split: str) -> Path:
     return Path(data_dir).expanduser() / task / f"{split}.jsonl"
 
 
+def local_copy(data_dir: str, task: str, split: str) -> str | None:
+    """Return where a split's rows are: a file of any format, the Hub's shards or a folder."""
+    usual = local_file(data_dir, task, split)
+    if usual.is_file():
+        return str(usual)
+    found = [
+        str(file) for file in sorted(usual.parent.glob(f"{split}.*")) if kind_of(file) in READERS
+    ]
+    if any(usual.parent.glob(shards := f"{split}-[0-9]*-of-[0-9]*")):
+        found.append(str(Path(glob.escape(str(usual.parent)), shards)))
+    if (usual.parent / split).is_dir():
+        found.append(str(usual.parent / split))
+    if len(found) > 1:
+        raise UserError(f"{found[0]} and {found[1]} are both {task}'s rows.", "Keep one of them.")
+    return found[0] if found else None
+
+
 def uses_stand_in(task: str, data_dir: str | None, stand_ins: str) -> bool:
     """Return whether generated rows take a benchmark's place. Refuse a file that is lacking."""
     if stand_ins not in STAND_INS:
@@ -87,21 +107,24 @@ def uses_stand_in(task: str, data_dir: str | None, stand_ins: str) -> bool:
         return stand_ins == "always"
     if not Path(data_dir).expanduser().is_dir():
         raise UserError(f"eval.data_dir={data_dir} is not a folder.", "Check the path.")
-    file = local_file(data_dir, task, BENCHMARKS[task].split)
-    if not file.is_file() and stand_ins == "never":
+    where = data_dir, task, BENCHMARKS[task].split
+    is_missing = local_copy(*where) is None
+    if is_missing and stand_ins == "never":
         raise UserError(
-            f"{file} does not exist.",
-            f"Save the rows of {BENCHMARKS[task].hub_id} there as JSON Lines, or leave out {task}.",
+            f"{local_file(*where)} does not exist.",
+            f"Save the rows of {BENCHMARKS[task].hub_id} there, as JSON Lines or with another "
+            f"table's ending, or leave out {task}.",
         )
-    return not file.is_file()
+    return is_missing
 
 
 def load_rows(task: str, data_dir: str | None = None, stand_ins: str = "never") -> Rows:
     """Return a benchmark's rows, with the columns that its task reads."""
     benchmark, is_stand_in = BENCHMARKS[task], uses_stand_in(task, data_dir, stand_ins)
     if data_dir is not None and not is_stand_in:
-        source = str(file := local_file(data_dir, task, benchmark.split))
-        located = list(read_objects(file))
+        source = str(local_copy(data_dir, task, benchmark.split))
+        files = find_files("eval.data_dir", source, column=None)
+        located = [pair for file in files for pair in read_objects(file)]
     else:
         source = benchmark.hub_id
         found = stand_in_rows(task) if is_stand_in else _from_hub(benchmark)
@@ -112,6 +135,8 @@ def load_rows(task: str, data_dir: str | None = None, stand_ins: str = "never") 
         {name: _column(row, name, kind, where) for name, kind in benchmark.columns.items()}
         for where, row in located
     ]
+    for (where, _), row in zip(located, rows, strict=True):
+        _require_an_answer(row, where)
     return Rows(rows, {"data": digest(rows)} | ({"stand_in": True} if is_stand_in else {}))
 
 
@@ -134,16 +159,37 @@ def _column(row: dict[str, Any], name: str, kind: Any, where: str) -> Any:
     if not (isinstance(value, kind) and is_texts):
         wanted = {str: "text", list: "a list of texts", dict: "an object"}[kind]
         raise UserError(f"{where}: `{name}` is not {wanted}.", fix)
-    return whole_characters(value) if kind is str else value
+    if kind is dict:
+        return _choices(value, f"{where}: `{name}`")
+    return whole_characters(value) if kind is str else list(map(whole_characters, value))
+
+
+def _choices(value: dict[str, Any], what: str) -> dict[str, Any]:
+    texts, labels = value.get("text"), value.get("label")
+    if not (
+        isinstance(texts, list)
+        and isinstance(labels, list)
+        and len(texts) == len(labels)
+        and {type(item) for item in texts + labels} == {str}
+    ):
+        raise UserError(
+            f"{what} does not have the lists `text` and `label`, of equal length.",
+            'Write it as the Hub does: {"text": ["yes", "no"], "label": ["A", "B"]}.',
+        )
+    return value | {"text": list(map(whole_characters, texts))}
+
+
+def _require_an_answer(row: dict[str, Any], where: str) -> None:
+    """lm_eval would fail on such a row without naming it, or score it as wrong."""
+    fix = "Check the row against the Hub's dataset."
+    if "choices" in row and row["answerKey"] not in row["choices"]["label"]:
+        raise UserError(f"{where}: `answerKey` is not a label of `choices`.", fix)
+    if "endings" in row and int(row["label"]) >= len(row["endings"]):
+        raise UserError(f"{where}: `label` lies past the last of `endings`.", fix)
+    if "sentence" in row and "_" not in row["sentence"]:
+        raise UserError(f"{where}: `sentence` has no _ for the options to fill.", fix)
 
 
 def _from_hub(benchmark: Benchmark) -> list[dict[str, Any]]:
-    from datasets import load_dataset
-
-    try:
-        return load_dataset(benchmark.hub_id, benchmark.config, split=benchmark.split).to_list()
-    except Exception as error:  # the Hub's client and its transport each have their own kinds
-        raise UserError(
-            f"The dataset {benchmark.hub_id} cannot be fetched: {first_line(error)}.",
-            "Check the network, or give local copies with eval.data_dir=.",
-        ) from None
+    other_way = "Or give local copies with eval.data_dir=."
+    return load_split(benchmark.hub_id, benchmark.config, benchmark.split, other_way)

@@ -4,9 +4,9 @@ import random
 import re
 from functools import cached_property
 
-from common.data.documents import read_documents
-from common.data.shards import find_files
-from common.errors import UserError, first_line
+from common.data.hub import load_split
+from common.data.shards import DATA_VERSION, documents_in, find_files
+from common.errors import UserError
 from common.hashing import digest
 from common.tasks.wording import NOISE
 from common.tasks.words import filler_words
@@ -23,10 +23,16 @@ class Haystack:
     """
 
     def __init__(self, name: str) -> None:
-        self.name = name
+        self.name, self.version = name, DATA_VERSION
         self.separator = "\n" if name == "noise" else " "
         is_path = name not in ("essays", "noise", "words", "manual")
         self.files = find_files("data.haystack", name) if is_path else []
+
+    def use_version(self, version: int) -> None:
+        """Before any draw: see `Source.use_version`."""
+        if self.files and version != self.version:
+            self.files = find_files("data.haystack", self.name, version=version)
+        self.version = version
 
     def draw(self, generator: random.Random, held_out: bool, count: int) -> list[str]:
         """Return `count` units: words, or lines of noise. Prose repeats where it is too short."""
@@ -44,7 +50,8 @@ class Haystack:
 
     @cached_property
     def prose(self) -> list[str]:
-        texts = (text for file in self.files for text in read_documents(file))
+        fix = "A haystack's prose is read from the column `text`: rename the one that holds it."
+        texts = documents_in(self.files, "text", self.version, fix)
         words: list[str] = []
         for text in texts if self.files else _manual() if self.name == "manual" else _essays():
             words += text.split()
@@ -64,12 +71,5 @@ def _manual() -> list[str]:
 
 
 def _essays() -> list[str]:
-    from datasets import load_dataset
-
-    try:
-        return list(load_dataset(ESSAYS, split="train")["text"])
-    except Exception as error:  # the Hub's client and its transport each have their own kinds
-        raise UserError(
-            f"The essays {ESSAYS} cannot be fetched: {first_line(error)}.",
-            "Check the network, or give other prose with data.haystack=<file or folder>.",
-        ) from None
+    other_way = "Or give other prose with data.haystack=<file or folder>."
+    return [row["text"] for row in load_split(ESSAYS, None, "train", other_way)]

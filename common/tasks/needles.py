@@ -3,7 +3,7 @@
 from dataclasses import fields
 
 from common.errors import UserError
-from common.tasks.benchmarks import local_file
+from common.tasks.benchmarks import local_copy, local_file
 from common.tasks.prompts import Prompts
 from common.tasks.ruler import ALL_TASKS, KINDS, NEEDLES, Ruler
 from common.tasks.task import Item, Request, Task
@@ -35,11 +35,11 @@ class RulerTask(Task):
 
 
 def local_essays(data_dir: str) -> str:
-    file = local_file(data_dir, "paul_graham_essays", "train")
-    if not file.is_file():
+    where = data_dir, "paul_graham_essays", "train"
+    if (location := local_copy(*where)) is None:
         raise UserError(
-            f"{file} does not exist.",
+            f"{local_file(*where)} does not exist.",
             "Save RULER's essays there, or give other prose: data.haystack=<file or folder>, "
             "or data.haystack=manual.",
         )
-    return str(file)
+    return location

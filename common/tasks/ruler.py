@@ -117,6 +117,9 @@ class Ruler:
         prose = self._haystack_of(KINDS[task]).digest() if task in KINDS else None
         return {"not_ruler": self.changes()} | ({"data": prose} if prose else {})
 
+    def use_version(self, version: int) -> None:
+        self._haystack.use_version(version)
+
     def room_for(self, task: str) -> int:
         return self.room or (50 if task == "fwe" else 128)
 

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from common.data.batches import Batches
+from common.data.shards import DATA_VERSION
 from common.data.source import Source
 from common.data.tokenizer import Tokenizer
 from common.errors import (
@@ -131,6 +132,9 @@ class Training:
         require_room(model, shards, tokens, self.trainer.strategy.root_device)
         self.method.try_device(model, self.trainer.strategy.root_device)
         samples = self.config["trainer"]["max_steps"] * self.batches.batch_size
+        resumes = Checkpoints(self.run.checkpoints).newest()
+        self.data_version = self.run.data_version(DATA_VERSION) if resumes else DATA_VERSION
+        self.batches.source.use_version(self.data_version)
         self.fingerprint = self.batches.source.prepare(self.tokenizer, samples)
 
     def fit(self) -> None:
@@ -156,6 +160,7 @@ class Training:
             id=record.get("id") or uuid.uuid4().hex[:16],
             parameters=self.parameters,
             data_fingerprint=self.fingerprint,
+            data_version=self.data_version,
             versions=provenance.versions(),
             commit=provenance.commit(),
             hardware=hardware.describe(self.trainer.strategy.root_device, self.batches.world_size),

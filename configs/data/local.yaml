@@ -3,5 +3,5 @@ defaults:
   - _self_
 
 _target_: common.data.local.Local
-path: null  # parquet, JSON Lines or text: a file, folder or glob
+path: null  # parquet, Arrow, JSON, CSV or text: a file, folder or glob
 column: text

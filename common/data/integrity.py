@@ -1,0 +1,82 @@
+"""Finding damage in a cached shard, without reading all of it at each start.
+
+A shard's state is its header, and each file's size, times and a few blocks. A shard is read whole
+only in a state in which it has not yet been found sound. Each sound state is noted as an empty
+file, named by its hash.
+"""
+
+import hashlib
+import zlib
+from collections.abc import Container, Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from common.cache import cache_folder
+from common.files import read_json
+from common.hashing import digest
+
+# The blocks catch what changes no time, such as a tail that a file server lost.
+PROBES, PROBE_BYTES = 8, 2**13
+SCANNED_AT_ONCE = 2**22
+
+
+def state_of(folder: Path) -> str:
+    state: list[Any] = [read_json(folder / "shard.json")]
+    for name in ("kept.bin", "held.bin", "hashes.bin"):
+        status = (folder / name).stat()
+        state += [status.st_size, status.st_mtime_ns, status.st_ctime_ns]
+        with (folder / name).open("rb", buffering=0) as file:
+            for probe in range(PROBES):
+                file.seek(max(0, status.st_size - PROBE_BYTES) * probe // (PROBES - 1))
+                state.append(zlib.crc32(file.read(PROBE_BYTES)))
+    return digest(state)
+
+
+class SoundStates:
+    def __init__(self, cache: Path) -> None:
+        # The second serves for a shared cache that this user cannot write to.
+        self.folders = cache / "checked", cache_folder() / "checked"
+
+    def __contains__(self, state: str) -> bool:
+        return any((folder / state).exists() for folder in self.folders)
+
+    def add(self, state: str) -> None:
+        for folder in self.folders:
+            with suppress(OSError):
+                folder.mkdir(parents=True, exist_ok=True)
+                (folder / state).touch()
+                return
+
+
+def token_digest(
+    sides: dict[str, NDArray[Any]], hashes: list[int], holdout: Container[int], end_id: int
+) -> str:
+    """Return the digest that writing these tokens gave: of each document after its side's name."""
+    order = ["held" if document in holdout else "kept" for document in hashes]
+    documents = {
+        side: split_documents(tokens, order.count(side), end_id) for side, tokens in sides.items()
+    }
+    hashed = hashlib.sha256()
+    for side in order:
+        hashed.update(side.encode())
+        hashed.update(next(documents[side], np.empty(0)).data)
+    return hashed.hexdigest()
+
+
+def split_documents(tokens: NDArray[Any], count: int, end_id: int) -> Iterator[NDArray[Any]]:
+    """Yield up to `count` documents. The last is whatever is left, so it is never scanned."""
+    tokens, start = np.asarray(tokens), 0  # slicing a memmap is slow
+    ends = (
+        at + end + 1
+        for at in range(0, len(tokens), SCANNED_AT_ONCE)
+        for end in np.flatnonzero(tokens[at : at + SCANNED_AT_ONCE] == end_id).tolist()
+    )
+    for _, end in zip(range(count - 1), ends, strict=False):
+        yield tokens[start:end]
+        start = end
+    if count:
+        yield tokens[start:]

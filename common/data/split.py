@@ -1,0 +1,54 @@
+"""Holding out a share of the tokens where documents differ too much in size to go by hash alone."""
+
+from collections import Counter
+from collections.abc import Iterator
+from typing import Any
+
+from numpy.typing import NDArray
+
+from common.data.integrity import split_documents
+from common.data.token_cache import CachedShard, Holdout
+
+Parts = list[NDArray[Any]]
+# The held-out tokens may be this many times fewer or more than those asked for.
+TOLERANCE = 2
+
+
+def is_near(held: int, wanted: int) -> bool:
+    return wanted / TOLERANCE <= held <= wanted * TOLERANCE
+
+
+def split_by_tokens(
+    shards: list[CachedShard], holdout: Holdout, wanted: int, context: int, end_id: int
+) -> tuple[Parts, Parts]:
+    """Return the tokens to train on, and about `wanted` to validate on.
+
+    A long document, whose share holds a sequence, gives that share from its end. The short ones
+    give the rest, whole and in the order of their hashes. Copies are cut alike, so that no text
+    is on both sides.
+    """
+    documents = [pair for shard in shards for pair in _documents(shard, holdout, end_id)]
+    copies = Counter(document for document, _ in documents)
+    lengths = {document: len(tokens) for document, tokens in documents}
+    shares = ((document, int(holdout.share * length)) for document, length in lengths.items())
+    tails = {document: tail for document, tail in shares if tail > context}
+    left = wanted - sum(tail * copies[document] for document, tail in tails.items())
+    for document in sorted(lengths.keys() - tails.keys()):
+        tail = min(lengths[document], left // copies[document])
+        if tail == lengths[document] or tail > context:
+            tails[document] = tail
+            left -= tail * copies[document]
+    cuts = [(tokens, len(tokens) - tails.get(document, 0)) for document, tokens in documents]
+    return (
+        [tokens[:cut] for tokens, cut in cuts if cut > 0],
+        [tokens[cut:] for tokens, cut in cuts if cut < len(tokens)],
+    )
+
+
+def _documents(
+    shard: CachedShard, holdout: Holdout, end_id: int
+) -> Iterator[tuple[int, NDArray[Any]]]:
+    hashes = shard.hashes()
+    for tokens, is_held in ((shard.kept, False), (shard.held, True)):
+        side = [document for document in hashes if (document in holdout) == is_held]
+        yield from zip(side, split_documents(tokens, len(side), end_id), strict=True)

@@ -1,0 +1,162 @@
+"""Every format gives the documents of JSON Lines, or a message that names the file."""
+
+import csv
+import gzip
+import io
+import json
+import lzma
+import os
+
+import datasets
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+from common.data import rows
+from common.data.documents import read_documents, read_text
+from common.data.shards import documents_in, find_files
+from common.errors import UserError
+
+TEXTS = ['First, café “x”.\n"Line"\t2', "007", "NA", "2020-01-01", "  indented \\n", "null"]
+ROWS = [{"id": index, "text": text} for index, text in enumerate(TEXTS)]
+TABLE = pa.Table.from_pylist(ROWS)
+CHAT = {"id": "a", "messages": [{"role": "user", "content": "hi"}]}
+
+
+def separated(separator, texts=TEXTS):
+    out = io.StringIO()
+    table = [("id", "text"), *enumerate(texts)]
+    csv.writer(out, delimiter=separator, lineterminator="\n").writerows(table)
+    return out.getvalue()
+
+
+def written(writer, table=TABLE):
+    out = io.BytesIO()
+    with writer(out, table.schema) as file:
+        file.write_table(table, 2)
+    return out.getvalue()
+
+
+def read(location, column="text"):
+    return list(documents_in(find_files("data.path", str(location), column), column))
+
+
+LINES = "".join(json.dumps(row) + "\n" for row in ROWS)
+AS_TEXT = {
+    "a.csv": separated(","),
+    "a.tsv": separated("\t"),
+    "spaces.csv": "\n" + separated(",").replace("id,text", "Id,Text ") + "  \n,\n",
+    "a.jl": LINES,
+    "a.jsonlines": LINES,
+    "lines.json": LINES,
+    "array.json": json.dumps(ROWS),
+    "pretty.json": json.dumps(ROWS, indent=2),
+    "jq.json": "\n".join(json.dumps(row, indent=2) for row in ROWS),
+}
+SAVED = {
+    "": str.encode,
+    "excel": lambda text: text.replace("\n", "\r\n").encode("utf-8-sig"),
+    "utf16": lambda text: text.encode("utf-16"),
+    ".gz": lambda text: gzip.compress(text.encode()),
+    ".xz": lambda text: lzma.compress(text.encode()),
+    ".zst": lambda text: pa.compress(text.encode(), "zstd", asbytes=True),
+}
+
+
+@pytest.mark.parametrize("name", AS_TEXT)
+def test_tables_of_text_however_they_are_saved(tmp_path, name):
+    for how, save in SAVED.items():
+        file = tmp_path / f"saved{how}" / (name + how * how.startswith("."))
+        file.parent.mkdir()
+        file.write_bytes(save(AS_TEXT[name]))
+        assert read(file) == read(file.parent) == TEXTS, how
+
+
+@pytest.mark.parametrize("writer", [pa.ipc.new_stream, pa.ipc.new_file])
+def test_both_of_arrows_layouts(tmp_path, writer):
+    (tmp_path / "a.arrow").write_bytes(written(writer))
+    assert read(tmp_path) == TEXTS
+
+
+def test_a_saved_dataset_is_read_without_its_leftovers(tmp_path):
+    datasets.Dataset(TABLE).save_to_disk(tmp_path / "train", num_shards=3)
+    datasets.DatasetDict(train=datasets.Dataset(TABLE)).save_to_disk(
+        tmp_path, num_shards={"train": 2}
+    )
+    (tmp_path / "train/cache-0123.arrow").write_bytes(written(pa.ipc.new_stream))
+    assert read(tmp_path) == read(tmp_path / "train") == read(tmp_path / "train/*") == TEXTS
+    (tmp_path / "train/data-00001-of-00002.arrow").unlink()
+    with pytest.raises(UserError, match=r"data-00001-of-00002\.arrow is missing"):
+        read(tmp_path)
+
+
+def test_a_csv_row_may_hold_a_book_and_its_limit_is_named(tmp_path, monkeypatch):
+    texts = ["a", "A line, and more.\n" * 200_000, "b"]
+    (tmp_path / "a.csv").write_text(separated(",", texts))
+    assert read(tmp_path) == texts
+    monkeypatch.setattr(rows, "LONGEST_CSV_ROW", 2**20)
+    with pytest.raises(UserError, match=r"(?s)a\.csv cannot be read.*rows of under 1 MiB"):
+        read(tmp_path)
+
+
+NOT_UTF8 = pa.table({"text": pa.array([b"fine", b"caf\xe9"]).view(pa.string())})
+MALFORMED = {
+    "deep.jsonl": ('{"text": "a"}\n{"m": ' + "[" * 10**5 + "]" * 10**5 + "}", "line 2 is nested"),
+    "open.jsonl": ('{"text": "a"}\n\n{"text": "b"\n' + LINES, "line 3 is not JSON"),
+    "comma.json": ('[\n{"text": "a"},\n{"text": "b",}\n]', "is not JSON.*on line 3"),
+    "cut.json": (AS_TEXT["pretty.json"][:-2], "is not JSON"),
+    "items.json": ('[{"text": "a"}, 3]', "item 2 is not a JSON object"),
+    "later.json": (AS_TEXT["jq.json"] + '\n{"text": 3}', "line 25: `text` holds int"),
+    "bad.parquet": (written(pq.ParquetWriter, NOT_UTF8), "row 2 is not UTF-8"),
+    "bad.arrow": (written(pa.ipc.new_stream, NOT_UTF8), "row 2 is not UTF-8"),
+    "cut.arrow": (written(pa.ipc.new_stream)[:-40], "cannot be read"),
+    "bad.csv": (b"text\nfine\ncaf\xe9\n", "row 2 is not UTF-8"),
+    "cut.csv.gz": (gzip.compress(separated(",", TEXTS * 9999).encode())[:-99], "cannot be read"),
+    "ragged.csv": ("id,text\n1,a\n2,b,c\n", "Expected 2 columns, got 3"),
+    "semicolons.csv": ("id;text\n1;a\n", "no single column `text`; it has id;text"),
+    "spaced.csv": ('id, text\n1, "a"\n', "a space before the column name"),
+    "twice.csv": ("text,text\na,b\n", "two columns named `text`"),
+}
+
+
+@pytest.mark.parametrize("name", MALFORMED)
+def test_a_malformed_table_is_named_with_its_cause(tmp_path, name):
+    content, message = MALFORMED[name]
+    (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
+    with pytest.raises(UserError, match=f"{name}.*{message}"):
+        read(tmp_path)
+
+
+@pytest.mark.parametrize("column", ["text", "messages"])
+def test_chat_rows_get_one_message_whatever_the_column(tmp_path, column):
+    (tmp_path / "a.jsonl").write_text(json.dumps(CHAT))
+    pq.write_table(pa.Table.from_pylist([CHAT]), tmp_path / "a.parquet")
+    for file in tmp_path.iterdir():
+        with pytest.raises(UserError, match="holds chat messages in `messages`") as refusal:
+            list(read_documents(file, column))
+        assert "data.column" not in str(refusal.value)
+
+
+@pytest.fixture
+def pipe():
+    reader, writer = os.pipe()
+    os.write(writer, b"word " * 2000)
+    os.close(writer)
+    yield f"/dev/fd/{reader}"
+    os.close(reader)
+
+
+def test_a_pipe_is_no_corpus_and_keeps_its_bytes_for_one_reading(tmp_path, pipe):
+    with pytest.raises(UserError, match="is a pipe"):
+        find_files("data.path", pipe)
+    assert "".join(read_text(tmp_path / pipe)) == "word " * 2000
+    os.mkfifo(tmp_path / "a.txt")
+    with pytest.raises(UserError, match=r"a\.txt is a pipe"):
+        find_files("data.path", str(tmp_path))
+
+
+def test_a_link_with_no_ending_is_read_as_its_file(tmp_path):
+    """So is /dev/stdin after `< a.jsonl`."""
+    (tmp_path / "a.jsonl").write_text(LINES)
+    (tmp_path / "stdin").symlink_to("a.jsonl")
+    assert read(tmp_path / "stdin") == TEXTS
