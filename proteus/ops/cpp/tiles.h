@@ -56,6 +56,14 @@ INLINE Vector sigmoid(Vector x) {
   return x;
 }
 
+// GCC, tuning for AMD, would load a vector again for each product, and loads would set the pace.
+INLINE Vector in_register(Vector x) {
+#ifdef __AVX__
+  asm("" : "+v"(x));
+#endif
+  return x;
+}
+
 // use(row, column, i, Σ_r a[row DOWN + r ALONG] b[r N + column]), for rows in multiples of 16.
 template <int N, int DOWN, int ALONG, class Use>
 INLINE void product(int rows, int inner, const Real* a, const Real* b, Use use) {
@@ -65,12 +73,14 @@ INLINE void product(int rows, int inner, const Real* a, const Real* b, Use use) 
   for (int top = 0; top < rows; top += TALL)
     for (int left = 0; left < N; left += WIDE * LANES) {
       Vector sums[TALL][WIDE] = {};
-      for (int r = 0; r < inner; ++r) {
+      _Pragma("GCC unroll 4") for (int r = 0; r < inner; ++r) {
+        Vector row[WIDE];
+        UNROLLED for (int x = 0; x < WIDE; ++x) row[x] = in_register(at(b, r * N + left + x * LANES));
         const Real* factors = a + top * DOWN + r * ALONG;
         asm("" : "+r"(factors));  // or GCC keeps a pointer per row, and runs out of registers
         UNROLLED for (int y = 0; y < TALL; ++y) {
           const Real factor = factors[y * DOWN];
-          UNROLLED for (int x = 0; x < WIDE; ++x) sums[y][x] += factor * at(b, r * N + left + x * LANES);
+          UNROLLED for (int x = 0; x < WIDE; ++x) sums[y][x] += factor * row[x];
         }
       }
       UNROLLED for (int y = 0; y < TALL; ++y) {
