@@ -10,7 +10,7 @@ from torch import Tensor
 from proteus import ops
 from proteus.schedule import block_mask
 
-OPS = ("titans", "comba", "gated_deltanet", "deltanet", "swla", "retnet")
+OPS = ("stable_titans", "titans", "comba", "gated_deltanet", "deltanet", "swla", "retnet")
 HIDDEN_RATIO, CHUNK = 4, 16
 
 
@@ -39,10 +39,13 @@ class Workload:
         gate, decay, width = (
             self.gate,
             self.log_decay,
-            self.dim * (HIDDEN_RATIO if name == "titans" else 1),
+            self.dim * (HIDDEN_RATIO if name.endswith("titans") else 1),
         )
         more: tuple[Tensor | int, ...]
-        if name == "titans":
+        if name == "stable_titans":
+            w1 = self._normal(self.heads, self.dim, width)
+            more = (gate, self._leaf(1 - gate), decay, self._leaf(w1), CHUNK)
+        elif name == "titans":
             w1, w2 = (
                 self._normal(self.heads, self.dim, width),
                 self._normal(self.heads, width, self.dim),

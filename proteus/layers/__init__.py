@@ -9,11 +9,13 @@ from proteus.layers.rules import (
     DeltaNetMixer,
     GatedDeltaNetMixer,
     RetNetMixer,
+    StableTitansMixer,
     SWLAMixer,
     TitansMixer,
 )
 
 MIXERS: dict[str, type[Mixer]] = {
+    "stable_titans": StableTitansMixer,
     "titans": TitansMixer,
     "comba": CombaMixer,
     "swla": SWLAMixer,

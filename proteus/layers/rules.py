@@ -1,5 +1,6 @@
 """Each built-in rule's gates and learned constants."""
 
+from abc import abstractmethod
 from typing import Any
 
 import torch
@@ -12,10 +13,16 @@ from proteus.config import ProteusConfig
 from proteus.layers.parts import Gate
 from proteus.layers.recurrent import RecurrentMixer
 from proteus.ops.kernels import FUSED
+from proteus.ops.rule import Rule
+from proteus.ops.stable_titans import SoftStableTitans, StableTitans
+from proteus.ops.titans import Titans
 from proteus.ops.titans_soft import SoftTitans
 
 # Heads start with memories from about 8 to about 1,100 tokens long.
 DECAY_START = (2.0, 7.0)
+# A stable write stores a few percent of a value. This makes its read about as long as the query
+# that the memory adds it to; without it, recall is not learned.
+VALUE_GAIN = 16.0
 
 
 class RetNetMixer(RecurrentMixer):
@@ -84,7 +91,7 @@ class CombaMixer(_DeltaMixer):
         return ops.comba(q, k, v, p, F.logsigmoid(self.decay(x)), self.beta(x).sigmoid(), **run)
 
 
-class TitansMixer(RecurrentMixer):
+class _MLPMixer(RecurrentMixer):
     """Args:
     chunk: the tokens between the points at which the memory takes its gradients.
     hidden_ratio: the memory's hidden units per coordinate of a key.
@@ -97,32 +104,62 @@ class TitansMixer(RecurrentMixer):
         self.chunk = chunk
         self.memory_width = self.key_dim * hidden_ratio * config.memory_expansion
         self.rate, self.momentum = Gate(config), Gate(config)
-        # Strong forgetting takes both matrices to zero, where their gradients vanish.
         self.decay = Gate(config, 6.0)
         self.w1 = nn.Parameter(torch.empty(config.num_heads, self.key_dim, self.memory_width))
-        self.w2 = nn.Parameter(torch.empty(config.num_heads, self.memory_width, self.key_dim))
 
     def reset_parameters(self) -> None:
         nn.init.normal_(self.w1)
-        nn.init.normal_(self.w2, std=0.05)
+
+    @abstractmethod
+    def rule(self, soft: bool) -> Rule:
+        """Return the rule; if `soft`, the one that takes a `scale` for its hidden units."""
+
+    @abstractmethod
+    def inputs(self, x: Tensor, v: Tensor) -> dict[str, Tensor]:
+        """Return the rule's values and gates."""
 
     def recur(self, x: Tensor, q: Tensor, k: Tensor, v: Tensor, **run: Any) -> tuple[Tensor, Any]:
-        return ops.titans(q, k, v, *self._gates(x), self.w1, self.w2, self.chunk, **run)
+        return self.rule(soft=False)(q=q, k=k, **self.inputs(x, v), **run)
 
     def recur_softly(
         self, gate: Tensor, x: Tensor, q: Tensor, k: Tensor, v: Tensor, **run: Any
     ) -> tuple[Tensor, Any]:
         run["kernel"] = "torch" if run["kernel"] in FUSED else run["kernel"]  # it has no other
-        rate, momentum, log_decay = self._gates(x)
-        gates = {"rate": rate, "momentum": momentum, "log_decay": log_decay}
         scale = gate.expand(*q.shape[:3], -1)
-        return SoftTitans(self.w1, self.w2, self.chunk)(q=q, k=k, v=v, scale=scale, **gates, **run)
-
-    def _gates(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        # A chunk's steps add up and momentum multiplies them, so both are capped.
-        rate, momentum = 0.05 * self.rate(x).sigmoid(), 0.9 * self.momentum(x).sigmoid()
-        return rate, momentum, F.logsigmoid(self.decay(x))
+        return self.rule(soft=True)(q=q, k=k, scale=scale, **self.inputs(x, v), **run)
 
     def mixing_flops(self, context: int) -> float:
         """Seven K x D products: two for the key, three for its gradient, two for the query."""
         return 14 * self.memory_width * self.config.hidden_size
+
+
+class StableTitansMixer(_MLPMixer):
+    """`model=titans`."""
+
+    def rule(self, soft: bool) -> Rule:
+        return (SoftStableTitans if soft else StableTitans)(self.w1, self.chunk)
+
+    def inputs(self, x: Tensor, v: Tensor) -> dict[str, Tensor]:
+        gates = {"rate": self.rate(x).sigmoid(), "momentum": self.momentum(x).sigmoid()}
+        return {"v": VALUE_GAIN * v, **gates, "log_decay": F.logsigmoid(self.decay(x))}
+
+
+class TitansMixer(_MLPMixer):
+    """The form with a norm on the memory's output, which cannot train at long contexts."""
+
+    def __init__(self, config: ProteusConfig, chunk: int = 16, hidden_ratio: int = 4) -> None:
+        super().__init__(config, chunk, hidden_ratio)
+        self.w2 = nn.Parameter(torch.empty(config.num_heads, self.memory_width, self.key_dim))
+
+    def reset_parameters(self) -> None:
+        super().reset_parameters()
+        nn.init.normal_(self.w2, std=0.05)
+
+    def rule(self, soft: bool) -> Rule:
+        return (SoftTitans if soft else Titans)(self.w1, self.w2, self.chunk)
+
+    def inputs(self, x: Tensor, v: Tensor) -> dict[str, Tensor]:
+        # A chunk's steps add up and momentum multiplies them, so both are capped.
+        rate, momentum = 0.05 * self.rate(x).sigmoid(), 0.9 * self.momentum(x).sigmoid()
+        log_decay = F.logsigmoid(self.decay(x))
+        return {"v": v, "rate": rate, "momentum": momentum, "log_decay": log_decay}

@@ -17,6 +17,7 @@ from proteus.ops.deltanet import deltanet, gated_deltanet
 from proteus.ops.kernels import KERNELS
 from proteus.ops.retnet import retnet
 from proteus.ops.rule import Draw, MatrixRule, Rule
+from proteus.ops.stable_titans import stable_titans
 from proteus.ops.swla import SWLAState, swla
 from proteus.ops.titans import TitansState, titans
 
@@ -31,6 +32,7 @@ __all__ = [
     "deltanet",
     "gated_deltanet",
     "retnet",
+    "stable_titans",
     "swla",
     "titans",
 ]

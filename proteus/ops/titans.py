@@ -1,67 +1,43 @@
-"""Titans' long-term memory (Behrouz et al., arXiv 2501.00663): an MLP that learns as it reads.
+"""Titans with a norm on the memory's output: `model.mixer=titans`.
 
 M(x; W) = x + norm(w2ᵀ (mask * silu(w1ᵀ x)))
 u = gradient of ½ |M(k; W°) - v|² at W°, the weights at the last multiple of `chunk`
 Z = momentum Z - rate u,   W = a W + Z     on the open hidden units
 y = M(q; W)
+
+The norm puts the inner step far past its stability limit, so the outer gradient explodes from
+about 2,000 tokens on. To train, use `stable_titans`.
 """
 
 from importlib import import_module
-from itertools import pairwise
-from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from common.errors import UserError, require_number
-from proteus.ops.chunks import opening_tokens
+from common.errors import UserError
 from proteus.ops.matrix import outer
-from proteus.ops.rule import Draw, Rule
-from proteus.ops.state import group_rows, merge_rows, select_rows
+from proteus.ops.rule import Draw
+from proteus.ops.titans_base import MLPRule, TitansState
 from proteus.ops.titans_chunks import plan_cuts, run_cuts
 from proteus.ops.titans_fused import run_fused
 from proteus.ops.titans_piece import NORM_EPS
 
-
-class TitansState(NamedTuple):
-    """Each tensor stacks w1 and w2ᵀ, so that a hidden unit is one column of both."""
-
-    weights: Tensor  # [B, H, 2, K, D]: W
-    velocity: Tensor  # [B, H, 2, K, D]: Z
-    anchor: Tensor  # [B, H, 2, K, D]: W°
-    offset: Tensor  # [B]: the tokens seen since W°
-
-    def reorder_units(self, order: Tensor) -> "TitansState":
-        weights, velocity, anchor = (x[..., order] for x in self[:3])
-        return TitansState(weights, velocity, anchor, self.offset)
+BACKENDS = {"cpp": "proteus.ops.cpp.titans", "triton": "proteus.ops.titans_triton"}
 
 
-class Titans(Rule):
-    fused: tuple[str, ...] = ("cpp", "triton")
-
+class Titans(MLPRule):
     def __init__(self, w1: Tensor, w2: Tensor, chunk: int = 16) -> None:
-        require_number("chunk", chunk, whole=True, at_least=1)
+        super().__init__(w1, chunk)
         if w1.ndim != 3 or w1.shape != w2.mT.shape:
             raise UserError(
                 f"w1 is {list(w1.shape)} and w2 is {list(w2.shape)}.",
                 "Give [H, K, D] and [H, D, K]: Titans' keys and values have one width.",
             )
-        self.w1, self.w2, self.chunk = w1, w2, chunk
-        if chunk not in (16, 32, 64):
-            self.fused = ()
+        self.w2 = w2
 
-    def settings(self) -> tuple[int]:
-        return (self.chunk,)
-
-    def width(self, inputs: dict[str, Tensor]) -> int:
-        return self.w1.shape[-1]
-
-    def start(self, inputs: dict[str, Tensor]) -> TitansState:
-        batch = len(inputs["k"])
-        weights = torch.stack([self.w1, self.w2.mT], 1).expand(batch, -1, -1, -1, -1)
-        offset = weights.new_zeros(batch, dtype=torch.long)
-        return TitansState(weights, torch.zeros_like(weights), weights, offset)
+    def initial_weights(self) -> Tensor:
+        return torch.stack([self.w1, self.w2.mT], 1)
 
     def step(
         self,
@@ -87,70 +63,20 @@ class Titans(Rule):
         *_, normed = _apply(weights, units, q)
         return q + normed, TitansState(weights, velocity, anchor, offset)
 
-    def chunked(
-        self, state: TitansState, mask: Tensor | None, **inputs: Tensor
-    ) -> tuple[Tensor, TitansState]:
-        openings = self._openings(state, mask)
-        # Rows of a padded batch stand at different places in their chunks and schedules.
-        groups = group_rows(torch.cat([state.offset[:, None], openings], 1))
-        if len(groups) == 1:
-            return self._in_step(state, openings[0], inputs)
-        results = [
-            self._in_step(
-                select_rows(state, rows),
-                openings[rows[0]],
-                {name: tensor[rows] for name, tensor in inputs.items()},
-            )
-            for rows in groups
-        ]
-        return merge_rows(results, groups)
-
-    def cpp(self, dtype: torch.dtype, *arguments: Any, **inputs: Any) -> tuple[Tensor, TitansState]:
-        return self._fused(import_module("proteus.ops.cpp.titans"), dtype, *arguments, **inputs)
-
-    def triton(
-        self, dtype: torch.dtype, *arguments: Any, **inputs: Any
-    ) -> tuple[Tensor, TitansState]:
-        return self._fused(import_module("proteus.ops.titans_triton"), dtype, *arguments, **inputs)
-
-    def _fused(
+    def _whole_chunks(
         self,
-        backend: Any,
-        dtype: torch.dtype,
+        kernel: str,
         state: TitansState,
-        mask: Tensor | None,
-        **inputs: Tensor,
-    ) -> tuple[Tensor, TitansState]:
-        """The kernel takes the whole chunks, and the torch form what comes before and after."""
-        length, offsets = inputs["k"].shape[1], set(state.offset.tolist())
-        before = -min(offsets) % self.chunk
-        whole = (length - before) // self.chunk * self.chunk
-        if len(offsets) > 1 or whole <= 0:
-            return self.chunked(state, mask, **inputs)
-        outputs = []
-        for begin, end in pairwise(sorted({0, before, before + whole, length})):
-            part = (
-                inputs if end - begin == length else {n: x[:, begin:end] for n, x in inputs.items()}
-            )
-            own = None if mask is None else mask[:, begin:end]
-            if begin == before:
-                where = self._openings(state, own), self.chunk, dtype.itemsize > 2
-                output, weights, velocity = run_fused(
-                    backend, state.weights, state.velocity, *where, part
-                )
-                state = TitansState(weights, velocity, weights, state.offset)
-            else:
-                output, state = self.chunked(state, own, **part)
-            outputs.append(output)
-        return outputs[0] if len(outputs) == 1 else torch.cat(outputs, 1), state
-
-    def _openings(self, state: TitansState, mask: Tensor | None) -> Tensor:
-        return opening_tokens(mask, len(state.offset), self.w1.shape[-1], state.offset.device)
+        openings: Tensor,
+        exact: bool,
+        inputs: dict[str, Tensor],
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        backend = import_module(BACKENDS[kernel])
+        return run_fused(backend, state.weights, state.velocity, openings, self.chunk, exact, inputs)
 
     def _in_step(
         self, state: TitansState, openings: Tensor, inputs: dict[str, Tensor]
     ) -> tuple[Tensor, TitansState]:
-        """Run rows that share their offset and their `openings` [D]."""
         if (openings.diff() < 0).any():
             openings, order = openings.sort(stable=True)
             output, state = self._in_step(state.reorder_units(order), openings, inputs)
@@ -162,9 +88,6 @@ class Titans(Rule):
         )
         anchor = weights if anchor is None else anchor
         return output, TitansState(weights, velocity, anchor, (state.offset + length) % self.chunk)
-
-    def by_coordinate(self, state: TitansState) -> Tensor:
-        return torch.stack([state.weights, state.velocity, state.anchor], 1)
 
     @classmethod
     def example(cls, draw: Draw) -> tuple[dict[str, Tensor], dict[str, Tensor]]:

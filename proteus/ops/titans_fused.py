@@ -80,15 +80,20 @@ def run_fused(
     return output, *state.unbind(3)
 
 
-def chunk_shares(rate: Tensor, momentum: Tensor, log_decay: Tensor) -> Tensor:
-    """[B*H, N, C] each. The matrices are [s, t], and zero where t is before s."""
+def chunk_shares(
+    rate: Tensor, momentum: Tensor, log_decay: Tensor, kept_rows: int | None = None
+) -> Tensor:
+    """[B*H, N, C] each. The matrices are [s, t], and zero where t is before s.
+
+    With `kept_rows=1`, `kept` is given for the start of the chunk alone.
+    """
     size = rate.shape[-1]
     later = torch.ones(size, size, dtype=torch.bool, device=rate.device).triu(1)
     log_decay = log_decay.clamp(min=LOG_FLOOR)
     total = log_decay.cumsum(-1)
     gap = (total[..., None, :] - total[..., :, None]).triu()
     between = gap.clamp(min=LOG_FLOOR).exp().triu()
-    kept = between * log_decay.exp()[..., None]
+    kept = between[..., :kept_rows, :] * log_decay[..., :kept_rows, None].exp()
     # Products rather than logs, since a momentum of zero is a fair input.
     in_velocity = torch.where(later, momentum[..., None, :], 1.0).cumprod(-1).triu()
     coasted = (momentum[..., :1] * in_velocity[..., 0, :])[..., None, :]

@@ -1,0 +1,38 @@
+"""The two passes of `stable_titans_fused`, through stable_titans.cpp."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from proteus.ops.cpp import call, library, padded
+from proteus.ops.stable_titans_fused import Problem
+
+__all__ = ["backward", "forward", "padded"]
+
+SPAN = 8  # chunks between the states that are kept for the backward pass
+
+
+def forward(problem: Problem, state: Tensor, keep: bool) -> tuple[Tensor, Sequence[Tensor]]:
+    (sequences, _, units, width), size = state.shape, problem.shares.shape[-1]
+    output, saved = torch.empty_like(problem.q), []
+    if keep:
+        saved.append(state.new_empty(sequences, -(-problem.chunks // SPAN), *state.shape[1:]))
+        # What costs more to recompute than to read: the queries' pre-activations, delta_y, the bound.
+        saved.append(state.new_empty(sequences, problem.chunks, units + width + 1, size))
+    _run("forward", problem, state, *(saved or [None, None]), output)
+    return output, saved
+
+
+def backward(
+    problem: Problem, saved: Sequence[Tensor], d_state: Tensor, gradients: Sequence[Tensor]
+) -> None:
+    _run("backward", problem, d_state, *saved, *gradients)
+
+
+def _run(name: str, problem: Problem, state: Tensor, *others: Tensor | None) -> None:
+    (sequences, _, units, width), heads = state.shape, problem.q.shape[2]
+    kernel = library("stable_titans", state.dtype, K=width, C=problem.shares.shape[-1])
+    span, threads = min(SPAN, problem.chunks), min(sequences, torch.get_num_threads())
+    sizes = (sequences, heads, problem.chunks, span, units, threads)
+    call(getattr(kernel, name), *sizes, *problem[:-1], state, *others)

@@ -1,0 +1,106 @@
+"""`stable_titans`, a chunk at a time, under autograd.
+
+With every gradient u of a chunk taken at one anchor, and W and Z the chunk's first state,
+
+    W[t] = W₀ + kept[t] (W - W₀) + carried[t] Z + Σ_s steps[t, s] u[s]
+
+Each u[s] is an outer product, so both layers are read with attention-like products. W - W₀ and Z
+are zero on a locked unit, so masking the activations is exact.
+"""
+
+from itertools import pairwise
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.utils.checkpoint import checkpoint
+
+from proteus.ops.titans_base import TitansState
+from proteus.ops.titans_fused import chunk_shares
+
+# Of the curvature's bound; see `stable_titans`.
+FLOOR, ERROR_WEIGHT = 0.01, 2.0**-10
+# Autograd keeps every chunk's state. Past this many elements of weights (64 MB in float32), only a
+# span of that size is held at a time, and recomputed.
+STATE_BUDGET = 2**24
+
+
+def unit_scale(units: int) -> float:
+    """The mean square of silu over N(0, 1) is 0.36, so this gives h about unit length."""
+    return (0.36 * units) ** -0.5
+
+
+def inner_step(
+    w1: Tensor, w2: Tensor, units: Tensor, k: Tensor, v: Tensor
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Return the factors of each token's u: kᵀ delta_hidden for w1, and delta_yᵀ active for w2.
+
+    They are in closed form, since autograd cannot run under inference mode.
+
+    Args:
+        w1, w2: [B, H, K, D].
+        units: [B or 1, H or 1, C, D], what multiplies each unit's activation.
+        k, v: [B, H, C, K].
+    """
+    hidden = k @ w1
+    gate = hidden.sigmoid()
+    active, slope = units * hidden * gate, units * gate * (1 + hidden * (1 - gate))
+    error = k + active @ w2.mT - v
+    curvature = active.square() + slope.square() * w2.square().sum(-2, keepdim=True)
+    bound = FLOOR + curvature.sum(-1) + ERROR_WEIGHT * error.square().sum(-1)
+    delta_y = error / bound[..., None]
+    return active, slope * (delta_y @ w2), delta_y
+
+
+def run_chunks(
+    w1: Tensor, state: TitansState, chunk: int, tokens: tuple[Tensor, ...]
+) -> tuple[Tensor, TitansState]:
+    """Run rows with one offset. `tokens` are q, k, v, units and the gates, each [B, T, H, ...]."""
+    length, offset = tokens[0].shape[1], int(state.offset[0])
+    first = min(length, -offset % chunk)
+    last = length - (length - first) % chunk
+    span = chunk * max(8, STATE_BUDGET // state.weights.numel())
+    edges = sorted({0, *range(first, last, span), last, length})
+    sizes = [end - begin for begin, end in pairwise(edges)]
+    recompute = last - first > span and torch.is_grad_enabled()
+    (weights, velocity, anchor), outputs = state[:3], []
+    for end, *part in zip(edges[1:], *(x.split(sizes, 1) for x in tokens), strict=True):
+        arguments = (w1, weights, velocity, anchor, min(chunk, part[0].shape[1]), *part)
+        if recompute:
+            output, weights, velocity = checkpoint(
+                _run_span, *arguments, use_reentrant=False, preserve_rng_state=False
+            )
+        else:
+            output, weights, velocity = _run_span(*arguments)
+        anchor = anchor if (offset + end) % chunk else weights
+        outputs.append(output)
+    after = TitansState(weights, velocity, anchor, (state.offset + length) % chunk)
+    return torch.cat(outputs, 1), after
+
+
+def _run_span(
+    initial: Tensor, weights: Tensor, velocity: Tensor, anchor: Tensor, size: int, *tokens: Tensor
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Run whole chunks of `size` tokens, or one piece of a chunk."""
+    q, k, v, units, *gates = (x.transpose(1, 2).unflatten(2, (-1, size)) for x in tokens)
+    shares = chunk_shares(*gates, kept_rows=1).mT  # type: ignore[misc]
+    kept, steps, *others = shares.split([1, size, 1, 1, 1, 1], -1)  # [B, H, N, C, 1 or C]
+    q_initial = (1 - kept) * (q @ initial[:, None])
+    per_chunk = (q, k, v, units, q_initial, steps * (q @ k.mT), kept, steps, *others)
+    (w1, w2), (z1, z2), (anchor1, anchor2) = (x.unbind(2) for x in (weights, velocity, anchor))
+    outputs = []
+    for piece in zip(*(x.unbind(2) for x in per_chunk), strict=True):
+        q, k, v, units, q_initial, scores, kept, steps, carried, to_w, to_z, coast = piece
+        active, delta_hidden, delta_y = inner_step(anchor1, anchor2, units, k, v)
+        hidden = q_initial + (kept * q) @ w1 + (carried * q) @ z1 + scores @ delta_hidden
+        read = units * F.silu(hidden)
+        y = kept * (read @ w2.mT) + carried * (read @ z2.mT)
+        outputs.append(q + y + (steps * (read @ active.mT)) @ delta_y)
+
+        keep, carry, coast = kept[:, :, -1:], carried[:, :, -1:], coast[:, :, :1]
+        anchor1 = w1 = initial + keep * (w1 - initial) + carry * z1 + (k * to_w).mT @ delta_hidden
+        anchor2 = w2 = keep * w2 + carry * z2 + (delta_y * to_w).mT @ active
+        z1 = coast * z1 + (k * to_z).mT @ delta_hidden
+        z2 = coast * z2 + (delta_y * to_z).mT @ active
+    output = torch.cat(outputs, 2).transpose(1, 2)
+    return output, torch.stack([w1, w2], 2), torch.stack([z1, z2], 2)

@@ -1,0 +1,95 @@
+"""`stable_titans`' whole chunks in one kernel, forward and backward: in C++ or in Triton.
+
+`stable_titans_chunks` has the mathematics. The coefficients come from the gates here, under
+autograd, and a kernel takes them as rows of C numbers:
+
+    1 row   kept[t]         1 row  carried[t]                       1 row  u[s]'s in the last Z
+    C rows  steps[t, s]ᵀ    1 row  u[s]'s coefficient in the last W  1 row  Z's in the last Z, first
+
+A backend is a module with `padded`, `forward` and `backward`. Both change the state they are given.
+"""
+
+from functools import cache
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from proteus.ops.chunks import zero_padded
+from proteus.ops.stable_titans_chunks import ERROR_WEIGHT, FLOOR, unit_scale
+from proteus.ops.titans_base import TitansState
+from proteus.ops.titans_fused import chunk_shares
+
+
+class Problem(NamedTuple):
+    q: Tensor  # [B, T, H, K]; these, `initial` and the state [B*H, 4, D, K] are padded with zeros
+    k: Tensor
+    v: Tensor
+    shares: Tensor  # [B*H, N, C + 5, C]
+    initial: Tensor  # [H, D, K]: W₀ of the first layer
+    openings: Tensor  # [B, D]: the token at which each unit opens
+    constants: Tensor  # the units' scale, FLOOR and ERROR_WEIGHT
+    exact: bool  # False allows three TF32 products in place of one in float32
+
+    @property
+    def chunks(self) -> int:
+        return self.shares.shape[1]
+
+
+def run_fused(
+    backend: Any,
+    w1: Tensor,
+    state: TitansState,
+    openings: Tensor,
+    chunk: int,
+    exact: bool,
+    qkv: tuple[Tensor, Tensor, Tensor],
+    gates: tuple[Tensor, Tensor, Tensor],
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Return the output, and the weights and velocity [B, H, 2, K, D] after whole chunks."""
+    batch, heads, _, width, units = state.weights.shape
+    wider, more = backend.padded(width) - width, backend.padded(units) - units
+    packed = zero_padded(torch.stack(state[:2], 3).mT, wider, more)  # [B, H, 2, 2, D, K]
+    rate, momentum, log_decay = (x.mT.reshape(batch * heads, -1, chunk) for x in gates)
+    output, packed = _Fused.apply(
+        backend,
+        packed.view(-1, 4, *packed.shape[-2:]),
+        *(zero_padded(x, wider) for x in qkv),
+        chunk_shares(rate, momentum, log_decay, kept_rows=1).contiguous(),
+        zero_padded(w1.mT, wider, more),
+        F.pad(openings, (0, more), value=qkv[0].shape[1]).contiguous(),
+        _constants(units, w1.dtype, w1.device),
+        exact,
+    )
+    packed = packed.view(batch, heads, 2, 2, *packed.shape[-2:])[..., :units, :width].mT
+    return output[..., :width] if wider else output, *packed.unbind(3)
+
+
+@cache  # a copy to a GPU waits for it
+def _constants(units: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+    with torch.inference_mode(False):
+        return torch.tensor([unit_scale(units), FLOOR, ERROR_WEIGHT], dtype=dtype, device=device)
+
+
+class _Fused(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, backend: Any, state: Tensor, *problem: Any) -> tuple[Tensor, Tensor]:
+        state = state.clone()
+        output, saved = backend.forward(Problem(*problem), state, any(ctx.needs_input_grad))
+        ctx.backend, ctx.exact = backend, problem[-1]
+        ctx.save_for_backward(*problem[:-1], *saved)
+        return output, state
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, d_output: Tensor, d_state: Tensor) -> tuple[Tensor | None, ...]:
+        tensors, count = ctx.saved_tensors, len(Problem._fields) - 1
+        problem = Problem._make([*tensors[:count], ctx.exact])
+        d_state = d_state.clone(memory_format=torch.contiguous_format)
+        d_tokens = [torch.empty_like(problem.q) for _ in "qkv"]
+        d_shares, d_initial = torch.zeros_like(problem.shares), torch.zeros_like(d_state[:, 0])
+        gradients = (d_output.contiguous(), *d_tokens, d_shares, d_initial)
+        ctx.backend.backward(problem, tensors[count:], d_state, gradients)
+        d_initial = d_initial.view(-1, *problem.initial.shape).sum(0)
+        return None, d_state, *d_tokens, d_shares, d_initial, None, None, None

@@ -1,0 +1,133 @@
+"""What both forms of Titans share: the state, and how a sequence is cut up for their kernels."""
+
+from abc import abstractmethod
+from itertools import pairwise
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from common.errors import require_number
+from proteus.ops.chunks import opening_tokens
+from proteus.ops.rule import Rule
+from proteus.ops.state import group_rows, merge_rows, select_rows
+
+# The chunks that each kernel takes. At 64, Triton's would need more shared memory than an H100 has.
+FUSED_CHUNKS = {"cpp": (16, 32, 64), "triton": (16, 32)}
+
+
+class TitansState(NamedTuple):
+    """Each tensor stacks w1 and w2ᵀ, so that a hidden unit is one column of both."""
+
+    weights: Tensor  # [B, H, 2, K, D]: W
+    velocity: Tensor  # [B, H, 2, K, D]: Z
+    anchor: Tensor  # [B, H, 2, K, D]: W°
+    offset: Tensor  # [B]: the tokens seen since W°
+
+    def reorder_units(self, order: Tensor) -> "TitansState":
+        weights, velocity, anchor = (x[..., order] for x in self[:3])
+        return TitansState(weights, velocity, anchor, self.offset)
+
+
+class MLPRule(Rule):
+    """A rule whose state is a two-layer MLP, with gradients taken once every `chunk` tokens."""
+
+    fused: tuple[str, ...] = tuple(FUSED_CHUNKS)
+
+    def __init__(self, w1: Tensor, chunk: int) -> None:
+        require_number("chunk", chunk, whole=True, at_least=1)
+        self.w1, self.chunk = w1, chunk
+        self.fused = tuple(name for name in self.fused if chunk in FUSED_CHUNKS.get(name, [chunk]))
+
+    @abstractmethod
+    def initial_weights(self) -> Tensor:
+        """Return [H, 2, K, D]."""
+
+    @abstractmethod
+    def _in_step(
+        self, state: TitansState, openings: Tensor, inputs: dict[str, Tensor]
+    ) -> tuple[Tensor, TitansState]:
+        """Run rows that share their offset and their `openings` [D], in torch."""
+
+    @abstractmethod
+    def _whole_chunks(
+        self,
+        kernel: str,
+        state: TitansState,
+        openings: Tensor,
+        exact: bool,
+        inputs: dict[str, Tensor],
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """Return the output, weights and velocity of a fused kernel, for `openings` [B, D]."""
+
+    def settings(self) -> tuple[int]:
+        return (self.chunk,)
+
+    def width(self, inputs: dict[str, Tensor]) -> int:
+        return self.w1.shape[-1]
+
+    def start(self, inputs: dict[str, Tensor]) -> TitansState:
+        batch = len(inputs["k"])
+        weights = self.initial_weights().expand(batch, -1, -1, -1, -1)
+        offset = weights.new_zeros(batch, dtype=torch.long)
+        return TitansState(weights, torch.zeros_like(weights), weights, offset)
+
+    def by_coordinate(self, state: TitansState) -> Tensor:
+        return torch.stack([state.weights, state.velocity, state.anchor], 1)
+
+    def chunked(
+        self, state: TitansState, mask: Tensor | None, **inputs: Tensor
+    ) -> tuple[Tensor, TitansState]:
+        openings = self._openings(state, mask)
+        # Rows of a padded batch stand at different places in their chunks and schedules.
+        groups = group_rows(torch.cat([state.offset[:, None], openings], 1))
+        if len(groups) == 1:
+            return self._in_step(state, openings[0], inputs)
+        results = [
+            self._in_step(
+                select_rows(state, rows),
+                openings[rows[0]],
+                {name: tensor[rows] for name, tensor in inputs.items()},
+            )
+            for rows in groups
+        ]
+        return merge_rows(results, groups)
+
+    def cpp(self, *arguments: Any, **inputs: Any) -> tuple[Tensor, TitansState]:
+        return self._fused("cpp", *arguments, **inputs)
+
+    def triton(self, *arguments: Any, **inputs: Any) -> tuple[Tensor, TitansState]:
+        return self._fused("triton", *arguments, **inputs)
+
+    def _fused(
+        self,
+        kernel: str,
+        dtype: torch.dtype,
+        state: TitansState,
+        mask: Tensor | None,
+        **inputs: Tensor,
+    ) -> tuple[Tensor, TitansState]:
+        """The kernel takes the whole chunks, and the torch form what comes before and after."""
+        length, offsets = inputs["k"].shape[1], set(state.offset.tolist())
+        before = -min(offsets) % self.chunk
+        whole = (length - before) // self.chunk * self.chunk
+        if len(offsets) > 1 or whole <= 0:
+            return self.chunked(state, mask, **inputs)
+        outputs = []
+        for begin, end in pairwise(sorted({0, before, before + whole, length})):
+            part = (
+                inputs if end - begin == length else {n: x[:, begin:end] for n, x in inputs.items()}
+            )
+            own = None if mask is None else mask[:, begin:end]
+            if begin == before:
+                output, weights, velocity = self._whole_chunks(
+                    kernel, state, self._openings(state, own), dtype.itemsize > 2, part
+                )
+                state = TitansState(weights, velocity, weights, torch.zeros_like(state.offset))
+            else:
+                output, state = self.chunked(state, own, **part)
+            outputs.append(output)
+        return outputs[0] if len(outputs) == 1 else torch.cat(outputs, 1), state
+
+    def _openings(self, state: TitansState, mask: Tensor | None) -> Tensor:
+        return opening_tokens(mask, len(state.offset), self.w1.shape[-1], state.offset.device)
