@@ -47,7 +47,7 @@ install: .venv/.base
 		$(PIP) $(CPU_TORCH) --extra-index-url https://download.pytorch.org/whl/cpu || \
 		echo "No CPU build of torch was found; taking the default one."; \
 	fi
-	$(PIP) --editable .
+	if nvidia-smi > /dev/null 2>&1; then $(PIP) --editable '.[cuda]'; else $(PIP) --editable .; fi
 	touch $@
 
 .venv/.dev .venv/.bench: .venv/.%: .venv/.base

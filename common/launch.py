@@ -1,19 +1,75 @@
-"""What a launcher, torchrun or SLURM, has started."""
+"""Who starts a job's processes: torchrun, SLURM's srun, or Lightning itself."""
 
 import os
 
-from lightning.fabric.plugins.environments import SLURMEnvironment, TorchElasticEnvironment
+from lightning.fabric.plugins.environments import (
+    ClusterEnvironment,
+    LightningEnvironment,
+    SLURMEnvironment,
+    TorchElasticEnvironment,
+)
 
 from common.errors import UserError
 
 
-def require_launched(wanted: int) -> None:
-    """Refuse a device count that is not the launcher's, with which ranks would wait for ever."""
-    started = os.environ.get("WORLD_SIZE") or os.environ.get("SLURM_NTASKS")
-    # A SLURM job with several tasks may well run one device's training in each.
-    is_launched = TorchElasticEnvironment.detect() or (SLURMEnvironment.detect() and wanted > 1)
-    if is_launched and started and int(started) != wanted:
+class _Srun(SLURMEnvironment):
+    """Lightning refuses `--ntasks`, which works. `require_launched` checks the counts."""
+
+    @staticmethod
+    def _validate_srun_variables() -> None:
+        pass
+
+    def validate_settings(self, num_devices: int, num_nodes: int) -> None:
+        pass
+
+
+def cluster_plugins() -> list[ClusterEnvironment]:
+    """Return where Lightning is to read its ranks from, unless it finds that out by itself."""
+    if TorchElasticEnvironment.detect() or "SLURM_NTASKS" not in os.environ:
+        return []  # under torchrun, SLURM's variables describe torchrun and not its workers
+    if _srun_tasks() == 1:
+        return [LightningEnvironment()]
+    return [_Srun(auto_requeue=False)]  # Lightning's own requeueing saves in the middle of a step
+
+
+def require_launched(wanted: int, nodes: int = 1, distributed: bool = False) -> None:
+    """Refuse a device count that is not the launcher's, with which ranks would wait for ever.
+
+    Args:
+        wanted: the processes that the trainer expects, over all its `nodes`.
+        distributed: a strategy for several devices was asked for.
+    """
+    if TorchElasticEnvironment.detect():
+        started = int(os.environ["WORLD_SIZE"])
+        on_nodes = int(os.environ.get("GROUP_WORLD_SIZE", nodes))
+    elif _srun_tasks() > 1 and (wanted > 1 or distributed):  # else each task is a job of its own
+        started = _srun_tasks()
+        on_nodes = int(os.environ.get("SLURM_STEP_NUM_NODES", nodes))
+    elif nodes > 1 and "MASTER_ADDR" not in os.environ:
+        raise UserError(
+            f"trainer.num_nodes={nodes}, and no launcher has started the other nodes' processes.",
+            "Start the command with srun, one task per device, or with torchrun on each node.",
+        )
+    else:
+        return
+    if started != wanted:
         raise UserError(
             f"The launcher started {started} processes, and the trainer expects {wanted}.",
             "Add trainer=ddp, with trainer.devices per node and trainer.num_nodes to match.",
         )
+    if on_nodes != nodes:
+        raise UserError(
+            f"The launcher's processes are on {on_nodes} nodes, and trainer.num_nodes={nodes}.",
+            f"Set trainer.num_nodes={on_nodes}, and start trainer.devices processes on each.",
+        )
+
+
+def _srun_tasks() -> int:
+    """Return how many copies of this command SLURM has started.
+
+    A batch script or salloc's shell sees the job's SLURM_NTASKS too, but runs once, outside any step.
+    """
+    outside_a_step = "SLURM_JOB_ID" in os.environ and "SLURM_STEP_ID" not in os.environ
+    if outside_a_step or "SLURM_NTASKS" not in os.environ or not SLURMEnvironment.detect():
+        return 1
+    return int(os.environ["SLURM_NTASKS"])

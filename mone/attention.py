@@ -24,7 +24,8 @@ class MemoryAttention(nn.Module):
     """Stands in for a layer's `self_attn`. With nothing attached it is that module, bit for bit.
 
     A forward pass brings its attachments as the keyword `attachments`, by layer index, and
-    for `memory.key_lags` the keyword `words`.
+    for `memory.key_lags` the keyword `words`. A caller of one layer may give that layer's own
+    `attachment` instead: compiled code that looks up its index cannot serve the other layers.
     """
 
     def __init__(self, frozen: Any) -> None:
@@ -39,10 +40,13 @@ class MemoryAttention(nn.Module):
         cache: Any = None,
         attachments: dict[int, Attachment] | None = None,
         words: Tensor | None = None,
+        attachment: Attachment | None = None,
         **kwargs: Any,
     ) -> tuple[Tensor, None]:
         frozen = self.frozen
-        if not attachments:
+        if attachments:
+            attachment = attachments[frozen.layer_idx]
+        if attachment is None:
             return frozen(
                 hidden_states=hidden_states,
                 position_embeddings=position_embeddings,
@@ -50,7 +54,7 @@ class MemoryAttention(nn.Module):
                 cache=cache,
                 **kwargs,
             )
-        adapters, read = attachments[frozen.layer_idx]
+        adapters, read = attachment
         q = adapters(frozen, "q_proj", hidden_states)
         # A memory entry has its token's position and visibility, so it travels as further heads.
         sources = [hidden_states]

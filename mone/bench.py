@@ -8,6 +8,7 @@ import torch
 from common.bench import Bench, Timed, training_step
 from common.errors import UserError, require_number
 from common.train.footprint import Footprint, require_room
+from common.train.parallelize import parallelize
 from mone.cost import Counter, Meter
 from mone.train import untrained_model
 from mone.trainable import TrainableMoNe
@@ -34,7 +35,6 @@ def _cases(config: dict[str, Any], bench: Bench) -> Iterator[Timed]:
     require_room(shape, 1, batch * max(bench.lengths) * ("step" in bench.what), bench.device)
     model, sizes = untrained_model(config).to(bench.device), Footprint.of(shape, 1, 0)
     meter, counter = Meter(model, QUESTION, ANSWER), Counter(shape.model, QUESTION, ANSWER)
-    model.checkpointing = config["activation_checkpointing"]
     for length in bench.lengths:
         for phase, tokens in (("write", length), ("answer", QUESTION + ANSWER)):
             if phase in bench.what:
@@ -43,6 +43,7 @@ def _cases(config: dict[str, Any], bench: Bench) -> Iterator[Timed]:
                 yield Timed(phase, length, tokens, task, sizes.weights, flops)
         if "step" in bench.what:
             trainable = TrainableMoNe(model, {}, 1, config["adapter_lr_share"])
+            parallelize(trainable, config["activation_checkpointing"])
             context = torch.randint(256, (batch, length), device=bench.device)
             step = training_step(trainable, config, context[:, :QUESTION], bench.autocast, context)
             yield Timed(

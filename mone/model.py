@@ -121,7 +121,7 @@ class MoNe(nn.Module):
         for index, layer in enumerate(decoder.layers[:depth]):
             extra: dict[str, Any] = {}
             if index in self.layers:
-                inputs[index], extra = x, {"attachments": attachments, "words": words}
+                inputs[index], extra = x, {"attachment": attachments.get(index), "words": words}
             x = self._maybe_recomputed(partial(layer, position_embeddings=rotary, **extra), x)
         return inputs | {depth: x}
 

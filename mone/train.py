@@ -73,7 +73,6 @@ def build_model(config: dict[str, Any], tokenizer: Tokenizer) -> TrainableMoNe:
     model = attach(backbone, settings, with_memory=config["method"]["name"] == "mone")
     if settings.standardize and model.memories and not shape_only:
         model.standardize(_typical_tokens(config, tokenizer, settings.segment))
-    model.checkpointing = bool(config["activation_checkpointing"])
     folder = Path(name).expanduser()
     description = {
         "backbone": str(folder.resolve()) if name != TINY and folder.is_dir() else name,

@@ -64,6 +64,9 @@ class TrainableMoNe(nn.Module):
     def flops_per_token(self, context: int) -> None:
         """Unknown, since contexts differ in length and much of the backbone has no gradient."""
 
+    def activation_checkpointing_enable(self) -> None:
+        self.model.checkpointing = True
+
     def repeated_blocks(self) -> list[nn.Module]:
         return list(self.model.backbone.model.layers)
 

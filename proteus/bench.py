@@ -10,6 +10,7 @@ import torch
 from common.bench import Bench, Timed, training_step
 from common.errors import require_number
 from common.train.footprint import Footprint, require_room
+from common.train.parallelize import parallelize
 from proteus.config import require_used
 from proteus.train import build_model, sized_tokenizer
 from proteus.workloads import OPS, Workload
@@ -29,9 +30,7 @@ def _cases(config: dict[str, Any], bench: Bench, batch: int) -> Iterator[Timed]:
     with torch.device("meta"):
         shape = build_model(config, tokenizer)
     require_room(shape, 1, batch * max(bench.lengths), bench.device)
-    model = build_model(config, tokenizer).to(bench.device)
-    for block in model.repeated_blocks() if config["compile"] else ():
-        block.compile()
+    model = parallelize(build_model(config, tokenizer).to(bench.device), compile=config["compile"])
     weights, own = Footprint.of(shape, 1, 0), model.config
     for length in bench.lengths:
         if "op" in bench.what and own.mixer in OPS:

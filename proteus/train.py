@@ -14,6 +14,7 @@ from common.plugins import find_subclass
 from common.run_folder import RunFolder
 from common.train.command import run_command
 from common.train.loop import Method
+from common.train.parallelize import parallelize
 from proteus.config import ProteusConfig, require_used
 from proteus.footprint import activation_bytes, sample_block
 from proteus.hope import GatedAdamW
@@ -31,7 +32,12 @@ def sized_tokenizer(config: dict[str, Any]) -> Any:
 
 
 def build_model(config: dict[str, Any], tokenizer: Tokenizer) -> ProteusForCausalLM:
-    """Build the model of a composed config. Keys that `ProteusConfig` lacks go to the mixer."""
+    """Build the model of a composed config, for a loop of one's own on one device."""
+    return parallelize(_plain_model(config, tokenizer), config["activation_checkpointing"])
+
+
+def _plain_model(config: dict[str, Any], tokenizer: Tokenizer) -> ProteusForCausalLM:
+    """Keys that `ProteusConfig` lacks go to the mixer."""
     settings = {key: value for key, value in config["model"].items() if key != "name"}
     known = {field.name for field in fields(ProteusConfig)}
     derived = {
@@ -44,10 +50,7 @@ def build_model(config: dict[str, Any], tokenizer: Tokenizer) -> ProteusForCausa
     }
     if clash := settings.keys() & derived.keys():
         raise UserError(f"model.{min(clash)} follows from other keys.", "Leave it out.")
-    model = ProteusForCausalLM(ProteusConfig(**settings, **derived))
-    if config["activation_checkpointing"]:
-        model.activation_checkpointing_enable()
-    return model
+    return ProteusForCausalLM(ProteusConfig(**settings, **derived))
 
 
 def command(config: dict[str, Any]) -> None:
@@ -67,7 +70,7 @@ def command(config: dict[str, Any]) -> None:
         require_memory(weights, torch.device("cpu"), "This model", "Choose a smaller model.")
     tokenizer: Any = {"load_tokenizer": sized_tokenizer} if config["dry_run"] else {}
     method = Method(
-        build_model, activation_bytes=activation_bytes, try_device=_try_kernel, **tokenizer
+        _plain_model, activation_bytes=activation_bytes, try_device=_try_kernel, **tokenizer
     )
     run_command(config, method)
 

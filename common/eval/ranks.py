@@ -21,19 +21,19 @@ class Ranks:
         from lightning.fabric import Fabric
         from lightning.fabric.utilities.exceptions import MisconfigurationException
 
-        from common.launch import require_launched
+        from common.launch import cluster_plugins, require_launched
 
         logging.getLogger("lightning.fabric").setLevel(logging.WARNING)
         try:
             counts = {key: trainer[key] for key in ("devices", "num_nodes")}
-            self.fabric = Fabric(accelerator=self.device.type, strategy="ddp", **counts)
+            self.fabric = Fabric(accelerator=self.device.type, strategy="ddp", plugins=[*cluster_plugins()], **counts)
         except (MisconfigurationException, ValueError, TypeError, RuntimeError) as error:
             raise UserError(
                 f"Lightning refuses these trainer settings: {first_line(error)}.",
                 "Check trainer.devices and trainer.num_nodes.",
             ) from None
         strategy: Any = self.fabric.strategy
-        require_launched(strategy.num_processes * strategy.num_nodes)
+        require_launched(strategy.num_processes * strategy.num_nodes, strategy.num_nodes, True)
         self.device = self.fabric.device
 
     def launch(self) -> tuple[int, int]:

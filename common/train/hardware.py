@@ -43,7 +43,13 @@ def allow_tf32(precision: str) -> None:
 def peak_flops(device: torch.device, precision: str) -> float | None:
     """Return the device's rated FLOP/s, where it is known."""
     dtype = torch.bfloat16 if precision.startswith("bf16") else torch.float32
-    return get_available_flops(device, dtype) if device.type == "cuda" else None
+    if device.type != "cuda":
+        return None
+    if "H200" in (name := torch.cuda.get_device_name(device)):
+        # Lightning knows it under other names, and with the rates of sparse products.
+        bfloat16, float32 = (835.5e12, 60e12) if "NVL" in name else (989.4e12, 66.9e12)
+        return bfloat16 if dtype == torch.bfloat16 else float32
+    return get_available_flops(device, dtype)
 
 
 def describe(device: torch.device, count: int) -> dict[str, Any]:

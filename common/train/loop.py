@@ -31,6 +31,7 @@ from common.train.model import Trainable
 from common.train.module import DivergedError, TrainingModule
 from common.train.monitor import Cadence, Monitor
 from common.train.optimizer import OptimizerSettings
+from common.train.parallelize import parallelize
 from common.train.trainer import build_trainer, require_ranks
 
 Config = dict[str, Any]
@@ -121,7 +122,8 @@ class Training:
         """Load the tokenizer, and try the model on the meta device."""
         self.tokenizer = self.method.load_tokenizer(self.config)
         with torch.device("meta"):
-            return self.method.build_model(self.config, self.tokenizer)
+            model = self.method.build_model(self.config, self.tokenizer)
+        return parallelize(model, self.config["activation_checkpointing"])
 
     def prepare(self) -> None:
         """Prepare the data, once the model is known to be sound."""
@@ -200,11 +202,9 @@ class Training:
     def _build_module(self, first_step: int) -> TrainingModule:
         torch.manual_seed(self.config["seed"])
         model = self.method.build_model(self.config, self.tokenizer)
-        if self.config["compile"]:
-            for block in model.repeated_blocks():
-                block.compile()
         steps, clip = (self.config["trainer"][key] for key in ("max_steps", "gradient_clip_val"))
-        return TrainingModule(model, self.batches, self.optimizer, steps, clip, first_step)
+        how = self.config["activation_checkpointing"], self.config["compile"]
+        return TrainingModule(model, self.batches, self.optimizer, steps, clip, first_step, *how)
 
     def _run_steps(self, module: TrainingModule, checkpoints: Checkpoints) -> int:
         """Train until the last step or a signal, and return the step reached."""

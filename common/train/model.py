@@ -26,6 +26,9 @@ class Trainable(Protocol):
     def flops_per_token(self, context: int) -> float | None:
         """Return the FLOPs of training on one token, where they are known."""
 
+    def activation_checkpointing_enable(self) -> None:
+        """Recompute each block in the backward pass, around whatever its `compile` compiles."""
+
     def repeated_blocks(self) -> list[nn.Module]:
         """Return the modules to compile one by one."""
 

@@ -14,6 +14,7 @@ from common.files import require_format
 from common.loss import IGNORED
 from common.train.model import Trainable
 from common.train.optimizer import OptimizerSettings
+from common.train.parallelize import parallelize
 
 CHECKPOINT_FORMAT = 1
 
@@ -38,8 +39,11 @@ class TrainingModule(L.LightningModule):
         steps: int,
         clip: float | None,
         first_step: int = 0,
+        checkpointing: bool = False,
+        compile: bool = False,
     ) -> None:
         super().__init__()
+        self.checkpointing, self.compiled = checkpointing, compile
         self.model, self.batches, self.settings = model, batches, settings
         self.steps, self.clip, self.first_step = steps, clip, first_step
         self.learning_rate = 0.0
@@ -54,10 +58,8 @@ class TrainingModule(L.LightningModule):
         return self.first_step + self.trainer.global_step
 
     def configure_model(self) -> None:
-        if self.device_mesh is not None:
-            from common.train.sharding import shard
-
-            shard(self.model, self.device_mesh["data_parallel"])
+        mesh = None if self.device_mesh is None else self.device_mesh["data_parallel"]
+        parallelize(self.model, self.checkpointing, self.compiled, mesh)
 
     def train_dataloader(self) -> Iterator[Batch]:
         return self.batches.training(range(self.first_step, self.steps))

@@ -6,10 +6,10 @@ from typing import Any
 
 import lightning as L
 from lightning.fabric.utilities.exceptions import MisconfigurationException
-from lightning.pytorch.plugins.environments import SLURMEnvironment
+from lightning.pytorch.strategies import ParallelStrategy
 
 from common.errors import UserError, first_line, require_number
-from common.launch import require_launched
+from common.launch import cluster_plugins, require_launched
 from common.train.checkpoints import AtomicCheckpointIO
 from common.train.hardware import choose_accelerator, choose_precision
 
@@ -50,8 +50,6 @@ def build_trainer(settings: dict[str, Any], callback: L.Callback) -> L.Trainer:
         )
     _quieten_lightning()
     accelerator = choose_accelerator(settings["accelerator"])
-    # Lightning's own requeueing saves in the middle of a step.
-    cluster = [SLURMEnvironment(auto_requeue=False)] if SLURMEnvironment.detect() else []
     passed_on = {key: settings[key] for key in PASSED_ON if key in settings}
     if settings["strategy"] == "fsdp":
         from common.train.sharding import ShardedStrategy
@@ -62,7 +60,7 @@ def build_trainer(settings: dict[str, Any], callback: L.Callback) -> L.Trainer:
             accelerator=accelerator,
             precision=choose_precision(settings["precision"], accelerator),
             callbacks=[callback],
-            plugins=[AtomicCheckpointIO(), *cluster],
+            plugins=[AtomicCheckpointIO(), *cluster_plugins()],
             max_epochs=1,
             logger=False,
             enable_checkpointing=False,
@@ -79,11 +77,13 @@ def build_trainer(settings: dict[str, Any], callback: L.Callback) -> L.Trainer:
 
 
 def require_ranks(trainer: L.Trainer) -> None:
-    require_launched(trainer.num_devices * trainer.num_nodes)
+    distributed = isinstance(trainer.strategy, ParallelStrategy)
+    require_launched(trainer.num_devices * trainer.num_nodes, trainer.num_nodes, distributed)
 
 
 def _quieten_lightning() -> None:
     for name in ("lightning.pytorch", "lightning.fabric"):
         logging.getLogger(name).setLevel(logging.WARNING)
     warnings.filterwarnings("ignore", r"Found \d+ module\(s\) in eval mode")  # a frozen backbone
+    warnings.filterwarnings("ignore", "The `srun` command is available")  # one task needs none
     warnings.filterwarnings("ignore", r".*isinstance\(treespec, LeafSpec\)")

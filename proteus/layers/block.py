@@ -1,6 +1,7 @@
 """One layer of the stack: a mixer, then its MLPs."""
 
 import copy
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -35,11 +36,25 @@ class Block(GradientCheckpointingLayer):
         count = len(config.periods or [1])
         width = max(1, config.intermediate_size // count)
         self.mlps = nn.ModuleList(MLP(config, width) for _ in range(count))
+        self._body: Callable[..., tuple[Tensor, Any]] = Block._mix_and_feed
 
     def forward(
         self, x: Tensor, tokens: Tokens, state: Any, samples: list[Tensor] | None = None
     ) -> tuple[Tensor, Any]:
         """`samples` are those of a packed batch, which leaves no state."""
+        return self._body(self, x, tokens, state, samples)
+
+    def compile(self, *arguments: Any, **options: Any) -> None:
+        """Compile what transformers' checkpoint wraps: it cannot be traced over a graph break."""
+        self._body = torch.compile(Block._mix_and_feed, *arguments, **options)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """As with any compiled module, a copy is not compiled."""
+        return super().__getstate__() | {"_body": Block._mix_and_feed}
+
+    def _mix_and_feed(
+        self, x: Tensor, tokens: Tokens, state: Any, samples: list[Tensor] | None
+    ) -> tuple[Tensor, Any]:
         if samples is None:
             mixed, state = self.mixer(self.norm(x), tokens, state)
         else:
