@@ -72,7 +72,9 @@ class Titans(MLPRule):
         inputs: dict[str, Tensor],
     ) -> tuple[Tensor, Tensor, Tensor]:
         backend = import_module(BACKENDS[kernel])
-        return run_fused(backend, state.weights, state.velocity, openings, self.chunk, exact, inputs)
+        return run_fused(
+            backend, state.weights, state.velocity, openings, self.chunk, exact, inputs
+        )
 
     def _in_step(
         self, state: TitansState, openings: Tensor, inputs: dict[str, Tensor]

@@ -32,7 +32,7 @@ class Problem(NamedTuple):
     shares: Tensor  # [B*H, N, 2C + 4, C]
     openings: Tensor  # [B, D]: the token at which each unit opens
     width: int  # K before padding
-    exact: bool  # False allows TF32
+    exact: bool  # False allows three TF32 products in place of one in float32
 
     @property
     def chunks(self) -> int:

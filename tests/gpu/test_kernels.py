@@ -2,6 +2,7 @@ import pytest
 import torch
 
 from proteus import contract
+from proteus.ops.stable_titans import StableTitans
 from proteus.ops.titans import Titans
 from proteus.workloads import OPS, Workload
 
@@ -25,20 +26,21 @@ def errors(name, kernel, device, dtype, against, **size):
 
 
 def fused(name, device):
-    if name != "titans":
-        pytest.importorskip("fla")
-    return "triton" if name == "titans" else "fla"
+    if name.endswith("titans"):
+        return "triton"
+    pytest.importorskip("fla")
+    return "fla"
 
 
 @pytest.mark.parametrize("name", OPS)
 def test_float32_matches_the_definition(name, device, monkeypatch):
     """Blocks open inside chunks, the length is no multiple of one, and Titans has two spans."""
     monkeypatch.setattr("proteus.ops.titans_triton.SPAN", 3)
+    monkeypatch.setattr("proteus.ops.stable_titans_triton.SPAN", 3)
     size = {"length": 83, "heads": 2, "dim": 32, "batch": 1 + (device == "cuda")}
-    limit = 1e-2 if device == "cuda" and name != "titans" else 1e-4  # fla takes TF32
-    assert (
-        max(errors(name, fused(name, device), device, torch.float32, "reference", **size)) < limit
-    )
+    kernel = fused(name, device)
+    limit = 1e-2 if (device, kernel) == ("cuda", "fla") else 1e-4  # fla takes TF32
+    assert max(errors(name, kernel, device, torch.float32, "reference", **size)) < limit
 
 
 @pytest.mark.parametrize(
@@ -48,10 +50,11 @@ def test_float32_matches_the_definition(name, device, monkeypatch):
         for index, check in enumerate(contract.CHECKS)
     ],
 )
-def test_the_triton_kernel_keeps_the_contract(check, device):
+@pytest.mark.parametrize("rule", [StableTitans, Titans])
+def test_the_triton_kernel_keeps_the_contract(rule, check, device):
     if device == "cuda":
         pytest.skip("the contract's cases are on the CPU, for the interpreter")
-    check(Titans, "triton")
+    check(rule, "triton")
 
 
 @pytest.mark.gpu

@@ -44,7 +44,7 @@ def backward(problem: Problem, saved: Tensor, d_read: Tensor, d_state: Tensor) -
 
 
 def constants(width: int, units: int, chunk: int, exact: bool) -> dict[str, Any]:
-    return {"K": width, "D": units, "C": chunk, "TILE": TILE, "DOT": "ieee" if exact else "tf32"}
+    return {"K": width, "D": units, "C": chunk, "TILE": TILE, "DOT": "ieee" if exact else "tf32x3"}
 
 
 def _launch(
