@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Callable, Iterable, Iterator
+from csv import reader as csv_reader
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -11,7 +12,7 @@ import pyarrow as pa
 import pyarrow.csv as csv
 import pyarrow.parquet as pq
 
-from common.data.text import ending_of, opened, read_lines, reading
+from common.data.text import OPENERS, ending_of, read_lines, reading
 from common.errors import UserError
 
 Rows = Iterator[tuple[str, dict[str, Any]]]
@@ -19,6 +20,7 @@ Rows = Iterator[tuple[str, dict[str, Any]]]
 Choice = Callable[[list[str]], list[str]]
 
 SEPARATORS = {".csv": ",", ".tsv": "\t"}
+CSV_CODECS = {".gz": "gzip", ".zst": "zstd", ".zstd": "zstd", ".bz2": "bz2"}
 # pyarrow wants each row within one block, and reads up to 32 blocks ahead.
 LONGEST_CSV_ROW = 16 * 2**20
 # Joining files with `cat` leaves byte-order marks in the middle.
@@ -37,55 +39,42 @@ def parquet_rows(path: Path, choose: Choice = list) -> Rows:
 
 
 def arrow_rows(path: Path, choose: Choice = list) -> Rows:
-    with reading(path), path.open("rb") as file:
-        # The ending stands for both of Arrow's layouts: `datasets` writes streams, Polars files.
-        try:
-            table = pa.ipc.open_file(file)
-            batches = map(table.get_batch, range(table.num_record_batches))
-        except (pa.ArrowInvalid, OSError):
-            file.seek(0)
-            batches = pa.ipc.open_stream(file)
-        yield from _rows(path, batches, choose)
+    fix = "Save it as an Arrow stream, as `datasets` does, or as parquet. Feather is not read."
+    with reading(path, fix), path.open("rb") as file:
+        yield from _rows(path, pa.ipc.open_stream(file), choose)
 
 
 def csv_rows(path: Path, choose: Choice = list) -> Rows:
     """Every field is text, also "007" and "NA"."""
+    separator, packing = SEPARATORS[ending_of(path)], path.suffix.lower()
+    if packing in OPENERS and packing not in CSV_CODECS:
+        raise UserError(f"{path} is a table in {packing}, which is not read.", "Use .gz or .zst.")
     fix = (
-        f"Save it as UTF-8, with the column names first, {SEPARATORS[ending_of(path)]!r} between "
-        f"fields, and rows of under {LONGEST_CSV_ROW // 2**20} MiB. Or save it as parquet."
+        f"Save it as UTF-8, with the column names first, {separator!r} between fields, and rows "
+        f"of under {LONGEST_CSV_ROW // 2**20} MiB. Or save it as parquet."
     )
-    if not csv_columns(path):
-        return
-    with opened(path) as (file, encoding), reading(path, fix):
-        options = csv.ReadOptions(use_threads=False, block_size=LONGEST_CSV_ROW, encoding=encoding)
-        # As bytes, so that only the chosen columns need be UTF-8, and an error names its row.
-        as_bytes = csv.ConvertOptions(default_column_type=pa.binary())
-        with csv.open_csv(file, options, _dialect(path), as_bytes) as batches:
-            for where, row in _rows(path, batches, choose, _csv_text):
-                if spaced := [name for name in row if name.startswith(" ")]:
-                    # The spaces would become text, and so would the quotes that follow them.
-                    raise UserError(
-                        f"{path} has a space before the column name `{spaced[0].strip()}`.",
-                        "Save it with no spaces after the separators.",
-                    )
-                yield where, row
+    options = csv.ReadOptions(use_threads=False, block_size=LONGEST_CSV_ROW)
+    dialect = csv.ParseOptions(delimiter=separator, newlines_in_values=True)
+    # As bytes, so that only the chosen columns need be UTF-8, and an error names its row.
+    as_bytes = csv.ConvertOptions(default_column_type=pa.binary())
+    with reading(path, fix):
+        # pyarrow reads ahead in a thread, which aborts an exiting process if the file is Python's.
+        file = pa.input_stream(path, CSV_CODECS.get(packing))
+        batches = csv.open_csv(file, options, dialect, as_bytes)
+        for where, row in _rows(path, batches, choose, _csv_text):
+            if spaced := [name for name in row if name.startswith(" ")]:
+                # The spaces would become text, and so would the quotes that follow them.
+                raise UserError(
+                    f"{path} has a space before the column name `{spaced[0].strip()}`.",
+                    "Save it with no spaces after the separators.",
+                )
+            yield where, row
 
 
 def csv_columns(path: Path) -> list[str]:
     """Return the column names, for which only the first line is parsed."""
-    if header := next((line for line in read_lines(path) if line.strip()), None):
-        with reading(path):
-            first = pa.BufferReader(f"{header}\n".encode())
-            return csv.read_csv(first, parse_options=_dialect(path)).column_names
-    return []
-
-
-def _dialect(path: Path) -> csv.ParseOptions:
-    return csv.ParseOptions(
-        delimiter=SEPARATORS[ending_of(path)],
-        newlines_in_values=True,
-        invalid_row_handler=lambda row: "error" if row.text.strip() else "skip",
-    )
+    header = next((line for line in read_lines(path, 2**16) if line.strip()), "")
+    return next(csv_reader([header], delimiter=SEPARATORS[ending_of(path)]))
 
 
 def _csv_text(field: pa.Scalar) -> str:

@@ -31,7 +31,7 @@ MARKS = {
     codecs.BOM_UTF16_LE: "utf-16",
     codecs.BOM_UTF16_BE: "utf-16",
 }
-DAMAGE = (OSError, EOFError, zlib.error, lzma.LZMAError, pa.ArrowException)
+DAMAGE = (OSError, EOFError, UnicodeError, zlib.error, lzma.LZMAError, pa.ArrowException)
 
 
 def ending_of(path: Path) -> str:
@@ -48,19 +48,14 @@ def reading(path: Path, fix: str = "Check the path, or replace the file.") -> It
         raise UserError(f"{path} cannot be read: {first_line(error)}.", fix) from None
 
 
-@contextmanager
-def opened(path: Path) -> Iterator[tuple[Any, str]]:
-    """Yield a file's bytes and their encoding. It is opened once, so a pipe loses nothing."""
-    with reading(path), OPENERS.get(path.suffix.lower(), open)(path, "rb") as file:
-        head = file.peek(4)
-        yield file, next((name for mark, name in MARKS.items() if head.startswith(mark)), "utf-8")
-
-
 def read_lines(path: Path, longest: int = -1) -> Iterator[str]:
     """Yield a file's lines, in pieces of at most `longest` characters."""
     fix = "Give a text file, saved as UTF-8."
-    with opened(path) as (file, encoding):
-        encoding = "utf-8-sig" if encoding == "utf-8" else encoding
+    with reading(path), OPENERS.get(path.suffix.lower(), open)(path, "rb") as file:
+        head = file.peek(4)  # the file is opened once, so a pipe loses nothing
+        encoding = next(
+            (name for mark, name in MARKS.items() if head.startswith(mark)), "utf-8-sig"
+        )
         # Undecodable bytes are kept as surrogates, so that the error can name their line.
         text, number = io.TextIOWrapper(file, encoding, errors="surrogateescape"), 1
         try:

@@ -1,5 +1,6 @@
 """Every format gives the documents of JSON Lines, or a message that names the file."""
 
+import bz2
 import csv
 import gzip
 import io
@@ -45,7 +46,7 @@ LINES = "".join(json.dumps(row) + "\n" for row in ROWS)
 AS_TEXT = {
     "a.csv": separated(","),
     "a.tsv": separated("\t"),
-    "spaces.csv": "\n" + separated(",").replace("id,text", "Id,Text ") + "  \n,\n",
+    "spaces.csv": "\n" + separated(",").replace("id,text", "Id,Text ") + "\n,\n",
     "a.jl": LINES,
     "a.jsonlines": LINES,
     "lines.json": LINES,
@@ -56,9 +57,8 @@ AS_TEXT = {
 SAVED = {
     "": str.encode,
     "excel": lambda text: text.replace("\n", "\r\n").encode("utf-8-sig"),
-    "utf16": lambda text: text.encode("utf-16"),
     ".gz": lambda text: gzip.compress(text.encode()),
-    ".xz": lambda text: lzma.compress(text.encode()),
+    ".bz2": lambda text: bz2.compress(text.encode()),
     ".zst": lambda text: pa.compress(text.encode(), "zstd", asbytes=True),
 }
 
@@ -72,9 +72,8 @@ def test_tables_of_text_however_they_are_saved(tmp_path, name):
         assert read(file) == read(file.parent) == TEXTS, how
 
 
-@pytest.mark.parametrize("writer", [pa.ipc.new_stream, pa.ipc.new_file])
-def test_both_of_arrows_layouts(tmp_path, writer):
-    (tmp_path / "a.arrow").write_bytes(written(writer))
+def test_an_arrow_stream(tmp_path):
+    (tmp_path / "a.arrow").write_bytes(written(pa.ipc.new_stream))
     assert read(tmp_path) == TEXTS
 
 
@@ -99,6 +98,15 @@ def test_a_csv_row_may_hold_a_book_and_its_limit_is_named(tmp_path, monkeypatch)
         read(tmp_path)
 
 
+def test_no_python_file_is_left_to_pyarrows_threads(tmp_path, monkeypatch):
+    """One that is still being read when the interpreter exits aborts it, now and then."""
+    given, open_csv = [], rows.csv.open_csv
+    monkeypatch.setattr(rows.csv, "open_csv", lambda *a: given.append(a[0]) or open_csv(*a))
+    (tmp_path / "a.csv").write_text(separated(","))
+    assert read(tmp_path) == TEXTS
+    assert [type(file) for file in given] == [pa.OSFile]
+
+
 NOT_UTF8 = pa.table({"text": pa.array([b"fine", b"caf\xe9"]).view(pa.string())})
 MALFORMED = {
     "deep.jsonl": ('{"text": "a"}\n{"m": ' + "[" * 10**5 + "]" * 10**5 + "}", "line 2 is nested"),
@@ -110,6 +118,11 @@ MALFORMED = {
     "bad.parquet": (written(pq.ParquetWriter, NOT_UTF8), "row 2 is not UTF-8"),
     "bad.arrow": (written(pa.ipc.new_stream, NOT_UTF8), "row 2 is not UTF-8"),
     "cut.arrow": (written(pa.ipc.new_stream)[:-40], "cannot be read"),
+    "feather.arrow": (written(pa.ipc.new_file), r"\n.*an Arrow stream"),
+    "utf16.csv": (separated(",").encode("utf-16"), r"(?s:.*)Save it as UTF-8"),
+    "header.csv": (b"caf\xe9,text\n1,a\n", r"\nSave it as UTF-8"),
+    "a.csv.xz": (lzma.compress(b"text\na\n"), r"is a table in \.xz"),
+    "empty.csv": ("", "Empty CSV file"),
     "bad.csv": (b"text\nfine\ncaf\xe9\n", "row 2 is not UTF-8"),
     "cut.csv.gz": (gzip.compress(separated(",", TEXTS * 9999).encode())[:-99], "cannot be read"),
     "ragged.csv": ("id,text\n1,a\n2,b,c\n", "Expected 2 columns, got 3"),
