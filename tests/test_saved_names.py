@@ -17,7 +17,7 @@ from tests.helpers import FIXTURES
 
 CODE = """
 from common.schedule import uniform
-from proteus.layers import TitansMixer as Mixer
+from proteus.layers import StableTitansMixer as Mixer
 """
 
 

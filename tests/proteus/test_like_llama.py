@@ -16,13 +16,17 @@ from transformers import AutoModel, AutoModelForCausalLM, DataCollatorWithFlatte
 
 from common.cli.config import CONFIGS
 from common.errors import UserError
+from proteus.layers import MIXERS
 from tests.helpers import MODELS, micro_model, random_ids
 
 SCHEDULES = sorted(path.stem for path in (CONFIGS / "schedule").glob("*.yaml"))
 REFUSED = {("hope", "learned"), *(("transformer", s) for s in SCHEDULES if s != "uniform")}
-ALL = [f"{m}-{s}" for m in MODELS for s in SCHEDULES if (m, s) not in REFUSED]
+# Saved models also hold the mixer `titans`, which no YAML file names.
+OTHER_MIXERS = {"plain_titans": ("titans", "model.mixer=titans")}
+NAMES = [*MODELS, *OTHER_MIXERS]
+ALL = [f"{m}-{s}" for m in NAMES for s in SCHEDULES if (m, s) not in REFUSED]
 # A mixer meets a schedule in its forward pass. The slower tools get each of both once.
-EACH = [f"{name}-uniform" for name in MODELS if name not in ("swla", "retnet", "deltanet")]
+EACH = [f"{name}-uniform" for name in NAMES if name not in ("swla", "retnet", "deltanet")]
 EACH += ["swla-learned", "retnet-power", "deltanet-constant", "titans-learned"]
 IDS = random_ids(2, 24)  # the second and third blocks open at 11 and 21
 GREEDY = {"max_new_tokens": 3, "eos_token_id": None, "pad_token_id": 0}
@@ -38,7 +42,7 @@ def built(case):
         config = transformers.LlamaConfig(vocab_size=257, num_hidden_layers=2, **shape)
         return transformers.LlamaForCausalLM(config).eval()
     name, schedule = case.split("-")
-    return micro_model(name, f"schedule={schedule}", "kernel=torch")
+    return micro_model(*OTHER_MIXERS.get(name, [name]), f"schedule={schedule}", "kernel=torch")
 
 
 @pytest.fixture
@@ -63,6 +67,10 @@ def gradient(model, loss):
     model.zero_grad()
     loss.backward()
     return parameters_to_vector(p.grad for p in model.parameters())
+
+
+def test_every_mixer_takes_these_tests():
+    assert {built(case).config.mixer for case in EACH} == MIXERS.keys()
 
 
 @every_pair
