@@ -67,7 +67,7 @@ def require_launched(wanted: int, nodes: int = 1, distributed: bool = False) -> 
 def _srun_tasks() -> int:
     """Return how many copies of this command SLURM has started.
 
-    A batch script or salloc's shell sees the job's SLURM_NTASKS too, but runs once, outside any step.
+    A batch script or salloc's shell sees SLURM_NTASKS too, but runs once, outside any step.
     """
     outside_a_step = "SLURM_JOB_ID" in os.environ and "SLURM_STEP_ID" not in os.environ
     if outside_a_step or "SLURM_NTASKS" not in os.environ or not SLURMEnvironment.detect():

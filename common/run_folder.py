@@ -30,7 +30,7 @@ FREE_KEYS = (
     "data.in_context",  # it follows from method.name
     *("trainer.accelerator", "trainer.devices", "trainer.num_nodes", "trainer.strategy"),
     *("trainer.log_every_n_steps", "trainer.val_check_interval", "trainer.enable_progress_bar"),
-    *("trainer.profiler", "trainer.detect_anomaly"),
+    *("trainer.profiler", "trainer.detect_anomaly", "trainer.gradient_norm_limit"),
 )
 # Keys that older runs lack, with the value that they were trained with.
 LATER_KEYS = {"memory.": {"blocks": 1}}

@@ -16,9 +16,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from common.errors import UserError
+
 
 def read(weights: Tensor, q: Tensor) -> Tensor:
     """Return M(q), as [B, T, H, D]."""
+    _require_shapes(q=q, weights=weights)
     dtype = torch.promote_types(q.dtype, torch.float32)
     with _without_autocast(q):
         w_in, w_gate, w_out = weights.to(dtype).unbind(2)
@@ -44,6 +47,7 @@ def write(
     Without `renormalize_output`, W_out is left to add up. The gradients are in closed form:
     autograd cannot run under inference mode.
     """
+    _require_shapes(k=k, v=v, rates=rates, momentum=momentum, weights=weights, velocity=velocity)
     dtype = torch.promote_types(k.dtype, torch.float32)
     with _without_autocast(k):
         weights = weights.to(dtype)
@@ -67,6 +71,20 @@ def write(
                 scale = torch.cat([scale[:, :, :2], torch.ones_like(scale[:, :, 2:])], 2)
             updated = updated * scale
         return updated, velocity
+
+
+def _require_shapes(**tensors: Tensor) -> None:
+    """An axis too few would broadcast against the wrong one. The first tensor is [B, T, H, D]."""
+    first = next(iter(tensors.values()))
+    batch, length, heads, dim = first.shape if first.ndim == 4 else (-1,) * 4
+    state = (batch, heads, 3, dim, dim)
+    others = {"rates": (batch, length, heads, 3), "momentum": (batch, heads)}
+    for name, x in tensors.items():
+        wanted = ({"weights": state, "velocity": state} | others).get(name, first.shape)
+        # One state may serve a batch of tokens, and one token a batch of states.
+        if first.ndim != 4 or x.ndim != len(wanted) or x.shape[1:] != wanted[1:]:
+            shapes = ", ".join(f"{name} {list(x.shape)}" for name, x in tensors.items())
+            raise UserError(f"The shapes disagree: {shapes}.", "See help(mone.ops).")
 
 
 def _without_autocast(x: Tensor) -> AbstractContextManager[object]:

@@ -37,7 +37,7 @@ def _cases(config: dict[str, Any], bench: Bench, batch: int) -> Iterator[Timed]:
             dtype = torch.bfloat16 if bench.mixed else torch.float32
             load = Workload(length, own.num_heads, own.head_dim, batch, bench.device, dtype)
             run = load.both_passes(load.forward(own.mixer, blocks, own.kernel))
-            yield Timed(f"{own.mixer} op", length, batch * length, run)
+            yield Timed(f"{config['model']['name']} op", length, batch * length, run)
         if "step" in bench.what:
             tokens = torch.randint(own.vocab_size, (batch, length), device=bench.device)
             step = training_step(model, config, tokens, bench.autocast)

@@ -42,7 +42,7 @@ class ProteusConfig(PreTrainedConfig):
     attribute_map: ClassVar[dict[str, str]] = {"num_attention_heads": "num_heads"}
 
     format: int = MODEL_FORMAT
-    mixer: str = "titans"
+    mixer: str = "stable_titans"
     mixer_options: dict[str, Any] | None = None
     schedule: dict[str, Any] | None = None
     vocab_size: int = 32000
@@ -75,8 +75,7 @@ class ProteusConfig(PreTrainedConfig):
     def from_dict(cls, config_dict: dict[str, Any], **kwargs: Any) -> Any:
         """`from_pretrained` comes through here, so these names are a file's, and not the user's."""
         saved = dict(config_dict)
-        if "mixer" in saved:
-            saved["mixer"] = as_saved(saved["mixer"])
+        saved["mixer"] = as_saved(saved.get("mixer", "titans"))  # the first release's default
         if isinstance(schedule := saved.get("schedule"), dict) and "name" in schedule:
             saved["schedule"] = schedule | {"name": as_saved(schedule["name"])}
         return super().from_dict(saved, **kwargs)

@@ -22,8 +22,12 @@ from common.plugins import find
 from common.schedule import Schedule
 from proteus.ops import Draw, Rule
 from proteus.ops.state import merge_rows, select_rows, state_tensors
+from proteus.ops.titans import Titans
+from proteus.ops.titans_soft import SoftTitans
 
 TOLERANCE = 1e-9
+# Kept for the models that were saved with them. A subclass of theirs is checked, and fails.
+KNOWN_UNSTABLE = (Titans, SoftTitans)
 
 
 def all_rules() -> list[type[Rule]]:
@@ -165,6 +169,29 @@ def a_repeated_token_stays_finite(rule: type[Rule], fast: str = "torch") -> None
         assert tensor.isfinite().all()
 
 
+def the_gradient_does_not_grow_with_the_length(rule: type[Rule], fast: str = "torch") -> None:
+    """With heads of 64, a token's gradient at 8,192 tokens is at most 3 times that at 1,024.
+
+    The tokens come from a vocabulary of 32, with Zipf's frequencies, since it is the repeats in a
+    text that make an unstable inner loop run away.
+    """
+    if rule in KNOWN_UNSTABLE:
+        return
+    generator = torch.Generator().manual_seed(0)
+    vocabulary, weights = rule.example(Draw(1, 32, 1, 64, generator))
+    tokens = torch.multinomial(1 / torch.arange(1.0, 33), 8192, True, generator=generator)
+    sizes = []
+    for length in (1024, 8192):
+        inputs = {n: x[:, tokens[:length]].float().requires_grad_() for n, x in vocabulary.items()}
+        output, _ = rule(**{n: x.float() for n, x in weights.items()})(None, None, fast, **inputs)
+        cotangent = torch.randn(output.shape, generator=generator)
+        gradients = torch.autograd.grad(output, list(inputs.values()), cotangent)
+        sizes.append(float(torch.cat([x.flatten() for x in gradients]).square().mean().sqrt()))
+    assert sizes[1] <= 3 * sizes[0], (
+        f"the gradient per token is {sizes[0]:.2g} at 1,024 tokens and {sizes[1]:.2g} at 8,192"
+    )
+
+
 CHECKS: tuple[Callable[..., None], ...] = (
     fast_form_equals_definition,
     pieces_equal_the_whole,
@@ -173,6 +200,7 @@ CHECKS: tuple[Callable[..., None], ...] = (
     locked_state_is_bit_identical,
     one_block_equals_no_mask,
     a_repeated_token_stays_finite,
+    the_gradient_does_not_grow_with_the_length,
 )
 
 
@@ -189,8 +217,15 @@ def main(names: list[str]) -> int:
         return 2
     for rule in rules:
         for check in CHECKS:
-            check(rule)
-            print(f"{rule.__name__}: {check.__name__.replace('_', ' ')}")
+            line = f"{rule.__name__}: {check.__name__.replace('_', ' ')}"
+            try:
+                check(rule)
+            except AssertionError as error:
+                print(f"{line}: FAILED: {error}", file=sys.stderr)
+                return 1
+            if rule in KNOWN_UNSTABLE and check is the_gradient_does_not_grow_with_the_length:
+                line = f"{rule.__name__}: known to be unstable at long lengths"
+            print(line)
     return 0
 
 

@@ -71,7 +71,7 @@ def export(run: str | Path, out: str | Path) -> Path:
 
 def _model_card(model: ProteusForCausalLM, folder: Path) -> str:
     config, schedule = model.config, model.model.schedule
-    name = "hope" if config.periods else config.mixer
+    name = "hope" if config.periods else config.mixer.removeprefix("stable_")
     unit = "training steps" if config.periods else "positions"
     blocks = f"{schedule.blocks} blocks, {schedule.name}, over {schedule.horizon:,} {unit}"
     facts = {

@@ -21,6 +21,7 @@ from proteus.hope import GatedAdamW
 from proteus.model import ProteusForCausalLM
 from proteus.ops.kernels import FUSED
 
+NORMED_TITANS_CONTEXT = 1024
 VOCABULARIES = {"meta-llama/Llama-2-7b-hf": 32000, "openai-community/gpt2": 50257}
 
 
@@ -70,9 +71,22 @@ def command(config: dict[str, Any]) -> None:
         require_memory(weights, torch.device("cpu"), "This model", "Choose a smaller model.")
     tokenizer: Any = {"load_tokenizer": sized_tokenizer} if config["dry_run"] else {}
     method = Method(
-        _plain_model, activation_bytes=activation_bytes, try_device=_try_kernel, **tokenizer
+        _plain_model,
+        activation_bytes=activation_bytes,
+        try_device=_try_kernel,
+        instability=_instability,
+        **tokenizer,
     )
     run_command(config, method)
+
+
+def _instability(config: dict[str, Any]) -> str | None:
+    if config["model"]["mixer"] == "titans" and config["data"]["context"] > NORMED_TITANS_CONTEXT:
+        return (
+            f"model.mixer=titans is unstable beyond {NORMED_TITANS_CONTEXT:,} tokens, at any "
+            "learning rate. Train with model.mixer=stable_titans, in a new out=."
+        )
+    return None
 
 
 def _try_kernel(shape: Any, device: torch.device) -> None:

@@ -49,6 +49,28 @@ def test_a_cut_off_run_resumes_with_its_command(copy, proteus_command):
     assert rows[-1]["val/loss"] == pytest.approx(EXPECTED["val_loss"], abs=1e-4)
 
 
+def test_a_cut_off_titans_run_and_its_sweep_keep_their_form(copy, proteus_command):
+    command, val_loss = json.loads((FIXTURES / "v1-titans/expected.json").read_text()).values()
+    for out in ("run", "sweep/seed=0"):
+        shutil.copytree(FIXTURES / "v1-titans/run", out)
+    proteus_command(*command, "model.mixer=stable_titans", "out=run", status=2)
+    for _ in ("resumes", "is finished"):
+        assert "step 6" in proteus_command(*command, "out=run").out
+    assert RunFolder("run").metrics()[-1]["val/loss"] == pytest.approx(val_loss, abs=1e-4)
+    proteus_command(*command, "-m", "seed=0,1", "out=sweep")
+    proteus_command(*command, "-m", "seed=0,1", "out=sweep")
+    proteus_command(*command, "out=new")
+    mixers = [RunFolder(run).config()["model"]["mixer"] for run in ("sweep/seed=1", "new")]
+    assert mixers == ["titans", "stable_titans"]
+
+
+def test_the_stable_titans_gives_its_logits():
+    model = proteus.ProteusForCausalLM.from_pretrained(FIXTURES / "stable-titans")
+    logits = model(torch.tensor([list(TEXT.encode())]) % 16).logits[0, -1]
+    expected = json.loads((FIXTURES / "stable-titans/expected.json").read_text())
+    assert logits.tolist() == pytest.approx(expected, abs=1e-4)
+
+
 def test_an_export_generates(proteus_command):
     result = proteus_command(
         "generate", f"run={V1 / 'proteus_export'}", "prompt=It", "max_new_tokens=5"

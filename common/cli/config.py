@@ -20,6 +20,7 @@ from hydra.errors import HydraException, MissingConfigException, OverrideParseEx
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from common.cli.defaults import earlier_values, version_of
 from common.cli.keys import CONFIGS, dotted, missing_keys, unused_keys
 from common.errors import UserError
 from common.files import parse_fault
@@ -59,6 +60,10 @@ class Composer:
             # A key of the user's own is in use if another is interpolated from it.
             if f"${{{key}}}" not in str(OmegaConf.to_container(composed)):
                 _refuse_unused(key, config)
+        if self.saved is None and (version := version_of(config)):
+            for key, value in earlier_values(config, set(map(key_of, arguments)), version).items():
+                section, leaf = key.split(".")
+                config[section][leaf] = value
         return config
 
     def sweep(self, arguments: Sequence[str]) -> list[tuple[str, list[str]]]:

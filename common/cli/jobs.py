@@ -1,5 +1,6 @@
 """Running the jobs of a sweep or a reproduction. One that fails does not stop the others."""
 
+import json
 import pkgutil
 import sys
 import traceback
@@ -8,7 +9,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from common.cli.config import Composer
+from common.cli.config import Composer, key_of
+from common.cli.defaults import current_version, earlier_values, version_of
 from common.cli.verb import Verb
 from common.cli.worker import STOPPED, Outcome, run_in_worker
 from common.errors import SIGNALLED, RunFailedError, RunStoppedError, UserError, first_line
@@ -53,8 +55,7 @@ class Launcher:
         Args:
             inline: run jobs on one device in this process, which spares each the imports.
         """
-        for job in jobs:  # a typo in the last job is found before the first one runs
-            self.config(job)
+        jobs = self._with_oldest_defaults(jobs)  # which also finds a typo in the last job now
         if out is not None:
             read_failures(out)  # as is a file of that name that is not ours
         failed: dict[str, int] = {}
@@ -71,6 +72,18 @@ class Launcher:
                 record_outcome(out, job.name, outcome.cause if outcome.status else None)
         if failed:
             raise (UserError if set(failed.values()) == {2} else RunFailedError)("\n".join(lines))
+
+    def _with_oldest_defaults(self, jobs: list[Job]) -> list[Job]:
+        """A sweep that an earlier release began is finished with that release's defaults."""
+        versions = [version_of(self.config(job)) for job in jobs]
+        oldest, alike = min(filter(None, versions), default=current_version()), []
+        for job, version in zip(jobs, versions, strict=True):
+            added = {}
+            if job.verb == "train" and self.saved is None and version is None:
+                added = earlier_values(self.config(job), set(map(key_of, job.arguments)), oldest)
+            arguments = (f"{key}={json.dumps(value)}" for key, value in added.items())
+            alike.append(job._replace(arguments=(*job.arguments, *arguments)))
+        return alike
 
     def _outcomes(
         self, jobs: list[Job], failed: dict[str, int], out: Path | None, inline: bool

@@ -25,7 +25,7 @@ CHECKED_WHEN_BUILT = {
 # Keys of `train` that no YAML declares. `bench` and `cost` take them with the others.
 UNDECLARED = {"trainer.deterministic", "trainer.detect_anomaly", "trainer.profiler"}
 # Older runs lack these, besides `LATER_KEYS`.
-MAY_BE_ABSENT = {"dry_run", "memory.key_lags", "memory.horizon"}
+MAY_BE_ABSENT = {"dry_run", "memory.key_lags", "memory.horizon", "trainer.gradient_norm_limit"}
 
 Keys = dict[str, Any]  # by dotted name
 

@@ -26,7 +26,9 @@ class Ranks:
         logging.getLogger("lightning.fabric").setLevel(logging.WARNING)
         try:
             counts = {key: trainer[key] for key in ("devices", "num_nodes")}
-            self.fabric = Fabric(accelerator=self.device.type, strategy="ddp", plugins=[*cluster_plugins()], **counts)
+            self.fabric = Fabric(
+                accelerator=self.device.type, strategy="ddp", plugins=[*cluster_plugins()], **counts
+            )
         except (MisconfigurationException, ValueError, TypeError, RuntimeError) as error:
             raise UserError(
                 f"Lightning refuses these trainer settings: {first_line(error)}.",

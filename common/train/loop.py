@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from common.cli.defaults import current_version
 from common.data.batches import Batches
 from common.data.shards import DATA_VERSION
 from common.data.source import Source
@@ -28,10 +29,11 @@ from common.train.checkpoints import Checkpoints
 from common.train.footprint import require_room
 from common.train.loggers import build_loggers, close_loggers, require_logger
 from common.train.model import Trainable
-from common.train.module import DivergedError, TrainingModule
+from common.train.module import TrainingModule
 from common.train.monitor import Cadence, Monitor
 from common.train.optimizer import OptimizerSettings
 from common.train.parallelize import parallelize
+from common.train.runaway import DivergedError, general_advice
 from common.train.trainer import build_trainer, require_ranks
 
 Config = dict[str, Any]
@@ -50,6 +52,7 @@ class Method:
         make_inputs: puts into the run folder whatever the model needs there.
         activation_bytes: of the meta model, for a micro-batch and a context, and whether in bf16.
         try_device: given the meta model, refuses a device that it cannot run on.
+        instability: what is known to make the gradient of this config run away, and the fix.
     """
 
     build_model: Callable[[Config, Tokenizer], Trainable]
@@ -57,6 +60,7 @@ class Method:
     make_inputs: Callable[[Config, Tokenizer], None] | None = None
     activation_bytes: Callable[[Any, int, int, bool], int] = lambda *_: 0
     try_device: Callable[[Any, torch.device], None] = lambda *_: None
+    instability: Callable[[Config], str | None] = lambda _: None
 
 
 def train(config: Config, method: Method, alone: bool = False) -> dict[str, Any]:
@@ -111,7 +115,8 @@ class Training:
             settings["val_check_interval"],
             config["checkpoint"]["every"],
         )
-        self.monitor = Monitor(run, cadence, settings["enable_progress_bar"])
+        limit = settings.get("gradient_norm_limit")
+        self.monitor = Monitor(run, cadence, settings["enable_progress_bar"], limit, self._advice)
         self.trainer = build_trainer(settings, self.monitor)
         self.optimizer = call("optimizer", OptimizerSettings, optimizer)
         sizes = data.pop("batch_size"), data.pop("micro_batch_size")
@@ -163,6 +168,7 @@ class Training:
             parameters=self.parameters,
             data_fingerprint=self.fingerprint,
             data_version=self.data_version,
+            defaults=record.get("defaults", 1) if record else current_version(),
             versions=provenance.versions(),
             commit=provenance.commit(),
             hardware=hardware.describe(self.trainer.strategy.root_device, self.batches.world_size),
@@ -180,14 +186,16 @@ class Training:
             with suppress(OSError):
                 self.run.update_record(status="failed", error=first_line(error))
             if isinstance(error, DivergedError):
-                raise RunFailedError(
-                    f"{error} Earlier checkpoints are kept. Try a lower optimizer.lr in a new out=."
-                ) from None
+                advice = self._advice(self.monitor.watch.suspect_since or error.since)
+                raise RunFailedError(f"{error} Earlier checkpoints are kept. {advice}") from None
             raise
         finally:
             close_loggers(self.trainer.loggers, self.run.record()["status"] == "done")
         if step < module.steps:
             raise RunStoppedError(f"Stopped and saved at step {step}. The same command resumes.")
+
+    def _advice(self, since: int | None) -> str:
+        return self.method.instability(self.config) or general_advice(since)
 
     def _whole_model(self, module: TrainingModule, checkpoints: Checkpoints) -> Any:
         """A sharded model's weights are whole in its last checkpoint."""

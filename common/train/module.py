@@ -15,12 +15,9 @@ from common.loss import IGNORED
 from common.train.model import Trainable
 from common.train.optimizer import OptimizerSettings
 from common.train.parallelize import parallelize
+from common.train.runaway import DivergedError
 
 CHECKPOINT_FORMAT = 1
-
-
-class DivergedError(RuntimeError):
-    """The loss or its gradient is no longer finite."""
 
 
 class TrainingModule(L.LightningModule):
@@ -90,7 +87,8 @@ class TrainingModule(L.LightningModule):
         norm: Any = torch.nn.utils.clip_grad_norm_(self.parameters(), self.clip or torch.inf)
         self.grad_norm = norm if self.device_mesh is None else norm.full_tensor()
         if not self.grad_norm.isfinite():
-            raise DivergedError(f"The loss or its gradient is not finite at step {self.step + 1}.")
+            step = self.step + 1
+            raise DivergedError(f"The loss or its gradient is not finite at step {step}.", step)
 
     @torch.no_grad()
     def validate(self) -> dict[str, float]:

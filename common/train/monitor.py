@@ -3,6 +3,7 @@
 import signal
 import sys
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,6 +16,7 @@ from common.run_folder import RunFolder
 from common.train.checkpoints import Checkpoints
 from common.train.hardware import peak_flops
 from common.train.module import TrainingModule
+from common.train.runaway import RunawayWatch, general_advice
 
 
 @dataclass(frozen=True)
@@ -32,9 +34,21 @@ class Cadence:
 
 
 class Monitor(L.Callback):
-    """One callback, since the order matters: a checkpoint must come after its step's metrics."""
+    """One callback, since the order matters: a checkpoint must come after its step's metrics.
 
-    def __init__(self, run: RunFolder, cadence: Cadence, show_progress: bool) -> None:
+    Args:
+        advice: what to do about a gradient that has been too large since a given step.
+    """
+
+    def __init__(
+        self,
+        run: RunFolder,
+        cadence: Cadence,
+        show_progress: bool,
+        gradient_norm_limit: float | None = None,
+        advice: Callable[[int | None], str] = general_advice,
+    ) -> None:
+        self.watch, self.advice = RunawayWatch(gradient_norm_limit), advice
         self.run, self.cadence, self.show_progress = run, cadence, show_progress
         self.checkpoints = Checkpoints(run.checkpoints)
         self.handlers: dict[int, Any] = {}
@@ -78,6 +92,10 @@ class Monitor(L.Callback):
         if due(self.cadence.log) or due(self.cadence.validate):
             self._log(trainer, module, loss, speed, validate=due(self.cadence.validate))
             self.timed_tokens, self.timed_since = module.tokens, ended
+        warning = self.watch.observe(float(module.grad_norm), step, module.steps)
+        if warning and trainer.is_global_zero:
+            self.run.update_record(warning=warning)
+            self.progress.write(f"Warning: {warning} {self.advice(step)}", file=sys.stderr)
         if due(self.cadence.checkpoint) or stopping:
             trainer.save_checkpoint(self.checkpoints.path(step), weights_only=False)
             if trainer.is_global_zero:

@@ -2,7 +2,10 @@
 
 from typing import Any, TypeVar
 
+import torch
+
 Model = TypeVar("Model", bound=Any)
+GRAPHS_PER_FUNCTION = 32
 
 
 def parallelize(
@@ -20,6 +23,10 @@ def parallelize(
     if checkpointing and hasattr(model, "activation_checkpointing_enable"):
         model.activation_checkpointing_enable()
     if compile:
+        # Blocks share their code, and need a graph for each kind of call: with or without a
+        # gradient, a state or a fixed length. Past dynamo's own limit of 8, they run eagerly.
+        limits = torch._dynamo.config
+        limits.recompile_limit = max(limits.recompile_limit, GRAPHS_PER_FUNCTION)
         for block in model.repeated_blocks():
             block.compile()
     if mesh is not None:

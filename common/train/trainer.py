@@ -17,6 +17,7 @@ from common.train.hardware import choose_accelerator, choose_precision
 OURS = (
     "max_steps",
     "gradient_clip_val",
+    "gradient_norm_limit",
     "log_every_n_steps",
     "val_check_interval",
     "enable_progress_bar",
@@ -36,8 +37,9 @@ def build_trainer(settings: dict[str, Any], callback: L.Callback) -> L.Trainer:
             "data.batch_size and data.micro_batch_size.",
         )
     require_number("trainer.max_steps", settings["max_steps"], whole=True, at_least=1)
-    if settings["gradient_clip_val"] is not None:
-        require_number("trainer.gradient_clip_val", settings["gradient_clip_val"], at_least=0)
+    for key in ("gradient_clip_val", "gradient_norm_limit"):
+        if settings.get(key) is not None:
+            require_number(f"trainer.{key}", settings[key], at_least=0)
     if str(settings["precision"]) not in PRECISIONS:
         raise UserError(
             f"trainer.precision={settings['precision']} is not supported.",

@@ -27,6 +27,7 @@ trainer:
   num_nodes: 1
   precision: auto  # auto: bf16-mixed on a GPU that has it, else 32-true
   gradient_clip_val: 1.0
+  gradient_norm_limit: 1.0e+6  # ten steps in a row above it stop the run; null: never
   log_every_n_steps: 10
   val_check_interval: 1000  # in optimizer steps
   enable_progress_bar: true

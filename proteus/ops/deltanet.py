@@ -7,7 +7,7 @@ from proteus.ops import fla
 from proteus.ops.cpp.matrix import recur
 from proteus.ops.matrix import chunked_delta, mask_keys, outer, read, update
 from proteus.ops.matrix_fused import FusedMatrixRule
-from proteus.ops.rule import Draw, MatrixRule
+from proteus.ops.rule import Draw
 
 
 class GatedDeltaNet(FusedMatrixRule):
@@ -39,9 +39,7 @@ class GatedDeltaNet(FusedMatrixRule):
         return draw.qkv() | {"log_decay": draw.gate(3).log(), "beta": draw.gate()}, {}
 
 
-class DeltaNet(MatrixRule):
-    fused = ("cpp", "fla")
-
+class DeltaNet(FusedMatrixRule):
     def step(
         self, state: Tensor, mask: Tensor, q: Tensor, k: Tensor, v: Tensor, beta: Tensor
     ) -> tuple[Tensor, Tensor]:
@@ -61,11 +59,11 @@ class DeltaNet(MatrixRule):
         return recur(state, mask, log_decay=torch.zeros_like(inputs["beta"]), **inputs)
 
     def fla(
-        self, dtype: torch.dtype, state: Tensor, mask: Tensor | None, beta: Tensor, **qkv: Tensor
+        self, dtype: torch.dtype, state: Tensor, mask: Tensor | None, k: Tensor, **inputs: Tensor
     ) -> tuple[Tensor, Tensor]:
         """fla's own `chunk_delta_rule` refuses float32."""
-        gates = {"beta": beta, "log_decay": torch.zeros_like(beta)}
-        return GatedDeltaNet().fla(dtype, state, mask, **qkv, **gates)
+        log_decay = torch.zeros_like(inputs["beta"])
+        return GatedDeltaNet().fla(dtype, state, mask, k, log_decay=log_decay, **inputs)
 
     @classmethod
     def example(cls, draw: Draw) -> tuple[dict[str, Tensor], dict[str, Tensor]]:

@@ -5,7 +5,7 @@ import os
 import warnings
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -16,6 +16,18 @@ from proteus.ops.state import state_tensors
 FUSED = {"fla": "cuda", "triton": "cuda", "cpp": "cpu"}  # where each runs
 KERNELS = ("auto", "torch", "reference", *FUSED)
 CHECKED_TOKENS = 80
+WIDEST_HEAD = 4096  # the C++ kernels keep rows of a head on a thread's stack
+
+
+class _Call(NamedTuple):
+    """What a kernel is compiled for, so that the check runs the binary that the call will run."""
+
+    device: torch.device
+    dtype: torch.dtype
+    key_dim: int
+    value_dim: int
+    width: int
+
 
 _faults: dict[tuple[Any, ...], str | None] = {}
 
@@ -25,20 +37,23 @@ def require_kernel(kernel: str) -> None:
         raise UserError(f"kernel={kernel} is not available.", f"Choose from {', '.join(KERNELS)}.")
 
 
-def choose(rule: Any, kernel: str, v: Tensor, draw: Callable[..., Any]) -> str:
-    """Return what to run for values like `v`: `kernel` itself, or the best one for `auto`."""
+def choose(
+    rule: Any, kernel: str, inputs: dict[str, Tensor], dtype: torch.dtype, draw: Callable[..., Any]
+) -> str:
+    """Return what to run for values of `dtype`: `kernel` itself, or the best one for `auto`."""
     if kernel in ("torch", "reference"):
         return kernel
-    name = kernel
+    name, v = kernel, inputs["v"]
+    call = _Call(v.device, dtype, inputs.get("k", v).shape[-1], v.shape[-1], rule.width(inputs))
     if kernel == "auto":
         # fla's products are never better than TF32, which a float32 run has not asked for.
-        usable = (n for n in rule.fused if n != "fla" or v.dtype.itemsize == 2)
+        usable = (n for n in rule.fused if n != "fla" or dtype.itemsize == 2)
         if (name := next((n for n in usable if FUSED[n] == v.device.type), "torch")) == "torch":
             return name
-    key = (type(rule), name, rule.settings(), v.device, v.dtype, v.shape[-1])
+    key = (type(rule), name, rule.settings(), call)
     is_new = key not in _faults
     if is_new:
-        _faults[key] = _fault(rule, name, v, draw)
+        _faults[key] = _fault(rule, name, call, draw)
     if (fault := _faults[key]) is None:
         return name
     if kernel != "auto":
@@ -48,33 +63,38 @@ def choose(rule: Any, kernel: str, v: Tensor, draw: Callable[..., Any]) -> str:
     return "torch"
 
 
-def _fault(rule: Any, name: str, v: Tensor, draw: Callable[..., Any]) -> str | None:
+def _fault(rule: Any, name: str, call: _Call, draw: Callable[..., Any]) -> str | None:
     """Return why a kernel cannot be used, after trying a small case against the torch form."""
     if name not in rule.fused:
         return f"{type(rule).__name__} has none of that name"
     interpreted = FUSED[name] == "cuda" and os.environ.get("TRITON_INTERPRET") == "1"
-    if v.device.type != FUSED[name] and not interpreted:
-        return f"it runs on {FUSED[name]}, and the input is on {v.device.type}"
+    if call.device.type != FUSED[name] and not interpreted:
+        return f"it runs on {FUSED[name]}, and the input is on {call.device.type}"
+    if max(call.key_dim, call.value_dim) > WIDEST_HEAD:
+        return f"it takes keys and values of up to {WIDEST_HEAD:,} coordinates"
 
     def both() -> list[list[Tensor]]:
         generator = torch.Generator().manual_seed(0)
-        example = rule.example(draw(1, CHECKED_TOKENS, 2, v.shape[-1], generator))
-        return [_results(rule, kernel, example, v) for kernel in (name, "torch")]
+        sizes = (1, CHECKED_TOKENS, 2, call.key_dim)
+        example = rule.example(draw(*sizes, generator, call.value_dim, call.width))
+        return [_results(rule, kernel, example, call) for kernel in (name, "torch")]
 
     # A new thread is outside the caller's inference mode, autocast and activation checkpoint.
     with ThreadPoolExecutor(1) as thread:
         try:
             fused, exact = thread.submit(both).result()
-        except Exception as error:  # an import, a compiler or a driver, each with its own kinds
+        except ImportError as error:
+            return f"{first_line(error)}; install the extra: pip install '.[cuda]'"
+        except Exception as error:  # a compiler or a driver, each with its own kinds
             return first_line(error)
-    tolerance = 0.05 if v.dtype.itemsize == 2 or name == "fla" else 1e-3
+    tolerance = 0.05 if call.dtype.itemsize == 2 or name == "fla" else 1e-3
     for a, b in zip(fused, exact, strict=True):
         if not (a - b).norm() <= tolerance * b.norm():
             return "its results on a small case are wrong"
     return None
 
 
-def _results(rule: Any, kernel: str, example: Any, like: Tensor) -> list[Tensor]:
+def _results(rule: Any, kernel: str, example: Any, like: _Call) -> list[Tensor]:
     wide = torch.promote_types(like.dtype, torch.float32)
     inputs, weights = (
         {name: x.to(like.device, wide).detach().requires_grad_() for name, x in part.items()}

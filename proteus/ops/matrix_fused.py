@@ -5,16 +5,26 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from proteus.ops.arguments import require_state
 from proteus.ops.cpp.matrix import recur
 from proteus.ops.matrix import mask_keys
-from proteus.ops.rule import MatrixRule
+from proteus.ops.rule import MatrixRule, nonzero_coordinates
 
 
 class FusedMatrixRule(MatrixRule):
     """A rule that `recur` covers. It names its function of `proteus.ops.fla`."""
 
     fused = ("cpp", "fla")
+    gates = ("log_decay", "beta")
     fla_kernel: Callable[..., tuple[Tensor, Tensor]]
+
+    def check(self, inputs: dict[str, Tensor], state: Tensor | None) -> None:
+        if state is not None:
+            batch, _, heads, key_dim = inputs["k"].shape
+            require_state(state, {"matrix": (batch, heads, key_dim, inputs["v"].shape[3])}, Tensor)
+
+    def written(self, state: Tensor) -> Tensor:
+        return nonzero_coordinates(state.mT)
 
     def cpp(
         self, _: torch.dtype, state: Tensor, mask: Tensor | None, **inputs: Tensor

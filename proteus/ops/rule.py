@@ -9,20 +9,26 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from common.errors import UserError
+from proteus.ops.arguments import require_inputs, require_mask, require_only_opens, require_tensor
 from proteus.ops.kernels import choose, require_kernel
-from proteus.ops.state import map_state
+from proteus.ops.state import map_state, state_tensors
 
 
 @dataclass
 class Draw:
-    """Seeded float64 inputs of one size, from which a rule builds its example."""
+    """Seeded float64 inputs of one size, from which a rule builds its example.
+
+    Args:
+        value_dim, width: of the values and of the mask, where the example must match a real call.
+    """
 
     batch: int
     length: int
     heads: int
     dim: int
     generator: torch.Generator
+    value_dim: int | None = None
+    width: int | None = None
 
     def normal(self, *shape: int) -> Tensor:
         return torch.randn(shape, generator=self.generator, dtype=torch.float64)
@@ -41,7 +47,8 @@ class Draw:
 
     def qkv(self) -> dict[str, Tensor]:
         """Return queries, keys, and values of another width, which catches swapped axes."""
-        return {"q": self.unit_vectors(), "k": self.unit_vectors(), "v": self.vectors(self.dim + 3)}
+        q, k = self.unit_vectors(), self.unit_vectors()
+        return {"q": q, "k": k, "v": self.vectors(self.value_dim or self.dim + 3)}
 
 
 class Rule(ABC):
@@ -58,6 +65,8 @@ class Rule(ABC):
     chunked: Callable[..., tuple[Tensor, Any]]
     # Its kernels of `kernels.FUSED`: methods by those names, which take a dtype before the rest.
     fused: tuple[str, ...] = ()
+    # The inputs that must be [B, T, H].
+    gates: tuple[str, ...] = ()
 
     @abstractmethod
     def start(self, inputs: dict[str, Tensor]) -> Any:
@@ -76,6 +85,17 @@ class Rule(ABC):
         """Return how many coordinates the mask covers."""
         return inputs["k"].shape[-1]
 
+    def check(self, inputs: dict[str, Tensor], state: Any) -> None:
+        """Refuse weights, or a state that is not None, that do not fit the inputs."""
+        return
+
+    def written(self, state: Any) -> Tensor | None:
+        """Return bool [B, width]: the coordinates that a mask may no longer lock, if known.
+
+        It refuses a state from which only the token-by-token form can go on.
+        """
+        return None
+
     # Tracing would unroll the loop over chunks, hundreds of times at a real context.
     @torch.compiler.disable
     def __call__(
@@ -86,19 +106,20 @@ class Rule(ABC):
         **inputs: Tensor,
     ) -> tuple[Tensor, Any]:
         require_kernel(kernel)
-        v = inputs["v"]
-        self._check_shapes(inputs, mask)
-        dtype = torch.promote_types(v.dtype, torch.float32)
-        inputs = {name: tensor.to(dtype) for name, tensor in inputs.items()}
-        if mask is not None:
-            mask = (mask if mask.ndim == 3 else mask[None]).to(v.device)
-        state = self.start(inputs) if state is None else state
-        state = map_state(lambda part: part.to(dtype) if part.is_floating_point() else part, state)
-        if v.shape[1] == 0:
-            return v, state
-        kernel = "reference" if v.shape[1] == 1 else choose(self, kernel, v, Draw)
-        output, state = self.run(kernel, state, mask, inputs, v.dtype)
-        return output.to(v.dtype), state
+        given, is_continued = inputs.get("v"), state is not None
+        inputs, mask, state = self._checked(inputs, mask, state)
+        assert given is not None
+        if given.shape[1] == 0:
+            return inputs["v"].to(given.dtype), state
+        if given.shape[1] == 1 or not (given.numel() and self.width(inputs)):
+            kernel = "reference"
+        if kernel != "reference" and not given.is_meta:
+            written = self.written(state) if is_continued else None
+            if mask is not None:
+                require_only_opens(mask, written)
+        kernel = choose(self, kernel, inputs, given.dtype, Draw)
+        output, state = self.run(kernel, state, mask, inputs, given.dtype)
+        return output.to(given.dtype), state
 
     def run(
         self,
@@ -117,7 +138,7 @@ class Rule(ABC):
             return getattr(self, kernel)(given, state, mask, **inputs)
 
     def settings(self) -> tuple[Any, ...]:
-        """Return what, besides the values' width, a fused kernel is compiled for."""
+        """Return what, besides the widths, a fused kernel is compiled for."""
         return ()
 
     def _token_by_token(
@@ -133,24 +154,25 @@ class Rule(ABC):
             outputs.append(output)
         return torch.stack(outputs, 1), state
 
-    def _check_shapes(self, inputs: dict[str, Tensor], mask: Tensor | None) -> None:
+    def _checked(
+        self, inputs: dict[str, Tensor], mask: Tensor | None, state: Any
+    ) -> tuple[dict[str, Tensor], Tensor | None, Any]:
+        """Return the arguments as every form takes them, or refuse them."""
+        require_inputs(inputs, self.gates)
+        self.check(inputs, state)
         v = inputs["v"]
-        if v.ndim != 4 or any(tensor.shape[:3] != v.shape[:3] for tensor in inputs.values()):
-            shapes = ", ".join(f"{name} {list(tensor.shape)}" for name, tensor in inputs.items())
-            raise UserError(f"The shapes disagree: {shapes}.", "All must begin with [B, T, H].")
-        keys = {inputs[name].shape for name in ("q", "k", "p") if name in inputs}
-        if len(keys) > 1:
-            raise UserError(
-                f"The keys' shapes disagree: {sorted(map(list, keys))}.",
-                "q, k and p are [B, T, H, K].",
-            )
-        shape = (v.shape[1], self.width(inputs))
-        allowed = (shape, (1, *shape), (v.shape[0], *shape))
-        if mask is not None and (mask.dtype != torch.bool or mask.shape not in allowed):
-            raise UserError(
-                f"The mask is {mask.dtype} {list(mask.shape)}.",
-                f"Give torch.bool {list(shape)}, with or without a leading batch axis.",
-            )
+        dtype = torch.promote_types(v.dtype, torch.float32)
+        inputs = {name: tensor.to(dtype).resolve_neg() for name, tensor in inputs.items()}
+        if mask is not None:
+            require_mask(mask, *v.shape[:2], self.width(inputs))
+            require_tensor("mask", mask, v.device if mask.is_meta else None)
+            mask = (mask if mask.ndim == 3 else mask[None]).to(v.device)
+        state = self.start(inputs) if state is None else state
+        for part in state_tensors(state):
+            if part.is_floating_point():
+                require_tensor("The state", part, v.device)
+        state = map_state(lambda part: part.to(dtype) if part.is_floating_point() else part, state)
+        return inputs, mask, state
 
 
 class MatrixRule(Rule):
@@ -166,3 +188,8 @@ class MatrixRule(Rule):
 
     def by_coordinate(self, state: Any) -> Tensor:
         return state.mT
+
+
+def nonzero_coordinates(x: Tensor) -> Tensor:
+    """[B, ..., width] -> bool [B, width]."""
+    return (x != 0).flatten(1, -2).any(1)

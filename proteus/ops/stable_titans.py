@@ -24,9 +24,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from common.errors import UserError
 from proteus.ops.matrix import outer
-from proteus.ops.rule import Draw
+from proteus.ops.rule import Draw, nonzero_coordinates
 from proteus.ops.stable_titans_chunks import inner_step, run_chunks, unit_scale
 from proteus.ops.stable_titans_fused import run_fused
 from proteus.ops.titans_base import MLPRule, TitansState
@@ -42,8 +41,10 @@ def max_rate(chunk: int) -> float:
 class StableTitans(MLPRule):
     def __init__(self, w1: Tensor, chunk: int = 16) -> None:
         super().__init__(w1, chunk)
-        if w1.ndim != 3:
-            raise UserError(f"w1 is {list(w1.shape)}.", "Give [H, K, D].")
+
+    def written(self, state: TitansState) -> Tensor:
+        moved = state.weights != self.initial_weights().to(state.weights.dtype)
+        return super().written(state) | nonzero_coordinates(moved)
 
     def initial_weights(self) -> Tensor:
         return torch.stack([self.w1, torch.zeros_like(self.w1)], 1)
@@ -115,7 +116,7 @@ class StableTitans(MLPRule):
             "momentum": draw.gate(),
             "log_decay": draw.gate(6).log(),
         }
-        return inputs, {"w1": draw.normal(draw.heads, draw.dim, 2 * draw.dim + 1)}
+        return inputs, {"w1": draw.normal(draw.heads, draw.dim, draw.width or 2 * draw.dim + 1)}
 
 
 class SoftStableTitans(StableTitans):

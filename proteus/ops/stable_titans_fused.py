@@ -17,6 +17,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from proteus.ops.chunks import zero_padded
+from proteus.ops.first_order import first_order_only
 from proteus.ops.stable_titans_chunks import ERROR_WEIGHT, FLOOR, unit_scale
 from proteus.ops.titans_base import TitansState
 from proteus.ops.titans_fused import chunk_shares
@@ -82,7 +83,7 @@ class _Fused(torch.autograd.Function):
         return output, state
 
     @staticmethod
-    @torch.autograd.function.once_differentiable
+    @first_order_only
     def backward(ctx: Any, d_output: Tensor, d_state: Tensor) -> tuple[Tensor | None, ...]:
         tensors, count = ctx.saved_tensors, len(Problem._fields) - 1
         problem = Problem._make([*tensors[:count], ctx.exact])

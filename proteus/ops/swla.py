@@ -7,10 +7,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from common.errors import UserError
 from proteus.ops import fla
+from proteus.ops.arguments import require_state
 from proteus.ops.cpp.matrix import recur
 from proteus.ops.matrix import chunked_sum, mask_keys, outer, read, update
-from proteus.ops.rule import Draw, Rule
+from proteus.ops.rule import Draw, Rule, nonzero_coordinates
 
 
 class SWLAState(NamedTuple):
@@ -21,6 +23,23 @@ class SWLAState(NamedTuple):
 
 class SWLA(Rule):
     fused = ("cpp", "fla")
+    gates = ("log_decay",)
+
+    def check(self, inputs: dict[str, Tensor], state: SWLAState | None) -> None:
+        if (window := inputs["window"]).ndim != 4 or not window.shape[3]:
+            raise UserError(f"window is {list(window.shape)}.", "Give [B, T, H, c], with c ≥ 1.")
+        if state is not None:
+            (batch, _, heads, key_dim), value_dim = inputs["k"].shape, inputs["v"].shape[3]
+            past = (batch, window.shape[3] - 1, heads)
+            shapes = {
+                "memory": (batch, heads, key_dim, value_dim),
+                "keys": (*past, key_dim),
+                "values": (*past, value_dim),
+            }
+            require_state(state, shapes, SWLAState)
+
+    def written(self, state: SWLAState) -> Tensor:
+        return nonzero_coordinates(state.memory.mT)
 
     def start(self, inputs: dict[str, Tensor]) -> SWLAState:
         k, value_dim, past = inputs["k"], inputs["v"].shape[-1], inputs["window"].shape[-1] - 1

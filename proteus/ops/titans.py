@@ -16,6 +16,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from common.errors import UserError
+from proteus.ops.arguments import require_tensor
 from proteus.ops.matrix import outer
 from proteus.ops.rule import Draw
 from proteus.ops.titans_base import MLPRule, TitansState
@@ -29,7 +30,8 @@ BACKENDS = {"cpp": "proteus.ops.cpp.titans", "triton": "proteus.ops.titans_trito
 class Titans(MLPRule):
     def __init__(self, w1: Tensor, w2: Tensor, chunk: int = 16) -> None:
         super().__init__(w1, chunk)
-        if w1.ndim != 3 or w1.shape != w2.mT.shape:
+        require_tensor("w2", w2, w1.device)
+        if w2.ndim != 3 or w1.shape != w2.mT.shape:
             raise UserError(
                 f"w1 is {list(w1.shape)} and w2 is {list(w2.shape)}.",
                 "Give [H, K, D] and [H, D, K]: Titans' keys and values have one width.",
@@ -99,7 +101,7 @@ class Titans(MLPRule):
             "momentum": 0.9 * draw.gate(),
             "log_decay": draw.gate(6).log(),
         }
-        heads, dim, hidden = draw.heads, draw.dim, 2 * draw.dim + 1
+        heads, dim, hidden = draw.heads, draw.dim, draw.width or 2 * draw.dim + 1
         w1, w2 = draw.normal(heads, dim, hidden), 0.05 * draw.normal(heads, hidden, dim)
         return inputs, {"w1": w1, "w2": w2}
 

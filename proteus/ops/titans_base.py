@@ -7,9 +7,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from common.errors import require_number
+from common.errors import UserError, require_number
+from proteus.ops.arguments import ANY_ARGUMENTS, require_state, require_tensor
 from proteus.ops.chunks import opening_tokens
-from proteus.ops.rule import Rule
+from proteus.ops.rule import Rule, nonzero_coordinates
 from proteus.ops.state import group_rows, merge_rows, select_rows
 
 # The chunks that each kernel takes. At 64, Triton's would need more shared memory than an H100 has.
@@ -33,9 +34,13 @@ class MLPRule(Rule):
     """A rule whose state is a two-layer MLP, with gradients taken once every `chunk` tokens."""
 
     fused: tuple[str, ...] = tuple(FUSED_CHUNKS)
+    gates = ("rate", "momentum", "log_decay")
 
     def __init__(self, w1: Tensor, chunk: int) -> None:
         require_number("chunk", chunk, whole=True, at_least=1)
+        require_tensor("w1", w1)
+        if w1.ndim != 3 or not w1.is_floating_point() or not w1.numel():
+            raise UserError(f"w1 is {w1.dtype} {list(w1.shape)}.", "Give floats [H, K, D].")
         self.w1, self.chunk = w1, chunk
         self.fused = tuple(name for name in self.fused if chunk in FUSED_CHUNKS.get(name, [chunk]))
 
@@ -65,6 +70,31 @@ class MLPRule(Rule):
 
     def width(self, inputs: dict[str, Tensor]) -> int:
         return self.w1.shape[-1]
+
+    def check(self, inputs: dict[str, Tensor], state: TitansState | None) -> None:
+        (heads, dim, units), v = self.w1.shape, inputs["v"]
+        require_tensor("w1", self.w1, v.device)
+        if inputs["k"].shape[2:] != (heads, dim) or v.shape[2:] != (heads, dim):
+            raise UserError(
+                f"The memory is {list(self.w1.shape)}.",
+                f"Give q, k and v as [B, T, {heads}, {dim}].",
+            )
+        if state is not None:
+            shapes = dict.fromkeys(TitansState._fields, (len(v), heads, 2, dim, units))
+            require_state(state, {**shapes, "offset": (len(v),)}, TitansState)
+            require_tensor("The state's offset", state.offset, v.device)
+            if state.offset.is_floating_point() or state.offset.dtype == torch.bool:
+                raise UserError(f"The state's offset is {state.offset.dtype}.", "Give integers.")
+
+    def written(self, state: TitansState) -> Tensor:
+        stale = nonzero_coordinates(state.anchor != state.weights)
+        offset = state.offset
+        if ((offset < 0) | (offset >= self.chunk) | ((offset == 0) & stale.any(1))).any():
+            raise UserError(
+                f"The state's offsets {offset.tolist()} do not fit chunk={self.chunk}.",
+                f"At offset 0 the anchor equals the weights; {ANY_ARGUMENTS}",
+            )
+        return stale | nonzero_coordinates(state.velocity)
 
     def start(self, inputs: dict[str, Tensor]) -> TitansState:
         batch = len(inputs["k"])

@@ -20,8 +20,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from common.errors import UserError
 from proteus.ops.chunks import LOG_FLOOR, zero_padded
+from proteus.ops.first_order import first_order_only
 from proteus.ops.titans_piece import NORM_EPS
 
 
@@ -50,12 +50,6 @@ def run_fused(
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Return the output, and the weights and velocity [B, H, 2, K, D] after whole chunks."""
     batch, heads, _, width, units = weights.shape
-    if {inputs[name].shape for name in "qkv"} != {(batch, inputs["q"].shape[1], heads, width)}:
-        # The kernel would read past their ends.
-        raise UserError(
-            f"The memory is {list(weights.shape)}.",
-            f"Give q, k and v as [{batch}, T, {heads}, {width}].",
-        )
     wider, more = backend.padded(width) - width, backend.padded(units) - units
     state = zero_padded(torch.stack([weights, velocity], 3).mT, wider, more)  # [B, H, 2, 2, D, K]
     q, k, v = (zero_padded(inputs[name], wider) for name in "qkv")
@@ -113,7 +107,7 @@ class _Fused(torch.autograd.Function):
         return read, state
 
     @staticmethod
-    @torch.autograd.function.once_differentiable
+    @first_order_only
     def backward(ctx: Any, d_read: Tensor, d_state: Tensor) -> tuple[Tensor | None, ...]:
         saved, *tensors = ctx.saved_tensors
         d_state = d_state.clone(memory_format=torch.contiguous_format)
@@ -133,7 +127,7 @@ class _Normed(torch.autograd.Function):
         return normed
 
     @staticmethod
-    @torch.autograd.function.once_differentiable
+    @first_order_only
     def backward(ctx: Any, grad: Tensor) -> Tensor:
         normed, scale = ctx.saved_tensors
         along = (grad * normed).mean(-1, keepdim=True)

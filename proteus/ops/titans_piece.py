@@ -13,6 +13,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from proteus.ops.first_order import first_order_only
+
 NORM_EPS = 0.01
 
 _through_silu = torch.ops.aten.silu_backward  # (grad, x) -> grad * silu'(x)
@@ -69,7 +71,7 @@ class Piece(torch.autograd.Function):
         )
 
     @staticmethod
-    @torch.autograd.function.once_differentiable
+    @first_order_only
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         # A caller may run backward under autocast; the state stays in float32 all the same.
         with torch.autocast(grads[0].device.type, enabled=False):

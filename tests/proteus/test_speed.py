@@ -57,3 +57,26 @@ def test_both_bench_commands(proteus_command, mone_command):
     ):
         assert [table.count(f"\n{name} ") for name in names] == [2, 2, 2]
     assert "no benchmark named" in proteus_command("bench", "what=all", status=2).err
+
+
+@pytest.mark.parametrize("name", ["titans", "comba", "hope", "mone"])
+def test_checkpointing_compiles_as_many_graphs_as_without_at_any_depth(
+    name, micro, quick, tmp_path, proteus_command, mone_command, monkeypatch
+):
+    """Twelve layers are more than dynamo's limit of eight graphs for one function."""
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="eager"))
+    monkeypatch.setattr(torch._dynamo.config, "fail_on_recompile_limit_hit", True)
+    command, arguments, depth = proteus_command, (*micro, f"model={name}"), "model"
+    if name == "mone":
+        command, arguments, depth = mone_command, (*quick, "memory.layers=all"), "backbone"
+    stats, graphs = torch._dynamo.utils.counters["stats"], []
+    for layers, checkpointing in ((4, False), (12, True)):
+        torch.compiler.reset()
+        before = stats["unique_graphs"]
+        command(
+            *arguments,
+            *("compile=true", "trainer.max_steps=2", f"out={tmp_path / str(layers)}"),
+            *(f"{depth}.num_hidden_layers={layers}", f"activation_checkpointing={checkpointing}"),
+        )
+        graphs.append(stats["unique_graphs"] - before)
+    assert 0 < graphs[0] == graphs[1]

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from common.cache import cache_folder
+from common.errors import UserError
 
 SOURCES = Path(__file__).parent
 REALS = {torch.float32: "float", torch.float64: "double"}
@@ -30,15 +31,15 @@ def library(name: str, dtype: torch.dtype, **sizes: int) -> Any:
     command += [f"-DREAL={REALS[dtype]}", *(f"-D{key}={size}" for key, size in sizes.items())]
     sources = [(SOURCES / file).read_text() for file in (f"{name}.cpp", "tiles.h")]
     key = hashlib.sha256(repr([machine, command, sources]).encode()).hexdigest()[:32]
-    target = cache_folder() / "kernels" / f"{name}-{key}.so"
-    if not target.exists():
-        target.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=target.parent) as folder:  # ranks may race
-            _run([*command, str(SOURCES / f"{name}.cpp"), "-o", f"{folder}/built"])
-            with Path(folder, "built").open("rb") as file:
-                os.fsync(file.fileno())
-            Path(folder, "built").replace(target)
-    return ctypes.CDLL(str(target))
+    kernels = cache_folder() / "kernels"
+    # A file is named for its content too, since loading a damaged one kills the process.
+    for built in kernels.glob(f"{name}-{key}-*.so"):
+        if built.stem.endswith(_digest(built)):
+            return ctypes.CDLL(str(built))
+    kernels.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=kernels) as folder:  # ranks may race
+        _run([*command, str(SOURCES / f"{name}.cpp"), "-o", str(built := Path(folder, "built"))])
+        return ctypes.CDLL(str(built.replace(kernels / f"{name}-{key}-{_digest(built)}.so")))
 
 
 def padded(width: int) -> int:
@@ -48,9 +49,19 @@ def padded(width: int) -> int:
 
 def call(function: Any, *fields: int | Tensor | None) -> None:
     """Pass integers and contiguous tensors as one struct of 64-bit fields."""
-    assert all(field.is_contiguous() for field in fields if isinstance(field, Tensor))
+    for x in fields:
+        if isinstance(x, Tensor) and not _is_plain(x):
+            raise UserError("A tensor is not plain memory on the CPU.", "Use kernel=torch.")
     words = [field.data_ptr() if isinstance(field, Tensor) else field or 0 for field in fields]
     function((ctypes.c_int64 * len(words))(*words))
+
+
+def _is_plain(x: Tensor) -> bool:
+    return x.is_cpu and x.is_contiguous() and not x.is_neg() and x.data_ptr() != 0
+
+
+def _digest(file: Path) -> str:
+    return hashlib.sha256(file.read_bytes()).hexdigest()[:16]
 
 
 def _run(command: list[str]) -> str:

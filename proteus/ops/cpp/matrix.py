@@ -6,9 +6,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from common.errors import UserError
 from proteus.ops.chunks import opening_tokens, zero_padded
 from proteus.ops.cpp import call, library, padded
+from proteus.ops.first_order import first_order_only
 
 CHUNK = 16
 SPAN = 16  # chunks between the states that are kept for the backward pass
@@ -26,13 +26,6 @@ def recur(
 ) -> tuple[Tensor, Tensor]:
     """Run RetNet; with `beta`, gated DeltaNet; with `p` too, Comba."""
     keys, values = memory.shape[-2:]
-    gates = (log_decay, log_decay if beta is None else beta)
-    expected = (len(k), k.shape[2], k.shape[3], v.shape[3])
-    if memory.shape != expected or any(gate.shape != k.shape[:3] for gate in gates):
-        # The kernel would read past their ends.
-        raise UserError(
-            f"The state is {list(memory.shape)}.", f"Give {list(expected)}, and gates [B, T, H]."
-        )
     more_keys, more_values = padded(keys) - keys, padded(values) - values
     openings = F.pad(opening_tokens(mask, len(k), keys, k.device), (0, more_keys))
     y, memory = _Recurrence.apply(
@@ -58,7 +51,7 @@ class _Recurrence(torch.autograd.Function):
         return y, state
 
     @staticmethod
-    @torch.autograd.function.once_differentiable
+    @first_order_only
     def backward(ctx: Any, d_y: Tensor, d_state: Tensor) -> tuple[Tensor | None, ...]:
         openings, saved, *inputs = ctx.saved_tensors
         d_state = d_state.clone(memory_format=torch.contiguous_format)

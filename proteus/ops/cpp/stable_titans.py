@@ -18,7 +18,7 @@ def forward(problem: Problem, state: Tensor, keep: bool) -> tuple[Tensor, Sequen
     output, saved = torch.empty_like(problem.q), []
     if keep:
         saved.append(state.new_empty(sequences, -(-problem.chunks // SPAN), *state.shape[1:]))
-        # What costs more to recompute than to read: the queries' pre-activations, delta_y, the bound.
+        # Cheaper to read than to recompute: the queries' pre-activations, delta_y and the bound.
         saved.append(state.new_empty(sequences, problem.chunks, units + width + 1, size))
     _run("forward", problem, state, *(saved or [None, None]), output)
     return output, saved

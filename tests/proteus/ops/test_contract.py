@@ -2,11 +2,12 @@ import pytest
 import torch
 
 from proteus import contract
-from proteus.ops import titans_chunks
+from proteus.ops import stable_titans_chunks, titans_chunks
 from proteus.ops.comba import Comba
 from proteus.ops.matrix import chunked_delta
+from proteus.ops.stable_titans import StableTitans
 from proteus.ops.titans import Titans
-from tests.helpers import RECURRENT, python
+from tests.helpers import RECURRENT, compose, python
 
 OURS = [rule for rule in contract.all_rules() if rule.__module__.startswith("proteus.")]
 RULES = [rule for rule in OURS if rule.fused]
@@ -21,18 +22,28 @@ def test_contract(rule, kernel, check):
 
 
 def test_every_recurrent_model_has_a_rule_under_contract():
-    assert {rule.__name__.lower() for rule in RULES} == {n.replace("_", "") for n in RECURRENT}
+    mixers = {compose(f"model={name}")["model"]["mixer"] for name in RECURRENT} | {"titans"}
+    assert {rule.__name__.lower() for rule in RULES} == {n.replace("_", "") for n in mixers}
 
 
 @pytest.mark.parametrize("check", contract.CHECKS[:2])
-def test_titans_keeps_the_contract_when_it_recomputes_spans(monkeypatch, check):
-    monkeypatch.setattr(titans_chunks, "STATE_BUDGET", 1)
-    check(Titans)
+@pytest.mark.parametrize("rule", [Titans, StableTitans])
+def test_titans_keeps_the_contract_when_it_recomputes_spans(monkeypatch, rule, check):
+    for module in (titans_chunks, stable_titans_chunks):
+        monkeypatch.setattr(module, "STATE_BUDGET", 1)
+    check(rule)
+
+
+def test_the_titans_with_a_norm_fails_the_check_of_the_gradient(monkeypatch, capsys):
+    monkeypatch.setattr(contract, "KNOWN_UNSTABLE", ())
+    monkeypatch.setattr(contract, "CHECKS", contract.CHECKS[-1:])
+    assert contract.main(["Titans"]) == 1
+    assert "at 8,192" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("rule", RULES)
 def test_the_cpp_kernels_keep_the_contract_over_several_spans(monkeypatch, rule):
-    for module in ("matrix", "titans"):
+    for module in ("matrix", "titans", "stable_titans"):
         monkeypatch.setattr(f"proteus.ops.cpp.{module}.SPAN", 3)
     contract.fast_form_equals_definition(rule, "cpp")
 

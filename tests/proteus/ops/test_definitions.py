@@ -13,6 +13,7 @@ from proteus.contract import Case
 from proteus.ops.comba import Comba
 from proteus.ops.deltanet import DeltaNet, GatedDeltaNet
 from proteus.ops.retnet import RetNet
+from proteus.ops.stable_titans import StableTitans
 from proteus.ops.swla import SWLA
 from proteus.ops.titans import Titans
 
@@ -91,6 +92,53 @@ def test_titans(chunk, kernel):
     torch.testing.assert_close(output[1, :, 1], torch.stack(expected), rtol=0, atol=1e-9)
 
 
+@pytest.mark.parametrize("kernel", ["auto", "torch", "reference"])
+@pytest.mark.parametrize("chunk", [1, 5, 16])
+def test_stable_titans(chunk, kernel):
+    def activations(hidden, units):
+        return units * F.silu(hidden) / (0.36 * len(units)) ** 0.5
+
+    def memory(x, w1, w2, units):
+        return x + w2.T @ activations(w1.T @ x, units)
+
+    case = Case.draw(StableTitans, LENGTH)
+    mask, x = case.mask(30), one_head(case)
+    initial = [case.weights["w1"][1], torch.zeros_like(case.weights["w1"][1].T)]
+    W, Z, expected = list(initial), [torch.zeros_like(w) for w in initial], []
+    for t, units in enumerate(mask):
+        if t % chunk == 0:
+            anchor = [w.clone().requires_grad_() for w in W]
+        error = memory(x["k"][t], *anchor, units) - x["v"][t]
+        u = torch.autograd.grad(error.square().sum() / 2, anchor)
+        # For a unit key, the Jacobian's squared norm by w1, and its largest by w2.
+        by_w1 = torch.func.jacrev(memory, 1)(x["k"][t], *anchor, units).square().sum()
+        by_w2 = activations(anchor[0].T @ x["k"][t], units).square().sum()
+        bound = (0.01 + by_w1 + by_w2 + error.square().sum() / 1024).detach()
+        momentum, rate = 0.9 * x["momentum"][t], x["rate"][t] * 1.6 / (chunk + 9)
+        for i in range(2):
+            Z[i] = momentum * Z[i] - (1 - momentum) * rate * u[i] / bound
+            W[i] = initial[i] + x["log_decay"][t].exp() * (W[i] - initial[i]) + Z[i]
+        expected.append(memory(x["q"][t], *W, units))
+    arguments = case.inputs | case.weights
+    output, _ = ops.stable_titans(**arguments, chunk=chunk, mask=mask, kernel=kernel)
+    torch.testing.assert_close(output[1, :, 1], torch.stack(expected), rtol=0, atol=1e-9)
+
+
+@pytest.mark.parametrize("chunk", [16, 64])
+@pytest.mark.parametrize("period", [0, 1, 2], ids=["no momentum", "full", "on and off"])
+@pytest.mark.parametrize("size", [1.0, 1000.0])
+def test_stable_titans_stores_one_repeated_pair_at_the_highest_rate(chunk, period, size):
+    """A chunk of equal tokens adds its steps up, which is the worst case, and nothing decays."""
+    generator, length = torch.Generator().manual_seed(0), 8192
+    k, v = F.normalize(torch.randn(2, 1, 1, 1, 64, generator=generator), dim=-1)
+    k, v = k.expand(1, length, 1, 64), (size * v).expand(1, length, 1, 64).requires_grad_()
+    ones, w1 = torch.ones(1, length, 1), torch.randn(1, 64, 256, generator=generator)
+    momentum = [0 * ones, ones, ones * (torch.arange(length) // chunk % 2)[:, None]][period]
+    output, _ = ops.stable_titans(k, k, v, ones, momentum, 0 * ones, w1, chunk)
+    assert (output - v)[0, -1].norm() < 0.01 * size
+    assert torch.autograd.grad(output[0, -1].sum(), v)[0].abs().max() < 1
+
+
 @pytest.mark.parametrize(
     ("rule", "gate", "value"),
     [
@@ -100,6 +148,8 @@ def test_titans(chunk, kernel):
         (Titans, "momentum", 0.0),
         (Titans, "rate", 0.0),
         (Titans, "log_decay", -200.0),
+        *((StableTitans, gate, value) for gate in ("rate", "momentum") for value in (0.0, 1.0)),
+        (StableTitans, "log_decay", -200.0),
     ],
 )
 @pytest.mark.parametrize("fast", ["torch", "cpp"])

@@ -35,7 +35,7 @@ def test_bfloat16_stays_near_float64_at_8192_tokens(name, kernel):
     assert max(errors(name, kernel, "cpu", torch.bfloat16, "torch", **size)) < 0.01
 
 
-@pytest.mark.parametrize("name", ["titans", "comba"])
+@pytest.mark.parametrize("name", ["stable_titans", "titans", "comba"])
 def test_threads_change_no_bit(name):
     size, found = {"length": 300, "heads": 3, "dim": 16, "batch": 2}, []
     for threads in (4, 1):
@@ -79,12 +79,33 @@ def test_auto_takes_the_fused_kernel_and_checks_it_inside_a_checkpoint(unchecked
     assert not torch.equal(output, case.run(kernel="torch")[0])
 
 
+@pytest.mark.parametrize("share", [0, 0.5])
+def test_a_cached_kernel_that_is_cut_short_is_rebuilt(share, unchecked, tmp_path, monkeypatch):
+    monkeypatch.setenv("PROTEUS_MONE_CACHE", str(tmp_path / "first"))
+    case = Case.draw(Comba, 20)
+    expected = case.run(kernel="cpp")[0]
+    # The self-check ran the same binary. A copy is cut, as this process has the original mapped.
+    (built,) = (tmp_path / "first/kernels").glob("*.so")
+    (cut := tmp_path / "second/kernels" / built.name).parent.mkdir(parents=True)
+    cut.write_bytes(built.read_bytes()[: int(share * built.stat().st_size)])
+    monkeypatch.setenv("PROTEUS_MONE_CACHE", str(tmp_path / "second"))
+    cpp.library.cache_clear()
+    assert torch.equal(case.run(kernel="cpp")[0], expected)
+
+
+def test_a_missing_fla_names_the_extra(unchecked, monkeypatch):
+    monkeypatch.setenv("TRITON_INTERPRET", "1")
+    monkeypatch.setitem(sys.modules, "fla.ops.comba", None)
+    with pytest.raises(UserError, match=r"\[cuda\]"):
+        Case.draw(Comba, 20).run(kernel="fla")
+
+
 def test_a_state_of_another_shape_never_reaches_a_kernel():
     inputs = Case.draw(Comba, 20).inputs
     with pytest.raises(UserError, match="The state is"):
         ops.comba(**inputs, state=torch.zeros(1, 2, 11, 14))
     titans = Case.draw(Titans, 20)
-    with pytest.raises(UserError, match="The memory is"):
+    with pytest.raises(UserError, match="The state is"):
         titans.run(state=Case.draw(Titans, 16, batch=1).run()[1], kernel="cpp")
 
 

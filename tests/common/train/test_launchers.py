@@ -1,0 +1,66 @@
+"""The environments that torchrun, sbatch and srun give their processes."""
+
+import pytest
+import torch
+
+from common.run_folder import RunFolder
+from common.train.hardware import peak_flops
+from tests.common.train.test_distributed import require_same_training, run
+from tests.forking import finish, free_port, start
+
+NINE_STEPS = (
+    *("train", "size=micro", "data.context=128", "data.batch_size=4", "seed=7"),
+    *("trainer.max_steps=9", "trainer.log_every_n_steps=1", "data.validation_samples=3"),
+    "trainer.accelerator=cpu",
+)
+TWO = ("trainer=ddp", "trainer.devices=2")
+
+
+def batch_script(tasks):
+    job = {"SLURM_JOB_ID": 7, "SLURM_JOB_NAME": "test", "SLURM_NTASKS": tasks, "SLURM_NODEID": 0}
+    return job | {"SLURM_PROCID": 0, "SLURM_LOCALID": 0, "SLURM_NODELIST": "127.0.0.1"}
+
+
+def launch(arguments, out, *environments, status=0):
+    log = out.with_suffix(".log")
+    texts = [{key: str(value) for key, value in each.items()} for each in environments]
+    return finish(
+        [start("proteus", (*arguments, f"out={out}"), log, e) for e in texts], log, status
+    )
+
+
+@pytest.fixture(scope="module")
+def one_process(tmp_path_factory):
+    run("proteus", NINE_STEPS, out := tmp_path_factory.mktemp("one") / "run")
+    return out
+
+
+@pytest.mark.parametrize("launcher", ["torchrun in a one-task job", "srun -n 2"])
+def test_two_processes_give_titans_the_losses_of_one(launcher, one_process, tmp_path):
+    address = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()}
+    if launcher == "srun -n 2":
+        shared = batch_script(2) | address | {"SLURM_STEP_ID": 0}
+        ranks = [shared | {"SLURM_PROCID": rank, "SLURM_LOCALID": rank} for rank in (0, 1)]
+    else:
+        shared = batch_script(1) | address | {"TORCHELASTIC_RUN_ID": "a", "GROUP_RANK": 0}
+        shared |= {"WORLD_SIZE": 2, "LOCAL_WORLD_SIZE": 2, "GROUP_WORLD_SIZE": 1}
+        ranks = [shared | {"RANK": rank, "LOCAL_RANK": rank} for rank in (0, 1)]
+    assert launch((*NINE_STEPS, *TWO), tmp_path / "two", *ranks).count("val/loss") == 1
+    require_same_training(tmp_path / "two", one_process)
+
+
+def test_a_batch_script_with_four_tasks_runs_the_command_once(one_process, tmp_path):
+    launch(NINE_STEPS, tmp_path / "run", batch_script(4))
+    require_same_training(tmp_path / "run", one_process)
+
+
+def test_a_sweep_in_a_one_task_job_starts_its_own_ranks(one_process, tmp_path):
+    """`reproduce` runs its jobs in the same way."""
+    launch((*NINE_STEPS, "-m", *TWO), tmp_path / "run", batch_script(1) | {"SLURM_STEP_ID": 0})
+    assert RunFolder(tmp_path / "run").record()["hardware"]["devices"] == 2
+    require_same_training(tmp_path / "run", one_process)
+
+
+def test_an_h200_has_a_peak_rate(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda _: "NVIDIA H200")
+    assert peak_flops(torch.device("cuda"), "bf16-mixed") == pytest.approx(989e12, rel=0.01)
