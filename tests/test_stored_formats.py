@@ -10,11 +10,13 @@ import torch
 
 import mone
 import proteus
+from common.cli.worker import Outcome
 from common.data.fineweb import FineWeb
 from common.data.token_cache import CachedShard, document_hash
 from common.eval.results import Results
 from common.run_folder import RunFolder
 from mone.cli import main as mone_main
+from proteus.cli import main
 from tests.helpers import FIXTURES
 
 V1 = FIXTURES / "v1"
@@ -49,7 +51,8 @@ def test_a_cut_off_run_resumes_with_its_command(copy, proteus_command):
     assert rows[-1]["val/loss"] == pytest.approx(EXPECTED["val_loss"], abs=1e-4)
 
 
-def test_a_cut_off_titans_run_and_its_sweep_keep_their_form(copy, proteus_command):
+def test_a_cut_off_titans_run_and_its_sweep_keep_their_form(copy, proteus_command, monkeypatch):
+    monkeypatch.setattr("common.cli.jobs.run_in_worker", lambda job: Outcome(main(job[3:])))
     command, val_loss = json.loads((FIXTURES / "v1-titans/expected.json").read_text()).values()
     for out in ("run", "sweep/seed=0"):
         shutil.copytree(FIXTURES / "v1-titans/run", out)

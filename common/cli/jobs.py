@@ -11,10 +11,12 @@ from typing import Any, NamedTuple
 
 from common.cli.config import Composer, key_of
 from common.cli.defaults import current_version, earlier_values, version_of
+from common.cli.keys import dotted
 from common.cli.verb import Verb
 from common.cli.worker import STOPPED, Outcome, run_in_worker
 from common.errors import SIGNALLED, RunFailedError, RunStoppedError, UserError, first_line
 from common.failures import read_failures, record_outcome
+from common.run_folder import RunFolder
 
 
 class Job(NamedTuple):
@@ -79,8 +81,11 @@ class Launcher:
         oldest, alike = min(filter(None, versions), default=current_version()), []
         for job, version in zip(jobs, versions, strict=True):
             added = {}
-            if job.verb == "train" and self.saved is None and version is None:
+            if job.verb == "train" and self.saved is None:
                 added = earlier_values(self.config(job), set(map(key_of, job.arguments)), oldest)
+            if added and version:  # it may have begun by itself, with today's
+                saved = dotted(RunFolder(self.config(job)["out"]).config())
+                added = {key: value for key, value in added.items() if saved.get(key) == value}
             arguments = (f"{key}={json.dumps(value)}" for key, value in added.items())
             alike.append(job._replace(arguments=(*job.arguments, *arguments)))
         return alike
