@@ -8,6 +8,7 @@ import torch
 
 from common.device import choose_device
 from common.errors import UserError, require_number
+from common.limits import require_limits
 from common.measure import peak_bytes, race
 from common.plugins import call
 from common.tasks.task import as_list
@@ -28,6 +29,7 @@ class Timed(NamedTuple):
 
 class Bench:
     def __init__(self, config: dict[str, Any], offered: tuple[str, ...]) -> None:
+        require_limits(config)
         hardware.tune_process()
         self.what, self.repeats = as_list(config["what"]) or offered, config["repeats"]
         self.lengths = as_list(config["lengths"]) or [config["data"]["context"]]

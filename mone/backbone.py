@@ -8,6 +8,7 @@ from torch import nn
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from common.errors import UserError, first_line
+from common.pretrained import load_config, load_model
 from mone.memory import PROJECTIONS
 from mone.model import MoNe
 from mone.settings import MemorySettings
@@ -39,22 +40,21 @@ def untrained_backbone(name: str) -> Any:
 
 def load_backbone(name: str | Path, weights: bool = True) -> Any:
     """Return the float32 model of a Hub id or folder; without `weights`, just its shape."""
-    name = str(Path(name).expanduser()) if str(name).startswith("~") else str(name)
     options: dict[str, Any] = {"dtype": torch.float32, "attn_implementation": "sdpa"}
     try:
-        config = AutoConfig.from_pretrained(name, trust_remote_code=False)
+        config = load_config(name)
         with torch.device("meta"):
             shape = AutoModelForCausalLM.from_config(config, trust_remote_code=False, **options)
-        _require_layout(name, shape)
+        _require_layout(str(name), shape)
         if not weights:
             return shape
-        return AutoModelForCausalLM.from_pretrained(name, use_safetensors=True, **options)
+        return load_model(AutoModelForCausalLM, name, **options)
     except UserError:
         raise
     except Exception as error:  # the loaders raise all kinds
         raise UserError(
             f"The backbone {name} cannot be loaded: {first_line(error)}.",
-            f"Check the name and the network. {SUPPORTED}",
+            f"Check the name and the network. It needs weights as safetensors. {SUPPORTED}",
         ) from None
 
 

@@ -5,6 +5,7 @@ from typing import Any
 
 from common.device import choose_device
 from common.errors import UserError, require_text
+from common.limits import require_limits
 from common.run_folder import RunFolder
 from mone.loading import load
 from mone.reader import Reader
@@ -29,6 +30,7 @@ def write(config: dict[str, Any]) -> None:
 
 
 def ask(config: dict[str, Any]) -> None:
+    require_limits(config)
     _require(config, memory_file="a file from `mone write`")
     question = require_text("question", config["question"])
     prefix = config["prefix"] and require_text("prefix", config["prefix"])

@@ -16,6 +16,7 @@ from common.errors import UserError, require_number, require_switch
 from common.eval.evaluation import Cell, Output, evaluate, open_results
 from common.eval.ranks import Ranks
 from common.eval.results import Row
+from common.limits import require_limits
 from common.measure import describe_timing, multiply_adds, peak_bytes, seconds
 from common.tasks.prompts import Prompts
 from common.tasks.task import as_list
@@ -109,6 +110,7 @@ class Meter:
 
 
 def command(config: dict[str, Any]) -> None:
+    require_limits(config)
     lengths, sizes = (
         as_list(config["lengths"]),
         (config["question_tokens"], config["answer_tokens"]),

@@ -10,8 +10,10 @@ from common.errors import UserError
 from common.eval.evaluation import Cell, Output, evaluate, open_results
 from common.eval.ranks import Ranks
 from common.eval.results import Row
+from common.limits import require_limits
 from common.plugins import build, call, find
 from common.run_folder import RunFolder
+from common.tasks.lengths import require_length
 from common.tasks.needles import RulerTask, local_essays
 from common.tasks.ruler import ALL_TASKS
 from common.tasks.task import Request
@@ -24,6 +26,7 @@ PAPERS_NEEDLES = ("niah_single_2", "niah_multikey_1")
 
 
 def command(config: dict[str, Any]) -> None:
+    require_limits(config)
     settings = dict(config["eval"])
     kind = find("evaluation", settings.pop("_target_", None), {})
     if kind not in (RulerTask, Serving):
@@ -49,11 +52,14 @@ def command(config: dict[str, Any]) -> None:
     source = call("data", NiahFwe, trained | changes)
     source.use_tokenizer(reader.tokenizer)
     lengths = request.lengths or [source.context]
-    for task in tasks:  # a length that is too short is refused now, not after the others
-        source.example(task, min(lengths), 0)
     method = _build_method(config["method"] | {"reader": reader}, request.controls)
+    count = 1 if kind is Serving else request.samples or 100
+    drawn = count + count % 2 * ("swapped" in method.names)  # memories are swapped in pairs
+    needs = {task: partial(source.needs, task, drawn, request.seed) for task in tasks}
+    for length in sorted(lengths):
+        require_length("eval.lengths", length, needs)
 
-    notes = {"model": reader.fingerprint, "seed": request.seed}
+    notes = {"model": reader.fingerprint, "seed": request.seed} | method.corrections()
     notes |= {k: v for k, v in config["method"].items() if k not in ("_target_", "name", "k")}
     if kind is Serving:
         example = partial(source.example, tasks[0], index=0, seed=request.seed)
@@ -66,7 +72,7 @@ def command(config: dict[str, Any]) -> None:
             task,
             [Output(name, length) for name in method.names],
             notes | source.ruler.describe(task),
-            request.samples or 100,
+            count,
             request.batch(method.tokens_held(length)),
             partial(_score, method, source, task, length, request.seed),
         )
@@ -91,6 +97,6 @@ def _score(
     answered, scored = dict(zip(examples, answers, strict=True)), []
     for index in indices:
         example, texts = examples[index], [answered[index][name] for name in method.names]
-        facts = {"tokens": source.prompts.count(example)} | example.facts()
+        facts = {"tokens": method.prompts.count(example)} | example.facts()
         scored.append([facts | {"prediction": t, "scores": example.score(t)} for t in texts])
     return scored

@@ -15,7 +15,7 @@ from common.files import read_json, require_format, write_json
 from common.hashing import weights_fingerprint
 from common.plugins import call
 from common.run_folder import RunFolder
-from common.tasks.prompts import Prompts
+from common.tasks.prompts import trained_prompts
 from common.versions import require_transformers
 from mone.backbone import attach, load_backbone
 from mone.model import MoNe
@@ -84,7 +84,7 @@ def load(
     if {key: tensor.shape for key, tensor in tensors.items()} != expected:
         raise UserError(f"The weights in {folder} do not fit its {DESCRIPTION}.", restore)
     model.load_state_dict(tensors, strict=False)
-    prompts = Prompts(Tokenizer.saved_in(folder), saved["data"]["chat"])
+    prompts = trained_prompts(Tokenizer.saved_in(folder), saved["data"]["chat"])
     return Reader(model.to(device).eval(), prompts, saved["fingerprint"], saved["backbone"])
 
 

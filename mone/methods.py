@@ -3,17 +3,23 @@
 import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
-from itertools import islice
+from functools import cached_property
+from itertools import islice, pairwise
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from transformers import AutoModel, AutoTokenizer
+from transformers import AutoModel
 
+from common.data.tokenizer import PROMPT_FORMAT, Tokenizer
 from common.errors import UserError, first_line, require_number
+from common.eval.results import Row, corrections
+from common.pretrained import load_model, load_tokenizer
 from common.tasks.example import Example, Question
+from common.tasks.prompts import Prompts
 from mone.decoding import greedy, prefill
+from mone.loading import TINY
 from mone.reader import OverflowedError, Reader
 from mone.state import Memory
 
@@ -30,6 +36,14 @@ class Method(ABC):
 
     def __init__(self, reader: Reader, name: str) -> None:
         self.reader, self.name, self.names = reader, name, [name]
+
+    @property
+    def prompts(self) -> Prompts:
+        return self.reader.prompts
+
+    def corrections(self) -> Row:
+        """Return the setting that keeps samples from before a correction from being reused."""
+        return corrections(prompt_tokens=self.prompts.differs_from_format_1())
 
     @abstractmethod
     def answer(self, examples: Sequence[Example], room: int) -> Answers:
@@ -105,13 +119,22 @@ class Echo(Method):
 class InContext(Method):
     """The whole context in the prompt, never cut, also past the backbone's window."""
 
+    @cached_property
+    def prompts(self) -> Prompts:
+        """The backbone's own, also beside a memory that was trained on an earlier format."""
+        reader = self.reader
+        if reader.tokenizer.prompt_format == PROMPT_FORMAT or reader.backbone == TINY:
+            return reader.prompts
+        start = Tokenizer.of_model(reader.model.backbone.name_or_path).start
+        return Prompts(reader.tokenizer, reader.prompts.frame is not None, start)
+
     def answer(self, examples: Sequence[Example], room: int) -> Answers:
         contexts, questions = [e.context for e in examples], [e.question for e in examples]
         return ({self.name: text} for text in self._continue(contexts, questions, room))
 
     def serve(self, context: str, room: int) -> Server:
         """The context's keys and values are computed once, as with a server's prefix cache."""
-        prompts, backbone = self.reader.prompts, self.reader.model.backbone
+        prompts, backbone = self.prompts, self.reader.model.backbone
         cache = prefill(backbone, prompts.shared_start(context), self._attachments())
         return lambda question: self._decode([prompts.after_shared_start(question)], room, cache)[0]
 
@@ -120,7 +143,7 @@ class InContext(Method):
 
     def _continue(self, contexts: list[str], questions: list[Question], room: int) -> list[str]:
         pairs = zip(contexts, questions, strict=True)
-        return self._decode([self.reader.prompts.in_context(*pair) for pair in pairs], room)
+        return self._decode([self.prompts.in_context(*pair) for pair in pairs], room)
 
     def _decode(self, prompts: list[list[int]], room: int, cache: Any = None) -> list[str]:
         reader = self.reader
@@ -143,6 +166,10 @@ class Adapted(InContext):
                 "method=lora needs adapters that were trained in context, and this run's were not.",
                 "Give a run of `mone train method=lora`.",
             )
+
+    @property
+    def prompts(self) -> Prompts:
+        return self.reader.prompts
 
     def weights(self) -> list[Tensor]:
         return Method.weights(self)
@@ -180,14 +207,12 @@ class Retrieval(InContext):
             raise UserError(f"method.pooling={pooling} is not cls or mean.")
         self.pooling, self.chunk, self.prefixes = pooling, chunk, (query_prefix, passage_prefix)
         try:
-            self.tokenizer = AutoTokenizer.from_pretrained(encoder, trust_remote_code=False)
-            self.encoder = AutoModel.from_pretrained(
-                encoder, use_safetensors=True, trust_remote_code=False
-            ).to(reader.device)
+            self.encoder = load_model(AutoModel, encoder, unused=("pooler.",)).to(reader.device)
+            self.tokenizer = load_tokenizer(encoder)
         except Exception as error:  # the loaders raise all kinds
             raise UserError(
                 f"The encoder {encoder} cannot be loaded: {first_line(error)}.",
-                "Check the network, or name another with method.encoder=.",
+                "Check the network, or name another with method.encoder=. It needs safetensors.",
             ) from None
 
     def answer(self, examples: Sequence[Example], room: int) -> Answers:
@@ -198,6 +223,9 @@ class Retrieval(InContext):
             for k in self.k
         ]
         return (dict(zip(self.names, row, strict=True)) for row in zip(*answers, strict=True))
+
+    def corrections(self) -> Row:
+        return corrections(prompt_tokens=self.prompts.differs_from_format_1(), chunks=True)
 
     def tokens_held(self, length: int) -> int:
         return min(length, self.chunk * max(self.k))
@@ -215,11 +243,9 @@ class Retrieval(InContext):
         return self._index(example.context)(example.question)
 
     def _index(self, context: str) -> Callable[[Question], list[tuple[int, str]]]:
-        tokenizer = self.reader.tokenizer
-        tokens = tokenizer.encode(context)
-        chunks = [
-            tokenizer.decode(tokens[i : i + self.chunk]) for i in range(0, len(tokens), self.chunk)
-        ]
+        # The text is cut, since decoding a slice of tokens would break a character in two.
+        cuts = {0, *self.reader.tokenizer.token_starts(context)[self.chunk :: self.chunk]}
+        chunks = [context[a:b] for a, b in pairwise(sorted({*cuts, len(context)}))]
         vectors = self._embed([self.prefixes[1] + chunk for chunk in chunks])
 
         def rank(question: Question) -> list[tuple[int, str]]:

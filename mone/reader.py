@@ -13,6 +13,7 @@ from common.data.documents import read_text
 from common.device import mixed_precision
 from common.errors import RunFailedError, UserError, require_number, require_text
 from common.files import rereadable
+from common.limits import require_limits
 from common.tasks.prompts import Prompts
 from mone.backbone import window_of
 from mone.decoding import greedy
@@ -57,7 +58,7 @@ class Reader:
             raise UserError("The context is empty.", "Give some text.")
         # The same text gives the same memory from a string as from a file.
         text = re.sub(r"\r\n?", "\n", require_text("context", text.removeprefix("\ufeff")))
-        return self.write_tokens(self.tokenizer.encode_stream([text]), memory)
+        return self._write_text([text], memory)
 
     def write_file(self, path: str | Path, memory: Memory | None = None) -> Memory:
         """Like `write`, for a text file or pipe of any size, with a progress bar."""
@@ -78,7 +79,12 @@ class Reader:
                     yield piece
                     progress.update(len(piece))
 
-            return self.write_tokens(self.tokenizer.encode_stream(pieces()), memory)
+            return self._write_text(pieces(), memory)
+
+    def _write_text(self, pieces: Iterable[str], memory: Memory | None) -> Memory:
+        """The tokenizer's start token begins a memory's first text."""
+        start = [] if memory and memory.tokens else self.prompts.start
+        return self.write_tokens(chain([start], self.tokenizer.encode_stream(pieces)), memory)
 
     @torch.no_grad()
     def write_tokens(self, blocks: Iterable[Sequence[int]], memory: Memory | None = None) -> Memory:
@@ -111,6 +117,7 @@ class Reader:
     ) -> list[str]:
         """Put each question to its memory, as one batch."""
         require_number("max_new_tokens", max_new_tokens, whole=True, at_least=1)
+        require_limits({"max_new_tokens": max_new_tokens})
         if not questions:
             return []
         prefixes = prefixes or [""] * len(questions)

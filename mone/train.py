@@ -17,6 +17,7 @@ from common.data.tokenizer import Tokenizer
 from common.errors import UserError, require_number
 from common.files import new_folder
 from common.hashing import weights_fingerprint
+from common.limits import require_limits
 from common.plugins import build, call
 from common.run_folder import RunFolder
 from common.train.command import run_command
@@ -54,7 +55,7 @@ def load_tokenizer(config: dict[str, Any]) -> Tokenizer:
     if config["backbone"]["name"] == TINY:
         return tiny_tokenizer(task_source(config).ruler)
     load_backbone(config["backbone"]["name"], weights=False)  # its errors name the right key
-    return Tokenizer(config["backbone"]["name"])
+    return Tokenizer.of_model(config["backbone"]["name"])
 
 
 def build_model(config: dict[str, Any], tokenizer: Tokenizer) -> TrainableMoNe:
@@ -128,6 +129,7 @@ def _require_own_backbone(config: dict[str, Any]) -> None:
 
 
 def command(config: dict[str, Any]) -> None:
+    require_limits(config)
     if config["method"]["name"] not in ("mone", "lora"):
         raise UserError(
             f"method={config['method']['name']} has nothing to train.",

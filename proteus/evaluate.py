@@ -14,6 +14,7 @@ from common.eval.evaluation import evaluate, open_results
 from common.eval.generation import generation_cells
 from common.eval.language_model import LanguageModel
 from common.eval.ranks import Ranks
+from common.limits import require_limits
 from common.plugins import build, call, find
 from common.run_folder import RunFolder
 from common.tasks.prompts import Prompts
@@ -22,6 +23,7 @@ from proteus.loading import load, model_folder
 
 
 def command(config: dict[str, Any]) -> None:
+    require_limits(config)
     if (config["run"] is None) == (config["hf"] is None):
         raise UserError("Name one model.", "Add run=<a run or an export>, or hf=<a Hub id>.")
     if config["hf"] is not None and config["out"] is None:
@@ -46,7 +48,10 @@ def _open_model(config: dict[str, Any], device: torch.device) -> LanguageModel:
         (model, tokenizer), run = load(config["run"]), RunFolder(config["run"])
         prompts = Prompts(Tokenizer.saved_in(model_folder(run.path)), chat)
         context = model.config.max_position_embeddings
-        opened = LanguageModel(model.to(device), tokenizer, prompts, context)
+        tokenizer.split_special_tokens = (
+            True  # in a benchmark's text they stay text, as in training
+        )
+        opened = LanguageModel(model.to(device), tokenizer, prompts, context, exact_cache=True)
         if run.record():
             opened.held_out = partial(_corpus, run)
             opened.trained_on = source_keys(run.config()["data"])

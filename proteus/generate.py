@@ -4,17 +4,23 @@ from typing import Any
 
 import torch
 
-from common.device import choose_device
+from common.device import choose_device, require_memory
 from common.errors import UserError, require_number, require_switch, require_text
+from common.limits import require_limits
 from proteus.loading import load
+
+BEAM_BYTES = 48  # per beam and new token: beam search allocates its buffers before it starts
 
 
 def command(config: dict[str, Any]) -> None:
+    require_limits(config)
     if config["run"] is None:
         raise UserError("No run is given.", "Add run=<the out= of a `proteus train`>.")
     prompt = require_text("prompt", config["prompt"])
     require_number("seed", config["seed"], whole=True, at_least=0, at_most=2**63 - 1)
     options, device = _decoding_options(config), choose_device(config["device"])
+    buffers = BEAM_BYTES * options["num_beams"] * options["max_new_tokens"]
+    require_memory(buffers, device, "This search", "Lower num_beams or max_new_tokens.")
 
     model, tokenizer = load(config["run"])
     if config["schedule"]["horizon"] is not None:

@@ -2,7 +2,7 @@
 
 import hashlib
 import random
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
@@ -13,8 +13,11 @@ from common.errors import UserError, require_number
 from common.loss import IGNORED
 from common.plugins import call
 from common.tasks.example import Example, TooShortError
-from common.tasks.prompts import Prompts
+from common.tasks.lengths import require_length
+from common.tasks.prompts import trained_prompts
 from common.tasks.ruler import ALL_TASKS, Ruler
+
+PROBES = 16
 
 
 class NiahFwe(Source):
@@ -53,6 +56,7 @@ class NiahFwe(Source):
         self.easy_samples, self.easy_context = easy_samples, easy_context
         if not (isinstance(tasks, list) and tasks and all(task in ALL_TASKS for task in tasks)):
             raise UserError(f"data.tasks={tasks} is not a list of {', '.join(ALL_TASKS)}.")
+        self.length_step, self.began_with_format_1 = length_step, False
         self.lengths = range(context, min(min_context, context) - 1, -length_step)
         self.tasks, self.questions, self.chat, self.in_context = tasks, questions, chat, in_context
         self.ruler = call("data", Ruler, settings)
@@ -61,17 +65,37 @@ class NiahFwe(Source):
 
     def use_version(self, version: int) -> None:
         self.ruler.use_version(version)
+        self.began_with_format_1 = version == 1
 
     def prepare(self, tokenizer: Tokenizer, train_samples: int) -> str:
+        if self.began_with_format_1:  # the tokenizer is saved with the model, and tells its readers
+            tokenizer.prompt_format, tokenizer.start = 1, []
         self.use_tokenizer(tokenizer)
-        # Trying the shortest length now refuses it before the training, not in the middle.
-        probes = [self.example(t, self.lengths[-1], i) for t in self.tasks for i in range(16)]
-        if self.easy_samples:
-            self.example(self.tasks[0], self.easy_context, 0)
+        self._require_lengths()
+        probes = [self.example(t, self.lengths[-1], i) for t in self.tasks for i in range(PROBES)]
         return hashlib.sha256(repr([tokenizer.fingerprint, probes]).encode()).hexdigest()
 
     def use_tokenizer(self, tokenizer: Tokenizer) -> None:
-        self.prompts = Prompts(tokenizer, self.chat)
+        self.prompts = trained_prompts(tokenizer, self.chat)
+
+    def needs(self, task: str, count: int, seed: int, length: int) -> int:
+        """Return a greater length to try, if `length` is too short for evaluation's examples."""
+        seeds = (f"{seed}/{index}" for index in range(count))
+        return self.ruler.needs(task, length, seeds, self.prompts.count)
+
+    def _require_lengths(self) -> None:
+        """Refuse a length that is too short before the training, not in the middle."""
+
+        def needs(task: str, least: int) -> int:
+            # A `min_context` between two lengths stands for the greater.
+            length = least + max(0, self.context - least) % self.length_step
+            return self.needs(task, PROBES, 0, length)
+
+        keys = "data.min_context, and as data.context if that is less"
+        require_length(keys, self.lengths[-1], {task: partial(needs, task) for task in self.tasks})
+        if self.easy_samples:
+            first = {self.tasks[0]: partial(self.needs, self.tasks[0], 1, 0)}
+            require_length("data.easy_context", self.easy_context, first)
 
     def example(self, task: str, length: int, index: int, seed: int = 0) -> Example:
         """Return an example for evaluation. Training has none of its keys or prose."""
@@ -104,7 +128,5 @@ class NiahFwe(Source):
             answer = self.prompts.answer(question)
             tokens += prompt + answer
             targets += [IGNORED] * len(prompt) + answer
-        context = (
-            None if self.in_context else np.array(self.prompts.tokenizer.encode(example.context))
-        )
+        context = None if self.in_context else np.array(self.prompts.plain(example.context))
         return Sample(np.array(tokens[:-1]), np.array(targets[1:]), context)

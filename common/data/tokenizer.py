@@ -4,6 +4,7 @@ import hashlib
 import json
 from bisect import bisect_left
 from collections.abc import Iterable, Iterator
+from functools import cached_property
 from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -11,35 +12,46 @@ from typing import Any, NamedTuple
 import numpy as np
 import tokenizers
 from huggingface_hub.errors import GatedRepoError
+from jinja2 import TemplateError
 from numpy.typing import NDArray
-from transformers import AutoTokenizer, PreTrainedTokenizerFast
+from transformers import PreTrainedTokenizerFast
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 from common.errors import UserError, first_line
+from common.files import require_format
+from common.pretrained import load_tokenizer
 
 BYTES = "bytes"
 BYTES_END = "<|endoftext|>"
 # A stream is tokenized in blocks of characters, each with a margin of context on both sides.
 BLOCK, MARGIN = 2**14, 2**10
+# How prompts become tokens; see common.tasks.prompts. A model keeps the one it was trained with.
+PROMPT_FORMAT = 2
 
 
 class Parts(NamedTuple):
     backend: tokenizers.Tokenizer
     end_token: str
     chat_template: str | None = None
+    start: tuple[int, ...] = ()
 
 
 class Tokenizer:
     """`bytes`, or any Hub id or folder with a fast tokenizer.
 
-    It adds no special tokens of its own, and their spellings inside a text stay text.
+    `encode` adds no special tokens, and their spellings inside a text stay text.
+
+    Attributes:
+        start: what its model expects before a text, such as Llama's `<s>`. A model that is trained
+            here from scratch expects nothing, so only `of_model` and `saved_in` set it.
     """
 
     def __init__(self, name: str, made: Parts | None = None) -> None:
-        self.name = name
-        self.backend, self.end_token, self.chat_template = made or (
-            _bytes() if name == BYTES else _pretrained(name)
+        self.name, self.prompt_format = name, PROMPT_FORMAT
+        self.backend, self.end_token, self.chat_template, start = made or (
+            _bytes() if name == BYTES else _pretrained(name)._replace(start=())
         )
+        self.start = list(start)
         self.backend.post_processor = None
         self.backend.no_truncation()
         self.backend.no_padding()
@@ -51,15 +63,52 @@ class Tokenizer:
         self.fingerprint = hashlib.sha256(definition.encode()).hexdigest()
 
     @classmethod
+    def of_model(cls, name: str) -> "Tokenizer":
+        """Return the tokenizer of a pretrained model, with its start token."""
+        return cls(name, _pretrained(name))
+
+    @classmethod
     def saved_in(cls, folder: Path) -> "Tokenizer":
         """Open what `save` wrote."""
         saved = load_saved(folder)
-        return cls(
-            str(folder), Parts(saved.backend_tokenizer, saved.eos_token, saved.chat_template)
-        )
+        parts = Parts(saved.backend_tokenizer, saved.eos_token, saved.chat_template, _start(saved))
+        opened = cls(str(folder), parts)
+        opened.prompt_format = saved.init_kwargs.get("prompt_format", 1)
+        require_format(folder / "tokenizer_config.json", opened.prompt_format, PROMPT_FORMAT)
+        return opened
 
     def encode(self, text: str) -> list[int]:
         return self.backend.encode_batch_fast([text], add_special_tokens=False)[0].ids
+
+    def encode_continuation(self, text: str) -> list[int]:
+        """Return the tokens of `text` after a word, where SentencePiece adds no space to it."""
+        return self._encode_after(f"a{text}", 1)[0]
+
+    def encode_chat(self, message: str, reply: str = "") -> list[int]:
+        """Return the tokens of a user's message in the chat template, and of the reply's start.
+
+        They are tokenized as one text, since tokens may span the joints.
+        """
+        assert self.chat_template is not None
+        try:
+            return self._for_transformers.apply_chat_template(
+                [{"role": "user", "content": message}],
+                # Jinja drops a template's last newline.
+                chat_template=self.chat_template.removesuffix("\n") + "{{ start_of_reply }}",
+                start_of_reply=reply,
+                add_generation_prompt=True,
+                sanitize_control_tokens=True,
+                return_dict=False,
+            )
+        except (TemplateError, ValueError) as error:
+            raise UserError(
+                f"The chat template of {self.name} fails: {first_line(error)}.",
+                "Do without it: chat=false, or for MoNe data.chat=false.",
+            ) from None
+
+    def token_starts(self, text: str) -> list[int]:
+        """Return the character at which each token of `text` starts."""
+        return self._encode_after(text, 0)[1]
 
     def decode(self, tokens: list[int]) -> str:
         return self.backend.decode(tokens)
@@ -105,9 +154,7 @@ class Tokenizer:
         """Return the chat template's tokens before a user's message, and from it to the reply."""
         if self.chat_template is None:
             return None
-        ours = PreTrainedTokenizerFast(
-            tokenizer_object=self.backend, eos_token=self.end_token, split_special_tokens=False
-        )
+        ours = self._for_transformers
         framed = ours.apply_chat_template(
             [{"role": "user", "content": "\0"}],
             chat_template=self.chat_template,
@@ -131,19 +178,27 @@ class Tokenizer:
         return encoded.ids[first:], starts[first:]
 
     def save(self, folder: Path) -> None:
-        """Write files from which `AutoTokenizer` tokenizes as training did."""
-        PreTrainedTokenizerFast(
+        """Write files from which `AutoTokenizer` tokenizes as the model expects."""
+        self._to_transformers(prompt_format=self.prompt_format).save_pretrained(folder)
+
+    @cached_property
+    def _for_transformers(self) -> Any:
+        return self._to_transformers()
+
+    def _to_transformers(self, **notes: Any) -> Any:
+        return PreTrainedTokenizerFast(
             tokenizer_object=self.backend,
             # A document follows an end token in training, so that is also how one begins.
-            bos_token=self.end_token,
+            bos_token=self.backend.id_to_token(self.start[0]) if self.start else self.end_token,
+            add_bos_token=bool(self.start),
             eos_token=self.end_token,
             pad_token=self.end_token,
             chat_template=self.chat_template,
             padding_side="left",
-            split_special_tokens=True,
             clean_up_tokenization_spaces=False,
             model_input_names=["input_ids", "attention_mask"],
-        ).save_pretrained(folder)
+            **notes,
+        )
 
 
 def _cut_before(text: str, starts: list[int], limit: int) -> int:
@@ -159,12 +214,19 @@ def _cut_before(text: str, starts: list[int], limit: int) -> int:
 def load_saved(folder: Path) -> Any:
     """Return a model folder's tokenizer, as transformers' class."""
     try:
-        return PreTrainedTokenizerFast.from_pretrained(folder)
+        # Earlier releases saved a tokenizer that spelled out the template's special tokens.
+        return PreTrainedTokenizerFast.from_pretrained(folder, split_special_tokens=False)
     except Exception as error:  # `tokenizers` raises a bare Exception
         raise UserError(
             f"The tokenizer in {folder} is missing or damaged: {first_line(error)}.",
             "Copy the folder again.",
         ) from None
+
+
+def _start(tokenizer: Any) -> tuple[int, ...]:
+    """Return the start token, if transformers' `tokenizer` puts one before a text."""
+    first = tokenizer("a")["input_ids"][:1]
+    return tuple(first) if first == [tokenizer.bos_token_id] else ()
 
 
 def _bytes() -> Parts:
@@ -181,11 +243,9 @@ def _bytes() -> Parts:
 def _pretrained(name: str) -> Parts:
     other = "another Hub id or folder with tokenizer.name=, or use tokenizer=bytes"
     try:
-        tokenizer = AutoTokenizer.from_pretrained(
-            Path(name).expanduser() if name.startswith("~") else name, trust_remote_code=False
-        )
+        tokenizer = load_tokenizer(name)
     except Exception as error:  # the loaders raise all kinds, down to a bare Exception
-        if isinstance(error.__cause__, GatedRepoError):
+        if any(isinstance(cause, GatedRepoError) for cause in (error, error.__cause__)):
             raise UserError(
                 f"The tokenizer {name} is gated.",
                 f"Accept its licence at https://huggingface.co/{name} and run `hf auth login`, "
@@ -203,7 +263,8 @@ def _pretrained(name: str) -> Parts:
             f"Give {other}.",
         )
     template = tokenizer.chat_template and tokenizer.get_chat_template()
-    if template and tokenizer.bos_token:
-        # `save` makes the end token the first one too, and the template means the original.
-        template = f"{{%- set bos_token = {json.dumps(tokenizer.bos_token)} %}}{template}"
-    return Parts(tokenizer.backend_tokenizer, str(end_token), template or None)
+    for role, token in tokenizer.special_tokens_map.items():
+        if template and role in template:
+            # `save` keeps only some of the roles, and the template means the original tokens.
+            template = f"{{%- set {role} = {json.dumps(token)} %}}\n{template}"
+    return Parts(tokenizer.backend_tokenizer, str(end_token), template or None, _start(tokenizer))

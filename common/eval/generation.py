@@ -4,18 +4,22 @@ from functools import partial
 
 from common.eval.evaluation import Cell, Output
 from common.eval.language_model import LanguageModel
-from common.eval.results import Row
+from common.eval.results import Row, corrections
+from common.tasks.lengths import require_length
 from common.tasks.task import Item, Request, Task
 
 WHOLE_DOCUMENT = 4096  # tokens, as a guess for the size of a batch
 
 
 def generation_cells(kind: type[Task], model: LanguageModel, request: Request) -> list[Cell]:
-    cells = []
-    for name in request.chosen(kind.names, kind.default_names):
-        task = kind(name, model.prompts, request)
+    names = request.chosen(kind.names, kind.default_names)
+    tasks, cells = {name: kind(name, model.prompts, request) for name in names}, []
+    lengths = request.lengths or [task.default_length(model.context) for task in tasks.values()]
+    for length in sorted({length for length in lengths if length is not None}):
+        require_length("eval.lengths", length, {name: task.needs for name, task in tasks.items()})
+    for name, task in tasks.items():
         methods = [model.method, "echo"] if request.controls else [model.method]
-        settings = model.settings | task.settings | ({"chat": True} if model.prompts.frame else {})
+        settings = _settings(model, task)
         for length in request.lengths or [task.default_length(model.context)]:
             _item(model, task, length, 0)  # a length that cannot work is refused before any work
             outputs = [Output(method, length) for method in methods]
@@ -23,6 +27,13 @@ def generation_cells(kind: type[Task], model: LanguageModel, request: Request) -
             batch = request.batch(length or WHOLE_DOCUMENT)
             cells.append(Cell(name, outputs, settings, task.count, batch, score))
     return cells
+
+
+def _settings(model: LanguageModel, task: Task) -> Row:
+    chat = model.prompts.frame is not None
+    applies = {"chat_tokens": chat, "unbatched": not model.takes_batches}
+    fixed = corrections(**dict.fromkeys(task.corrections, True), **applies)
+    return model.settings | task.settings | ({"chat": True} if chat else {}) | fixed
 
 
 def _item(model: LanguageModel, task: Task, length: int | None, index: int) -> Item:

@@ -1,22 +1,23 @@
 """Any causal language model of transformers, as evaluation uses it."""
 
+import inspect
 import logging
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
-from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
+from transformers import AutoModelForCausalLM, GenerationConfig
 
 from common.data.packed import PackedText
 from common.data.tokenizer import Tokenizer
 from common.device import mixed_precision
 from common.errors import UserError, first_line
+from common.eval.losses import losses_in_pieces, losses_of_one_pass
 from common.hashing import weights_fingerprint
 from common.loss import LOGITS_AT_ONCE
+from common.pretrained import load_model, load_tokenizer
 from common.tasks.prompts import Prompts
 
 LONGEST_DEFAULT_CONTEXT = 8192
@@ -30,6 +31,7 @@ class LanguageModel:
     limit: the most tokens that it can take at all, as with a table of positions.
     held_out: returns the corpus of its run, prepared.
     trained_on: the `data` keys of its run, which build a source.
+        exact_cache: it is known to compute the same with padding, and in pieces through its cache.
     """
 
     model: Any
@@ -41,6 +43,7 @@ class LanguageModel:
     settings: dict[str, Any] = field(default_factory=dict)
     held_out: Callable[[], tuple[PackedText, str]] | None = None
     trained_on: dict[str, Any] = field(default_factory=dict)
+    exact_cache: bool = False
 
     def __post_init__(self) -> None:
         self.settings["model"] = weights_fingerprint(self.model.eval())[:32]
@@ -54,34 +57,21 @@ class LanguageModel:
     @classmethod
     def from_hub(cls, name: str, device: torch.device, chat: bool) -> "LanguageModel":
         """Load a Hub id or folder. Neither its own code nor a pickle is ever run."""
-        where = str(Path(name).expanduser()) if name.startswith("~") else name
+        dtype = "auto" if device.type == "cuda" else torch.float32
         try:
-            tokenizer = AutoTokenizer.from_pretrained(where, trust_remote_code=False)
-            loaded: Any = AutoModelForCausalLM.from_pretrained(
-                where,
-                dtype="auto" if device.type == "cuda" else torch.float32,
-                use_safetensors=True,
-                trust_remote_code=False,
-                output_loading_info=True,
-            )
+            model = load_model(AutoModelForCausalLM, name, dtype=dtype)
+            tokenizer = load_tokenizer(name)
         except Exception as error:  # the loaders raise all kinds
             raise UserError(
                 f"The model {name} cannot be loaded: {first_line(error)}.",
-                "Check the name and the network. It needs weights as safetensors.",
+                "Check the name and the network. It needs a whole causal language model as "
+                "safetensors, and its tokenizer.",
             ) from None
-        model, report = loaded
-        if report["missing_keys"]:
-            raise UserError(
-                f"The weights of {name} lack {min(report['missing_keys'])}.",
-                "Give a whole causal language model.",
-            )
         config = model.config.get_text_config()
         window = getattr(config, "max_position_embeddings", None)
         extends = getattr(config, "rope_parameters", None) or getattr(model, "_is_stateful", False)
-        start = [
-            token for token in tokenizer("")["input_ids"][:1] if token == tokenizer.bos_token_id
-        ]
-        prompts = Prompts(Tokenizer(where), chat, start)
+        ours = Tokenizer.of_model(name)
+        prompts = Prompts(ours, chat, ours.start)
         context = min(window or LONGEST_DEFAULT_CONTEXT, LONGEST_DEFAULT_CONTEXT)
         limit = None if extends else window
         return cls(model.to(device), tokenizer, prompts, context, limit, settings={"hf": name})
@@ -93,9 +83,26 @@ class LanguageModel:
                 "Give shorter eval.lengths.",
             )
 
-    @torch.inference_mode()
+    @property
+    def takes_batches(self) -> bool:
+        """Whether a prompt gets the same answer in a padded batch as alone.
+
+        RWKV's state takes in padding and other rows, and some rotary frequencies follow the width.
+        """
+        rope = str(getattr(self.model.config.get_text_config(), "rope_parameters", None))
+        return self.exact_cache or (
+            "position_ids" in inspect.signature(self.model.forward).parameters
+            and not getattr(self.model, "_is_stateful", False)
+            and not any(kind in rope for kind in ("dynamic", "longrope"))
+        )
+
     def generate(self, prompts: list[list[int]], room: int) -> list[str]:
         """Return the greedy continuation of each prompt, in at most `room` tokens."""
+        batches = [prompts] if self.takes_batches else [[prompt] for prompt in prompts]
+        return [text for batch in batches for text in self._generate_batch(batch, room)]
+
+    @torch.inference_mode()
+    def _generate_batch(self, prompts: list[list[int]], room: int) -> list[str]:
         tokens, real = left_padded(prompts, self.model.device)
         with mixed_precision(self.model.device):
             output = self.model.generate(
@@ -119,16 +126,9 @@ class LanguageModel:
         vocabulary = self.model.get_output_embeddings().weight.shape[0]
         piece = max(256, LOGITS_AT_ONCE // (vocabulary * len(inputs)))
         inputs, targets = inputs.to(self.model.device), targets.to(self.model.device)
-        cache: dict[str, Any] = {}
-        parts = []
-        for tokens, wanted in zip(inputs.split(piece, 1), targets.split(piece, 1), strict=True):
-            with mixed_precision(self.model.device):
-                output = self.model(tokens, use_cache=True, **cache)
-            cache = {key: value for key, value in output.items() if key.startswith("cache")}
-            if not cache and tokens.shape[1] < inputs.shape[1]:
-                return _nats(self.model(inputs).logits, targets)
-            parts.append(_nats(output.logits, wanted))
-        return torch.cat(parts, 1)
+        compute = losses_in_pieces if self.exact_cache else losses_of_one_pass
+        with mixed_precision(self.model.device):
+            return compute(self.model, inputs, targets, piece)
 
 
 def left_padded(prompts: list[list[int]], device: torch.device) -> tuple[Tensor, Tensor]:
@@ -137,8 +137,3 @@ def left_padded(prompts: list[list[int]], device: torch.device) -> tuple[Tensor,
     tokens = [[0] * (width - len(row)) + row for row in prompts]
     real = [[0] * (width - len(row)) + [1] * len(row) for row in prompts]
     return torch.tensor(tokens, device=device), torch.tensor(real, device=device)
-
-
-def _nats(logits: Tensor, targets: Tensor) -> Tensor:
-    losses = F.cross_entropy(logits.flatten(0, 1).float(), targets.flatten(), reduction="none")
-    return losses.view_as(targets).cpu().double()

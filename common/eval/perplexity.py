@@ -6,16 +6,17 @@ from itertools import islice, pairwise
 
 import numpy as np
 import torch
-from torch import Tensor
+from numpy.typing import NDArray
 
 from common.cache import cache_folder
+from common.data.byte_counts import ByteCounter
 from common.data.packed import TokenStream
 from common.data.shards import find_files, local_shards
 from common.data.token_cache import Holdout, TokenCache
 from common.errors import UserError
 from common.eval.evaluation import Cell, Output
 from common.eval.language_model import LanguageModel
-from common.eval.results import Row
+from common.eval.results import Row, corrections
 from common.hashing import digest
 from common.tasks.task import Request
 
@@ -27,6 +28,7 @@ def perplexity(model: LanguageModel, request: Request) -> list[Cell]:
     """The sequences are spread evenly over the text, as validation's are."""
     request.chosen(["perplexity"])
     (stream, settings), cells = _text(model, request), []
+    counter = ByteCounter(model.prompts.tokenizer)
     for length in request.lengths or [model.context]:
         model.require_fit(length, "A sequence")
         if not (available := stream.sequences(length)):
@@ -36,7 +38,7 @@ def perplexity(model: LanguageModel, request: Request) -> list[Cell]:
             )
         count = min(available, request.samples or DEFAULT_SAMPLES)
         starts = [index * available // count * length for index in range(count)]
-        score = partial(_score_sequences, model, stream, starts, length)
+        score = partial(_score, model, counter, stream, starts, [0, length])
         outputs, own = [Output(model.method, length)], settings | {"sequences": count}
         cells.append(Cell("perplexity", outputs, own, count, request.batch(length), score))
     return cells
@@ -46,6 +48,7 @@ def position(model: LanguageModel, request: Request) -> list[Cell]:
     """Every position averages the same documents. A row's length is the end of its bucket."""
     request.chosen(["position"])
     (stream, settings), cells = _text(model, request), []
+    counter = ByteCounter(model.prompts.tokenizer)
     for length in request.lengths or [model.limit or 4 * model.context]:
         model.require_fit(length, "A document")
         documents = _long_documents(stream, model.prompts.tokenizer.end_id, length + 1)
@@ -55,7 +58,7 @@ def position(model: LanguageModel, request: Request) -> list[Cell]:
                 "Give long documents with data.path=, or shorter eval.lengths.",
             )
         edges = bucket_edges(length)
-        score = partial(_score_positions, model, stream, starts, edges)
+        score = partial(_score, model, counter, stream, starts, edges)
         outputs, own = [Output(model.method, end) for end in edges[1:]], settings | {"to": length}
         cells.append(Cell("position", outputs, own, len(starts), request.batch(length), score))
     return cells
@@ -66,19 +69,22 @@ def bucket_edges(length: int) -> list[int]:
 
 
 def _text(model: LanguageModel, request: Request) -> tuple[TokenStream, Row]:
+    settings = model.settings | corrections(
+        byte_counts=True, start_token=model.prompts.start, one_pass=not model.exact_cache
+    )
     if (path := request.data.get("path")) is not None:
         column = str(request.data["column"])
         shards = local_shards(find_files("data.path", path, column), column)
         cache = TokenCache(cache_folder(None), model.prompts.tokenizer, Holdout())
         cached = cache.load(shards)
         stream, fingerprint = TokenStream([s.kept for s in cached]), [s.digest for s in cached]
-        return stream, model.settings | {"data": digest(fingerprint)}
+        return stream, settings | {"data": digest(fingerprint)}
     if model.held_out is None:
         raise UserError(
             "This model has no held-out text of its own.", "Add data.path=<file, folder or glob>."
         )
     source, prepared = model.held_out()
-    return source.validation, model.settings | {"data": prepared[:32]}
+    return source.validation, settings | {"data": prepared[:32]}
 
 
 def _long_documents(stream: TokenStream, end_id: int, least: int) -> Iterator[int]:
@@ -89,34 +95,39 @@ def _long_documents(stream: TokenStream, end_id: int, least: int) -> Iterator[in
         yield from (offset + starts[ends - starts >= least]).tolist()
 
 
-def _rows(stream: TokenStream, starts: list[int], length: int) -> Tensor:
-    rows = [np.concatenate(stream.cut(start, start + length + 1).parts) for start in starts]
-    return torch.from_numpy(np.stack(rows).astype(np.int64))
+def _row(
+    model: LanguageModel, counter: ByteCounter, stream: TokenStream, start: int, length: int
+) -> NDArray[np.int64]:
+    """Return [3, length + 1]: the tokens, their bytes, and whether they are the text's own.
+
+    A model's start token begins the row and each document in it, and is not scored.
+    """
+    before = min(start, 1)  # which tells whether a document begins here
+    tokens = np.concatenate(stream.cut(start - before, start + length + 1).parts).astype(np.int64)
+    row = np.stack([tokens, counter(tokens), np.ones_like(tokens)])[:, before:]
+    end = model.prompts.tokenizer.end_id
+    for token in model.prompts.start[::-1]:
+        later = np.flatnonzero(row[0] == end) + 1 if token != end else []
+        row = np.insert(row, [0, *later], [[token], [0], [0]], axis=1)
+    return row[:, : length + 1]
 
 
-def _scores(model: LanguageModel, losses: Tensor, targets: Tensor) -> Row:
-    # A character that the cut splits comes out as U+FFFD, and counts as one byte.
-    text = model.prompts.tokenizer.decode(targets.tolist()).replace("\ufffd", "?")
-    nats, size = float(losses.sum()), len(text.encode())
-    return {"scores": {"perplexity": [nats, len(targets)], "bits_per_byte": [nats, size]}}
-
-
-def _score_sequences(
-    model: LanguageModel, stream: TokenStream, starts: list[int], length: int, indices: list[int]
-) -> list[list[Row]]:
-    return _score_positions(model, stream, starts, [0, length], indices)
-
-
-def _score_positions(
+def _score(
     model: LanguageModel,
+    counter: ByteCounter,
     stream: TokenStream,
     starts: list[int],
     edges: list[int],
     indices: list[int],
 ) -> list[list[Row]]:
-    tokens = _rows(stream, [starts[index] for index in indices], edges[-1])
-    losses = model.losses(tokens[:, :-1], tokens[:, 1:])
+    rows = [_row(model, counter, stream, starts[index], edges[-1]) for index in indices]
+    tokens, sizes, own = torch.from_numpy(np.stack(rows, 1))  # each [B, T + 1]
+    nats = model.losses(tokens[:, :-1], tokens[:, 1:]) * own[:, 1:]
     return [
-        [_scores(model, nats[a:b], targets[a:b]) for a, b in pairwise(edges)]
-        for nats, targets in zip(losses, tokens[:, 1:], strict=True)
+        [_sample(*(float(x[a:b].sum()) for x in row)) for a, b in pairwise(edges)]
+        for row in zip(nats, own[:, 1:], sizes[:, 1:], strict=True)
     ]
+
+
+def _sample(nats: float, tokens: float, size: float) -> Row:
+    return {"scores": {"perplexity": [nats, int(tokens)], "bits_per_byte": [nats, int(size)]}}

@@ -14,8 +14,17 @@ from common.files import require_format, whole_lines, write_text
 
 RESULTS_FORMAT = 1
 IDENTITY = ("task", "method", "length", "metric", "settings")
+# A setting that names the fixes which changed a score. Samples from before them are not reused,
+# and the new row replaces theirs.
+CORRECTIONS = "corrections"
 
 Row = dict[str, Any]
+
+
+def corrections(**applies: object) -> Row:
+    """Return the setting for those corrections that apply, or nothing."""
+    names = [name for name, does in applies.items() if does]
+    return {CORRECTIONS: "+".join(names)} if names else {}
 
 
 class Results:
@@ -96,7 +105,8 @@ class Results:
 
 
 def _identity(row: Row) -> list[Any]:
-    return [row.get(key) for key in IDENTITY]
+    settings = {k: v for k, v in (row.get("settings") or {}).items() if k != CORRECTIONS}
+    return [*(row.get(key) for key in IDENTITY[:-1]), settings]
 
 
 def _unfinished(file: Path) -> list[Path]:

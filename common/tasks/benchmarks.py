@@ -19,6 +19,7 @@ class Benchmark(NamedTuple):
     config: str | None
     split: str
     columns: dict[str, Any]  # a type, or the values allowed
+    optional: tuple[str, ...] = ()  # texts that tell the parts of the others apart
 
 
 def _texts(names: str) -> dict[str, Any]:
@@ -59,13 +60,21 @@ COMMONSENSE = {
     ),
 }
 RECALL_QA = {
-    task: Benchmark(f"hazyresearch/based-{name}", None, "validation", _texts("text value"))
-    for task, name in (("swde", "swde-v2"), ("squad_completion", "squad"), ("fda", "fda"))
+    task: Benchmark(f"hazyresearch/based-{name}", None, "validation", _texts("text value"), (part,))
+    for task, name, part in (
+        ("swde", "swde-v2", "key"),
+        ("squad_completion", "squad", "context"),
+        ("fda", "fda", "key"),
+    )
 }
 # THUDM/LongBench needs a loading script, which `datasets` no longer runs. This is lm_eval's copy.
 LONGBENCH = {
     task: Benchmark(
-        "Xnhyacinth/LongBench", task, "test", _texts("context question") | {"answers": list}
+        "Xnhyacinth/LongBench",
+        task,
+        "test",
+        _texts("context question") | {"answers": list},
+        ("answer_prefix",),
     )
     for task in ("narrativeqa", "qasper", "multifieldqa_en", "hotpotqa", "2wikimqa", "musique")
 }
@@ -135,9 +144,12 @@ def load_rows(task: str, data_dir: str | None = None, stand_ins: str = "never") 
         {name: _column(row, name, kind, where) for name, kind in benchmark.columns.items()}
         for where, row in located
     ]
-    for (where, _), row in zip(located, rows, strict=True):
-        _require_an_answer(row, where)
-    return Rows(rows, {"data": digest(rows)} | ({"stand_in": True} if is_stand_in else {}))
+    settings = {"data": digest(rows)} | ({"stand_in": True} if is_stand_in else {})
+    for ours, (where, row) in zip(rows, located, strict=True):
+        _require_an_answer(ours, where)
+        given = {key.strip().lower() for key, value in row.items() if value is not None}
+        ours |= {key: _column(row, key, str, where) for key in benchmark.optional if key in given}
+    return Rows(rows, settings)
 
 
 def _column(row: dict[str, Any], name: str, kind: Any, where: str) -> Any:

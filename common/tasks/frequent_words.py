@@ -13,6 +13,7 @@ from common.tasks.words import coded_words
 NOISE_WORD = "..."
 ZETA_OF_2 = math.pi**2 / 6
 LEAST_UNTIED = math.ceil(4**2 * ZETA_OF_2)
+SHORTEST_FOR_VOCABULARY = 300  # RULER's has a word per 50 tokens, and needs five
 
 
 def frequent_words(
@@ -27,7 +28,7 @@ def frequent_words(
     if count < 5:
         raise UserError(
             f"A length of {length} gives FWE a vocabulary of under five words.",
-            "The shortest that fits is 300; or set data.fwe_vocabulary.",
+            f"Give at least {SHORTEST_FOR_VOCABULARY}, or set data.fwe_vocabulary.",
         )
     if pool_size:
         pool = coded_words(pool_size)

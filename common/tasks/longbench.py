@@ -27,6 +27,8 @@ class LongBench(Task):
         definition = yaml.load(file.read_text("utf-8"), yaml.BaseLoader)
         self.template = definition["doc_to_text"]
         self.room = int(definition["generation_kwargs"]["max_gen_toks"])
+        if any("answer_prefix" in row for row in self.rows):
+            self.corrections = ("instructions_once",)
 
     def default_length(self, context: int) -> int:
         if context < self.room + 2:
@@ -38,13 +40,19 @@ class LongBench(Task):
 
     def item(self, index: int, length: int | None) -> Item:
         row = self.rows[index]
-        filled = re.sub(r"\{\{(\w+)\}\}", lambda name: row[name[1]], self.template)
+        context, question = row["context"], row["question"]
+        if "answer_prefix" in row:  # NVIDIA/kvpress built the Hub's copy, with the template in it
+            filled = context + question + row["answer_prefix"]
+            context = context.removeprefix(self.template.partition("{{")[0])
+            question = question.removeprefix("Question: ").strip()
+        else:
+            filled = re.sub(r"\{\{(\w+)\}\}", lambda name: row[name[1]], self.template)
         prompt = self.prompts.question(filled)
-        facts = {"question": row["question"], "answers": row["answers"], "cut": False}
+        facts = {"question": question, "answers": row["answers"], "cut": False}
         if length is not None and len(prompt) > length:
             half = max(1, length // 2)
             prompt, facts["cut"] = prompt[:half] + prompt[-half:], True
-        return Item(prompt, partial(best_f1, row["answers"]), facts, row["context"])
+        return Item(prompt, partial(best_f1, row["answers"]), facts, context)
 
 
 def best_f1(answers: list[str], prediction: str) -> dict[str, float]:

@@ -26,6 +26,10 @@ class RulerTask(Task):
         self.room, self.count = self.ruler.room_for(name), request.samples or RULERS_SAMPLES
         self.settings = {"seed": self.seed} | self.ruler.describe(name)
 
+    def needs(self, length: int) -> int:
+        seeds = (f"{self.seed}/{index}" for index in range(self.count))
+        return self.ruler.needs(self.name, length, seeds, self.prompts.count)
+
     def item(self, index: int, length: int | None) -> Item:
         assert length is not None
         seed, prompts = f"{self.seed}/{index}", self.prompts

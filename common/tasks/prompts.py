@@ -1,9 +1,12 @@
 """From questions and examples to tokens, the same in training and evaluation."""
 
 from collections.abc import Sequence
+from functools import cached_property
 
 from common.data.tokenizer import Tokenizer
 from common.tasks.example import Example, Question
+
+PROBE = Question("A", "", ("1",))
 
 
 class Prompts:
@@ -21,26 +24,33 @@ class Prompts:
         return self.start + self.tokenizer.encode(text)
 
     def question(self, text: str, prefix: str = "") -> list[int]:
-        encode = self.tokenizer.encode
+        """A space comes before the answer's prefix, also after a chat template, as in RULER."""
+        reply = f" {prefix}" if prefix else ""
         if self.frame is None:
-            return self.plain(f"{text} {prefix}" if prefix else text)
-        before, after = self.frame
-        return [*before, *encode(text), *after, *encode(prefix)]
+            return self.plain(text + reply)
+        return self.tokenizer.encode_chat(text, reply)
 
     def in_context(self, context: str, question: Question) -> list[int]:
         return self.question(f"{context}\n{question.text}", question.prefix)
 
     def shared_start(self, context: str) -> list[int]:
         """Return the part of `in_context` that is the same for every question."""
-        start = self.start if self.frame is None else self.frame[0]
-        return [*start, *self.tokenizer.encode(f"{context}\n")]
+        return self.in_context(context, PROBE)[: -len(self.after_shared_start(PROBE))]
 
     def after_shared_start(self, question: Question) -> list[int]:
-        start = self.start if self.frame is None else self.frame[0]
-        return self.question(question.text, question.prefix)[len(start) :]
+        # After a stand-in for the context, so that it is not tokenized as the start of a text.
+        return self.in_context("a", question)[self._stand_in_tokens :]
+
+    @cached_property
+    def _stand_in_tokens(self) -> int:
+        if self.frame is None:
+            return len(self.plain("a\n"))
+        pairs = zip(self.question("a\na"), self.question("a\nz"), strict=False)
+        return next(index for index, (one, other) in enumerate(pairs) if one != other)
 
     def answer(self, question: Question) -> list[int]:
-        return [*self.tokenizer.encode(" " + " ".join(question.answers)), self.tokenizer.end_id]
+        text = " " + " ".join(question.answers)
+        return [*self.tokenizer.encode_continuation(text), self.tokenizer.end_id]
 
     def opening(self, text: str, tokens: int) -> str:
         """Return what an echo of `text` would say in so many tokens."""
@@ -48,3 +58,30 @@ class Prompts:
 
     def count(self, example: Example) -> int:
         return len(self.in_context(example.context, example.question))
+
+    def differs_from_format_1(self) -> bool:
+        earlier = Format1Prompts(self.tokenizer, chat=False).answer(PROBE)
+        return bool(self.frame or self.start) or self.answer(PROBE) != earlier
+
+
+class Format1Prompts(Prompts):
+    """For models that were trained on prompts whose parts were tokenized one by one."""
+
+    def question(self, text: str, prefix: str = "") -> list[int]:
+        if self.frame is None:
+            return super().question(text, prefix)
+        (before, after), encode = self.frame, self.tokenizer.encode
+        return [*before, *encode(text), *after, *encode(prefix)]
+
+    def answer(self, question: Question) -> list[int]:
+        return [*self.tokenizer.encode(" " + " ".join(question.answers)), self.tokenizer.end_id]
+
+    def differs_from_format_1(self) -> bool:
+        return False
+
+
+def trained_prompts(tokenizer: Tokenizer, chat: bool) -> Prompts:
+    """Return the prompts that the model of `tokenizer` is trained on."""
+    if tokenizer.prompt_format == 1:
+        return Format1Prompts(tokenizer, chat)
+    return Prompts(tokenizer, chat, tokenizer.start)

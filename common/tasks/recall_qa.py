@@ -1,11 +1,14 @@
 """SWDE, SQuAD and FDA as completions (Arora et al., arXiv 2402.18668).
 
 A row's text is a document and then a cue, such as "director:", which its value should follow.
+Without a length, the prompt is that text, as in lm_eval. At every length it follows the
+benchmark's authors (HazyResearch/prefix-linear-attention), who end a page with its key alone.
 """
 
 import re
 from bisect import bisect_right
 from functools import partial
+from typing import Any
 
 from common.errors import UserError
 from common.tasks.benchmarks import RECALL_QA, load_rows
@@ -14,6 +17,7 @@ from common.tasks.task import Item, Request, Task
 
 BESIDE_THE_DOCUMENT = 50
 LONGEST_CUE = 500  # characters
+SUMMARY = "Summary of information above..."  # in SWDE, it opens a list of the page's other values
 
 
 class RecallQa(Task):
@@ -24,32 +28,55 @@ class RecallQa(Task):
         super().__init__(name, prompts, request)
         self.rows, self.settings = load_rows(name, request.data_dir, request.stand_ins)
         self.count = request.count(len(self.rows))
+        if request.lengths:
+            self.corrections = ("prefix_linear_attention",)
 
     def default_length(self, context: int) -> None:
         """Whole documents, as in lm_eval."""
 
     def item(self, index: int, length: int | None) -> Item:
         text, value = (self.rows[index][column].strip() for column in ("text", "value"))
-        kept = text if length is None else self._shortened(text, value, length)
-        facts = {"question": split_cue(text)[1].strip(), "answers": [value], "cut": kept != text}
-        return Item(self.prompts.plain(kept), partial(contains, value), facts, kept)
+        document, cue = split_cue(text) if length is None else document_and_cue(self.rows[index])
+        kept = document if length is None else self._shortened(document, value, length)
+        facts = {
+            "question": cue.removeprefix(".").strip(),
+            "answers": [value],
+            "cut": kept != document,
+        }
+        return Item(self.prompts.plain(kept + cue), partial(contains, value), facts, kept + cue)
 
-    def _shortened(self, text: str, value: str, length: int) -> str:
-        """Keep the cue, and a part of the document with the answer in its middle."""
+    def _shortened(self, document: str, value: str, length: int) -> str:
+        """Keep a part of the document with the answer in its middle."""
         if (keep := length - BESIDE_THE_DOCUMENT) < 1:
             raise UserError(
                 f"A length of {length} leaves {self.name} no document.",
                 f"The shortest is {BESIDE_THE_DOCUMENT + 1}.",
             )
-        document, cue = split_cue(text)
-        encoded = self.prompts.tokenizer.backend.encode(document, add_special_tokens=False)
-        starts = [start for start, _ in encoded.offsets]
+        starts = self.prompts.tokenizer.token_starts(document)
         if len(starts) <= keep:
-            return text
+            return document
         found = re.search(re.escape(value), document, re.IGNORECASE)
         first = max(0, bisect_right(starts, found.start() if found else 0) - 1 - keep // 2)
         end = starts[first + keep] if first + keep < len(starts) else len(document)
-        return document[starts[first] : end] + cue
+        return document[starts[first] : end]
+
+
+def document_and_cue(row: dict[str, Any]) -> tuple[str, str]:
+    """Return the part of a row that may be cut, and the cue that follows it at every length."""
+    text, key = row["text"].strip(), row.get("key", "").strip()
+    page, summary, values = text.partition(SUMMARY)
+    if summary and not key:
+        key = values.rpartition("\n")[2].strip().removesuffix(":")
+    if key:
+        page = page.strip()
+        while page.lower().endswith(f"{key}:".lower()):
+            page = page[: -len(key) - 1].rstrip()
+        return page.rstrip("."), f". {key[0].upper()}{key[1:]}:"
+    # SQuAD's cue is a statement, and may hold a full stop of its own, as in "Dr. Seuss wrote".
+    paragraph = row.get("context", "").strip()
+    if paragraph and text.startswith(paragraph) and text != paragraph:
+        return paragraph, text.removeprefix(paragraph)
+    return split_cue(text)
 
 
 def split_cue(text: str) -> tuple[str, str]:

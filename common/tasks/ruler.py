@@ -20,7 +20,7 @@ haystack, and training and evaluation share neither keys nor prose.
 import random
 import re
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import asdict, dataclass, fields
 from functools import cached_property
 from itertools import chain, repeat
@@ -29,7 +29,12 @@ from typing import Any, NamedTuple
 from common.errors import UserError, require_number
 from common.hashing import stable_hash
 from common.tasks.example import Example, Question, distinct_draws, largest_that_fits
-from common.tasks.frequent_words import LEAST_UNTIED, frequent_words, is_tied
+from common.tasks.frequent_words import (
+    LEAST_UNTIED,
+    SHORTEST_FOR_VOCABULARY,
+    frequent_words,
+    is_tied,
+)
 from common.tasks.haystack import Haystack
 from common.tasks.wording import WORDINGS, Wording, needle_wording
 from common.tasks.words import MOST_CODED_WORDS, key_words, word_list
@@ -127,17 +132,35 @@ class Ruler:
         self, task: str, length: int, seed: str, held_out: bool, count: Callable[[Example], int]
     ) -> Example:
         """Return the largest example whose prompt, by `count`, leaves room within `length`."""
-        generator = random.Random(f"{task}/{length}/{held_out}/{seed}")
-        if task == "fwe":
-            sizes = length, self.fwe_vocabulary, self.fwe_pool
-            build, least = frequent_words(generator, WORDINGS[self.wording], *sizes), LEAST_UNTIED
-        else:
-            build, least = self._needles(generator, KINDS[task], length, held_out), 0
-        room = self.room_for(task)
+        (build, least), room = self._draw(task, length, seed, held_out), self.room_for(task)
         size = largest_that_fits(lambda n: count(build(n)) + room, least, length, task)
         while task == "fwe" and is_tied(size):
             size -= 1
         return build(size)
+
+    def needs(
+        self, task: str, length: int, seeds: Iterable[str], count: Callable[[Example], int]
+    ) -> int:
+        """Return the tokens of the first held-out example that `length` is too short for, or 0."""
+        if task == "fwe" and not self.fwe_vocabulary and length < SHORTEST_FOR_VOCABULARY:
+            return SHORTEST_FOR_VOCABULARY
+        for seed in seeds:
+            build, least = self._draw(task, length, seed, True)
+            if (tokens := count(build(least)) + self.room_for(task)) > length:
+                return tokens
+            if 3 * tokens < length:  # the examples differ only in their words
+                break
+        return 0
+
+    def _draw(
+        self, task: str, length: int, seed: str, held_out: bool
+    ) -> tuple[Callable[[int], Example], int]:
+        """Return what builds the example at any size, and its least size."""
+        generator = random.Random(f"{task}/{length}/{held_out}/{seed}")
+        if task == "fwe":
+            sizes = length, self.fwe_vocabulary, self.fwe_pool
+            return frequent_words(generator, WORDINGS[self.wording], *sizes), LEAST_UNTIED
+        return self._needles(generator, KINDS[task], length, held_out), 0
 
     @cached_property
     def _haystack(self) -> Haystack:

@@ -72,6 +72,7 @@ class Task(ABC):
         room: the most new tokens.
         count: how many examples to score.
         settings: whatever else the scores depend on.
+        corrections: names of fixes to its prompts, before which samples must not be reused.
     """
 
     names: tuple[str, ...]
@@ -79,6 +80,7 @@ class Task(ABC):
     room: int
     count: int
     settings: dict[str, Any]
+    corrections: tuple[str, ...] = ()
 
     def __init__(self, name: str, prompts: Prompts, request: Request) -> None:
         self.name, self.prompts = name, prompts
@@ -86,6 +88,10 @@ class Task(ABC):
     def default_length(self, context: int) -> int | None:
         """Return the length to use for a model that was trained at `context`."""
         return context
+
+    def needs(self, length: int) -> int:
+        """Return a greater length to try, if `length` is too short for an example."""
+        return 0
 
     @abstractmethod
     def item(self, index: int, length: int | None) -> Item:

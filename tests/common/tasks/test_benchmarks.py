@@ -50,6 +50,47 @@ def test_longbench_cuts_the_middle_and_leaves_braces_alone(tmp_path):
     assert (task.room, whole.facts["cut"], cut.facts["cut"]) == (32, False, True)
 
 
+@pytest.mark.parametrize("task", LongBench.names)
+def test_longbench_rows_that_hold_the_instructions_give_the_same_prompt(task, tmp_path):
+    row = {"context": "Mara built the mill.", "question": "Who?", "answers": ["Mara"]}
+    saved(tmp_path, task, "test", [row | {"answer_prefix": None}])
+    raw = LongBench(task, BYTES, Request(data_dir=str(tmp_path)))
+    expected = raw.item(0, 9999)
+    context, question = bytes(expected.prompt).decode().removesuffix("Answer:").split("Question: ")
+    filled = {"context": context, "question": f"Question: {question}", "answer_prefix": "Answer:"}
+    saved(tmp_path, task, "test", [row | filled])
+    hubs = LongBench(task, BYTES, Request(data_dir=str(tmp_path)))
+    item = hubs.item(0, 9999)
+    assert (item.prompt, item.facts) == (expected.prompt, expected.facts)
+    assert item.context.startswith("Mara built") and hubs.corrections and not raw.corrections
+
+
+PAGE = "a" * 500 + "Bergman" + "b" * 500
+SWDE = f"{PAGE}. \n\nSummary of information above...\nyear: 1957\ndirector:"
+
+
+@pytest.mark.parametrize(
+    ("task", "row", "cue"),
+    [
+        ("swde", {"text": SWDE, "key": "director"}, ". Director:"),
+        ("swde", {"text": SWDE}, ". Director:"),
+        ("fda", {"text": f"{PAGE}.\n Reg. no:", "key": "reg. no"}, ". Reg. no:"),
+        (
+            "squad_completion",
+            {"text": f"{PAGE} Dr. Borg is by", "context": PAGE},
+            " Dr. Borg is by",
+        ),
+    ],
+)
+def test_recall_qa_has_one_cue_at_every_length(task, row, cue, tmp_path):
+    saved(tmp_path, task, "validation", [row | {"value": "Bergman"}])
+    rows = RecallQa(task, BYTES, Request(lengths=[150, 2000], data_dir=str(tmp_path)))
+    short, long, whole = (bytes(rows.item(0, n).prompt).decode() for n in (150, 2000, None))
+    assert (short, long) == ("a" * 50 + "Bergman" + "b" * 43 + cue, PAGE + cue)
+    assert whole == row["text"]  # lm_eval's
+    assert rows.corrections == ("prefix_linear_attention",)
+
+
 def test_f1():
     assert best_f1(["no", "The cat, the hat"], "a CAT sat")["f1"] == pytest.approx(0.5)
     assert best_f1(["b b c"], "b")["f1"] == pytest.approx(0.5)

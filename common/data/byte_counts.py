@@ -1,0 +1,43 @@
+"""How many bytes of text each token stands for, to count bits per byte."""
+
+import re
+from functools import cache
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from common.data.tokenizer import Tokenizer
+
+UNDECODED = "\ufffd"
+
+
+class ByteCounter:
+    """Counts by token, since decoding a slice loses a cut character and a leading space."""
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self.tokenizer, self.word = tokenizer, tokenizer.encode("a")
+        self._text = cache(self._text_after_a_word)
+        self.adds_a_space = "".join(map(self._text, self.word)).startswith(" ")
+
+    def __call__(self, tokens: NDArray[Any]) -> NDArray[np.int64]:
+        """Return the bytes [T] of `tokens` [T], which begin a document. Special ones have none."""
+        distinct, places = np.unique(tokens, return_inverse=True)
+        counts = np.array([self._count(token) for token in distinct.tolist()], np.int64)[places]
+        if self.adds_a_space:  # SentencePiece puts one before each document
+            for first in [0, *np.flatnonzero(tokens[:-1] == self.tokenizer.end_id) + 1]:
+                counts[first] -= self._text(int(tokens[first])).startswith(" ")
+        return counts
+
+    def _count(self, token: int) -> int:
+        text, piece = self._text(token), self.tokenizer.backend.id_to_token(token)
+        if UNDECODED not in text or UNDECODED in piece:
+            return len(text.encode())
+        # Part of a character: SentencePiece names one byte; byte-level BPE has a letter for each.
+        return 1 if re.fullmatch(r"<0x\w\w>", piece) else len(piece)
+
+    def _text_after_a_word(self, token: int) -> str:
+        decode = self.tokenizer.decode
+        alone, text = decode([token]), decode([*self.word, token])
+        # A stray byte after a word in bytes spoils the word too.
+        return alone if alone == UNDECODED else text.removeprefix(decode(self.word))

@@ -1,0 +1,77 @@
+"""Tokenizers of each family, and pretrained models' folders, made on the spot."""
+
+import json
+
+import tokenizers
+import torch
+import transformers
+from tokenizers import decoders, normalizers, pre_tokenizers, processors
+
+from common.tasks.wording import NOISE, WORDINGS
+from tests.helpers import documents
+
+TEXTS = [*WORDINGS["ruler"], NOISE, *documents(4, words=10), "user\nassistant\n[INST] 1 [/INST]"]
+SPECIALS = ["<unk>", "<s>", "</s>", "<|im_start|>"]
+TEMPLATES = {
+    "byte_level": "{{ bos_token }}<|im_start|>user\n{{ messages[0].content }}{{ eos_token }}\n"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}\n",
+    "sentencepiece": "{{ bos_token }}[INST] {{ messages[0].content | trim }} [/INST]",
+}
+# The second kind of SentencePiece adds its space even to a text that begins with one.
+FAMILIES = ("byte_level", "sentencepiece", "sentencepiece_legacy")
+
+
+def small_tokenizer(family, start):
+    backend = tokenizers.Tokenizer(tokenizers.models.BPE())
+    options = {"special_tokens": SPECIALS, "show_progress": False}
+    if family == "byte_level":
+        backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+        backend.decoder = decoders.ByteLevel()
+        options |= {"initial_alphabet": pre_tokenizers.ByteLevel.alphabet(), "vocab_size": 400}
+        backend.train_from_iterator(TEXTS, tokenizers.trainers.BpeTrainer(**options))
+    else:
+        backend.pre_tokenizer = pre_tokenizers.Metaspace()
+        lines = [line for text in TEXTS for line in text.split("\n")]
+        backend.train_from_iterator(
+            lines, tokenizers.trainers.BpeTrainer(vocab_size=150, **options)
+        )
+        backend = _with_byte_fallback(backend, legacy=family.endswith("legacy"))
+    if start:
+        backend.post_processor = processors.TemplateProcessing("<s> $A", None, [("<s>", 1)])
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=backend,
+        bos_token="<s>",
+        eos_token="</s>",
+        extra_special_tokens=["<|im_start|>"],
+        chat_template=TEMPLATES[family.removesuffix("_legacy")],
+    )
+
+
+def _with_byte_fallback(trained, legacy):
+    model = json.loads(trained.to_str())["model"]
+    pieces = [*model["vocab"], *(f"<0x{byte:02X}>" for byte in range(256))]
+    vocabulary = {piece: index for index, piece in enumerate(pieces)}
+    merges = [tuple(merge) for merge in model["merges"]]
+    backend = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, merges, byte_fallback=True))
+    backend.add_special_tokens(SPECIALS)
+    if legacy:
+        steps = [normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")]
+        backend.normalizer = normalizers.Sequence(steps)
+    else:
+        backend.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="first", split=False)
+    steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
+    backend.decoder = decoders.Sequence([*steps, decoders.Strip(" ", 1, 0)])
+    return backend
+
+
+def save_model(folder, tokenizer, kind="llama", **settings):
+    """Save a random causal language model with `tokenizer`, and return it."""
+    torch.manual_seed(0)
+    shape = {"hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 2}
+    shape |= {"num_attention_heads": 2, "num_key_value_heads": 2, "initializer_range": 0.3}
+    shape |= {"bos_token_id": 1, "eos_token_id": 2, "pad_token_id": 0}
+    config = transformers.AutoConfig.for_model(kind, vocab_size=len(tokenizer), **shape | settings)
+    model = transformers.AutoModelForCausalLM.from_config(config).eval()
+    model.save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return model
