@@ -48,9 +48,8 @@ def _open_model(config: dict[str, Any], device: torch.device) -> LanguageModel:
         (model, tokenizer), run = load(config["run"]), RunFolder(config["run"])
         prompts = Prompts(Tokenizer.saved_in(model_folder(run.path)), chat)
         context = model.config.max_position_embeddings
-        tokenizer.split_special_tokens = (
-            True  # in a benchmark's text they stay text, as in training
-        )
+        # Special tokens that a benchmark's text spells out stay text, as in training.
+        tokenizer.split_special_tokens = True
         opened = LanguageModel(model.to(device), tokenizer, prompts, context, exact_cache=True)
         if run.record():
             opened.held_out = partial(_corpus, run)

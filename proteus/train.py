@@ -10,6 +10,7 @@ import torch
 from common.data.tokenizer import Tokenizer
 from common.device import require_memory
 from common.errors import UserError
+from common.limits import require_limits
 from common.plugins import find_subclass
 from common.run_folder import RunFolder
 from common.train.command import run_command
@@ -55,6 +56,7 @@ def _plain_model(config: dict[str, Any], tokenizer: Tokenizer) -> ProteusForCaus
 
 
 def command(config: dict[str, Any]) -> None:
+    require_limits(config)
     schedule, optimizer = config["schedule"], config["optimizer"]["_target_"]
     if not RunFolder(config["out"]).record():  # a run that has begun keeps its command
         require_used(config["model"])

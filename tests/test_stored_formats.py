@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from transformers import AutoTokenizer
 
 import mone
 import proteus
@@ -95,6 +96,34 @@ def test_a_mone_run_with_its_memory_and_results(copy, run_command):
     torch.testing.assert_close(memory.state, again.state, rtol=0, atol=1e-4)
     assert reader.ask(memory, "top words", 4) == EXPECTED["answer"]
     assert [row["metric"] for row in Results(V1 / "mone_run").rows()] == ["match", "strict"]
+
+
+def test_a_cut_off_mone_run_keeps_the_tokens_that_it_began_with(copy, mone_command, monkeypatch):
+    """Its backbone has SentencePiece, a start token and a chat template."""
+    monkeypatch.chdir("mone_chat")
+    memory = "memory.rank=2 memory.heads=2 memory.segment=128 optimizer.lr=0.01"
+    data = "data.tasks=[niah_single_1] data.context=400 data.min_context=400 data.room=9"
+    sizes = "data.batch_size=1 data.validation_samples=1 trainer.max_steps=4"
+    command = f"train backbone.name=llama {memory} {data} {sizes} trainer.accelerator=cpu"
+    mone_command(*command.split(), "out=run")
+    assert RunFolder("run").metrics()[-1]["val/loss"] == pytest.approx(6.386574, abs=1e-4)
+
+    mone_command("export", "run=run", "out=export")
+    evaluate = ("eval", "run=export", "eval.tasks=[niah_single_1]", "eval.samples=2")
+    mone_command(*evaluate)
+    results = Results(Path("export"))
+    row = results.rows()[0]
+    assert [sample["tokens"] for sample in results.samples(row)] == [361, 364]
+    assert results.samples(row)[1]["prediction"] == "+" * 9 and "corrections" not in row["settings"]
+
+    # The baseline was not trained on those tokens, and gets the backbone's own.
+    mone_command(*evaluate, "method=icl")
+    assert results.rows()[-1]["settings"]["corrections"] == "prompt_tokens"
+
+
+def test_an_older_export_reads_special_tokens_once_exported_again(tmp_path, proteus_command):
+    proteus_command("export", f"run={V1 / 'proteus_export'}", f"out={tmp_path}")
+    assert AutoTokenizer.from_pretrained(tmp_path)("a<|endoftext|>").input_ids == [97, 256]
 
 
 def test_a_reproduction_is_reported_with_its_results_and_its_failure(copy, run_command):

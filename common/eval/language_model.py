@@ -31,7 +31,7 @@ class LanguageModel:
     limit: the most tokens that it can take at all, as with a table of positions.
     held_out: returns the corpus of its run, prepared.
     trained_on: the `data` keys of its run, which build a source.
-        exact_cache: it is known to compute the same with padding, and in pieces through its cache.
+    exact_cache: it is known to compute the same with padding, and in pieces through its cache.
     """
 
     model: Any
