@@ -8,19 +8,19 @@ from typing import Any
 
 from common.errors import UserError
 
-MOST_TOKENS = 2**24
-LIMITS = {
-    **dict.fromkeys(("eval.lengths", "lengths", "schedule.horizon"), MOST_TOKENS),
-    **dict.fromkeys(("data.context", "data.min_context", "data.easy_context"), MOST_TOKENS),
-    **dict.fromkeys(("max_new_tokens", "data.room", "question_tokens", "answer_tokens"), 2**20),
-    **dict.fromkeys(("eval.samples", "eval.questions", "repeats"), 10**6),
-    **dict.fromkeys(("data.validation_samples", "data.fwe_vocabulary"), 10**6),
-    **dict.fromkeys(("memory.segment", "memory.key_lags"), 2**17),
-    **dict.fromkeys(("memory.blocks", "memory.horizon"), 2**20),
-    **dict.fromkeys(("eval.batch_size", "data.batch_size", "backbone.batch_size"), 2**16),
-    **dict.fromkeys(("memory.rank", "backbone.hidden_size"), 2**14),
-    **dict.fromkeys(("num_beams", "memory.heads", "backbone.num_hidden_layers"), 2**10),
+_KEYS_BY_LIMIT = {
+    2**24: "data.context data.min_context data.easy_context eval.lengths lengths schedule.horizon",
+    2**20: "max_new_tokens data.room question_tokens answer_tokens data.batch_size "
+    "memory.blocks memory.horizon model.intermediate_size",
+    10**6: "eval.samples eval.questions repeats data.validation_samples data.fwe_vocabulary",
+    2**17: "memory.segment memory.key_lags",
+    2**16: "eval.batch_size backbone.batch_size model.hidden_size model.conv_size",
+    2**14: "memory.rank backbone.hidden_size",
+    2**12: "model.num_hidden_layers model.window",
+    2**10: "num_beams memory.heads backbone.num_hidden_layers model.memory_expansion "
+    "model.hidden_ratio",
 }
+LIMITS = {key: limit for limit, keys in _KEYS_BY_LIMIT.items() for key in keys.split()}
 
 
 def require_limits(config: Mapping[str, Any], prefix: str = "") -> None:

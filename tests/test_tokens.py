@@ -8,11 +8,12 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from torch.nn.modules.module import register_module_forward_pre_hook
 from transformers import AutoTokenizer
 
 import mone
 from common.data.tokenizer import Tokenizer
-from common.eval import generation, perplexity
+from common.eval import generation, harness, perplexity
 from common.eval.language_model import LanguageModel
 from common.loss import IGNORED
 from common.run_folder import RunFolder
@@ -69,11 +70,8 @@ def save_rows(folder, task, split, row):
 
 @pytest.mark.parametrize("chat", [True, False])
 def test_the_prompts_of_every_task(pretrained, chat, tmp_path, monkeypatch):
-    own, model = (
-        pretrained.own,
-        LanguageModel.from_hub(pretrained.folder, torch.device("cpu"), chat),
-    )
-    generate = model.generate
+    model = LanguageModel.from_hub(pretrained.folder, torch.device("cpu"), chat)
+    own, generate = pretrained.own, model.generate
     monkeypatch.setattr(model, "generate", lambda prompts, _: generate(prompts, 1))
     for name in ("niah_single_1", "niah_multiquery", "fwe"):
         request = Request(name, 700, 1, data={"haystack": "words"})
@@ -95,6 +93,13 @@ def test_the_prompts_of_every_task(pretrained, chat, tmp_path, monkeypatch):
     request = Request("fda", data_dir=str(tmp_path))
     fed = first_fed(model, generation.generation_cells(RecallQa, model, request))
     assert fed == own(f"{PROSE}Name:").input_ids  # a completion, also for a chat model
+
+
+def test_the_harness_gets_the_tokenizers_own_tokens(pretrained, tmp_path):
+    model = LanguageModel.from_hub(pretrained.folder, torch.device("cpu"), chat=True)
+    save_rows(tmp_path, "lambada_openai", "test", {"text": "The café opens a block"})
+    cells = harness.commonsense(model, Request("lambada_openai", data_dir=str(tmp_path)))
+    assert first_fed(model, cells) == pretrained.own("The café opens a block").input_ids[:-1]
 
 
 def test_the_tokens_and_bytes_of_a_perplexity(pretrained, tmp_path):
@@ -174,6 +179,34 @@ def test_mones_training_and_every_method(pretrained, chat, tmp_path):
         with recording(reader.model.backbone) as served:
             method.serve(context, 1)(example.question)
         assert fed == [expected] and [token for part in served for token in part] == expected
+
+
+def test_a_proteus_export_gets_its_tokenizers_tokens(pretrained, micro, tmp_path, proteus_command):
+    own, run, export = pretrained.own, tmp_path / "run", tmp_path / "export"
+    settings = ("model=transformer", "schedule.blocks=1", "trainer.max_steps=1")
+    proteus_command(*micro, *settings, f"tokenizer.name={pretrained.folder}", f"out={run}")
+    proteus_command("export", f"run={run}", f"out={export}")
+    saved, chat = AutoTokenizer.from_pretrained(export), [{"role": "user", "content": "Hi"}]
+    assert saved.apply_chat_template(chat) == own.apply_chat_template(chat)
+
+    def first_fed_by(*command):
+        fed = []
+
+        def record(module, inputs):
+            if isinstance(module, torch.nn.Embedding):
+                fed.append(inputs[0][0].tolist())
+
+        with register_module_forward_pre_hook(record):
+            proteus_command(*command, f"run={export}")
+        return fed[0]
+
+    text = "The café opens a block"
+    expected = saved(text).input_ids
+    assert expected == own(text, add_special_tokens=False).input_ids  # as in its training
+    assert first_fed_by("generate", f"prompt={text}", "max_new_tokens=1") == expected
+    save_rows(tmp_path, "lambada_openai", "test", {"text": text})
+    lambada = ("eval=commonsense", "eval.tasks=lambada_openai", f"eval.data_dir={tmp_path}")
+    assert first_fed_by("eval", *lambada) == expected[:-1]
 
 
 def test_a_saved_tokenizer_reads_special_tokens_and_a_corpus_does_not(pretrained, tmp_path):

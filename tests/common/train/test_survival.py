@@ -85,12 +85,15 @@ def test_of_two_launches_at_once_one_trains(finished_run, micro, tmp_path):
 
 @pytest.mark.parametrize(
     "size",
-    ["data.context=10000000000", "model.num_hidden_layers=1000000000", "model.hidden_size=1048576"],
+    [
+        "data.context=16777216 data.batch_size=4096 data.micro_batch_size=4096",
+        "model.num_hidden_layers=4096 model.hidden_size=16384",
+        "model.num_hidden_layers=64 model.hidden_size=65536",
+    ],
 )
 def test_what_cannot_fit_is_refused_at_once(size, micro, tmp_path, proteus_command):
-    assert (
-        " GB, and this cpu has " in proteus_command(*micro, size, f"out={tmp_path}", status=2).err
-    )
+    refusal = proteus_command(*micro, *size.split(), f"out={tmp_path}", status=2).err
+    assert " GB, and this cpu has " in refusal
 
 
 @pytest.mark.parametrize("name", ["titans", "comba", "transformer"])
