@@ -10,8 +10,9 @@ from typing import Any
 from unittest.mock import patch
 
 from huggingface_hub import hf_hub_download, try_to_load_from_cache
-from huggingface_hub.errors import RemoteEntryNotFoundError
 from transformers import AutoConfig, AutoTokenizer
+
+from common.data.hub import http_status
 
 # transformers fetches these last and does without them, so a cut-off download would look whole.
 TOKENIZER_EXTRAS = ("chat_template.jinja", "special_tokens_map.json", "added_tokens.json")
@@ -61,9 +62,16 @@ def _load(kind: Any, where: str, may_be_here: bool, extras: tuple[str, ...], **o
     if Path(where).is_dir():
         return kind.from_pretrained(where, **options)
     if may_be_here:
+        local: dict[str, Any] = {"local_files_only": True}
+        if kind not in (AutoConfig, AutoTokenizer):  # with PEFT, a model also looks for an adapter
+            local["adapter_kwargs"] = dict(local)
         with suppress(OSError, ValueError):
-            return kind.from_pretrained(where, local_files_only=True, **options)
+            return kind.from_pretrained(where, **local, **options)
     for file in extras:
-        with suppress(RemoteEntryNotFoundError):
+        try:
             hf_hub_download(where, file)
+        except OSError as error:
+            # By status, since a mirror of the Hub may not mark a missing file as the Hub does.
+            if http_status(error) not in (403, 404):
+                raise
     return kind.from_pretrained(where, **options)

@@ -41,6 +41,12 @@ def test_every_limit_is_enforced_by_a_command_and_every_command_has_them(
     assert not untried and not list(tmp_path.iterdir())
 
 
+def test_a_reproduction_is_refused_before_its_training(tmp_path, proteus_command):
+    command = ("reproduce", "table2", "scale=smoke", f"proteus.needle_lengths=[{10**12}]")
+    assert "is too large" in proteus_command(*command, f"out={tmp_path}", status=2).err
+    assert not list(tmp_path.iterdir())
+
+
 def test_a_limit_is_accepted_and_holds_for_each_item_of_a_list():
     require_limits({"eval": {"lengths": [8, 2**24], "samples": None}})
     with pytest.raises(UserError, match=r"eval\.lengths=16777217 is too large"):

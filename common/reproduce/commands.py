@@ -9,6 +9,7 @@ import yaml
 from common.cli.config import Composer, key_of
 from common.cli.jobs import Job, Launcher
 from common.errors import RunFailedError, UserError, require_number, require_switch
+from common.limits import require_limits
 from common.report.writing import write_report
 from common.reproduce.dry_run import list_jobs
 from common.reproduce.manifest import exhibits_of, note_targets
@@ -85,6 +86,7 @@ def _require_inputs(jobs: list[Job], launcher: Launcher) -> None:
     needed: dict[str, tuple[Any, Any]] = {}
     for job in jobs:
         config = launcher.config(job)
+        require_limits(config)
         if job.verb == "train":
             RunFolder(config["out"]).require_same_run(config)
         elif job.verb == "eval":

@@ -41,7 +41,7 @@ def model_hub(folder):
             if not server.status:
                 self.send_header("X-Repo-Commit", COMMIT)
                 self.send_header("ETag", sha1(body).hexdigest())
-                self.send_header("X-Error-Code", "" if found else "EntryNotFound")
+                self.send_header("X-Error-Code", "" if found else server.missing)
             self.end_headers()
             self.wfile.write(body * (self.command != "HEAD"))
 
@@ -52,6 +52,7 @@ def model_hub(folder):
 
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         server.asked, server.status, server.folder = [], None, folder
+        server.missing = "EntryNotFound"
         threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
         try:
             yield server
@@ -95,6 +96,14 @@ def test_a_cached_model_asks_the_hub_nothing(hub, loader, reader):
     hub.asked, hub.status = [], 401
     LOADERS[loader](reader)
     assert not hub.asked
+
+
+def test_a_mirror_may_answer_a_plain_404_for_an_optional_file(hub):
+    hub.missing = ""
+    (hub.folder / "generation_config.json").unlink()
+    LOADERS["hf"](None)
+    hub.asked, hub.status = [], 503
+    assert LOADERS["hf"](None).prompts.frame and not hub.asked
 
 
 def test_a_cached_config_is_not_taken_for_a_tokenizer(hub):
