@@ -1,4 +1,4 @@
-"""A size that is too large is refused before any work, and one too short gets a length that fits."""
+"""A size that is too large is refused at once, and a length too short gets one that fits."""
 
 import re
 

@@ -30,7 +30,7 @@ class ByteCounter:
         return counts
 
     def _count(self, token: int) -> int:
-        text, piece = self._text(token), self.tokenizer.backend.id_to_token(token)
+        text, piece = self._text(token), self.tokenizer.backend.id_to_token(token) or ""
         if UNDECODED not in text or UNDECODED in piece:
             return len(text.encode())
         # Part of a character: SentencePiece names one byte; byte-level BPE has a letter for each.

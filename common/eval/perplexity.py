@@ -107,7 +107,7 @@ def _row(
     row = np.stack([tokens, counter(tokens), np.ones_like(tokens)])[:, before:]
     end = model.prompts.tokenizer.end_id
     for token in model.prompts.start[::-1]:
-        later = np.flatnonzero(row[0] == end) + 1 if token != end else []
+        later = np.flatnonzero((row[0] == end) & (token != end)) + 1
         row = np.insert(row, [0, *later], [[token], [0], [0]], axis=1)
     return row[:, : length + 1]
 
