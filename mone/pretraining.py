@@ -62,6 +62,9 @@ class Pretraining(nn.Module):
     def flops_per_token(self, context: int) -> None:
         pass
 
+    def activation_checkpointing_enable(self) -> None:
+        self.backbone.gradient_checkpointing_enable()
+
     def repeated_blocks(self) -> list[nn.Module]:
         return []
 

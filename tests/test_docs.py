@@ -25,7 +25,7 @@ def test_the_page_of_keys_has_every_key_and_no_other():
         keys |= set(dotted(read_yaml(file), group and f"{group}."))
     named = set(re.findall(r"`([\w.]+)`", (ROOT / "docs/config.md").read_text()))
     assert not keys - named
-    assert not {name for name in named if "." in name} - keys - {"module.Class"}
+    assert not {name for name in named if "." in name} - keys - {"module.Class", "config.yaml"}
 
 
 def test_every_link_leads_to_a_file_and_a_heading():
