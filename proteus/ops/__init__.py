@@ -9,7 +9,7 @@ sequence, with the state passed on and the mask sliced to match, give what the w
     mask                             bool [T, K] or [B, T, K]; for Titans, D in place of K
 
 A mask may only ever open coordinates, and the locked part of a state must be as the rule started
-it. The ops neither scale nor normalise their inputs: the layer does.
+it; `arguments` checks both. The ops neither scale nor normalise their inputs: the layer does.
 """
 
 from proteus.ops.comba import comba

@@ -5,8 +5,8 @@ u = gradient of ½ |M(k; W°) - v|² at W°, the weights at the last multiple of
 Z = momentum Z - rate u,   W = a W + Z     on the open hidden units
 y = M(q; W)
 
-The norm puts the inner step far past its stability limit, so the outer gradient explodes from
-about 2,000 tokens on. To train, use `stable_titans`.
+The norm puts the inner step far past its stability limit, so the outer gradient explodes beyond
+about 1,000 tokens. To train, use `stable_titans`.
 """
 
 from importlib import import_module

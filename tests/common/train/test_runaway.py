@@ -5,7 +5,7 @@ from common.train.runaway import DivergedError, RunawayWatch, general_advice
 
 UNSTABLE = (
     *("train", "recipe=long-context", "model.mixer=titans", "schedule.blocks=1"),
-    *("data.context=2560", "data.validation_samples=1", "trainer.max_steps=2"),
+    *("data.context=1280", "data.validation_samples=1", "trainer.max_steps=1"),
 )
 
 
