@@ -9,7 +9,7 @@ PROGRAM = Program(
     {
         "train": Verb(
             "mone",
-            "mone.train:command",
+            "mone.verbs.train:command",
             "train the memory of a backbone, or resume a run",
             (
                 "backbone=tiny out=runs/m",
@@ -20,7 +20,7 @@ PROGRAM = Program(
         ),
         "write": Verb(
             "write",
-            "mone.commands:write",
+            "mone.verbs.write_ask:write",
             "write a text file to a memory file",
             (
                 "run=runs/m context=book.txt out=book.safetensors",
@@ -29,13 +29,13 @@ PROGRAM = Program(
         ),
         "ask": Verb(
             "ask",
-            "mone.commands:ask",
+            "mone.verbs.write_ask:ask",
             "answer a question from a memory file",
             ('run=runs/m memory_file=book.safetensors question="Who ...?"',),
         ),
         "eval": Verb(
             "mone_eval",
-            "mone.evaluate:command",
+            "mone.verbs.evaluate:command",
             "score a method on the run's tasks",
             (
                 "run=runs/m eval=niah eval.lengths=[4096,131072] eval.controls=true",
@@ -45,13 +45,13 @@ PROGRAM = Program(
         ),
         "export": Verb(
             "export",
-            "mone.export:command",
+            "mone.verbs.export:command",
             "write the trained parts with a model card, for `mone.load`",
             ("run=runs/m out=export/m",),
         ),
         "cost": Verb(
             "mone_cost",
-            "mone.cost:command",
+            "mone.verbs.cost:command",
             "count the FLOPs of MoNe and of in-context answers, and measure time and memory",
             (
                 "lengths=[32768,131072] out=runs/cost",
@@ -61,7 +61,7 @@ PROGRAM = Program(
         ),
         "bench": Verb(
             "mone_bench",
-            "mone.bench:command",
+            "mone.verbs.bench:command",
             "time writing, answering and a training step",
             ("backbone=tiny lengths=[1024,8192]", "what=[write,answer]"),
         ),

@@ -18,10 +18,10 @@ from common.eval.results import Row, corrections
 from common.pretrained import load_model, load_tokenizer
 from common.tasks.example import Example, Question
 from common.tasks.prompts import Prompts
-from mone.decoding import greedy, prefill
-from mone.loading import TINY
-from mone.reader import OverflowedError, Reader
-from mone.state import Memory
+from mone.model.decoding import greedy, prefill
+from mone.model.loading import TINY
+from mone.model.reader import OverflowedError, Reader
+from mone.model.state import Memory
 
 # One answer per example, under each name that the method reports.
 Answers = Iterator[dict[str, str]]

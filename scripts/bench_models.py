@@ -19,9 +19,9 @@ from common.cli.config import Composer
 from common.device import mixed_precision
 from common.measure import clock, peak_bytes, race, seconds
 from common.train.hardware import peak_flops, tune_process
-from mone.cost import Meter
-from mone.model import MoNe
-from mone.settings import MemorySettings
+from mone.model.network import MoNe
+from mone.model.settings import MemorySettings
+from mone.verbs.cost import Meter
 from proteus import train
 from proteus.bench import DECODED, decoding
 from proteus.train import sized_tokenizer

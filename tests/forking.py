@@ -10,8 +10,8 @@ HEAVY = [
     "proteus.train",
     "proteus.evaluate",
     "mone.cli",
-    "mone.train",
-    "mone.evaluate",
+    "mone.verbs.train",
+    "mone.verbs.evaluate",
 ]
 CONTEXT = multiprocessing.get_context("forkserver")
 CONTEXT.set_forkserver_preload([*HEAVY, "common.train.sharding", "torch._dynamo", __name__])

@@ -15,7 +15,7 @@ import proteus
 from common.eval.results import Results
 from common.run_folder import RunFolder
 from common.train.checkpoints import Checkpoints
-from mone.state import Memory
+from mone.model.state import Memory
 from tests.helpers import FIXTURES, snapshot
 
 OLD_MONE, OLD_EXPORT = FIXTURES / "v1/mone_run", FIXTURES / "v1/proteus_export"

@@ -14,9 +14,9 @@ from common.cli.config import Composer
 from common.measure import multiply_adds, peak_bytes
 from common.report.runs import Run
 from mone.cli import main as mone
-from mone.cost import Counter
 from mone.paper import PAPER as MONE
-from mone.train import untrained_model
+from mone.verbs.cost import Counter
+from mone.verbs.train import untrained_model
 from proteus.cli import main as proteus
 from proteus.paper import PAPER as PROTEUS
 from tests.helpers import snapshot

@@ -23,7 +23,7 @@ from common.tasks.recall_qa import RecallQa
 from common.tasks.task import Request
 from mone.cli import main as mone_main
 from mone.methods import Adapted, FromMemory, InContext, Retrieval
-from mone.train import load_tokenizer, task_source
+from mone.verbs.train import load_tokenizer, task_source
 from tests.helpers import write_jsonl
 from tests.small_models import FAMILIES, save_model, small_tokenizer
 

@@ -6,8 +6,8 @@ import torch
 
 from common.reproduce.plan import Size
 from common.train.checkpoints import disk_bytes
-from mone.cost import Counter
-from mone.train import untrained_model
+from mone.verbs.cost import Counter
+from mone.verbs.train import untrained_model
 
 
 def training_size(config: dict[str, Any]) -> Size:

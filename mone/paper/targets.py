@@ -7,7 +7,7 @@ from common.report.exhibit import Exhibit, Plot
 from common.report.runs import Run
 from common.reproduce import plan as plans
 from common.reproduce.plan import Plan, Target, listed, result, with_provenance
-from mone.cost import PHASES
+from mone.verbs.cost import PHASES
 
 published = partial(plans.published, "mone.paper")
 

@@ -14,8 +14,8 @@ from transformers import modeling_utils
 from common.data.tokenizer import Tokenizer
 from common.errors import UserError
 from common.eval.language_model import LanguageModel
-from mone.backbone import load_backbone
 from mone.methods import Retrieval
+from mone.model.backbone import load_backbone
 from tests.small_models import save_model, small_tokenizer
 
 NAME, COMMIT = "someone/model", "a" * 40

@@ -9,7 +9,7 @@ from common.data.batches import Batches
 from common.run_folder import RunFolder
 from mone.cli import main
 from mone.methods import Adapted, InContext, Retrieval
-from mone.train import task_source
+from mone.verbs.train import task_source
 from tests.helpers import downloaded
 
 

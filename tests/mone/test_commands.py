@@ -15,9 +15,9 @@ from common.errors import RunFailedError
 from common.eval.results import Results
 from common.run_folder import RunFolder
 from common.tasks.example import Example, Question
-from mone.backbone import load_backbone
 from mone.methods import FromMemory
-from mone.trainable import TrainableMoNe
+from mone.model.backbone import load_backbone
+from mone.training.trainable import TrainableMoNe
 from tests.helpers import documents, python
 
 TEXT = "\n".join(documents(150))

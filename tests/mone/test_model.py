@@ -7,10 +7,10 @@ from common.data.batches import NO_TOKEN
 from common.errors import UserError
 from common.measure import multiply_adds
 from mone import ops
-from mone.backbone import PAPERS_SHAPE, attach
-from mone.decoding import greedy
-from mone.settings import MemorySettings
-from mone.trainable import TrainableMoNe
+from mone.model.backbone import PAPERS_SHAPE, attach
+from mone.model.decoding import greedy
+from mone.model.settings import MemorySettings
+from mone.training.trainable import TrainableMoNe
 from tests.helpers import random_ids
 
 SMALL = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 3, "vocab_size": 256}
@@ -61,7 +61,7 @@ def test_qwens_shape_has_the_papers_overhead_and_takes_a_training_step():
 )
 @torch.no_grad()
 def test_attaching_by_architecture(kind, shape, monkeypatch):
-    monkeypatch.setattr("mone.attention.QUERIES_AT_ONCE", 5)
+    monkeypatch.setattr("mone.model.attention.QUERIES_AT_ONCE", 5)
     model, ids = trained(kind, shape), random_ids(2, 12)
     assert torch.equal(model.backbone(ids).logits, backbone(kind, **shape)(ids).logits)
 

@@ -10,7 +10,7 @@ from common.eval.results import Results
 from common.run_folder import RunFolder
 from mone.methods import Adapted, FromMemory, InContext, Retrieval
 from mone.paper.studies import break_even
-from mone.train import task_source
+from mone.verbs.train import task_source
 
 
 @pytest.mark.parametrize("name", ["mone", "icl", "rag", "lora"])

@@ -22,7 +22,7 @@ def test_compiling_gives_the_eager_losses_and_happens_once(
     name, backend, micro, quick, tmp_path, proteus_command, mone_command, monkeypatch
 ):
     """Hope's blocks open from step to step, and the others' inside each."""
-    from mone.trainable import TrainableMoNe
+    from mone.training.trainable import TrainableMoNe
 
     command, arguments = (
         proteus_command,

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from common.errors import UserError, first_line
 from common.files import require_format, rereadable, writing, written_aside
-from mone.memory import FastWeights
+from mone.model.memory import FastWeights
 
 MEMORY_FORMAT = 1
 KIND = "mone-memory"

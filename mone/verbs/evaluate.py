@@ -17,10 +17,10 @@ from common.tasks.lengths import require_length
 from common.tasks.needles import RulerTask, local_essays
 from common.tasks.ruler import ALL_TASKS
 from common.tasks.task import Request
-from mone.commands import open_reader
-from mone.loading import DESCRIPTION, read_description
 from mone.methods import FromMemory, Method
-from mone.serving import Serving
+from mone.model.loading import DESCRIPTION, read_description
+from mone.verbs.serving import Serving
+from mone.verbs.write_ask import open_reader
 
 PAPERS_NEEDLES = ("niah_single_2", "niah_multikey_1")
 

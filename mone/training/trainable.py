@@ -9,8 +9,8 @@ from torch import Tensor, nn
 from common.data.batches import NO_TOKEN
 from common.loss import IGNORED, Score, score_targets
 from common.measure import peak_bytes
-from mone.loading import save_parts
-from mone.model import MoNe
+from mone.model.loading import save_parts
+from mone.model.network import MoNe
 
 
 class TrainableMoNe(nn.Module):

@@ -20,10 +20,10 @@ from common.limits import require_limits
 from common.measure import describe_timing, multiply_adds, peak_bytes, seconds
 from common.tasks.prompts import Prompts
 from common.tasks.task import as_list
-from mone.decoding import greedy
-from mone.model import MoNe
-from mone.reader import Reader
-from mone.train import untrained_model
+from mone.model.decoding import greedy
+from mone.model.network import MoNe
+from mone.model.reader import Reader
+from mone.verbs.train import untrained_model
 
 PHASES = {"write": ("mone",), "answer": ("mone",), "total": ("mone", "icl")}
 

@@ -17,11 +17,11 @@ from common.plugins import call
 from common.run_folder import RunFolder
 from common.tasks.prompts import trained_prompts
 from common.versions import require_transformers
-from mone.backbone import attach, load_backbone
-from mone.model import MoNe
-from mone.reader import Reader
-from mone.settings import MemorySettings
-from mone.state import checksum
+from mone.model.backbone import attach, load_backbone
+from mone.model.network import MoNe
+from mone.model.reader import Reader
+from mone.model.settings import MemorySettings
+from mone.model.state import checksum
 
 PARTS_FORMAT = 1
 TINY = "tiny"

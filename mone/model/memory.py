@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from common.errors import UserError
 from mone import ops
-from mone.settings import MemorySettings
+from mone.model.settings import MemorySettings
 
 PROJECTIONS = ("q_proj", "k_proj", "v_proj", "o_proj")
 

@@ -19,7 +19,7 @@ from common.data.tokenizer import Tokenizer
 from common.files import writing
 from common.loss import IGNORED, Score, score_targets
 from common.train.loop import Method, train
-from mone.tiny import tiny_model
+from mone.tiny.architecture import tiny_model
 
 # Part of the cache's key: raise it when pretraining, or the backbone's start, changes.
 RECIPE_VERSION = 1

@@ -9,9 +9,9 @@ from common.bench import Bench, Timed, training_step
 from common.errors import UserError, require_number
 from common.train.footprint import Footprint, require_room
 from common.train.parallelize import parallelize
-from mone.cost import Counter, Meter
-from mone.train import untrained_model
-from mone.trainable import TrainableMoNe
+from mone.training.trainable import TrainableMoNe
+from mone.verbs.cost import Counter, Meter
+from mone.verbs.train import untrained_model
 
 QUESTION, ANSWER = 64, 16  # tokens
 

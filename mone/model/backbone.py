@@ -9,9 +9,9 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from common.errors import UserError, first_line
 from common.pretrained import load_config, load_model
-from mone.memory import PROJECTIONS
-from mone.model import MoNe
-from mone.settings import MemorySettings
+from mone.model.memory import PROJECTIONS
+from mone.model.network import MoNe
+from mone.model.settings import MemorySettings
 
 SUPPORTED = "Choose a Llama- or Qwen-like model with backbone.name=, or backbone=tiny."
 

@@ -10,9 +10,9 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from common.data.batches import NO_TOKEN
-from mone.attention import Attachment, MemoryAttention
-from mone.memory import Adapters, FastWeights, LayerMemory
-from mone.settings import MemorySettings
+from mone.model.attention import Attachment, MemoryAttention
+from mone.model.memory import Adapters, FastWeights, LayerMemory
+from mone.model.settings import MemorySettings
 
 State = dict[int, FastWeights]  # by layer
 

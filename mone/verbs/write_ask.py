@@ -7,9 +7,9 @@ from common.device import choose_device
 from common.errors import UserError, require_text
 from common.limits import require_limits
 from common.run_folder import RunFolder
-from mone.loading import load
-from mone.reader import Reader
-from mone.state import require_replaceable
+from mone.model.loading import load
+from mone.model.reader import Reader
+from mone.model.state import require_replaceable
 
 
 def open_reader(config: dict[str, Any]) -> Reader:

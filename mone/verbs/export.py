@@ -12,7 +12,7 @@ from common.eval.results import Results, Row
 from common.files import new_folder, write_json
 from common.run_folder import RunFolder
 from common.tasks.ruler import Ruler
-from mone.loading import DESCRIPTION, TINY, load, own_backbone, read_description
+from mone.model.loading import DESCRIPTION, TINY, load, own_backbone, read_description
 
 CARD = """\
 ---

@@ -15,11 +15,11 @@ from common.errors import RunFailedError, UserError, require_number, require_tex
 from common.files import rereadable
 from common.limits import require_limits
 from common.tasks.prompts import Prompts
-from mone.backbone import window_of
-from mone.decoding import greedy
-from mone.memory import FastWeights
-from mone.model import MoNe
-from mone.state import Memory
+from mone.model.backbone import window_of
+from mone.model.decoding import greedy
+from mone.model.memory import FastWeights
+from mone.model.network import MoNe
+from mone.model.state import Memory
 
 # Independent segments run together, up to this many tokens.
 TOKENS_AT_ONCE = 2048

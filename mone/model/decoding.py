@@ -10,7 +10,7 @@ from transformers import DynamicCache
 
 from common.device import mixed_precision
 from common.eval.language_model import left_padded
-from mone.attention import Attachment
+from mone.model.attention import Attachment
 
 
 @torch.inference_mode()

@@ -22,13 +22,13 @@ from common.plugins import build, call
 from common.run_folder import RunFolder
 from common.train.command import run_command
 from common.train.loop import Method
-from mone.backbone import attach, load_backbone, untrained_backbone
-from mone.loading import TINY
-from mone.model import MoNe
-from mone.pretraining import pretrain, pretrained_folder
-from mone.settings import MemorySettings
-from mone.tiny import tiny_model, tiny_tokenizer
-from mone.trainable import TrainableMoNe, activation_bytes
+from mone.model.backbone import attach, load_backbone, untrained_backbone
+from mone.model.loading import TINY
+from mone.model.network import MoNe
+from mone.model.settings import MemorySettings
+from mone.tiny.architecture import tiny_model, tiny_tokenizer
+from mone.tiny.pretraining import pretrain, pretrained_folder
+from mone.training.trainable import TrainableMoNe, activation_bytes
 
 
 def task_source(config: dict[str, Any]) -> NiahFwe:

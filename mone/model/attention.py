@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from mone.memory import Adapters
+from mone.model.memory import Adapters
 
 QUERIES_AT_ONCE = 64
 

@@ -1,0 +1,24 @@
+"""Modules that have moved stay importable under the names that they were released with."""
+
+import sys
+from importlib import import_module
+from importlib.abc import Loader, MetaPathFinder
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+
+MOVED: dict[str, str] = {}
+
+
+class _Aliases(MetaPathFinder, Loader):
+    def find_spec(self, name: str, path: object, target: object = None) -> ModuleSpec | None:
+        return ModuleSpec(name, self) if name in MOVED else None
+
+    def exec_module(self, module: ModuleType) -> None:
+        sys.modules[module.__name__] = import_module(MOVED[module.__name__])
+
+
+def keep_importable(moved: dict[str, str]) -> None:
+    """Make each old name a second name of the module that it maps to."""
+    if not MOVED:
+        sys.meta_path.insert(0, _Aliases())
+    MOVED.update(moved)

@@ -1,0 +1,5 @@
+"""`backbone=tiny`: a small Qwen2 that is made and pretrained on the spot."""
+
+from mone.tiny.architecture import ROPE_BASE, WINDOW, tiny_model, tiny_tokenizer
+
+__all__ = ["ROPE_BASE", "WINDOW", "tiny_model", "tiny_tokenizer"]

@@ -1,0 +1,1 @@
+"""MoNe as the common training loop sees it."""
