@@ -1,8 +1,10 @@
-"""The oldest transformers that the models run on. The ops do not import it."""
+"""Our version, and the oldest transformers that the models run on. The ops do not import it."""
 
 from importlib.util import find_spec
 
 from common.errors import UserError
+
+__version__ = "0.2.0"
 
 # pyproject.toml's floor. Earlier releases name the cache differently, and silently drop ours.
 TRANSFORMERS_FLOOR = (5, 27)
@@ -14,10 +16,11 @@ def transformers_fault() -> UserError | None:
     fix = f"Run `pip install 'transformers>={floor}'`."
     if find_spec("transformers") is None:
         return UserError("The models need transformers, which is not installed.", fix)
-    from transformers import __version__
+    import transformers
 
-    if tuple(map(int, __version__.split(".")[:2])) < TRANSFORMERS_FLOOR:
-        cause = f"transformers {__version__} is installed, and {floor} or later is needed."
+    installed = transformers.__version__
+    if tuple(map(int, installed.split(".")[:2])) < TRANSFORMERS_FLOOR:
+        cause = f"transformers {installed} is installed, and {floor} or later is needed."
         return UserError(cause, fix)
     return None
 
@@ -25,10 +28,3 @@ def transformers_fault() -> UserError | None:
 def require_transformers() -> None:
     if fault := transformers_fault():
         raise fault
-
-
-def missing_attribute(package: str, name: str, needing_transformers: list[str]) -> Exception:
-    """Return what a package's `__getattr__` raises."""
-    installed = name in needing_transformers and find_spec("transformers") is not None
-    fault = transformers_fault() if installed else None
-    return fault or AttributeError(f"module {package!r} has no attribute {name!r}")

@@ -1,10 +1,35 @@
 """MoNe (arXiv 2608.17616): a frozen model that writes a context once, and answers without it."""
 
-from common.moved import keep_importable
-from common.versions import missing_attribute, transformers_fault
-from mone import ops
+from typing import TYPE_CHECKING
 
-__all__ = ["ops"]
+from common import lazy
+from common.moved import keep_importable
+from common.versions import __version__
+
+_HOMES = {
+    "Memory": "mone.model.state",
+    "Reader": "mone.model.reader",
+    "load": "mone.model.loading",
+    "run": "mone.cli",
+    "results": "common.report.frame",
+}
+__all__ = ["Memory", "Reader", "__version__", "load", "ops", "results", "run"]
+
+if TYPE_CHECKING:
+    from common.report.frame import results
+    from mone import ops
+    from mone.cli import run
+    from mone.model.loading import load
+    from mone.model.reader import Reader
+    from mone.model.state import Memory
+else:
+
+    def __getattr__(name: str) -> object:
+        return lazy.attribute(__name__, name, _HOMES, ["Memory", "Reader", "load"])
+
+    def __dir__() -> list[str]:
+        return __all__
+
 
 _ROOMS = {
     "model": "attention backbone decoding loading memory reader settings state",
@@ -16,16 +41,3 @@ keep_importable(
     {f"mone.{name}": f"mone.{room}.{name}" for room in _ROOMS for name in _ROOMS[room].split()}
     | {"mone.commands": "mone.verbs.write_ask"}
 )
-
-# The ops need torch alone.
-if transformers_fault() is None:
-    from mone.model.loading import load
-    from mone.model.reader import Reader
-    from mone.model.state import Memory
-
-    __all__ += ["Memory", "Reader", "load"]
-else:
-
-    def __getattr__(name: str) -> object:
-        models = ["Memory", "Reader", "load"]
-        raise missing_attribute(__name__, name, models)

@@ -83,4 +83,4 @@ PROGRAM = Program(
     },
 )
 
-main = PROGRAM.main
+main, run = PROGRAM.main, PROGRAM.run

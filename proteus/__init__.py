@@ -1,21 +1,51 @@
 """Proteus (arXiv 2608.16844): recurrent memories whose blocks unlock as the context grows."""
 
-from common.versions import missing_attribute, transformers_fault
-from proteus import ops
-from proteus.schedule import Schedule, block_mask
+from typing import TYPE_CHECKING
 
-__all__ = ["Schedule", "block_mask", "ops"]
+from common import lazy
+from common.versions import __version__
 
-# The ops need torch alone. Importing the model registers it with transformers' Auto classes.
-if transformers_fault() is None:
+_OF_MODELS = ["ProteusCache", "ProteusConfig", "ProteusForCausalLM", "ProteusModel", "load"]
+_HOMES = {
+    **dict.fromkeys(["Schedule", "block_mask"], "proteus.schedule"),
+    **dict.fromkeys(["ProteusForCausalLM", "ProteusModel"], "proteus.model"),
+    "ProteusCache": "proteus.cache",
+    "ProteusConfig": "proteus.config",
+    "load": "proteus.loading",
+    "run": "proteus.cli",
+    "results": "common.report.frame",
+}
+__all__ = [
+    "ProteusCache",
+    "ProteusConfig",
+    "ProteusForCausalLM",
+    "ProteusModel",
+    "Schedule",
+    "__version__",
+    "block_mask",
+    "load",
+    "ops",
+    "results",
+    "run",
+]
+
+if TYPE_CHECKING:
+    from common.report.frame import results
+    from proteus import ops
     from proteus.cache import ProteusCache
+    from proteus.cli import run
     from proteus.config import ProteusConfig
     from proteus.loading import load
     from proteus.model import ProteusForCausalLM, ProteusModel
-
-    __all__ += ["ProteusCache", "ProteusConfig", "ProteusForCausalLM", "ProteusModel", "load"]
+    from proteus.schedule import Schedule, block_mask
 else:
 
     def __getattr__(name: str) -> object:
-        models = ["ProteusCache", "ProteusConfig", "ProteusForCausalLM", "ProteusModel", "load"]
-        raise missing_attribute(__name__, name, models)
+        return lazy.attribute(__name__, name, _HOMES, _OF_MODELS)
+
+    def __dir__() -> list[str]:
+        return __all__
+
+
+# That registers the model with transformers' Auto classes.
+lazy.import_with_transformers("proteus.model")

@@ -72,4 +72,4 @@ PROGRAM = Program(
     },
 )
 
-main = PROGRAM.main
+main, run = PROGRAM.main, PROGRAM.run

@@ -36,6 +36,7 @@ class Launcher:
     """Args:
     config_dir, saved: the command's `--config-dir` and `--config`.
     cluster: its `hydra/launcher` overrides.
+    inline: run jobs on one device in this process, which spares each the imports.
     """
 
     program: str
@@ -43,6 +44,7 @@ class Launcher:
     config_dir: str | None = None
     saved: str | None = None
     cluster: Sequence[str] = ()
+    inline: bool = False
     _configs: dict[Job, dict[str, Any]] = field(default_factory=dict)
 
     def config(self, job: Job) -> dict[str, Any]:
@@ -50,6 +52,16 @@ class Launcher:
             composer = Composer(self.verbs[job.verb].config, self.config_dir, self.saved)
             self._configs[job] = composer.compose(job.arguments)
         return self._configs[job]
+
+    def is_on_one_device(self, job: Job) -> bool:
+        """Lightning starts further ranks by running the process's own command line again."""
+        trainer = self.config(job).get("trainer", {})
+        return (trainer.get("devices", 1), trainer.get("num_nodes", 1)) == (1, 1)
+
+    def folders(self, jobs: list[Job]) -> list[Path]:
+        """Return where the jobs wrote, each place once."""
+        outs = (self.config(job).get("out") or self.config(job).get("run") for job in jobs)
+        return [Path(out).expanduser() for out in dict.fromkeys(outs) if out]
 
     def run(self, jobs: list[Job], out: Path | None, inline: bool = False) -> None:
         """Run the jobs, note the failures in `out`, and raise at the end if there were any.
@@ -118,8 +130,7 @@ class Launcher:
         return [sys.executable, "-m", self.program, job.verb, *given, *job.arguments]
 
     def _run_here(self, job: Job, inline: bool) -> Outcome:
-        trainer = self.config(job)["trainer"]
-        if not inline or (trainer["devices"], trainer["num_nodes"]) != (1, 1):
+        if not ((inline or self.inline) and self.is_on_one_device(job)):
             sys.stdout.flush()
             return run_in_worker(self._command(job))
         SIGNALLED.clear()

@@ -34,12 +34,7 @@ class Program:
 
     def main(self, argv: Sequence[str] | None = None) -> int:
         try:
-            options = _parse(list(sys.argv[1:] if argv is None else argv))
-            with _full_disk(), ExitStack() as stack:
-                if options.config and options.multirun:  # each job reads it, and it may be a pipe
-                    saved = stack.enter_context(rereadable(Path(options.config).expanduser()))
-                    options.config = str(saved)
-                return self._run(options)
+            self._execute(list(sys.argv[1:] if argv is None else argv), inline=False)
         except (UserError, RunFailedError) as error:
             print(f"{self.name}: error: {error}", file=sys.stderr)
             tell_parent(error)
@@ -49,16 +44,40 @@ class Program:
             return STOPPED
         except KeyboardInterrupt:
             return 130
+        return 0
 
-    def _run(self, options: argparse.Namespace) -> int:
+    def run(self, *arguments: str) -> list[Path]:
+        """Run a verb in this process, with the arguments of the command line.
+
+        A job on several devices gets processes of its own.
+
+        Returns:
+            The folder or file that each job wrote, such as its run.
+
+        Raises:
+            UserError: the input is wrong.
+            RunFailedError: a run failed. The other jobs of its sweep have run.
+            RunStoppedError: a signal stopped a run, and the same call resumes it.
+        """
+        return self._execute(list(map(str, arguments)), inline=True)
+
+    def _execute(self, argv: list[str], inline: bool) -> list[Path]:
+        options = _parse(argv)
+        with _full_disk(), ExitStack() as stack:
+            if options.config and options.multirun:  # each job reads it, and it may be a pipe
+                saved = stack.enter_context(rereadable(Path(options.config).expanduser()))
+                options.config = str(saved)
+            return self._run(options, inline)
+
+    def _run(self, options: argparse.Namespace, inline: bool) -> list[Path]:
         if options.verb is None:
             print(self._help(list(self.verbs), options.config_dir))
-            return 0
+            return []
         if options.verb not in self.verbs:
             raise UserError(f"There is no verb {options.verb}.", f"Use {', '.join(self.verbs)}.")
         if options.help:
             print(self._help([options.verb], options.config_dir))
-            return 0
+            return []
         verb = self.verbs[options.verb]
         if options.multirun and not verb.sweeps:
             raise UserError(f"{options.verb} does not sweep.", "Leave out -m.")
@@ -66,22 +85,24 @@ class Program:
         if cluster and not (options.multirun or verb.reads_arguments):
             raise UserError("A launcher takes the jobs of a sweep.", "Add -m.")
         arguments = [argument for argument in options.overrides if argument not in cluster]
-        launcher = Launcher(self.name, self.verbs, options.config_dir, options.config, cluster)
+        launcher = Launcher(
+            self.name, self.verbs, options.config_dir, options.config, cluster, inline
+        )
         _set_up_transformers()
         if verb.reads_arguments:
-            pkgutil.resolve_name(verb.function)(arguments, launcher, bool(options.cfg))
-            return 0
+            return pkgutil.resolve_name(verb.function)(arguments, launcher, bool(options.cfg))
         jobs, out = [Job("", options.verb, tuple(arguments))], None
         if options.multirun:
             jobs, out = _sweep(launcher, jobs[0])
         if options.cfg:
             configs = map(launcher.config, jobs)
             print(yaml.safe_dump_all(configs, sort_keys=False, allow_unicode=True), end="")
-        elif options.multirun:
+            return []
+        if options.multirun or (inline and not launcher.is_on_one_device(jobs[0])):
             launcher.run(jobs, out)
         else:
             pkgutil.resolve_name(verb.function)(launcher.config(jobs[0]))
-        return 0
+        return launcher.folders(jobs)
 
     def _help(self, names: list[str], config_dir: str | None) -> str:
         lines = [self.summary, "", f"usage: {self.name} VERB [key=value ...] [options]"]

@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable, Iterator
 from typing import TypeVar
 
+import httpx2
 from huggingface_hub.errors import OfflineModeIsEnabled
 
 from common.errors import first_line
@@ -14,6 +15,13 @@ from common.errors import first_line
 T = TypeVar("T")
 PAUSES = (0.5, 1, 2, 4, 8, 15, 30, 60, 60, 60, 60, 60)  # seconds; the Hub's limits last 5 minutes
 PASSING = (408, 425, 429, 500, 502, 503, 504)
+UNREACHABLE = (
+    ConnectionRefusedError,
+    socket.gaierror,
+    httpx2.ConnectError,
+    httpx2.ConnectTimeout,
+    httpx2.ProxyError,
+)
 
 
 def retried(request: Callable[[], T], is_known_up: bool) -> T:
@@ -38,13 +46,7 @@ def _may_pass(error: BaseException, is_known_up: bool) -> bool:
         local = (errno.ENOSPC, errno.EDQUOT, errno.EACCES, errno.EROFS)
         if isinstance(cause, OfflineModeIsEnabled) or getattr(cause, "errno", None) in local:
             return False
-    unreachable = any(
-        isinstance(cause, ConnectionRefusedError | socket.gaierror)
-        or (
-            type(cause).__name__.startswith(("Connect", "Proxy")) and not isinstance(cause, OSError)
-        )
-        for cause in causes
-    )
+    unreachable = any(isinstance(cause, UNREACHABLE) for cause in causes)
     return not isinstance(error, ValueError) and (is_known_up or not unreachable)
 
 

@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-Z = 1.959963984540054
 RESAMPLES = 2000
 
 # An example's score, or for a perplexity its [nats, the units that they are spread over].
@@ -32,11 +31,13 @@ def estimate(metric: str, scores: Sequence[Score]) -> Estimate:
 
 def interval(scores: Sequence[float]) -> tuple[float, float]:
     """Return Wilson's interval for 0/1 scores, and a seeded bootstrap's for any others."""
-    n, mean = len(scores), sum(scores) / len(scores)
+    from scipy.stats import binomtest
+
+    mean = sum(scores) / len(scores)
     if set(scores) <= {0.0, 1.0}:
-        centre, scale = mean + Z**2 / (2 * n), 1 + Z**2 / n
-        half = Z * math.sqrt(mean * (1 - mean) / n + Z**2 / (4 * n**2))
-        low, high = max(0.0, (centre - half) / scale), min(1.0, (centre + half) / scale)
+        low, high = map(
+            float, binomtest(int(sum(scores)), len(scores)).proportion_ci(0.95, "wilson")
+        )
     else:
         low, high = np.quantile(_resampled_means(np.asarray(scores)), [0.025, 0.975]).tolist()
     return min(mean, low), max(mean, high)
@@ -97,9 +98,14 @@ def _statistic(metric: str, means: NDArray[Any]) -> NDArray[Any]:
 
 
 def _resampled_means(values: NDArray[Any]) -> NDArray[Any]:
-    generator, n = np.random.default_rng(0), len(values)
-    draws = (generator.integers(n, size=(100, n)) for _ in range(RESAMPLES // 100))
-    return np.concatenate([values[draw].mean(1) for draw in draws])
+    """[n, ...] -> [RESAMPLES, ...]"""
+    from scipy.stats import bootstrap
+
+    if len(values) == 1:
+        return values
+    options = {"n_resamples": RESAMPLES, "batch": 100, "method": "percentile"}
+    drawn = bootstrap((values,), np.mean, rng=np.random.default_rng(0), **options)
+    return np.moveaxis(drawn.bootstrap_distribution, -1, 0)
 
 
 def _around(value: float, resampled: NDArray[Any], n: int) -> Estimate:

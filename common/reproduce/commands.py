@@ -19,14 +19,17 @@ from common.tasks.benchmarks import BENCHMARKS, load_rows
 from common.tasks.task import as_list
 
 
-def report(paper: Paper, arguments: list[str], launcher: Launcher, _: bool = False) -> None:
+def report(paper: Paper, arguments: list[str], launcher: Launcher, _: bool = False) -> list[Path]:
     if len(arguments) != 1:
         raise UserError("A report takes one folder.", f"Run `{launcher.program} report runs/a`.")
     root = Path(arguments[0]).expanduser()
     print(write_report(root, lambda: exhibits_of(paper, root, launcher.program)))
+    return [root / "report"]
 
 
-def reproduce(paper: Paper, arguments: list[str], launcher: Launcher, show_config: bool) -> None:
+def reproduce(
+    paper: Paper, arguments: list[str], launcher: Launcher, show_config: bool
+) -> list[Path]:
     program, offered = launcher.program, paper.targets | paper.studies
     own_keys = ("scale", "out", "dry_run", "inline", program)
     own = [a for a in arguments if "=" in a and key_of(a).partition(".")[0] in own_keys]
@@ -35,7 +38,7 @@ def reproduce(paper: Paper, arguments: list[str], launcher: Launcher, show_confi
     config = {key: config[key] for key in own_keys}
     if show_config:
         print(yaml.safe_dump(config, sort_keys=False, allow_unicode=True), end="")
-        return
+        return []
     targets = _chosen_targets(paper, [argument for argument in arguments if "=" not in argument])
     _require_settings(config, program)
     out = Path(config["out"] or f"runs/{program}-{config['scale']}").expanduser()
@@ -45,7 +48,7 @@ def reproduce(paper: Paper, arguments: list[str], launcher: Launcher, show_confi
     jobs = list(plan.jobs.values())
     if config["dry_run"]:
         print(list_jobs(paper, jobs, launcher))
-        return
+        return []
     _require_inputs(jobs, launcher)
     note_targets(out, program, plan, targets, overrides)
     try:
@@ -54,6 +57,7 @@ def reproduce(paper: Paper, arguments: list[str], launcher: Launcher, show_confi
         report(paper, [str(out)], launcher)
         raise
     report(paper, [str(out)], launcher)
+    return launcher.folders(jobs)
 
 
 def _chosen_targets(paper: Paper, names: list[str]) -> list[str]:

@@ -1,0 +1,39 @@
+"""Result rows as a DataFrame."""
+
+import warnings
+from pathlib import Path
+
+import pandas as pd
+
+from common.errors import UserError
+from common.report.runs import Run, find_runs, one_per_seed
+
+COLUMNS = ["run", "task", "method", "length", "metric", "value", "low", "high", "n"]
+
+
+def results(folder: str | Path) -> pd.DataFrame:
+    """Return the results of every run below `folder`, with each run's config keys as columns.
+
+    A finished run also has its last validation loss, as the task `validation` and the metric
+    `loss`. What an evaluation's score depends on is in the columns `settings.*`. A copy of a run
+    counts once, and a run that is left out or unfinished is named in a warning.
+    """
+    if not (root := Path(folder).expanduser()).is_dir():
+        raise UserError(f"{root} is not a folder.", "Give a run, or a folder that holds runs.")
+    runs, problems = find_runs(root)
+    counted, copies = one_per_seed([run for run in runs if run.record])
+    for name, cause in (problems | copies).items():
+        warnings.warn(f"{name}: {cause}", stacklevel=2)
+    rows = [row for run in runs if run in counted or not run.record for row in _rows(run)]
+    return pd.DataFrame(rows, columns=[*dict.fromkeys([*COLUMNS, *(k for r in rows for k in r)])])
+
+
+def _rows(run: Run) -> list[dict[str, object]]:
+    rows: list[dict[str, object]] = [
+        {key: row.get(key) for key in COLUMNS}
+        | {f"settings.{key}": value for key, value in (row.get("settings") or {}).items()}
+        for row in run.rows
+    ]
+    if loss := run.validation_loss():
+        rows.append({"task": "validation", "metric": "loss", "value": loss.value})
+    return [run.keys | row | {"run": run.name} for row in rows]
