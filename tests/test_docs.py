@@ -18,7 +18,8 @@ def dotted(node, prefix=""):
 
 
 def test_the_page_of_keys_has_every_key_and_no_other():
-    keys = {key for file in CONFIGS.glob("*.yaml") for key in dotted(Composer(file.stem).compose())}
+    verbs = [file for file in CONFIGS.glob("*.yaml") if file.stem != "changed_defaults"]
+    keys = {key for file in verbs for key in dotted(Composer(file.stem).compose())}
     for file in CONFIGS.glob("*/*.yaml"):
         package = re.match(r"# @package _global_\.?(\w*)", file.read_text())
         group = package[1] if package else file.parent.name

@@ -114,7 +114,7 @@ class TrainingModule(L.LightningModule):
         del checkpoint["loops"]
         checkpoint.update(format=CHECKPOINT_FORMAT, global_step=self.step, tokens=self.tokens)
         for key in self._frozen():
-            del checkpoint["state_dict"][key]
+            checkpoint["state_dict"].pop(key, None)
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         require_format("The checkpoint", checkpoint.get("format"), CHECKPOINT_FORMAT)

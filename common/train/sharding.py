@@ -5,6 +5,11 @@ from typing import Any
 
 import torch
 from lightning.pytorch.strategies import ModelParallelStrategy
+from torch.distributed.checkpoint.state_dict import (
+    StateDictOptions,
+    get_model_state_dict,
+    set_model_state_dict,
+)
 from torch.distributed.fsdp import fully_shard, register_fsdp_forward_method
 from torch.distributed.tensor import DTensor, distribute_tensor
 from torch.utils._pytree import tree_map_only
@@ -23,8 +28,8 @@ def shard(model: Any, mesh: Any) -> None:
 class ShardedStrategy(ModelParallelStrategy):
     """Data parallel over all ranks.
 
-    Lightning's own gathering numbers the optimizer's state in the order of the model's parameters,
-    and an optimizer with several groups numbers it otherwise.
+    The optimizer's state keeps the numbering of one device. torch.distributed.checkpoint's
+    functions for it would rename it, and restore only the entries that a first step creates.
     """
 
     def __init__(self) -> None:
@@ -40,18 +45,25 @@ class ShardedStrategy(ModelParallelStrategy):
 
     def lightning_module_state_dict(self) -> dict[str, Any]:
         assert self.model is not None
-        return self._gathered(dict(self.model.state_dict()))
+        options = StateDictOptions(
+            full_state_dict=True, cpu_offload=True, ignore_frozen_params=True
+        )
+        return get_model_state_dict(self.model, options=options)
 
     def optimizer_state(self, optimizer: Any) -> dict[str, Any]:
-        return self._gathered(optimizer.state_dict())
+        def whole(tensor: DTensor) -> torch.Tensor | None:
+            gathered = tensor.full_tensor()
+            return gathered.cpu() if self.is_global_zero else None
+
+        return tree_map_only(DTensor, whole, optimizer.state_dict())
 
     def load_checkpoint(self, checkpoint_path: Any, weights_only: Any = None) -> dict[str, Any]:
         return torch.load(checkpoint_path, map_location="cpu", mmap=True, weights_only=True)
 
     def load_model_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:
         assert self.model is not None
-        own, saved = self.model.state_dict(), checkpoint["state_dict"]
-        self.model.load_state_dict({key: _split_like(own[key], saved[key]) for key in own})
+        options = StateDictOptions(full_state_dict=True)
+        set_model_state_dict(self.model, dict(checkpoint["state_dict"]), options=options)
 
     def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
         (optimizer,), (saved,) = self.optimizers, checkpoint["optimizer_states"]
@@ -63,13 +75,6 @@ class ShardedStrategy(ModelParallelStrategy):
             for index, moments in saved["state"].items()
         }
         optimizer.load_state_dict(saved | {"state": state})
-
-    def _gathered(self, state: dict[str, Any]) -> dict[str, Any]:
-        def whole(tensor: DTensor) -> torch.Tensor | None:
-            gathered = tensor.full_tensor()
-            return gathered.cpu() if self.is_global_zero else None
-
-        return tree_map_only(DTensor, whole, state)
 
 
 def _split_like(sharded: torch.Tensor, whole: torch.Tensor) -> torch.Tensor:

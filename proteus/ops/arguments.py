@@ -1,6 +1,6 @@
 """What a rule's arguments must be. A fused kernel reads raw memory, and checks nothing itself."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import torch
@@ -55,7 +55,7 @@ def require_mask(mask: Any, batch: int, length: int, width: int) -> None:
         )
 
 
-def require_state(state: Any, shapes: dict[str, tuple[int, ...]], kind: type) -> None:
+def require_state(state: Any, shapes: Mapping[str, tuple[int, ...]], kind: type) -> None:
     """Check a state that should be a `kind`: a tensor, or a named tuple with these fields."""
     if not isinstance(state, kind):
         raise UserError(f"The state is a {type(state).__name__}.", f"Give a {kind.__name__}.")

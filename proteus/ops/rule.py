@@ -164,7 +164,7 @@ class Rule(ABC):
         dtype = torch.promote_types(v.dtype, torch.float32)
         inputs = {name: tensor.to(dtype).resolve_neg() for name, tensor in inputs.items()}
         if mask is not None:
-            require_mask(mask, *v.shape[:2], self.width(inputs))
+            require_mask(mask, len(v), v.shape[1], self.width(inputs))
             require_tensor("mask", mask, v.device if mask.is_meta else None)
             mask = (mask if mask.ndim == 3 else mask[None]).to(v.device)
         state = self.start(inputs) if state is None else state

@@ -9,6 +9,7 @@ are zero on a locked unit, so masking the activations is exact.
 """
 
 from itertools import pairwise
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -65,7 +66,14 @@ def run_chunks(
     recompute = last - first > span and torch.is_grad_enabled()
     (weights, velocity, anchor), outputs = state[:3], []
     for end, *part in zip(edges[1:], *(x.split(sizes, 1) for x in tokens), strict=True):
-        arguments = (w1, weights, velocity, anchor, min(chunk, part[0].shape[1]), *part)
+        arguments: tuple[Any, ...] = (
+            w1,
+            weights,
+            velocity,
+            anchor,
+            min(chunk, part[0].shape[1]),
+            *part,
+        )
         if recompute:
             output, weights, velocity = checkpoint(
                 _run_span, *arguments, use_reentrant=False, preserve_rng_state=False

@@ -53,7 +53,7 @@ def run_fused(
     wider, more = backend.padded(width) - width, backend.padded(units) - units
     state = zero_padded(torch.stack([weights, velocity], 3).mT, wider, more)  # [B, H, 2, 2, D, K]
     q, k, v = (zero_padded(inputs[name], wider) for name in "qkv")
-    gates = (
+    rate, momentum, log_decay = (
         inputs[name].mT.reshape(batch * heads, -1, chunk)
         for name in ("rate", "momentum", "log_decay")
     )
@@ -64,7 +64,7 @@ def run_fused(
         q,
         k,
         v,
-        chunk_shares(*gates),
+        chunk_shares(rate, momentum, log_decay),
         openings,
         width,
         exact,

@@ -20,7 +20,7 @@ def forward(problem: Problem, state: Tensor, keep: bool) -> tuple[Tensor, Sequen
         saved.append(state.new_empty(sequences, -(-problem.chunks // SPAN), *state.shape[1:]))
         # Cheaper to read than to recompute: the queries' pre-activations, delta_y and the bound.
         saved.append(state.new_empty(sequences, problem.chunks, units + width + 1, size))
-    _run("forward", problem, state, *(saved or [None, None]), output)
+    _run("forward", problem, state, *(saved if keep else (None, None)), output)
     return output, saved
 
 
