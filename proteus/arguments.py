@@ -18,6 +18,8 @@ def require_supported(
     others: dict[str, Any],
 ) -> None:
     """Refuse what a Llama would act on and these models cannot. Other keywords pass, as there."""
+    if input_ids is not None and inputs_embeds is not None:
+        raise UserError("Both `input_ids` and `inputs_embeds` are given.", "Give exactly one.")
     inputs = input_ids if inputs_embeds is None else inputs_embeds
     if inputs is None or inputs.shape[1] == 0:
         raise UserError("The input holds no tokens.", "Give at least one.")

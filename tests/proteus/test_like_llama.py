@@ -187,6 +187,12 @@ def test_the_modes_of_generate_agree(model):
 
 
 @one_model
+def test_ids_beside_embeddings_are_refused(model):
+    with pytest.raises(ValueError, match="exactly one"):
+        model(IDS, inputs_embeds=model.get_input_embeddings()(IDS))
+
+
+@one_model
 def test_prompt_tuning_puts_its_embeddings_first(model):
     settings = peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=3)
     tuned = peft.get_peft_model(model, settings)
