@@ -221,7 +221,8 @@ class ProteusForCausalLM(ProteusPreTrainedModel, GenerationMixin):
         self, generation_config: Any, model_kwargs: dict[str, Any], *arguments: Any, **options: Any
     ) -> Any:
         """Chunked prefill needs a cache before the first forward pass."""
-        super()._prepare_cache_for_generation(
+        # No model has every member of the protocol that transformers declares for `self`.
+        super()._prepare_cache_for_generation(  # type: ignore[misc]
             generation_config, model_kwargs, *arguments, **options
         )
         if generation_config.use_cache and model_kwargs.get("cache") is None:

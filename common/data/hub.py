@@ -25,7 +25,7 @@ def load_split(hub_id: str, config: str | None, split: str, other_way: str) -> l
 
 def http_status(error: BaseException) -> int | None:
     answer = _answer(error)
-    return answer and answer.response.status_code
+    return None if answer is None else answer.response.status_code
 
 
 def fetch_error(error: BaseException, hub_id: str, other_way: str) -> UserError:

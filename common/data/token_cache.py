@@ -49,7 +49,7 @@ class Holdout:
     share: float = 0.0
     listed: frozenset[int] = frozenset()
 
-    def __contains__(self, document: int) -> bool:
+    def __contains__(self, document: Any) -> bool:
         return document < self.share * 2**64 or document in self.listed
 
 
