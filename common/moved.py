@@ -1,6 +1,7 @@
-"""Modules that have moved stay importable under the names that they were released with."""
+"""What has moved or was renamed stays importable under the name that it was released with."""
 
 import sys
+from collections.abc import Callable
 from importlib import import_module
 from importlib.abc import Loader, MetaPathFinder
 from importlib.machinery import ModuleSpec
@@ -22,3 +23,14 @@ def keep_importable(moved: dict[str, str]) -> None:
     if not MOVED:
         sys.meta_path.insert(0, _Aliases())
     MOVED.update(moved)
+
+
+def renamed(module: str, **released: object) -> Callable[[str], object]:
+    """Return a `__getattr__` for `module` that serves its objects under their released names."""
+
+    def attribute(name: str) -> object:
+        if name not in released:
+            raise AttributeError(f"module {module!r} has no attribute {name!r}")
+        return released[name]
+
+    return attribute

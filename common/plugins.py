@@ -94,14 +94,15 @@ def find(kind: str, name: str, built_in: Mapping[str, Any]) -> Any:
         ) from None
 
 
-def find_subclass(kind: str, name: str, built_in: Mapping[str, Any], base: type) -> Any:
+def find_subclass(
+    kind: str, name: Any, built_in: Mapping[str, Any], base: type | tuple[type, ...]
+) -> Any:
     """Like `find`. Saved files name their parts, so nothing but a subclass of `base` is taken."""
     found = find(kind, name, built_in)
     if not (isinstance(found, type) and issubclass(found, base)):
-        raise UserError(
-            f"{name} cannot serve as the {kind}.",
-            f"Name a subclass of {base.__module__}.{base.__name__}.",
-        )
+        bases = base if isinstance(base, tuple) else (base,)
+        names = " or ".join(f"{each.__module__}.{each.__name__}" for each in bases)
+        raise UserError(f"{name} cannot serve as the {kind}.", f"Name a subclass of {names}.")
     return found
 
 

@@ -3,6 +3,7 @@ defaults:
   - /shared/evaluation
   - _self_
   - eval: perplexity
+  - method: icl
   - trainer: single
 
 hf: null  # in place of run: any Hub id or folder

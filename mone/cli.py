@@ -36,10 +36,10 @@ PROGRAM = Program(
         "eval": Verb(
             "mone_eval",
             "mone.verbs.evaluate:command",
-            "score a method on the run's tasks",
+            "score a method on a task",
             (
                 "run=runs/m eval=niah eval.lengths=[4096,131072] eval.controls=true",
-                "-m run=runs/m method=mone,icl,rag",
+                "-m run=runs/m method=mone,icl,rag eval=longbench",
             ),
             sweeps=True,
         ),

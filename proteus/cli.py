@@ -26,6 +26,7 @@ PROGRAM = Program(
                 "run=runs/a eval=niah eval.lengths=[1024,4096]",
                 "hf=distilbert/distilgpt2 eval=commonsense eval.data_dir=benchmarks/ out=runs/b",
                 "-m run=runs/a eval=perplexity,position",
+                "run=runs/a eval=longbench method=rag",
             ),
             sweeps=True,
         ),

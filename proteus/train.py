@@ -14,7 +14,7 @@ from common.limits import require_limits
 from common.plugins import find_subclass
 from common.run_folder import RunFolder
 from common.train.command import run_command
-from common.train.loop import Method
+from common.train.loop import ModelHooks
 from common.train.parallelize import parallelize
 from proteus.config import ProteusConfig, require_used
 from proteus.footprint import activation_bytes, sample_block
@@ -60,6 +60,8 @@ def command(config: dict[str, Any]) -> None:
     schedule, optimizer = config["schedule"], config["optimizer"]["_target_"]
     if not RunFolder(config["out"]).record():  # a run that has begun keeps its command
         require_used(config["model"])
+    if config["data"].get("in_context") is False:
+        raise UserError("These models read a context in their prompt.", "Drop data.in_context.")
     if config["model"].get("periods"):
         find_subclass("optimizer of Hope", optimizer, {}, GatedAdamW)
     if schedule["blocks"] == 1 and (schedule["name"] != "uniform" or schedule["start"]):
@@ -72,14 +74,14 @@ def command(config: dict[str, Any]) -> None:
         weights = sizes[1] * (48 * sizes[0] ** 2 + 100_000)
         require_memory(weights, torch.device("cpu"), "This model", "Choose a smaller model.")
     tokenizer: Any = {"load_tokenizer": sized_tokenizer} if config["dry_run"] else {}
-    method = Method(
+    hooks = ModelHooks(
         _plain_model,
         activation_bytes=activation_bytes,
         try_device=_try_kernel,
         instability=_instability,
         **tokenizer,
     )
-    run_command(config, method)
+    run_command(config, hooks)
 
 
 def _instability(config: dict[str, Any]) -> str | None:

@@ -13,8 +13,10 @@ from transformers import AutoTokenizer
 
 import mone
 from common.data.tokenizer import Tokenizer
-from common.eval import generation, harness, perplexity
+from common.eval import harness, perplexity
+from common.eval.decoding import Decoder
 from common.eval.language_model import LanguageModel
+from common.eval.scoring import generation_cells
 from common.loss import IGNORED
 from common.run_folder import RunFolder
 from common.tasks.longbench import LongBench
@@ -71,14 +73,14 @@ def save_rows(folder, task, split, row):
 @pytest.mark.parametrize("chat", [True, False])
 def test_the_prompts_of_every_task(pretrained, chat, tmp_path, monkeypatch):
     model = LanguageModel.from_hub(pretrained.folder, torch.device("cpu"), chat)
-    own, generate = pretrained.own, model.generate
-    monkeypatch.setattr(model, "generate", lambda prompts, _: generate(prompts, 1))
+    own, generate = pretrained.own, Decoder.generate
+    monkeypatch.setattr(Decoder, "generate", lambda self, prompts, _: generate(self, prompts, 1))
     for name in ("niah_single_1", "niah_multiquery", "fwe"):
         request = Request(name, 700, 1, data={"haystack": "words"})
         ruler = RulerTask(name, model.prompts, request).ruler
         example = ruler.example(name, 700, "0/0", True, model.prompts.count)
         message = f"{example.context}\n{example.question.text}"
-        fed = first_fed(model, generation.generation_cells(RulerTask, model, request))
+        fed = first_fed(model, generation_cells(RulerTask, model, request))
         assert fed == own_tokens(own, chat, message, example.question.prefix)
 
     row = {"context": PROSE, "question": "What opens?", "answers": ["a block"]}
@@ -86,12 +88,12 @@ def test_the_prompts_of_every_task(pretrained, chat, tmp_path, monkeypatch):
     request = Request("hotpotqa", 2000, data_dir=str(tmp_path))
     message = LongBench("hotpotqa", model.prompts, request).template
     message = message.replace("{{context}}", PROSE).replace("{{question}}", "What opens?")
-    fed = first_fed(model, generation.generation_cells(LongBench, model, request))
+    fed = first_fed(model, generation_cells(LongBench, model, request))
     assert fed == own_tokens(own, chat, message)
 
     save_rows(tmp_path, "fda", "validation", {"text": f"{PROSE}Name:", "value": "café"})
     request = Request("fda", data_dir=str(tmp_path))
-    fed = first_fed(model, generation.generation_cells(RecallQa, model, request))
+    fed = first_fed(model, generation_cells(RecallQa, model, request))
     assert fed == own(f"{PROSE}Name:").input_ids  # a completion, also for a chat model
 
 

@@ -16,7 +16,7 @@ CONFIGS = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.
 CHECKED_WHEN_BUILT = {
     "proteus": ("model", "schedule", "data", "optimizer", "trainer"),
     "proteus_bench": ("model", "schedule"),
-    "proteus_eval": ("eval",),
+    "proteus_eval": ("eval", "method"),
     "mone": ("memory", "data", "optimizer", "trainer"),
     "mone_bench": ("memory",),
     "mone_cost": ("memory",),

@@ -7,10 +7,13 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from common.moved import renamed
+
 RESAMPLES = 2000
 
 # An example's score, or for a perplexity its [nats, the units that they are spread over].
-Score = float | Sequence[float]
+ExampleScore = float | Sequence[float]
+__getattr__ = renamed(__name__, Score=ExampleScore)
 
 
 class Estimate(NamedTuple):
@@ -20,7 +23,7 @@ class Estimate(NamedTuple):
     n: int = 1
 
 
-def estimate(metric: str, scores: Sequence[Score]) -> Estimate:
+def estimate(metric: str, scores: Sequence[ExampleScore]) -> Estimate:
     """Return the mean of plain scores, or the `metric` that follows from the sums of pairs."""
     values = np.asarray(scores, float)
     if values.ndim == 1:
@@ -68,7 +71,9 @@ def mean_of(parts: Sequence[Estimate]) -> Estimate:
     return Estimate(value, value - below, value + above, n)
 
 
-def paired(metric: str, first: Sequence[Score], second: Sequence[Score]) -> tuple[Estimate, float]:
+def paired(
+    metric: str, first: Sequence[ExampleScore], second: Sequence[ExampleScore]
+) -> tuple[Estimate, float]:
     """Return `second` less `first` on the same examples, and the p-value of no difference.
 
     The interval is a paired bootstrap's. So is p, but for 0/1 scores, which get McNemar's.

@@ -1,7 +1,6 @@
 """Any causal language model of transformers, as evaluation uses it."""
 
 import inspect
-import logging
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
@@ -14,7 +13,9 @@ from common.data.packed import PackedText
 from common.data.tokenizer import Tokenizer
 from common.device import mixed_precision
 from common.errors import UserError, first_line
+from common.eval.decoding import Decoder, left_padded  # noqa: F401, as it was released here
 from common.eval.losses import losses_in_pieces, losses_of_one_pass
+from common.eval.results import Row, corrections
 from common.hashing import weights_fingerprint
 from common.loss import LOGITS_AT_ONCE
 from common.pretrained import load_model, load_tokenizer
@@ -49,8 +50,6 @@ class LanguageModel:
         self.settings["model"] = weights_fingerprint(self.model.eval())[:32]
         ends, end = self.model.generation_config.eos_token_id, self.prompts.tokenizer.end_id
         self.stop = sorted({end, *(ends if isinstance(ends, list) else [ends])} - {None})
-        # `require_fit` knows better than this warning whether the window is a limit.
-        logging.getLogger("transformers.generation.stopping_criteria").setLevel(logging.ERROR)
         # A model's own defaults, such as a repetition penalty, would change greedy answers.
         self.model.generation_config = GenerationConfig(eos_token_id=self.stop, pad_token_id=end)
 
@@ -76,12 +75,18 @@ class LanguageModel:
         limit = None if extends else window
         return cls(model.to(device), tokenizer, prompts, context, limit, settings={"hf": name})
 
+    @property
+    def decoder(self) -> Decoder:
+        return Decoder(self.model, self.prompts, self.stop, self.limit, self.takes_batches)
+
+    def describe(self, prompts: Prompts) -> Row:
+        """Return what its answers depend on."""
+        chat = prompts.frame is not None
+        fixes = corrections(chat_tokens=chat, unbatched=not self.takes_batches)
+        return self.settings | ({"chat": True} if chat else {}) | fixes
+
     def require_fit(self, tokens: int, what: str) -> None:
-        if self.limit is not None and tokens > self.limit:
-            raise UserError(
-                f"{what} takes {tokens:,} tokens, and the model has {self.limit:,} positions.",
-                "Give shorter eval.lengths.",
-            )
+        self.decoder.require_fit(tokens, what)
 
     @property
     def takes_batches(self) -> bool:
@@ -98,21 +103,7 @@ class LanguageModel:
 
     def generate(self, prompts: list[list[int]], room: int) -> list[str]:
         """Return the greedy continuation of each prompt, in at most `room` tokens."""
-        batches = [prompts] if self.takes_batches else [[prompt] for prompt in prompts]
-        return [text for batch in batches for text in self._generate_batch(batch, room)]
-
-    @torch.inference_mode()
-    def _generate_batch(self, prompts: list[list[int]], room: int) -> list[str]:
-        tokens, real = left_padded(prompts, self.model.device)
-        with mixed_precision(self.model.device):
-            output = self.model.generate(
-                tokens, attention_mask=real, max_new_tokens=room, do_sample=False, use_cache=True
-            )
-        texts = []
-        for row in output[:, tokens.shape[1] :].tolist():
-            end = next((i for i, token in enumerate(row) if token in self.stop), len(row))
-            texts.append(self.prompts.tokenizer.decode(row[:end]))
-        return texts
+        return self.decoder.generate(prompts, room)
 
     @torch.inference_mode()
     def guesses(self, inputs: Tensor) -> Tensor:
@@ -129,11 +120,3 @@ class LanguageModel:
         compute = losses_in_pieces if self.exact_cache else losses_of_one_pass
         with mixed_precision(self.model.device):
             return compute(self.model, inputs, targets, piece)
-
-
-def left_padded(prompts: list[list[int]], device: torch.device) -> tuple[Tensor, Tensor]:
-    """Return the tokens [B, T], and which of them are real."""
-    width = max(map(len, prompts))
-    tokens = [[0] * (width - len(row)) + row for row in prompts]
-    real = [[0] * (width - len(row)) + [1] * len(row) for row in prompts]
-    return torch.tensor(tokens, device=device), torch.tensor(real, device=device)

@@ -27,6 +27,13 @@ def corrections(**applies: object) -> Row:
     return {CORRECTIONS: "+".join(names)} if names else {}
 
 
+def merged(*settings: Row) -> Row:
+    """Return all of the settings, with every one's corrections."""
+    names = [name for part in settings for name in part.get(CORRECTIONS, "").split("+") if name]
+    together = {key: value for part in settings for key, value in part.items()}
+    return together | corrections(**dict.fromkeys(names, True))
+
+
 class Results:
     def __init__(self, folder: Path) -> None:
         self.folder, self.path = folder, folder / "results.jsonl"

@@ -1,1 +1,1 @@
-"""Tasks: seeded examples and their scores. They know a tokenizer, but no model."""
+"""Text examples and their scores, to evaluate and to train on. A task knows no model."""

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import KW_ONLY, dataclass, field
 from typing import Any
 
 from common.errors import UserError
@@ -26,27 +26,44 @@ class Question:
 
 @dataclass(frozen=True)
 class Example:
+    """A context and questions about it, as text. `Prompts` turns them into tokens."""
+
     context: str
     questions: tuple[Question, ...]  # evaluation asks the first; training may ask more
-    candidate: str  # a regular expression for anything that could be an answer
+    candidate: str = r"\w+"  # a regular expression for anything that could be an answer
     # A run's data fingerprint hashes the repr, which these stay out of.
     depth: float | None = field(default=None, repr=False)  # of the one needle asked for, in 0..1
     needle_words: int = field(default=0, repr=False)
     instruction: str = field(default="", repr=False)  # what the context begins with
     stale: str | None = field(default=None, repr=False)  # a value that the answer corrected
+    _: KW_ONLY
+    separator: str = field(default="\n", repr=False)  # between context and question, in a prompt
+    chat: bool = field(default=True, repr=False)  # False: a completion, never in a chat template
+    query: str | None = field(default=None, repr=False)  # the question without its instructions
+    cut: bool | None = field(default=None, repr=False)  # whether the task shortened the context
+    echoed: str | None = field(default=None, repr=False)  # what `body` is, if not the context
+    # The whole prompt, where a benchmark's protocol defines it in tokens.
+    tokens: tuple[int, ...] | None = field(default=None, repr=False)
 
     @property
     def question(self) -> Question:
         return self.questions[0]
 
     @property
+    def asked(self) -> str:
+        """The question as it is shown in the results, and as a retriever gets it."""
+        return self.question.text if self.query is None else self.query
+
+    @property
     def body(self) -> str:
-        return self.context.removeprefix(self.instruction)
+        """The text that the `echo` control copies."""
+        return self.context.removeprefix(self.instruction) if self.echoed is None else self.echoed
 
     def facts(self) -> dict[str, Any]:
         """Return what is saved beside a prediction."""
-        facts = {"question": self.question.text, "answers": list(self.question.answers)}
-        return facts | ({} if self.depth is None else {"depth": self.depth})
+        facts = {"question": self.asked, "answers": list(self.question.answers)}
+        optional = {"depth": self.depth, "cut": self.cut}
+        return facts | {key: value for key, value in optional.items() if value is not None}
 
     def score(self, prediction: str) -> dict[str, float]:
         """Return RULER's `match`, and `strict`, which listing or echoing cannot win.

@@ -1,41 +1,56 @@
-"""RULER's tasks, with the context in the prompt."""
+"""RULER's tasks, to evaluate and to train on."""
 
 from dataclasses import fields
 
 from common.errors import UserError
 from common.tasks.benchmarks import local_copy, local_file
+from common.tasks.example import Example
 from common.tasks.prompts import Prompts
 from common.tasks.ruler import ALL_TASKS, KINDS, NEEDLES, Ruler
-from common.tasks.task import Item, Request, Task
+from common.tasks.task import Request, Split, Task
 
 RULERS_SAMPLES = 500
 
 
 class RulerTask(Task):
+    """Training has none of the other splits' keys or prose.
+
+    Args:
+        ruler: in place of the one that the request's `data` keys describe.
+    """
+
     names = ALL_TASKS
     default_names = tuple(NEEDLES)
+    trains = True
+    data_keys = tuple(field.name for field in fields(Ruler))
 
-    def __init__(self, name: str, prompts: Prompts, request: Request) -> None:
+    def __init__(
+        self, name: str, prompts: Prompts, request: Request, ruler: Ruler | None = None
+    ) -> None:
         super().__init__(name, prompts, request)
-        keys = {field.name for field in fields(Ruler)}
-        settings = {k: v for k, v in request.data.items() if k in keys and v is not None}
-        needs_prose = name in KINDS and not KINDS[name].in_noise
-        if needs_prose and request.data_dir is not None and "haystack" not in settings:
-            settings["haystack"] = local_essays(request.data_dir)
-        self.ruler, self.seed = Ruler(**settings), request.seed
+        self.ruler, self.seed = ruler or _ruler(name, request), request.seed
         self.room, self.count = self.ruler.room_for(name), request.samples or RULERS_SAMPLES
         self.settings = {"seed": self.seed} | self.ruler.describe(name)
 
+    def example(self, split: Split, index: int, length: int | None) -> Example:
+        assert length is not None
+        seed, held_out = f"{split}/{index}", split.name != "train"
+        return self.ruler.example(self.name, length, seed, held_out, self.prompts.count)
+
     def needs(self, length: int) -> int:
-        seeds = (f"{self.seed}/{index}" for index in range(self.count))
+        seeds = (f"{self.test_split}/{index}" for index in range(self.count))
         return self.ruler.needs(self.name, length, seeds, self.prompts.count)
 
-    def item(self, index: int, length: int | None) -> Item:
-        assert length is not None
-        seed, prompts = f"{self.seed}/{index}", self.prompts
-        example = self.ruler.example(self.name, length, seed, True, prompts.count)
-        prompt = prompts.in_context(example.context, example.question)
-        return Item(prompt, example.score, example.facts(), example.body)
+
+def _ruler(name: str, request: Request) -> Ruler:
+    keys = RulerTask.data_keys
+    settings = {k: v for k, v in request.data.items() if k in keys and v is not None}
+    # A haystack that is given is part of every task's settings, also where it has no prose.
+    needs_prose = name in KINDS and not KINDS[name].in_noise
+    wants_essays = settings["haystack"] == "essays" if "haystack" in settings else needs_prose
+    if wants_essays and request.data_dir is not None:
+        settings["haystack"] = local_essays(request.data_dir)
+    return Ruler(**settings)
 
 
 def local_essays(data_dir: str) -> str:

@@ -33,6 +33,21 @@ class Prompts:
     def in_context(self, context: str, question: Question) -> list[int]:
         return self.question(f"{context}\n{question.text}", question.prefix)
 
+    def of(self, example: Example) -> list[int]:
+        """Return the whole prompt: the context, and then the first question."""
+        if example.tokens is not None:
+            return list(example.tokens)
+        return self._framed(example, example.context + example.separator, example.question)
+
+    def alone(self, example: Example, question: Question | None = None) -> list[int]:
+        """Return a question without its context, by default the first. It is never empty."""
+        return self._framed(example, "", question or example.question) or self.plain("\n")
+
+    def _framed(self, example: Example, before: str, question: Question) -> list[int]:
+        if example.chat:
+            return self.question(before + question.text, question.prefix)
+        return self.plain(before + question.text + (question.prefix and f" {question.prefix}"))
+
     def shared_start(self, context: str) -> list[int]:
         """Return the part of `in_context` that is the same for every question."""
         return self.in_context(context, PROBE)[: -len(self.after_shared_start(PROBE))]
@@ -57,7 +72,7 @@ class Prompts:
         return self.tokenizer.decode(self.tokenizer.encode(text[: 64 * tokens])[:tokens])
 
     def count(self, example: Example) -> int:
-        return len(self.in_context(example.context, example.question))
+        return len(self.of(example))
 
     def differs_from_format_1(self) -> bool:
         earlier = Format1Prompts(self.tokenizer, chat=False).answer(PROBE)

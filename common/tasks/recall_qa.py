@@ -7,13 +7,14 @@ benchmark's authors (HazyResearch/prefix-linear-attention), who end a page with 
 
 import re
 from bisect import bisect_right
-from functools import partial
+from dataclasses import replace
 from typing import Any
 
 from common.errors import UserError
 from common.tasks.benchmarks import RECALL_QA, load_rows
+from common.tasks.example import Example, Question
 from common.tasks.prompts import Prompts
-from common.tasks.task import Item, Request, Task
+from common.tasks.task import Request, Split, Task
 
 BESIDE_THE_DOCUMENT = 50
 LONGEST_CUE = 500  # characters
@@ -23,6 +24,7 @@ SUMMARY = "Summary of information above..."  # in SWDE, it opens a list of the p
 class RecallQa(Task):
     names = tuple(RECALL_QA)
     room = 48
+    data_keys = ()
 
     def __init__(self, name: str, prompts: Prompts, request: Request) -> None:
         super().__init__(name, prompts, request)
@@ -34,16 +36,16 @@ class RecallQa(Task):
     def default_length(self, context: int) -> None:
         """Whole documents, as in lm_eval."""
 
-    def item(self, index: int, length: int | None) -> Item:
+    def example(self, split: Split, index: int, length: int | None) -> Example:
         text, value = (self.rows[index][column].strip() for column in ("text", "value"))
         document, cue = split_cue(text) if length is None else document_and_cue(self.rows[index])
         kept = document if length is None else self._shortened(document, value, length)
-        facts = {
-            "question": cue.removeprefix(".").strip(),
-            "answers": [value],
-            "cut": kept != document,
-        }
-        return Item(self.prompts.plain(kept + cue), partial(contains, value), facts, kept + cue)
+        questions, query = (Question(cue, "", (value,)),), cue.removeprefix(".").strip()
+        example = Example(kept, questions, separator="", chat=False, query=query)
+        return replace(example, cut=kept != document, echoed=kept + cue)
+
+    def score(self, example: Example, prediction: str) -> dict[str, float]:
+        return contains(example.question.answers[0], prediction)
 
     def _shortened(self, document: str, value: str, length: int) -> str:
         """Keep a part of the document with the answer in its middle."""

@@ -1,14 +1,15 @@
-"""What an evaluation asks for, and the tasks that a model answers by continuing a prompt."""
+"""A task: text examples and a metric, for evaluation and for training."""
 
-from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from functools import partial
+from typing import Any, Literal, NamedTuple
 
 import torch
 
 from common.device import require_memory
 from common.errors import UserError, require_number, require_switch
+from common.tasks.example import Example
 from common.tasks.prompts import Prompts
 
 TOKENIZING_BYTES = 200  # per token, at the least
@@ -16,7 +17,13 @@ TOKENIZING_BYTES = 200  # per token, at the least
 
 @dataclass
 class Request:
-    """The `eval` keys, which configs/proteus_eval.yaml explains, and the `data` keys."""
+    """The `eval` keys, the `data` keys, and the defaults that a command takes from its model.
+
+    Args:
+        context: the length that the model was trained at.
+        preferred: the tasks to run where none are chosen, if the class offers any of them.
+        whole_documents: cut no document unless a length is given.
+    """
 
     tasks: Any = None
     lengths: Any = None
@@ -27,6 +34,10 @@ class Request:
     data_dir: str | None = None
     stand_ins: str = "never"
     data: dict[str, Any] = field(default_factory=dict)
+    questions: Any = None
+    context: int = 4096
+    preferred: tuple[str, ...] = ()
+    whole_documents: bool = False
 
     def __post_init__(self) -> None:
         self.tasks, self.lengths = as_list(self.tasks), as_list(self.lengths)
@@ -46,7 +57,8 @@ class Request:
         for task in self.tasks:
             if task not in known:
                 raise UserError(f"There is no task named {task}.", f"Use {', '.join(known)}.")
-        return self.tasks or list(default or known)
+        preferred = [task for task in self.preferred if task in known]
+        return self.tasks or preferred or list(default or known)
 
     def count(self, rows: int) -> int:
         return min(rows, self.samples or rows)
@@ -56,34 +68,67 @@ class Request:
         return self.batch_size or max(1, min(32, 2**15 // length))
 
 
+class Split(NamedTuple):
+    """A stream of examples. Its text, such as `train/0`, is a seed that no other split has."""
+
+    name: Literal["train", "validation", "test"]
+    seed: int = 0
+
+    def __str__(self) -> str:
+        seeds = {"train": f"train/{self.seed}", "validation": "validation", "test": f"{self.seed}"}
+        return seeds[self.name]
+
+
 class Item(NamedTuple):
+    """An example that is already tokenized, with its own metric. See `common.tasks.items`."""
+
     prompt: list[int]
     score: Callable[[str], dict[str, float]]  # of the new text alone
     facts: dict[str, Any]  # saved with the prediction
-    context: str = ""  # what the `echo` control copies
+    context: str = ""  # what the `echo` control copies, and a memory is given
 
 
-class Task(ABC):
-    """Examples and a metric. Example `index` depends on nothing but the request and its length.
+class Task:
+    """Text examples by split and index, and a metric. It knows a tokenizer, but no model.
+
+    A subclass defines `example` and usually `score`.
 
     Attributes:
         names: the tasks that the class offers.
-        default_names: those that run where `eval.tasks` is not given. None: all.
+        default_names: those that run where none are chosen. None: all.
+        trains: whether it has the splits `train` and `validation`, and so can be a `data._target_`.
         room: the most new tokens.
-        count: how many examples to score.
+        count: how many test examples to score.
         settings: whatever else the scores depend on.
         corrections: names of fixes to its prompts, before which samples must not be reused.
+        typical_length: the tokens of an example that has no length set, to size a batch by.
+        data_keys: the keys of `Request.data` that it reads, so that others are refused. None: any.
     """
 
     names: tuple[str, ...]
     default_names: tuple[str, ...] | None = None
+    trains = False
     room: int
     count: int
     settings: dict[str, Any]
     corrections: tuple[str, ...] = ()
+    typical_length = 4096
+    data_keys: tuple[str, ...] | None = None
 
     def __init__(self, name: str, prompts: Prompts, request: Request) -> None:
         self.name, self.prompts = name, prompts
+        self.test_split = Split("test", request.seed)
+
+    def example(self, split: Split, index: int, length: int | None) -> Example:
+        """Return one example, as a pure function of the arguments.
+
+        In the training split, `index` grows without end.
+        """
+        raise UserError(f"The task {self.name} has no examples.", "Give it a method `example`.")
+
+    def score(self, example: Example, prediction: str) -> dict[str, float]:
+        """Return each metric of one answer. The default is RULER's `match`, and `strict`."""
+        return example.score(prediction)
 
     def default_length(self, context: int) -> int | None:
         """Return the length to use for a model that was trained at `context`."""
@@ -93,9 +138,19 @@ class Task(ABC):
         """Return a greater length to try, if `length` is too short for an example."""
         return 0
 
-    @abstractmethod
     def item(self, index: int, length: int | None) -> Item:
-        """Return one example."""
+        """Return a test example as tokens. A subclass may define this in place of `example`."""
+        example = self.example(self.test_split, index, length)
+        score = partial(self.score, example)
+        return Item(self.prompts.of(example), score, example.facts(), example.body)
+
+
+def require_read(kind: object, keys: Iterable[str]) -> None:
+    """Refuse `data` keys that an evaluation or a task is known not to read."""
+    known = getattr(kind, "data_keys", None)
+    if known is not None and (unread := sorted(set(keys) - set(known))):
+        fix = f"It reads {', '.join(known)}." if known else "Leave it out."
+        raise UserError(f"This task does not read data.{unread[0]}.", fix)
 
 
 def as_list(value: Any) -> list[Any]:

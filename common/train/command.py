@@ -8,10 +8,10 @@ import torch
 from common.errors import require_number, require_switch
 from common.run_folder import RunFolder
 from common.train.footprint import Footprint
-from common.train.loop import Config, Method, Training, train
+from common.train.loop import Config, ModelHooks, Training, train
 
 
-def run_command(config: Config, method: Method) -> None:
+def run_command(config: Config, method: ModelHooks) -> None:
     require_switch("dry_run", config["dry_run"])
     if config["dry_run"]:
         print(_dry_run(config, method))
@@ -27,7 +27,7 @@ def _summary(config: dict[str, Any], metrics: dict[str, Any]) -> str:
     return ", ".join([f"{config['out']}: step {metrics['step']}", *figures])
 
 
-def _dry_run(config: Config, method: Method) -> str:
+def _dry_run(config: Config, method: ModelHooks) -> str:
     """The devices need not be here: a job is sized before it is queued."""
     settings = config["trainer"]
     devices = settings["devices"]

@@ -11,7 +11,6 @@ import torch
 from common.cli.defaults import current_version
 from common.data.batches import Batches
 from common.data.shards import DATA_VERSION
-from common.data.source import Source
 from common.data.tokenizer import Tokenizer
 from common.errors import (
     RunFailedError,
@@ -22,8 +21,10 @@ from common.errors import (
     require_switch,
 )
 from common.files import error_number, keep_others, written_aside
-from common.plugins import build, call
+from common.moved import renamed
+from common.plugins import call
 from common.run_folder import RunFolder
+from common.tasks.source import build_source
 from common.train import hardware, provenance
 from common.train.checkpoints import Checkpoints
 from common.train.footprint import require_room
@@ -44,7 +45,7 @@ def _named_tokenizer(config: Config) -> Tokenizer:
 
 
 @dataclass(frozen=True)
-class Method:
+class ModelHooks:
     """What the loop is to train.
 
     Args:
@@ -63,7 +64,10 @@ class Method:
     instability: Callable[[Config], str | None] = lambda _: None
 
 
-def train(config: Config, method: Method, alone: bool = False) -> dict[str, Any]:
+__getattr__ = renamed(__name__, Method=ModelHooks)
+
+
+def train(config: Config, method: ModelHooks, alone: bool = False) -> dict[str, Any]:
     """Start, resume or skip the run of `config`, and return its last metrics.
 
     Args:
@@ -103,7 +107,7 @@ def _disk_errors(run: RunFolder) -> Iterator[None]:
 class Training:
     """Building one checks every setting, and neither takes long nor writes anything."""
 
-    def __init__(self, config: dict[str, Any], run: RunFolder, method: Method) -> None:
+    def __init__(self, config: dict[str, Any], run: RunFolder, method: ModelHooks) -> None:
         self.config, self.run, self.method = config, run, method
         settings, data, optimizer = config["trainer"], dict(config["data"]), config["optimizer"]
         require_number("seed", config["seed"], whole=True, at_least=0, at_most=2**63 - 1)
@@ -121,7 +125,7 @@ class Training:
         self.optimizer = call("optimizer", OptimizerSettings, optimizer)
         sizes = data.pop("batch_size"), data.pop("micro_batch_size")
         ranks = self.trainer.global_rank, self.trainer.num_devices * self.trainer.num_nodes
-        self.batches = Batches(build("data", data, Source), config["seed"], *sizes, *ranks)
+        self.batches = Batches(build_source(data), config["seed"], *sizes, *ranks)
 
     def build_shape(self) -> Any:
         """Load the tokenizer, and try the model on the meta device."""

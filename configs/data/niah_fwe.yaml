@@ -1,5 +1,5 @@
-# MoNe's three tasks. These values are RULER's; common/tasks/ruler.py explains each.
-_target_: common.data.niah_fwe.NiahFwe
+# Needles and frequent words. These values are RULER's; common/tasks/ruler.py explains each.
+_target_: common.data.niah_fwe.NiahFwe  # the name that runs store, of common/tasks/niah_fwe.py
 tasks: [niah_single_2, niah_multikey_1, fwe]
 min_context: 1024
 length_step: 512

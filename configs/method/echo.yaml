@@ -1,2 +1,2 @@
-_target_: mone.methods.Echo
+_target_: common.eval.method.Echo
 name: echo

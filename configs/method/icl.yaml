@@ -1,2 +1,2 @@
-_target_: mone.methods.InContext
+_target_: common.eval.method.InContext
 name: icl

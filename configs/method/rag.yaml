@@ -1,4 +1,4 @@
-_target_: mone.methods.Retrieval
+_target_: common.eval.retrieval.Retrieval
 name: rag
 encoder: BAAI/bge-large-en-v1.5
 pooling: cls  # as the encoder was trained; e5 wants mean, with "query: " and "passage: "

@@ -17,14 +17,13 @@ from common.plugins import call
 from common.run_folder import RunFolder
 from common.tasks.prompts import trained_prompts
 from common.versions import require_transformers
-from mone.model.backbone import attach, load_backbone
+from mone.model.backbone import TINY, attach, load_backbone
 from mone.model.network import MoNe
 from mone.model.reader import Reader
 from mone.model.settings import MemorySettings
 from mone.model.state import checksum
 
 PARTS_FORMAT = 1
-TINY = "tiny"
 DESCRIPTION, WEIGHTS = "mone.json", "model.safetensors"
 
 
@@ -84,7 +83,7 @@ def load(
     if {key: tensor.shape for key, tensor in tensors.items()} != expected:
         raise UserError(f"The weights in {folder} do not fit its {DESCRIPTION}.", restore)
     model.load_state_dict(tensors, strict=False)
-    prompts = trained_prompts(Tokenizer.saved_in(folder), saved["data"]["chat"])
+    prompts = trained_prompts(Tokenizer.saved_in(folder), saved["data"].get("chat", True))
     return Reader(model.to(device).eval(), prompts, saved["fingerprint"], saved["backbone"])
 
 

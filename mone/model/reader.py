@@ -3,6 +3,7 @@
 import math
 import re
 from collections.abc import Iterable, Iterator, Sequence
+from functools import cached_property
 from itertools import chain, islice
 from pathlib import Path
 
@@ -10,13 +11,16 @@ import torch
 from tqdm import tqdm
 
 from common.data.documents import read_text
+from common.data.tokenizer import PROMPT_FORMAT, Tokenizer
 from common.device import mixed_precision
 from common.errors import RunFailedError, UserError, require_number, require_text
+from common.eval.decoding import Decoder
+from common.eval.results import Row, corrections
 from common.files import rereadable
 from common.limits import require_limits
 from common.tasks.prompts import Prompts
-from mone.model.backbone import window_of
-from mone.model.decoding import greedy
+from mone.model.attached import Attached
+from mone.model.backbone import TINY, window_of
 from mone.model.memory import FastWeights
 from mone.model.network import MoNe
 from mone.model.state import Memory
@@ -37,7 +41,7 @@ class Reader:
         self.fingerprint, self.backbone = fingerprint, backbone
         self.device = model.backbone.device
         ends = model.backbone.generation_config.eos_token_id
-        self.stop = {self.tokenizer.end_id, *(ends if isinstance(ends, list) else [ends])}
+        self.stop = {self.tokenizer.end_id, *(ends if isinstance(ends, list) else [ends])} - {None}
 
     def unwritten(self) -> Memory:
         """Return the memory that nothing has been written to."""
@@ -124,24 +128,49 @@ class Reader:
         prompts = [
             self._prompt(q, p) for q, p, _ in zip(questions, prefixes, memories, strict=True)
         ]
+        return [t.strip() for t in self.decoder_with(memories).generate(prompts, max_new_tokens)]
+
+    def model_with(self, memory: Memory) -> Attached:
+        """Return a model of transformers that reads `memory`. It shares this one's weights."""
+        model = self._attached([memory])
+        model.generation_config.eos_token_id = sorted(self.stop)
+        model.generation_config.pad_token_id = self.tokenizer.end_id
+        return model
+
+    def decoder_with(self, memories: Sequence[Memory]) -> Decoder:
+        """Return the model with a memory for each row of a batch, or with its adapters alone."""
+        return Decoder(self._attached(memories), self.prompts, self.stop, strips=True)
+
+    @property
+    def decoder(self) -> Decoder:
+        """The backbone by itself."""
+        return Decoder(Attached(self.model.backbone), self._own_prompts, self.stop, strips=True)
+
+    def describe(self, prompts: Prompts) -> Row:
+        """Return what its answers to `prompts` depend on."""
+        fixes = corrections(prompt_tokens=prompts.differs_from_format_1())
+        return {"model": self.fingerprint} | fixes
+
+    @cached_property
+    def _own_prompts(self) -> Prompts:
+        """The backbone's, also beside a memory that was trained on an earlier format."""
+        if self.tokenizer.prompt_format == PROMPT_FORMAT or self.backbone == TINY:
+            return self.prompts
+        start = Tokenizer.of_model(self.model.backbone.name_or_path).start
+        return Prompts(self.tokenizer, self.prompts.frame is not None, start)
+
+    def _attached(self, memories: Sequence[Memory]) -> Attached:
+        model = self.model
+        if not memories:
+            return Attached(model.backbone, model.attachments(None))
         states = [self._require_ours(memory, "The memory").state for memory in memories]
         state = {
             layer: FastWeights(*map(torch.cat, zip(*(s[layer] for s in states), strict=True)))
             for layer in states[0]
         }
         written = torch.tensor([[memory.tokens] for memory in memories], device=self.device)
-        first = 0 if self.model.settings.local_positions else written
-        attachments = self.model.attachments(state)
-        answers = greedy(
-            self.model.backbone,
-            prompts,
-            max_new_tokens,
-            self.stop,
-            attachments,
-            first,
-            self.model.words,
-        )
-        return [self.tokenizer.decode(answer).strip() for answer in answers]
+        first = 0 if model.settings.local_positions else written
+        return Attached(model.backbone, model.attachments(state), first, model.words)
 
     def load_memory(self, path: str | Path) -> Memory:
         memory = self._require_ours(Memory.open(path), str(path))
@@ -154,8 +183,11 @@ class Reader:
         if not question.strip():
             raise UserError("The question is empty.", 'Add question="...".')
         require_text("question", question + prefix)
-        prompt, window = self.prompts.question(question, prefix), window_of(self.model.backbone)
-        if len(prompt) > window:
+        return self.require_short(self.prompts.question(question, prefix))
+
+    def require_short(self, prompt: list[int]) -> list[int]:
+        """Return a question's tokens, unless they exceed the backbone's window."""
+        if len(prompt) > (window := window_of(self.model.backbone)):
             raise UserError(
                 f"The question has {len(prompt):,} tokens, and the backbone's window {window:,}.",
                 "Write long text to the memory, and keep the question short.",

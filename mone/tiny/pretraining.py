@@ -13,16 +13,18 @@ from torch import Tensor, nn
 from transformers import Qwen2ForCausalLM
 
 from common.cache import cache_folder
-from common.data.niah_fwe import NiahFwe
 from common.data.source import Sample
 from common.data.tokenizer import Tokenizer
 from common.files import writing
 from common.loss import IGNORED, Score, score_targets
-from common.train.loop import Method, train
+from common.tasks.niah_fwe import NiahFwe
+from common.train.loop import ModelHooks, train
 from mone.tiny.architecture import tiny_model
 
 # Part of the cache's key: raise it when pretraining, or the backbone's start, changes.
 RECIPE_VERSION = 1
+# Also part of the key: the import path that `PretrainingData` was released with.
+STORED_NAME = "mone.pretraining.PretrainingData"
 COPIED = 12
 
 
@@ -84,20 +86,20 @@ def pretrain(config: dict[str, Any], tokenizer: Tokenizer) -> Path:
     """
     recipe = _recipe(config, tokenizer)
     out, settings = Path(recipe["out"]), config["backbone"]
-    method = Method(lambda *_: Pretraining(tiny_model(settings, tokenizer)), lambda _: tokenizer)
+    hooks = ModelHooks(lambda *_: Pretraining(tiny_model(settings, tokenizer)), lambda _: tokenizer)
     print(f"The tiny backbone is pretrained once, in {out}", file=sys.stderr)
     with (
         writing(out.parent, "Set PROTEUS_MONE_CACHE to another folder."),
         FileLock(out.with_suffix(".lock")),
         torch.random.fork_rng(),
     ):
-        train(recipe, method, alone=True)
+        train(recipe, hooks, alone=True)
     return out / "model"
 
 
 def _recipe(config: dict[str, Any], tokenizer: Tokenizer) -> dict[str, Any]:
     settings = config["backbone"]
-    data = config["data"] | {"_target_": f"{__name__}.PretrainingData", "in_context": True}
+    data = config["data"] | {"_target_": STORED_NAME, "in_context": True}
     data |= {"context": config["data"]["min_context"], "easy_samples": 0}
     data |= dict.fromkeys(("batch_size", "micro_batch_size"), settings["batch_size"])
     optimizer = {"_target_": "torch.optim.AdamW", "lr": settings["lr"], "betas": [0.9, 0.95]}

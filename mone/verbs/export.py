@@ -6,11 +6,11 @@ from pathlib import Path
 from typing import Any
 
 from common.cards import CARD_FILE, run_of, table_lines, table_rows
-from common.data.niah_fwe import NiahFwe
 from common.errors import UserError
 from common.eval.results import Results, Row
 from common.files import new_folder, write_json
 from common.run_folder import RunFolder
+from common.tasks.niah_fwe import STORED_NAME
 from common.tasks.ruler import Ruler
 from mone.model.loading import DESCRIPTION, TINY, load, own_backbone, read_description
 
@@ -55,7 +55,6 @@ SCORES = """
 The tasks may be easier than RULER's: see `data` in `mone.json`. Brackets give the settings in which
 an evaluation differed from the training.
 """
-GENERATED = f"{NiahFwe.__module__}.{NiahFwe.__name__}"
 HAYSTACKS = ("essays", "noise", "words", "manual")
 
 
@@ -101,7 +100,7 @@ def _copy(source: Path, target: Path, leaving: tuple[str, ...] = ()) -> None:
 
 def _training(saved: dict[str, Any]) -> str:
     data, source = saved["data"], saved.get("source")
-    if source not in (GENERATED, None):
+    if source not in (STORED_NAME, None):
         return f"It was trained on custom data, from `{source}`."
     tasks = ", ".join(dict.fromkeys(data["tasks"]))
     if source is None:

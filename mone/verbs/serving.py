@@ -1,19 +1,24 @@
 """`mone eval eval=serving`: the time and memory of many questions about one context."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import cache, partial
 from itertools import cycle, islice, pairwise
 
-from common.errors import require_number
+from common.errors import UserError, require_number
+from common.eval.command import Measurement
 from common.eval.evaluation import Cell, Output
+from common.eval.method import Method, Server
 from common.eval.results import Row
+from common.eval.scoring import settings_of, tasks_and_lengths
 from common.measure import describe_timing, kept_bytes, peak_bytes, seconds
 from common.tasks.example import Example
-from common.tasks.task import as_list
-from mone.methods import Method, Server
+from common.tasks.needles import RulerTask
+from common.tasks.task import Request, as_list
+from mone.methods import require_reader
 
 
-class Serving:
+class Serving(Measurement):
     """Questions come one at a time, and every answer takes all of its `room`.
 
     So a method gains nothing by a short answer or a wrong one.
@@ -23,14 +28,31 @@ class Serving:
         questions: the counts at which the totals are taken.
     """
 
+    data_keys = RulerTask.data_keys
+
     def __init__(
         self, method: Method, example: Callable[[int], Example], room: int, questions: object
     ) -> None:
         for count in as_list(questions) or [None]:
             require_number("eval.questions", count, whole=True, at_least=1)
         self.method, self.example, self.room = method, cache(example), room
-        self.counts, self.device = sorted(as_list(questions)), method.reader.device
-        method.reader.stop = set()
+        reader = require_reader(method.reader, "eval=serving")
+        self.counts, self.device, reader.stop = sorted(as_list(questions)), reader.device, set()
+
+    @classmethod
+    def of(cls, method: Method, request: Request) -> list[Cell]:
+        """The context is the first example of one of RULER's tasks, and a sample is a repeat."""
+        require_reader(method.reader, "eval=serving")
+        if request.controls or len(request.chosen(RulerTask.names)) > 1:
+            raise UserError(
+                "eval=serving times one method on one task.", "Give no controls, and one task."
+            )
+        pairs = tasks_and_lengths(RulerTask, method, replace(request, samples=1))
+        task, lengths = pairs[0][0], [length for _, length in pairs if length]
+        example = partial(task.example, task.test_split, 0)
+        settings = settings_of(method, task) | {"task": task.name}
+        serving = cls(method, example, task.room, request.questions)
+        return serving.cells(lengths, request.samples or 5, settings)
 
     def cells(self, lengths: list[int], repeats: int, settings: Row) -> list[Cell]:
         settings = settings | describe_timing(self.device)

@@ -11,19 +11,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from common.data.niah_fwe import NiahFwe
 from common.data.source import source_keys
 from common.data.tokenizer import Tokenizer
 from common.errors import UserError, require_number
 from common.files import new_folder
 from common.hashing import weights_fingerprint
 from common.limits import require_limits
-from common.plugins import build, call
+from common.plugins import call
 from common.run_folder import RunFolder
+from common.tasks.niah_fwe import NiahFwe
+from common.tasks.source import TaskSource, build_task_source
 from common.train.command import run_command
-from common.train.loop import Method
-from mone.model.backbone import attach, load_backbone, untrained_backbone
-from mone.model.loading import TINY
+from common.train.loop import ModelHooks
+from mone.model.backbone import TINY, attach, load_backbone, untrained_backbone
 from mone.model.network import MoNe
 from mone.model.settings import MemorySettings
 from mone.tiny.architecture import tiny_model, tiny_tokenizer
@@ -31,9 +31,9 @@ from mone.tiny.pretraining import pretrain, pretrained_folder
 from mone.training.trainable import TrainableMoNe, activation_bytes
 
 
-def task_source(config: dict[str, Any]) -> NiahFwe:
+def task_source(config: dict[str, Any]) -> TaskSource:
     """Return the tasks of a `mone train` config."""
-    return build("data", source_keys(config["data"]), NiahFwe)
+    return build_task_source({"in_context": False} | source_keys(config["data"]))
 
 
 def _memory_settings(config: dict[str, Any]) -> MemorySettings:
@@ -53,7 +53,12 @@ def _memory_settings(config: dict[str, Any]) -> MemorySettings:
 
 def load_tokenizer(config: dict[str, Any]) -> Tokenizer:
     if config["backbone"]["name"] == TINY:
-        return tiny_tokenizer(task_source(config).ruler)
+        if not isinstance(source := task_source(config), NiahFwe):
+            raise UserError(
+                "backbone=tiny is made for the words of data=niah_fwe, and knows no others.",
+                "Choose another backbone, or give any Llama-like folder as backbone.name=.",
+            )
+        return tiny_tokenizer(source.ruler)
     load_backbone(config["backbone"]["name"], weights=False)  # its errors name the right key
     return Tokenizer.of_model(config["backbone"]["name"])
 
@@ -139,4 +144,4 @@ def command(config: dict[str, Any]) -> None:
     config = config | {"data": config["data"] | {"in_context": config["method"]["name"] == "lora"}}
     if config["dry_run"] is False:
         _require_own_backbone(config)
-    run_command(config, Method(build_model, load_tokenizer, make_backbone, activation_bytes))
+    run_command(config, ModelHooks(build_model, load_tokenizer, make_backbone, activation_bytes))

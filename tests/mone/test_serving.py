@@ -28,6 +28,7 @@ def test_serving_gives_evaluations_logits_for_work_that_the_context_adds_little_
     example, logits = source.example("niah_multikey_1", 1000, 0), []
     reader.model.backbone.lm_head.register_forward_hook(lambda *call: logits.append(call[2]))
     server = method.serve(example.context, 3)
+    logits.clear()
     for question in example.questions:  # each meets what the one before has left in the cache
         with FlopCounterMode(display=False) as whole:
             next(method.answer([replace(example, questions=(question,))], 3))

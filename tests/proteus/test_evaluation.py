@@ -7,7 +7,7 @@ import torch
 
 import proteus
 from common.eval import language_model
-from common.eval.language_model import LanguageModel
+from common.eval.decoding import Decoder
 from common.eval.results import Results
 from common.run_folder import RunFolder
 from tests.forking import finish, start_ranks
@@ -127,7 +127,7 @@ def test_batches_devices_and_a_cut_change_nothing(
     assert finish(start_ranks("proteus", sharded, log), log).count("match") == 2
     assert predictions(tmp_path / "two") == expected
 
-    calls, generate = [], LanguageModel.generate
+    calls, generate = [], Decoder.generate
 
     def counted(self, prompts, room):
         calls.append(len(prompts))
@@ -135,7 +135,7 @@ def test_batches_devices_and_a_cut_change_nothing(
             raise KeyboardInterrupt
         return generate(self, prompts, room)
 
-    monkeypatch.setattr(LanguageModel, "generate", counted)
+    monkeypatch.setattr(Decoder, "generate", counted)
     alone = (*asked, "eval.batch_size=1", f"out={tmp_path / 'alone'}")
     proteus_command(*alone, status=130)
     (part,) = (tmp_path / "alone/samples").iterdir()

@@ -20,7 +20,7 @@ AWKWARD = "données (1), ${x} it's \\${y} [a]=b"
         ("model=transformer schedule=power", "no memory for a schedule"),
         ("model=hope model.periods=[0]", "model.periods=0"),
         ("model.num_heads=5", "does not split into 5 heads"),
-        ("model.hidden_size=1048576", "Choose a smaller model"),
+        ("model.hidden_size=65536", "Choose a smaller model"),
         ("schedule.blocks=1,2", "Add -m"),
         ("seed", "`seed` cannot be read"),
         ("seed=abc", "seed=abc is not valid"),

@@ -1,0 +1,105 @@
+"""Greedy answers from any causal language model, through transformers' `generate`."""
+
+import logging
+from collections.abc import Collection
+from dataclasses import dataclass
+from itertools import takewhile
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import Cache
+
+from common.device import mixed_precision
+from common.errors import UserError
+from common.tasks.prompts import Prompts
+
+# `Decoder.require_fit` knows better than this warning whether the window is a limit.
+logging.getLogger("transformers.generation.stopping_criteria").setLevel(logging.ERROR)
+
+
+@dataclass(frozen=True)
+class Decoder:
+    """A model, and how text goes into it and comes out.
+
+    Args:
+        model: its `generation_config` must be bare, as a repetition penalty would change answers.
+        stop: the tokens that end an answer.
+        limit: the most tokens that it can take at all, as with a table of positions.
+        takes_batches: whether a prompt gets the same answer in a padded batch as alone.
+        strips: whether an answer to a question loses the white space around it.
+    """
+
+    model: Any
+    prompts: Prompts
+    stop: Collection[int]
+    limit: int | None = None
+    takes_batches: bool = True
+    strips: bool = False
+
+    def require_fit(self, tokens: int, what: str) -> None:
+        if self.limit is not None and tokens > self.limit:
+            raise UserError(
+                f"{what} takes {tokens:,} tokens, and the model has {self.limit:,} positions.",
+                "Give shorter eval.lengths.",
+            )
+
+    def generate(
+        self, prompts: list[list[int]], room: int, cache: Cache | None = None
+    ) -> list[str]:
+        """Return the greedy continuation of each prompt, in at most `room` tokens."""
+        batches = [prompts] if self.takes_batches else [[prompt] for prompt in prompts]
+        rows = [row for b in batches for row in greedy(self.model, b, room, self.stop, cache)]
+        return [self.prompts.tokenizer.decode(row) for row in rows]
+
+    def shown(self, text: str, is_completion: bool = False) -> str:
+        """A completion keeps its white space, since a metric may read its first line alone."""
+        return text.strip() if self.strips and not is_completion else text
+
+
+@torch.inference_mode()
+def greedy(
+    model: Any,
+    prompts: list[list[int]],
+    max_new_tokens: int,
+    stop: Collection[int],
+    cache: Cache | None = None,
+) -> list[list[int]]:
+    """Return each prompt's continuation, up to a token of `stop`.
+
+    A `cache` from `prefill` stands before one prompt, and is left as it was.
+    """
+    cached = 0 if cache is None else cache.get_seq_length()
+    # `generate` wants the whole text, and reads none of the tokens that its cache covers.
+    tokens, real = left_padded([[0] * cached + prompt for prompt in prompts], model.device)
+    with mixed_precision(model.device):
+        output = model.generate(
+            tokens,
+            attention_mask=real,
+            max_new_tokens=max_new_tokens,
+            eos_token_id=sorted(stop) or None,
+            pad_token_id=min(stop, default=None),
+            do_sample=False,
+            use_cache=True,
+            **({} if cache is None else {"cache": cache}),
+        )
+    if cache is not None:
+        cache.crop(cached - cache.get_seq_length())
+    rows = output[:, tokens.shape[1] :].tolist()
+    return [list(takewhile(lambda token: token not in stop, row)) for row in rows]
+
+
+@torch.inference_mode()
+def prefill(model: Any, tokens: list[int]) -> Cache:
+    """Return the keys and values of `tokens`, for any number of prompts to go on from."""
+    with mixed_precision(model.device):
+        inputs = torch.tensor([tokens], device=model.device)
+        return model(inputs, use_cache=True, logits_to_keep=1).cache
+
+
+def left_padded(prompts: list[list[int]], device: torch.device) -> tuple[Tensor, Tensor]:
+    """Return the tokens [B, T], and which of them are real."""
+    width = max(map(len, prompts))
+    tokens = [[0] * (width - len(row)) + row for row in prompts]
+    real = [[0] * (width - len(row)) + [1] * len(row) for row in prompts]
+    return torch.tensor(tokens, device=device), torch.tensor(real, device=device)

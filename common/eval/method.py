@@ -1,0 +1,150 @@
+"""A method answers any task's examples with a loaded model, and knows nothing of their scores."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from types import MappingProxyType
+from typing import Generic, Protocol, TypeVar
+
+from torch import Tensor, nn
+
+from common.errors import UserError
+from common.eval.decoding import Decoder, prefill
+from common.eval.language_model import LanguageModel
+from common.eval.results import Row
+from common.tasks.example import Example, Question
+from common.tasks.prompts import Prompts
+
+# One answer per example, under each name that the method reports.
+Answers = Iterator[dict[str, str]]
+Server = Callable[[Question], str]
+
+
+class TextModel(Protocol):
+    """A loaded model, as a method sees it."""
+
+    @property
+    def model(self) -> nn.Module:
+        """All of its weights."""
+
+    @property
+    def prompts(self) -> Prompts:
+        """Those that it was trained on. Every method's examples are sized by them."""
+
+    @property
+    def decoder(self) -> Decoder:
+        """The plain language model, with nothing attached."""
+
+    def describe(self, prompts: Prompts) -> Row:
+        """Return what its answers to `prompts` depend on."""
+
+
+Model = TypeVar("Model", bound=TextModel)
+
+
+class Method(ABC, Generic[Model]):
+    """A subclass defines `answer`. Its further arguments are keys of its `method` config.
+
+    Attributes:
+        reader: the model that it answers with.
+        names: under which it reports its answers.
+        options: those of its keys that its scores depend on.
+        group: it is given examples in aligned runs of so many, whatever the batch.
+        reads_any_length: no task should cut a document to the model's context for its sake.
+    """
+
+    options: Mapping[str, object] = MappingProxyType({})
+    group = 1
+    reads_any_length = False
+
+    def __init__(self, reader: Model, name: str) -> None:
+        self.reader, self.name, self.names = reader, name, [name]
+
+    @abstractmethod
+    def answer(self, examples: Sequence[Example], room: int) -> Answers:
+        """Yield the answers, of at most `room` tokens, to each example of one batch."""
+
+    @property
+    def prompts(self) -> Prompts:
+        return self.reader.prompts
+
+    def describe(self) -> Row:
+        """Return what its answers depend on. Samples are reused only if that agrees."""
+        return self.reader.describe(self.prompts) | dict(self.options)
+
+    def with_controls(self) -> list["Method[Model]"]:
+        """Return itself, and the methods that must fail where it works."""
+        return [self, Echo(self.reader, "echo")]
+
+    def tokens_held(self, length: int) -> int:
+        """Return the room that an example takes in a batch, as so many tokens of context."""
+        return length
+
+    def require_fit(self, tokens: int, what: str) -> None:
+        """Refuse an example of so many tokens, if the method cannot take it."""
+
+    def language_model(self) -> LanguageModel:
+        """Return the model for an evaluation that has no questions, such as a perplexity."""
+        raise UserError(
+            f"This evaluation scores a language model by itself, and not method={self.name}.",
+            "Choose an eval= that asks questions, such as niah, longbench or recall_qa.",
+        )
+
+    def serve(self, context: str, room: int) -> Server:
+        """Do once what all questions about `context` share, and return what answers one."""
+        raise UserError(f"method={self.name} cannot serve.", "Choose another method=, such as icl.")
+
+    def weights(self) -> list[Tensor]:
+        """Return those that serving needs."""
+        return list(self.reader.model.parameters())
+
+
+class Echo(Method[Model]):
+    """The opening of the context, which RULER's score of FWE rewards."""
+
+    def answer(self, examples: Sequence[Example], room: int) -> Answers:
+        return ({self.name: self.prompts.opening(e.body, room)} for e in examples)
+
+    def with_controls(self) -> list[Method[Model]]:
+        return [self]
+
+
+class InContext(Method[Model]):
+    """The whole context in the prompt, never cut, also past the model's window."""
+
+    @property
+    def decoder(self) -> Decoder:
+        return self.reader.decoder
+
+    @property
+    def prompts(self) -> Prompts:
+        return self.decoder.prompts
+
+    def answer(self, examples: Sequence[Example], room: int) -> Answers:
+        return ({self.name: text} for text in self._continue(examples, room))
+
+    def require_fit(self, tokens: int, what: str) -> None:
+        self.decoder.require_fit(tokens, what)
+
+    def language_model(self) -> LanguageModel:
+        return self.reader if isinstance(self.reader, LanguageModel) else super().language_model()
+
+    def serve(self, context: str, room: int) -> Server:
+        """The context's keys and values are computed once, as with a server's prefix cache."""
+        decoder = self.decoder
+        cache = prefill(decoder.model, decoder.prompts.shared_start(context))
+
+        def answer(question: Question) -> str:
+            (text,) = decoder.generate([decoder.prompts.after_shared_start(question)], room, cache)
+            return decoder.shown(text)
+
+        return answer
+
+    def weights(self) -> list[Tensor]:
+        return list(self.decoder.model.parameters())
+
+    def _continue(self, examples: Sequence[Example], room: int) -> list[str]:
+        decoder = self.decoder
+        prompts = [decoder.prompts.of(example) for example in examples]
+        decoder.require_fit(max(map(len, prompts)) + room, f"A prompt of method={self.name}")
+        texts = decoder.generate(prompts, room)
+        return [decoder.shown(text, not e.chat) for text, e in zip(texts, examples, strict=True)]

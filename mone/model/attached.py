@@ -1,0 +1,76 @@
+"""The backbone with its adapters and a memory, as one model of transformers."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import Cache, GenerationConfig, GenerationMixin, PreTrainedModel
+from transformers.modeling_outputs import CausalLMOutputWithPast
+
+from mone.model.attention import Attachment
+
+Words = Callable[[Tensor, Tensor | None], Tensor | None]
+
+
+class Attached(PreTrainedModel, GenerationMixin):
+    """It shares the backbone's weights, and has none of its defaults for sampling.
+
+    Args:
+        attachments: what every forward pass uses, by layer. None gives the plain backbone.
+        first: the position at which a text begins, also by row as [B, 1].
+        words: `MoNe.words`, where a memory is attached.
+    """
+
+    _supports_sdpa = True
+
+    def __init__(
+        self,
+        backbone: Any,
+        attachments: dict[int, Attachment] | None = None,
+        first: Tensor | int = 0,
+        words: Words = lambda *_: None,
+    ) -> None:
+        super().__init__(backbone.config)
+        self.backbone, self.training = backbone, False
+        self.attachments, self.first, self.words = attachments, first, words
+        self.generation_config = GenerationConfig()
+
+    def forward(
+        self,
+        input_ids: Tensor,
+        attention_mask: Tensor | None = None,
+        position_ids: Tensor | None = None,
+        cache: Cache | None = None,
+        logits_to_keep: int = 0,
+        text: Tensor | None = None,
+        **options: Any,
+    ) -> CausalLMOutputWithPast:
+        """`text` [B, N] is all tokens so far, where `cache` holds some: lagged heads look back."""
+        if position_ids is None:
+            cached = 0 if cache is None else cache.get_seq_length()
+            position_ids = cached + torch.arange(input_ids.shape[1], device=input_ids.device)[None]
+        if self.attachments:
+            words = self.words(input_ids if text is None else text, attention_mask)
+            options |= {"attachments": self.attachments, "words": words}
+        return self.backbone(
+            input_ids,
+            attention_mask,
+            position_ids=position_ids + self.first,
+            cache=cache,
+            logits_to_keep=logits_to_keep,
+            **options,
+        )
+
+    def prepare_inputs_for_generation(self, input_ids: Any, *args: Any, **kwargs: Any) -> Any:
+        inputs = GenerationMixin.prepare_inputs_for_generation(self, input_ids, *args, **kwargs)
+        return inputs | {"text": input_ids}
+
+    def get_input_embeddings(self) -> torch.nn.Module:
+        return self.backbone.get_input_embeddings()
+
+    def get_output_embeddings(self) -> torch.nn.Module:
+        return self.backbone.get_output_embeddings()
+
+    def tie_weights(self, *args: Any, **kwargs: Any) -> None:
+        """The backbone's are tied already."""

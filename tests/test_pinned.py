@@ -1,0 +1,39 @@
+"""Examples, fingerprints, losses, predictions and the settings of rows stay as they were.
+
+The values were taken when MoNe still had a scoring loop and a decoder of its own.
+"""
+
+import json
+
+import pytest
+
+from common.cli.config import Composer
+from mone.tiny.pretraining import pretrained_folder
+from mone.verbs.train import load_tokenizer
+from tests import pinned
+from tests.helpers import FIXTURES
+
+EXPECTED = json.loads((FIXTURES / "pinned.json").read_text())
+
+
+@pytest.fixture(scope="module")
+def inputs(tmp_path_factory):
+    return pinned.make_inputs(tmp_path_factory.mktemp("pinned"))
+
+
+@pytest.mark.parametrize("name", pinned.EVALUATIONS)
+def test_an_evaluation(name, inputs, tmp_path):
+    assert pinned.evaluated(name, inputs, tmp_path) == EXPECTED["evaluations"][name]
+
+
+@pytest.mark.parametrize("name", pinned.TRAININGS)
+def test_a_training(name, inputs, tmp_path):
+    expected = EXPECTED["trainings"][name]
+    losses = pytest.approx(expected["losses"], rel=1e-4)
+    assert pinned.trained(name, inputs, tmp_path) == expected | {"losses": losses}
+
+
+def test_the_tiny_backbone_is_found_where_the_first_release_cached_it():
+    config = Composer("mone").compose(["backbone=tiny"])
+    folder = pretrained_folder(config, load_tokenizer(config))
+    assert folder.parent.name == "77bc5fd4ff6fa8723b5931ce0573b8da"
