@@ -43,8 +43,11 @@ class Retrieval(InContext[Model]):
     ) -> None:
         super().__init__(reader, name)
         self.k = k if isinstance(k, list) else [k]
-        for key, value in (("chunk", chunk), *(("k", count) for count in self.k or [None])):
-            require_number(f"method.{key}", value, whole=True, at_least=1)
+        require_number("method.chunk", chunk, whole=True, at_least=1)
+        if not self.k:
+            raise UserError("method.k is empty.", "Give numbers of chunks, such as [1,4].")
+        for count in self.k:
+            require_number("method.k", count, whole=True, at_least=1)
         self.names = [f"{name}@{count}" for count in self.k]
         if pooling not in ("cls", "mean"):
             raise UserError(f"method.pooling={pooling} is not cls or mean.")
