@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from common.data.rows import Rows, arrow_rows, csv_rows, json_rows, parquet_rows
-from common.data.text import ending_of, read_lines
+from common.data.text import SAVE_AS_TEXT, ending_of, read_lines
 from common.errors import UserError
 
 KINDS = {
@@ -36,7 +36,9 @@ def read_documents(path: Path, column: str = "text", fix: str = NAME_THE_COLUMN)
         rows = reader(path, lambda names: matching_columns(names, column) or names)
         texts = (_text_of(row, column, where, fix) for where, row in rows)
     else:
-        texts = ["".join(read_lines(path))]
+        tables = ", ".join(ending for ending, kind in KINDS.items() if kind in READERS)
+        hint = "" if kind_of(path) else f" A table needs one of these endings: {tables}."
+        texts = ["".join(read_lines(path, fix=SAVE_AS_TEXT + hint))]
     yield from (text for text in texts if text and not text.isspace())
 
 

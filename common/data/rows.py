@@ -1,18 +1,17 @@
 """The rows of a table or a JSON file, each after the words that locate it for a message."""
 
+import csv
 import json
 import re
 from collections.abc import Callable, Iterable, Iterator
-from csv import reader as csv_reader
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
-import pyarrow.csv as csv
 import pyarrow.parquet as pq
 
-from common.data.text import OPENERS, ending_of, read_lines, reading
+from common.data.text import ending_of, read_lines, reading
 from common.errors import UserError
 
 Rows = Iterator[tuple[str, dict[str, Any]]]
@@ -20,9 +19,8 @@ Rows = Iterator[tuple[str, dict[str, Any]]]
 Choice = Callable[[list[str]], list[str]]
 
 SEPARATORS = {".csv": ",", ".tsv": "\t"}
-CSV_CODECS = {".gz": "gzip", ".zst": "zstd", ".zstd": "zstd", ".bz2": "bz2"}
-# pyarrow wants each row within one block, and reads up to 32 blocks ahead.
-LONGEST_CSV_ROW = 16 * 2**20
+# In characters. It bounds the memory that an unclosed quote takes.
+LONGEST_CSV_FIELD = 2**26
 # Joining files with `cat` leaves byte-order marks in the middle.
 BETWEEN_VALUES = re.compile(r"[\s\ufeff]*")
 
@@ -45,61 +43,71 @@ def arrow_rows(path: Path, choose: Choice = list) -> Rows:
 
 
 def csv_rows(path: Path, choose: Choice = list) -> Rows:
-    """Every field is text, also "007" and "NA"."""
-    separator, packing = SEPARATORS[ending_of(path)], path.suffix.lower()
-    if packing in OPENERS and packing not in CSV_CODECS:
-        raise UserError(f"{path} is a table in {packing}, which is not read.", "Use .gz or .zst.")
-    fix = (
-        f"Save it as UTF-8, with the column names first, {separator!r} between fields, and rows "
-        f"of under {LONGEST_CSV_ROW // 2**20} MiB. Or save it as parquet."
-    )
-    options = csv.ReadOptions(use_threads=False, block_size=LONGEST_CSV_ROW)
-    dialect = csv.ParseOptions(delimiter=separator, newlines_in_values=True)
-    # As bytes, so that only the chosen columns need be UTF-8, and an error names its row.
-    as_bytes = csv.ConvertOptions(default_column_type=pa.binary())
-    with reading(path, fix):
-        # pyarrow reads ahead in a thread, which aborts an exiting process if the file is Python's.
-        file = pa.input_stream(path, CSV_CODECS.get(packing))
-        batches = csv.open_csv(file, options, dialect, as_bytes)
-        for where, row in _rows(path, batches, choose, _csv_text):
-            if spaced := [name for name in row if name.startswith(" ")]:
-                # The spaces would become text, and so would the quotes that follow them.
-                raise UserError(
-                    f"{path} has a space before the column name `{spaced[0].strip()}`.",
-                    "Save it with no spaces after the separators.",
-                )
-            yield where, row
+    """Every field is text, also "007" and "NA". All columns are read, whatever is chosen."""
+    records = _csv_records(path)
+    _, names = next(records, ("", []))
+    _require_distinct(path, names, choose(names))
+    if spaced := [name for name in choose(names) if name.startswith(" ") and name.strip()]:
+        # The spaces would become text, and so would the quotes that follow them.
+        raise UserError(
+            f"{path} has a space before the column name `{spaced[0].strip()}`.",
+            "Save it with no spaces after the separators.",
+        )
+    for where, fields in records:
+        if len(fields) != len(names):
+            cause = f"{where} has {len(fields)} fields, and the first row {len(names)}."
+            raise UserError(cause, _csv_form(path))
+        yield where, dict(zip(names, fields, strict=True))
 
 
 def csv_columns(path: Path) -> list[str]:
-    """Return the column names, for which only the first line is parsed."""
-    header = next((line for line in read_lines(path, 2**16) if line.strip()), "")
-    return next(csv_reader([header], delimiter=SEPARATORS[ending_of(path)]))
+    return next(_csv_records(path), ("", []))[1]
 
 
-def _csv_text(field: pa.Scalar) -> str:
-    return field.as_py().decode().replace("\r\n", "\n").replace("\r", "\n")
+def _csv_records(path: Path) -> Iterator[tuple[str, list[str]]]:
+    """Yield the records that are not blank.
+
+    pyarrow's reader has no strict mode: it drops a stray quote, and takes all the rows after an
+    unclosed one for a single text.
+    """
+    csv.field_size_limit(LONGEST_CSV_FIELD)
+    reader = csv.reader(read_lines(path), delimiter=SEPARATORS[ending_of(path)], strict=True)
+    line = 1
+    try:
+        for fields in reader:
+            if any(map(str.strip, fields)):
+                yield f"{path}, line {line}", fields
+            line = reader.line_num + 1
+    except csv.Error as error:
+        cause = str(error).replace("\t", "\\t")
+        raise UserError(f"{path}, line {line} cannot be read: {cause}.", _csv_form(path)) from None
 
 
-def _rows(
-    path: Path,
-    batches: Iterable[pa.RecordBatch],
-    choose: Choice,
-    convert: Callable[[pa.Scalar], Any] = lambda field: field.as_py(),
-) -> Rows:
+def _csv_form(path: Path) -> str:
+    return (
+        f"Put the column names first, and {SEPARATORS[ending_of(path)]!r} between fields. Put a "
+        'field with that, a line break or a " in quotes, and double each " inside. Or use parquet.'
+    )
+
+
+def _require_distinct(path: Path, names: list[str], chosen: list[str]) -> None:
+    if twice := [name for name in chosen if name.strip() and names.count(name) > 1]:
+        raise UserError(f"{path} has two columns named `{twice[0]}`.", "Rename one.")
+
+
+def _rows(path: Path, batches: Iterable[pa.RecordBatch], choose: Choice) -> Rows:
     number = 0
     for batch in batches:
         batch.validate()
         names = batch.schema.names
         chosen = choose(names)
         columns = [(name, batch[index]) for index, name in enumerate(names) if name in chosen]
-        if twice := [name for name in chosen if name.strip() and names.count(name) > 1]:
-            raise UserError(f"{path} has two columns named `{twice[0]}`.", "Rename one.")
+        _require_distinct(path, names, chosen)
         for index in range(len(batch)):
             number += 1
             where = f"{path}, row {number}"
             try:
-                row = {name: convert(column[index]) for name, column in columns}
+                row = {name: column[index].as_py() for name, column in columns}
             except UnicodeError:
                 raise UserError(f"{where} is not UTF-8 text.", "Save it as UTF-8.") from None
             yield where, row

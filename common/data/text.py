@@ -31,6 +31,7 @@ MARKS = {
     codecs.BOM_UTF16_LE: "utf-16",
     codecs.BOM_UTF16_BE: "utf-16",
 }
+SAVE_AS_TEXT = "Give a text file, saved as UTF-8."
 DAMAGE = (OSError, EOFError, UnicodeError, zlib.error, lzma.LZMAError, pa.ArrowException)
 
 
@@ -48,9 +49,8 @@ def reading(path: Path, fix: str = "Check the path, or replace the file.") -> It
         raise UserError(f"{path} cannot be read: {first_line(error)}.", fix) from None
 
 
-def read_lines(path: Path, longest: int = -1) -> Iterator[str]:
+def read_lines(path: Path, longest: int = -1, fix: str = SAVE_AS_TEXT) -> Iterator[str]:
     """Yield a file's lines, in pieces of at most `longest` characters."""
-    fix = "Give a text file, saved as UTF-8."
     with reading(path), OPENERS.get(path.suffix.lower(), open)(path, "rb") as file:
         head = file.peek(4)  # the file is opened once, so a pipe loses nothing
         encoding = next(

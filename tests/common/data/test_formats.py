@@ -46,7 +46,7 @@ LINES = "".join(json.dumps(row) + "\n" for row in ROWS)
 AS_TEXT = {
     "a.csv": separated(","),
     "a.tsv": separated("\t"),
-    "spaces.csv": "\n" + separated(",").replace("id,text", "Id,Text ") + "\n,\n",
+    "spaces.csv": "\n" + separated(",").replace("id,text", "Id,Text ") + "\n,\n  \n",
     "a.jl": LINES,
     "a.jsonlines": LINES,
     "lines.json": LINES,
@@ -59,6 +59,8 @@ SAVED = {
     "excel": lambda text: text.replace("\n", "\r\n").encode("utf-8-sig"),
     ".gz": lambda text: gzip.compress(text.encode()),
     ".bz2": lambda text: bz2.compress(text.encode()),
+    ".xz": lambda text: lzma.compress(text.encode()),
+    "unicode": lambda text: text.encode("utf-16"),
     ".zst": lambda text: pa.compress(text.encode(), "zstd", asbytes=True),
 }
 
@@ -93,18 +95,9 @@ def test_a_csv_row_may_hold_a_book_and_its_limit_is_named(tmp_path, monkeypatch)
     texts = ["a", "A line, and more.\n" * 200_000, "b"]
     (tmp_path / "a.csv").write_text(separated(",", texts))
     assert read(tmp_path) == texts
-    monkeypatch.setattr(rows, "LONGEST_CSV_ROW", 2**20)
-    with pytest.raises(UserError, match=r"(?s)a\.csv cannot be read.*rows of under 1 MiB"):
+    monkeypatch.setattr(rows, "LONGEST_CSV_FIELD", 2**20)
+    with pytest.raises(UserError, match=r"a\.csv, line 3 cannot be read.*limit \(1048576"):
         read(tmp_path)
-
-
-def test_no_python_file_is_left_to_pyarrows_threads(tmp_path, monkeypatch):
-    """One that is still being read when the interpreter exits aborts it, now and then."""
-    given, open_csv = [], rows.csv.open_csv
-    monkeypatch.setattr(rows.csv, "open_csv", lambda *a: given.append(a[0]) or open_csv(*a))
-    (tmp_path / "a.csv").write_text(separated(","))
-    assert read(tmp_path) == TEXTS
-    assert [type(file) for file in given] == [pa.OSFile]
 
 
 NOT_UTF8 = pa.table({"text": pa.array([b"fine", b"caf\xe9"]).view(pa.string())})
@@ -119,13 +112,14 @@ MALFORMED = {
     "bad.arrow": (written(pa.ipc.new_stream, NOT_UTF8), "row 2 is not UTF-8"),
     "cut.arrow": (written(pa.ipc.new_stream)[:-40], "cannot be read"),
     "feather.arrow": (written(pa.ipc.new_file), r"\n.*an Arrow stream"),
-    "utf16.csv": (separated(",").encode("utf-16"), r"(?s:.*)Save it as UTF-8"),
-    "header.csv": (b"caf\xe9,text\n1,a\n", r"\nSave it as UTF-8"),
-    "a.csv.xz": (lzma.compress(b"text\na\n"), r"is a table in \.xz"),
-    "empty.csv": ("", "Empty CSV file"),
-    "bad.csv": (b"text\nfine\ncaf\xe9\n", "row 2 is not UTF-8"),
+    "header.csv": (b"caf\xe9,text\n1,a\n", "line 1 is not UTF-8"),
+    "bad.csv": (b"text\nfine\ncaf\xe9\n", "line 3 is not UTF-8"),
+    "stray.tsv": ('id\ttext\n1\t"Hello," she said.\n', "line 2 cannot be read.*expected after"),
+    "unclosed.tsv": ('id\ttext\n1\t"Never closed\n2\tplain\n', "line 2 .*end of data"),
+    "cut.csv": ('id,text\n1,"a\nb"\n2,"half a do', "line 4 .*end of data"),
+    "escaped.csv": ('id,text\n1,"a \\"b\\" c"\n', 'line 2 (?s:.*)double each "'),
     "cut.csv.gz": (gzip.compress(separated(",", TEXTS * 9999).encode())[:-99], "cannot be read"),
-    "ragged.csv": ("id,text\n1,a\n2,b,c\n", "Expected 2 columns, got 3"),
+    "ragged.csv": ("id,text\n1,a\n2,b,c\n", "line 3 has 3 fields, and the first row 2"),
     "semicolons.csv": ("id;text\n1;a\n", "no single column `text`; it has id;text"),
     "spaced.csv": ('id, text\n1, "a"\n', "a space before the column name"),
     "twice.csv": ("text,text\na,b\n", "two columns named `text`"),
@@ -138,6 +132,12 @@ def test_a_malformed_table_is_named_with_its_cause(tmp_path, name):
     (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
     with pytest.raises(UserError, match=f"{name}.*{message}"):
         read(tmp_path)
+
+
+def test_a_table_under_an_unknown_ending_is_told_the_known_ones(tmp_path):
+    (tmp_path / "a.parquet.gzip").write_bytes(written(pq.ParquetWriter))
+    with pytest.raises(UserError, match=r"needs one of these endings: \.parquet, "):
+        read(tmp_path / "a.parquet.gzip")
 
 
 @pytest.mark.parametrize("column", ["text", "messages"])
