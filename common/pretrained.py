@@ -45,12 +45,24 @@ def load_model(kind: Any, name: str | Path, unused: tuple[str, ...] = (), **opti
         unused: prefixes of the weights that may be missing.
     """
     options |= {"use_safetensors": True, "output_loading_info": True}
+    options = {
+        "attn_implementation": _own_attention(name),
+        "experts_implementation": None,
+    } | options
     # Otherwise transformers asks a service to convert .bin files and to open a pull request.
     with patch.dict(os.environ, DISABLE_SAFETENSORS_CONVERSION="1"):
         model, report = _load(kind, _located(name), True, MODEL_EXTRAS, **options)
     if missing := [key for key in report["missing_keys"] if not key.startswith(unused)]:
         raise ValueError(f"its weights lack {min(missing)}")
     return model
+
+
+def _own_attention(name: str | Path) -> str | None:
+    """A config may name a kernel on the Hub, which transformers would fetch and import."""
+    with suppress(ValueError):  # an adapter has no config
+        if load_config(name)._attn_implementation == "eager":
+            return "eager"
+    return None
 
 
 def _located(name: str | Path) -> str:

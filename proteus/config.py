@@ -75,6 +75,7 @@ class ProteusConfig(PreTrainedConfig):
     def from_dict(cls, config_dict: dict[str, Any], **kwargs: Any) -> Any:
         """`from_pretrained` comes through here, so these names are a file's, and not the user's."""
         saved = dict(config_dict)
+        saved.pop("attn_implementation", None)  # it may name a kernel to fetch, and we use none
         saved["mixer"] = as_saved(saved.get("mixer", "titans"))  # the first release's default
         if isinstance(schedule := saved.get("schedule"), dict) and "name" in schedule:
             saved["schedule"] = schedule | {"name": as_saved(schedule["name"])}

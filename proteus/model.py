@@ -14,6 +14,7 @@ from transformers import (
 )
 from transformers.modeling_outputs import BaseModelOutputWithPast, CausalLMOutputWithPast
 from transformers.modeling_utils import slice_logits_to_keep
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 from transformers.utils.deprecation import deprecate_kwarg
 
 from common.errors import UserError
@@ -50,14 +51,17 @@ class ProteusPreTrainedModel(PreTrainedModel):
         with trusting_saved_names(bool(options.get("trust_remote_code"))):
             return super().from_pretrained(*arguments, **options)
 
-    def save_pretrained(self, save_directory: Any, *arguments: Any, **options: Any) -> None:
+    def save_pretrained(
+        self, save_directory: Any, is_main_process: bool = True, *arguments: Any, **options: Any
+    ) -> None:
         self.config.auto_map = dict(AUTO_MAP)
-        Path(save_directory).mkdir(parents=True, exist_ok=True)
-        write_remote_code(Path(save_directory))
+        if self.should_save_on_this_rank(is_main_process):
+            Path(save_directory).mkdir(parents=True, exist_ok=True)
+            write_remote_code(Path(save_directory))
         kernel = self.config.kernel
         self.config.kernel = "auto" if kernel in FUSED else kernel  # it may be loaded anywhere
         try:
-            super().save_pretrained(save_directory, *arguments, **options)
+            super().save_pretrained(save_directory, is_main_process, *arguments, **options)
         finally:
             self.config.kernel = kernel
 
@@ -281,3 +285,5 @@ class ProteusForCausalLM(ProteusPreTrainedModel, GenerationMixin):
 AutoConfig.register(ProteusConfig.model_type, ProteusConfig)
 AutoModel.register(ProteusConfig, ProteusModel)
 AutoModelForCausalLM.register(ProteusConfig, ProteusForCausalLM)
+# `register` leaves this out. Under label smoothing, `Trainer` shifts the labels only for its names.
+MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[ProteusConfig.model_type] = ProteusForCausalLM.__name__

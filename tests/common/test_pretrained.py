@@ -1,5 +1,7 @@
 """What is cached needs no Hub, and loading a model sends nothing to any service."""
 
+import json
+import shutil
 import threading
 from contextlib import contextmanager
 from hashlib import sha1
@@ -11,6 +13,7 @@ from huggingface_hub import constants
 from safetensors.torch import load_file, save_file
 from transformers import modeling_utils
 
+import proteus
 from common.data.tokenizer import Tokenizer
 from common.errors import UserError
 from common.eval.language_model import LanguageModel
@@ -128,3 +131,28 @@ def test_missing_weights_are_not_filled_at_random(hub, loader, reader):
     save_file(weights, hub.folder / "model.safetensors")
     with pytest.raises(UserError, match=r"lack .*up_proj"):
         LOADERS[loader](reader)
+
+
+def name_attention(folder, name):
+    config = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps(config | {"attn_implementation": name}))
+
+
+@pytest.mark.parametrize("loader", [*LOADERS, "ours"])
+def test_a_kernel_that_a_config_names_is_not_fetched(
+    hub, loader, reader, finished_run, monkeypatch
+):
+    fetched = []  # in place of the call that would download it and import it
+    monkeypatch.setattr(
+        modeling_utils, "lazy_import_flash_attention", lambda name, **_: fetched.append(name)
+    )
+    if loader == "ours":
+        shutil.copytree(finished_run / "model", hub.folder, dirs_exist_ok=True)
+    name_attention(hub.folder, "someone/kernel")
+    proteus.load(hub.folder) if loader == "ours" else LOADERS[loader](reader)
+    assert not fetched
+
+
+def test_a_config_may_still_ask_for_eager_attention(hub):
+    name_attention(hub.folder, "eager")
+    assert LOADERS["hf"](None).model.config._attn_implementation == "eager"

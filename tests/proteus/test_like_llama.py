@@ -187,6 +187,24 @@ def test_the_modes_of_generate_agree(model):
 
 
 @one_model
+@pytest.mark.parametrize("lora", [False, True])
+def test_label_smoothing_scores_the_next_token(model, lora, tmp_path):
+    plain = model(IDS, labels=IDS)
+    expected = 0.9 * plain.loss - 0.1 * plain.logits[:, :-1].log_softmax(-1).mean()
+    if lora:
+        model = peft.get_peft_model(model, peft.LoraConfig(target_modules="all-linear"))
+    settings = transformers.TrainingArguments(tmp_path, label_smoothing_factor=0.1, use_cpu=True)
+    batch = {"input_ids": IDS, "labels": IDS}
+    assert_close(transformers.Trainer(model, settings).compute_loss(model, batch), expected)
+
+
+@one_model
+def test_only_the_main_process_saves(model, tmp_path):
+    model.save_pretrained(tmp_path, is_main_process=False)
+    assert not list(tmp_path.iterdir())
+
+
+@one_model
 def test_ids_beside_embeddings_are_refused(model):
     with pytest.raises(ValueError, match="exactly one"):
         model(IDS, inputs_embeds=model.get_input_embeddings()(IDS))
