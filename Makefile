@@ -5,7 +5,7 @@ CPU_TORCH := $(shell grep '^torch==' constraints.txt)+cpu
 KERNEL_TESTS := pytest --confcutdir=tests/gpu tests/gpu
 SETUP := pyproject.toml constraints.txt
 
-.PHONY: demo test test-slow test-gpu lint bench install
+.PHONY: demo test test-slow test-gpu lint docs bench install
 
 demo: .venv/.base
 	$(BIN)/proteus train -m recipe=demo schedule.blocks=1,16 out=runs/demo/proteus
@@ -32,6 +32,9 @@ lint: .venv/.dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+docs: .venv/.base
+	$(BIN)/python scripts/config_page.py
 
 bench: .venv/.bench
 	$(BIN)/python scripts/bench_ops.py; ops=$$?; $(BIN)/python scripts/bench_models.py && exit $$ops

@@ -10,6 +10,8 @@ from typing import Any
 import yaml
 from filelock import FileLock, Timeout
 
+from common.config.stored import differences, flatten, read_config
+from common.config.values import Values
 from common.errors import UserError
 from common.files import (
     read_json,
@@ -19,21 +21,10 @@ from common.files import (
     write_text,
     writing,
 )
-from common.saved_config import read_config
+
+__all__ = ["RUN_FORMAT", "RunFolder", "flatten"]
 
 RUN_FORMAT = 1
-
-# Keys that leave the training unchanged, and may differ when a run resumes.
-FREE_KEYS = (
-    *("out", "dry_run", "logger", "checkpoint", "compile", "kernel", "activation_checkpointing"),
-    *("data.micro_batch_size", "data.cache_dir"),
-    "data.in_context",  # it follows from method.name
-    *("trainer.accelerator", "trainer.devices", "trainer.num_nodes", "trainer.strategy"),
-    *("trainer.log_every_n_steps", "trainer.val_check_interval", "trainer.enable_progress_bar"),
-    *("trainer.profiler", "trainer.detect_anomaly", "trainer.gradient_norm_limit"),
-)
-# Keys that older runs lack, with the value that they were trained with.
-LATER_KEYS = {"memory.": {"blocks": 1}}
 
 
 class RunFolder:
@@ -80,10 +71,10 @@ class RunFolder:
     def update_record(self, **changes: Any) -> None:
         write_json(self._record, {"format": RUN_FORMAT} | self.record() | changes)
 
-    def config(self) -> dict[str, Any]:
+    def config(self) -> Values:
         return read_config(self._config)
 
-    def require_same_run(self, config: dict[str, Any]) -> None:
+    def require_same_run(self, config: Values) -> None:
         """Refuse a folder that holds anything that a run of `config` would overwrite."""
         ours = (self._config, self._metrics, self.model, self.checkpoints)
         taken = [path.name for path in ours if os.path.lexists(path)]
@@ -93,13 +84,7 @@ class RunFolder:
             )
         if not taken:
             return
-        before, now = flatten(self.config()), flatten(config)
-        changed = [
-            f"  {key}: {before.get(key)} there, {now.get(key)} here"
-            for key in sorted(before.keys() | now.keys())
-            if _comparable(key, before.get(key)) != _comparable(key, now.get(key))
-        ]
-        if changed:
+        if changed := [f"  {line}" for line in differences(self.config(), config)]:
             raise UserError(
                 "\n".join([f"{self.path} holds a run with another config:", *changed]),
                 "Choose another out=, or give those keys their earlier values.",
@@ -133,7 +118,7 @@ class RunFolder:
         finally:
             lock.release()
 
-    def begin(self, config: dict[str, Any], step: int, **record: Any) -> None:
+    def begin(self, config: Values, step: int, **record: Any) -> None:
         """Mark the run as running from `step`, and forget the metrics that came after it."""
         self.update_record(status="running", error=None, **record)
         write_text(self._config, yaml.safe_dump(config, sort_keys=False, allow_unicode=True))
@@ -147,17 +132,3 @@ class RunFolder:
     def log(self, row: dict[str, Any]) -> None:
         with self._metrics.open("a", encoding="utf-8") as file:
             file.write(json.dumps(row) + "\n")
-
-
-def flatten(config: dict[str, Any], prefix: str = "") -> dict[str, Any]:
-    """Return the dotted keys that shape the training, with their values."""
-    flat: dict[str, Any] = {}
-    for key, value in (LATER_KEYS.get(prefix, {}) | config).items():
-        if (name := f"{prefix}{key}") not in FREE_KEYS:
-            flat |= flatten(value, f"{name}.") if isinstance(value, dict) else {name: value}
-    return flat
-
-
-def _comparable(key: str, value: Any) -> Any:
-    is_path = key.endswith("path") and isinstance(value, str)
-    return Path(value).expanduser().resolve() if is_path else value

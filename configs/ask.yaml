@@ -1,3 +1,4 @@
+# @schema mone.schema.verbs:AskConfig
 # `mone ask`
 run: null  # a finished run, or an export
 memory_file: null

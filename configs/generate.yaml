@@ -1,3 +1,4 @@
+# @schema proteus.schema.verbs:GenerateConfig
 # `proteus generate`
 run: null  # a finished run, or an export
 prompt: null

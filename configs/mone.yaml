@@ -1,3 +1,4 @@
+# @schema mone.schema.training:TrainConfig
 # `mone train`. The values here are the paper's; a backbone overrides them with its own recipe.
 defaults:
   - /shared/training

@@ -1,3 +1,4 @@
+# @schema mone.schema.training:BenchConfig
 # `mone bench`. It takes the keys of `mone train`, and runs on random weights and tokens.
 defaults:
   - mone

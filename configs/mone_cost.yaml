@@ -1,3 +1,4 @@
+# @schema mone.schema.training:CostConfig
 # `mone cost`. It takes the keys of `mone train`, of which the backbone and the memory matter.
 defaults:
   - mone

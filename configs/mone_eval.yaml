@@ -1,3 +1,4 @@
+# @schema mone.schema.evaluation:EvalConfig
 # `mone eval`
 defaults:
   - /shared/evaluation

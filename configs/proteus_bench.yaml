@@ -1,3 +1,4 @@
+# @schema proteus.schema.training:BenchConfig
 # `proteus bench`. It takes the keys of `proteus train`, and runs on random weights and tokens.
 defaults:
   - proteus

@@ -1,3 +1,4 @@
+# @schema proteus.schema.evaluation:EvalConfig
 # `proteus eval`
 defaults:
   - /shared/evaluation

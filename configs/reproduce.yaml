@@ -1,3 +1,4 @@
+# @schema common.config.verbs:ReproduceConfig
 # `proteus reproduce` and `mone reproduce`. Any other key is passed on to the jobs.
 defaults:
   - _self_

@@ -1,3 +1,4 @@
+# @schema mone.schema.verbs:WriteConfig
 # `mone write`
 run: null  # a finished run, or an export
 context: null  # a text file

@@ -73,7 +73,7 @@ PROGRAM = Program(
             reads_arguments=True,
         ),
         "reproduce": Verb(
-            "reproduce",
+            "mone_reproduce",
             "mone.paper:reproduce",
             "train, evaluate and report table1, table2, figure2 and figure4 (all), or the "
             "studies capacity, fairness, serving and proteus (studies)",

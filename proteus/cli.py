@@ -60,7 +60,7 @@ PROGRAM = Program(
             reads_arguments=True,
         ),
         "reproduce": Verb(
-            "reproduce",
+            "proteus_reproduce",
             "proteus.paper:reproduce",
             "train, evaluate and report table1 to table3 and figure2 to figure4 (all), or the "
             "studies seeds, mechanism and schedules (studies)",

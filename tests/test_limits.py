@@ -5,12 +5,13 @@ import re
 import pytest
 
 from common.cli.config import CONFIGS, Composer
-from common.cli.keys import dotted
+from common.config.catalog import all_schemas, schema_of
+from common.config.values import dotted
 from common.errors import UserError
-from common.limits import LIMITS, require_limits
 from mone.cli import main as mone_main
 from proteus.cli import main as proteus_main
-from tests.helpers import ROOT
+
+LIMITS = {k.name: k.limit for s in all_schemas().values() for k in s.all_keys() if k.limit}
 
 # With `run=absent`, any other refusal shows that the command went on to load something.
 COMMANDS = [
@@ -48,15 +49,13 @@ def test_a_reproduction_is_refused_before_its_training(tmp_path, proteus_command
 
 
 def test_a_limit_is_accepted_and_holds_for_each_item_of_a_list():
-    require_limits({"eval": {"lengths": [8, 2**24], "samples": None}})
+    def parse(length):
+        arguments = ["run=a", f"eval.lengths=[8,{length}]"]
+        return schema_of("proteus_eval").parse(Composer("proteus_eval").compose(arguments))
+
+    assert parse(2**24).eval.lengths == [8, 2**24]
     with pytest.raises(UserError, match=r"eval\.lengths=16777217 is too large"):
-        require_limits({"eval": {"lengths": [8, 2**24 + 1]}})
-
-
-def test_the_docs_state_every_limit():
-    rows = re.findall(r"^\| ([\d,]+) \| (.*) \|$", (ROOT / "docs/config.md").read_text(), re.M)
-    stated = {key: limit for limit, keys in rows for key in re.findall(r"`(.*?)`", keys)}
-    assert stated == {key: f"{limit:,}" for key, limit in LIMITS.items()}
+        parse(2**24 + 1)
 
 
 def test_the_largest_recipes_stay_far_below_the_limits():

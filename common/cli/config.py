@@ -1,6 +1,5 @@
 """From a command's overrides to a plain, resolved config."""
 
-import difflib
 import itertools
 import re
 import sys
@@ -20,16 +19,21 @@ from hydra.errors import HydraException, MissingConfigException, OverrideParseEx
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from common.cli.arguments import is_for_launcher, key_of
 from common.cli.defaults import earlier_values, version_of
-from common.cli.keys import CONFIGS, dotted, missing_keys, unused_keys
+from common.config import stored
+from common.config.catalog import CONFIGS, is_group, schema_of
+from common.config.command import CommandConfig
+from common.config.fields import Mark
+from common.config.key import Key
+from common.config.reference import nearest, offered_groups, unknown_key
+from common.config.values import Values, assign, dotted, lacks_key
 from common.errors import UserError
 from common.files import parse_fault
 from common.plugins import require_trusted, trust_folder
 from common.run_folder import RunFolder
-from common.saved_config import PATH_KEYS, TEXT_KEYS, lacks_key, read_config
 
-# With `_target_`, the keys whose value may be an import path.
-IMPORT_KEYS = ("model.mixer", "schedule.name")
+__all__ = ["CONFIGS", "Composer", "is_for_launcher", "key_of"]
 
 
 @dataclass(frozen=True)
@@ -45,30 +49,32 @@ class Composer:
     config_dir: str | None = None
     saved: str | None = None
 
-    def compose(self, arguments: Sequence[str] = ()) -> dict[str, Any]:
-        literal, overrides = _split_literal(arguments)
+    @property
+    def schema(self) -> type[CommandConfig]:
+        return schema_of(self.name)
+
+    def compose(self, arguments: Sequence[str] = ()) -> Values:
+        """Return the config, unless a key is unknown. `schema.parse` checks its values."""
+        literal, overrides = self._split_literal(arguments)
         with self._hydra(overrides):
             composed = self._compose(overrides)
             config = _resolved(composed)
         for key, value in literal.items():
-            *parents, leaf = key.split(".")
-            node = config.get(parents[0], {}) if parents else config
-            if leaf not in node:
-                raise UserError(*_no_such_key(key, config))
-            node[leaf] = value
-        for key in unused_keys(self.name, config):
+            if key not in (*dotted(config), *self.schema.known_keys(config)):
+                raise unknown_key(self.schema, key, config)
+            assign(config, key, value)
+        for key in self.schema.unknown_keys(config):
             # A key of the user's own is in use if another is interpolated from it.
             if f"${{{key}}}" not in str(OmegaConf.to_container(composed)):
-                _refuse_unused(key, config)
-        if self.saved is None and (version := version_of(config)):
+                self._refuse_unused(key, config)
+        if self.saved is None and (version := version_of(self.schema.view(config))):
             for key, value in earlier_values(config, set(map(key_of, arguments)), version).items():
-                section, leaf = key.split(".")
-                config[section][leaf] = value
+                assign(config, key, value)
         return config
 
     def sweep(self, arguments: Sequence[str]) -> list[tuple[str, list[str]]]:
         """Return each job's name, made of its swept keys, and its arguments."""
-        _, overrides = _split_literal(arguments)
+        _, overrides = self._split_literal(arguments)
         choices: list[list[str]] = []
         swept = []
         with self._hydra(overrides):
@@ -88,22 +94,34 @@ class Composer:
 
     def groups(self) -> dict[str, list[str]]:
         """Return the options of each group that the config lets a user choose."""
-        with self._hydra([]):
-            config = hydra.compose(self.name, self._search_path(), return_hydra_config=True)
-            loader = GlobalHydra.instance().config_loader()
-            names = [
-                g for g in config.hydra.runtime.choices if not g.startswith(("hydra", "tuned"))
-            ]
-            folder = Path(self.config_dir or CONFIGS)
-            return {
-                name: sorted(
-                    {
-                        *loader.get_group_options(name),
-                        *(p.stem for p in folder.glob(f"{name}/*.yaml")),
-                    }
-                )
-                for name in sorted(names)
-            }
+        return offered_groups(self.name, self.config_dir)
+
+    def _marked(self, mark: Mark) -> dict[str, Key]:
+        """A class of the user's own has keys such as `data.path` in any command."""
+        return stored.marked(mark) | self.schema.marked(mark)
+
+    def _split_literal(self, arguments: Sequence[str]) -> tuple[dict[str, str | None], list[str]]:
+        texts, paths = self._marked(Mark.TEXT), self._marked(Mark.PATH)
+        literal: dict[str, str | None] = {}
+        overrides = []
+        for argument in arguments:
+            key, (_, equals, value) = key_of(argument), argument.partition("=")
+            if equals and key in texts:
+                literal[key] = value
+            elif equals and key in paths:
+                if not value:
+                    raise UserError(f"{key}= is empty.", "Give it a value, or leave it out.")
+                literal[key] = None if paths[key].may_be_null and value == "null" else value
+            else:
+                overrides.append(argument)
+        return literal, overrides
+
+    def _refuse_unused(self, key: str, config: Values) -> None:
+        """A run that was begun with such a key keeps its command."""
+        out = self.schema.view(config).chosen_out if self.schema.trains else None
+        if not (out and RunFolder(out).record() and key in dotted(RunFolder(out).config())):
+            raise unknown_key(self.schema, key, config)
+        print(f"{key} is ignored: there is no such key.", file=sys.stderr)
 
     def _compose(self, overrides: list[str]) -> DictConfig:
         if deleted := [override for override in overrides if override.startswith("~")]:
@@ -111,22 +129,30 @@ class Composer:
         for key in map(key_of, overrides):
             if re.match(r"hydra[./](?!searchpath)", key):
                 raise UserError(f"{key} has no effect here.", "Leave it out; out= sets the folder.")
+        # A field with a default may have no line in the YAML, and Hydra would ask for a `+`.
+        optional = {key.name for key in self.schema.all_keys() if not key.field.is_required()}
+        overrides = [
+            f"++{o}" if (key := o.partition("=")[0]) in optional and not is_group(key) else o
+            for o in overrides
+        ]
         if self.saved is not None:
             return self._compose_saved(Path(self.saved).expanduser(), overrides)
         return hydra.compose(self.name, [*self._search_path(), *overrides])
 
     def _compose_saved(self, path: Path, overrides: list[str]) -> DictConfig:
-        saved = {"dry_run": False} | read_config(path)  # which older runs lack
-        if missing := missing_keys(self.name, saved):
-            raise lacks_key(path, missing[0])
+        read = stored.read_config(path, self._marked(Mark.TEXT) | self._marked(Mark.PATH))
+        saved = {"dry_run": False} | read if "dry_run" in self.schema.model_fields else dict(read)
+        if missing := self.schema.missing_keys(saved):
+            raise lacks_key(read, missing[0])
         # Before Hydra sees them: it would act on `defaults` and `hydra`, and import what they name.
-        if unused := unused_keys(self.name, saved):
-            raise UserError(f"{path} has the unknown key {unused[0]}.", _guess(unused[0], saved))
+        if unused := self.schema.unknown_keys(saved) + sorted(saved.keys() & {"defaults", "hydra"}):
+            fix = nearest(unused[0], self.schema.known_keys(saved))
+            raise UserError(f"{path} has the unknown key {unused[0]}.", fix)
         # A saved config is resolved, so nothing in it follows a change to another key.
         sources = {"data.context", "trainer.max_steps"} if "schedule" in saved else set()
         keys = set(map(key_of, overrides))
         for key in keys:
-            if (CONFIGS / key).is_dir():
+            if is_group(key):
                 raise UserError(f"{key}= cannot be chosen with --config.", "Override single keys.")
             if key in sources and "schedule.horizon" not in keys:
                 raise UserError(
@@ -134,8 +160,9 @@ class Composer:
                 )
         search_path = self._search_path()
         trust_folder(CONFIGS)
+        imported = self._marked(Mark.IMPORTED)
         for key, name in dotted(saved).items():
-            if key not in keys and (key in IMPORT_KEYS or key.endswith("._target_")):
+            if key not in keys and (key in imported or key.endswith("._target_")):
                 require_trusted(key, name)
         ConfigStore.instance().store("saved", _escaped(saved))
         return hydra.compose("saved", [*search_path, *overrides])
@@ -169,7 +196,7 @@ class Composer:
             group, _, option = str(error.missing_cfg_file).rpartition("/")
             return (
                 f"There is no {group} named {option}.",
-                f"Choose from: {', '.join(error.options)}.",
+                f"Choose from: {', '.join(self.groups().get(group, error.options))}.",
             )
         if isinstance(error, OverrideParseException):
             return f"`{error.override}` cannot be read.", "Write key=value, and lists as [1,2]."
@@ -177,68 +204,15 @@ class Composer:
             return f"{found[1] or found[2]} has several values.", "Add -m to sweep over them."
         if found := re.search(r"Could not override '(.*?)'", text):
             # The keys that exist depend on the groups that were chosen.
-            groups = [o for o in overrides if (CONFIGS / o.partition("=")[0]).is_dir()]
+            groups = [o for o in overrides if is_group(o.partition("=")[0])]
             others = [group for group in groups if not group.startswith(f"{found[1]}=")]
-            return _no_such_key(found[1], self.compose(others))
+            raise unknown_key(self.schema, found[1], self.compose(others)) from None
         return f"The config cannot be composed: {parse_fault(error)}.", "See --help."
 
 
-def is_for_launcher(argument: str) -> bool:
-    return argument.lstrip("+").startswith(("hydra/launcher=", "hydra.launcher."))
-
-
-def key_of(argument: str) -> str:
-    return argument.partition("=")[0].lstrip("+")
-
-
-def _resolved(composed: DictConfig) -> dict[str, Any]:
+def _resolved(composed: DictConfig) -> Values:
     config: Any = OmegaConf.to_container(composed, resolve=True, throw_on_missing=True)
     return config
-
-
-def _split_literal(arguments: Sequence[str]) -> tuple[dict[str, str | None], list[str]]:
-    literal: dict[str, str | None] = {}
-    overrides = []
-    for argument in arguments:
-        key, equals, value = argument.partition("=")
-        key = key.lstrip("+")
-        if equals and key in TEXT_KEYS:
-            literal[key] = value
-        elif equals and key in PATH_KEYS:
-            if not value:
-                raise UserError(f"{key}= is empty.", "Give it a value, or leave it out.")
-            optional = key in ("data.validation_path", "data.cache_dir", "eval.data_dir")
-            literal[key] = None if optional and value == "null" else value
-        else:
-            overrides.append(argument)
-    return literal, overrides
-
-
-def _refuse_unused(key: str, config: dict[str, Any]) -> None:
-    """A run that was begun with such a key keeps its command."""
-    run = RunFolder(config["out"]) if "checkpoint" in config and config.get("out") else None
-    if run is None or not run.record() or key not in dotted(run.config()):
-        raise UserError(*_no_such_key(key, config))
-    print(f"{key} is ignored: there is no such key.", file=sys.stderr)
-
-
-def _no_such_key(key: str, config: dict[str, Any]) -> tuple[str, str]:
-    if key == "data.path" and "tokenizer" in config:
-        return "This kind of data takes no data.path.", "Add data=local or data=fineweb."
-    if key == "data.path" and "data.haystack" in dotted(config):
-        return (
-            "This command generates its examples, and takes no data.path.",
-            "To hide their needles in your own text, give it as data.haystack=.",
-        )
-    return f"There is no key {key}.", _guess(key, config)
-
-
-def _guess(key: str, config: dict[str, Any]) -> str:
-    others = [
-        other for other in (*config, *dotted(config)) if not f"{key}.".startswith(f"{other}.")
-    ]
-    close = difflib.get_close_matches(key, others, 1)
-    return "".join(f"Did you mean {other}? " for other in close) + "Add --cfg job to see the keys."
 
 
 def _escaped(value: Any) -> Any:

@@ -4,7 +4,9 @@ from collections.abc import Collection
 from functools import cache
 from typing import Any
 
-from common.cli.keys import CONFIGS, dotted
+from common.config.catalog import CONFIGS
+from common.config.command import CommandConfig
+from common.config.values import Values, dotted
 from common.files import read_yaml
 from common.run_folder import RunFolder
 
@@ -18,14 +20,13 @@ def current_version() -> int:
     return _history()["version"]
 
 
-def version_of(config: dict[str, Any]) -> int | None:
+def version_of(config: CommandConfig) -> int | None:
     """Return the version that the run in a training config's `out` began with, if it has begun."""
-    trains = "checkpoint" in config and "repeats" not in config and config.get("out")
-    record = RunFolder(config["out"]).record() if trains else {}
+    record = RunFolder(out).record() if config.trains and (out := config.chosen_out) else {}
     return record.get("defaults", 1) if record else None
 
 
-def earlier_values(config: dict[str, Any], given: Collection[str], version: int) -> dict[str, Any]:
+def earlier_values(config: Values, given: Collection[str], version: int) -> Values:
     """Return the keys whose default differed in `version`, unless the command has `given` them."""
     values = dotted(config)
     return {

@@ -7,13 +7,16 @@ import traceback
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from common.cli.config import Composer, key_of
+from common.cli.arguments import key_of
+from common.cli.config import Composer
 from common.cli.defaults import current_version, earlier_values, version_of
-from common.cli.keys import dotted
 from common.cli.verb import Verb
 from common.cli.worker import STOPPED, Outcome, run_in_worker
+from common.config.catalog import schema_of
+from common.config.command import CommandConfig
+from common.config.values import Values, dotted
 from common.errors import SIGNALLED, RunFailedError, RunStoppedError, UserError, first_line
 from common.failures import read_failures, record_outcome
 from common.run_folder import RunFolder
@@ -45,22 +48,25 @@ class Launcher:
     saved: str | None = None
     cluster: Sequence[str] = ()
     inline: bool = False
-    _configs: dict[Job, dict[str, Any]] = field(default_factory=dict)
+    _configs: dict[Job, Values] = field(default_factory=dict)
 
-    def config(self, job: Job) -> dict[str, Any]:
+    def config(self, job: Job) -> Values:
         if job not in self._configs:
             composer = Composer(self.verbs[job.verb].config, self.config_dir, self.saved)
             self._configs[job] = composer.compose(job.arguments)
         return self._configs[job]
 
+    def checked(self, job: Job) -> CommandConfig:
+        """Return a job's config, unless a value is wrong."""
+        return schema_of(self.verbs[job.verb].config).parse(self.config(job))
+
     def is_on_one_device(self, job: Job) -> bool:
         """Lightning starts further ranks by running the process's own command line again."""
-        trainer = self.config(job).get("trainer", {})
-        return (trainer.get("devices", 1), trainer.get("num_nodes", 1)) == (1, 1)
+        return self.checked(job).is_on_one_device
 
     def folders(self, jobs: list[Job]) -> list[Path]:
         """Return where the jobs wrote, each place once."""
-        outs = (self.config(job).get("out") or self.config(job).get("run") for job in jobs)
+        outs = (self.checked(job).destination for job in jobs)
         return [Path(out).expanduser() for out in dict.fromkeys(outs) if out]
 
     def run(self, jobs: list[Job], out: Path | None, inline: bool = False) -> None:
@@ -89,14 +95,14 @@ class Launcher:
 
     def _with_oldest_defaults(self, jobs: list[Job]) -> list[Job]:
         """A sweep that an earlier release began is finished with that release's defaults."""
-        versions = [version_of(self.config(job)) for job in jobs]
+        versions = [version_of(self.checked(job)) for job in jobs]
         oldest, alike = min(filter(None, versions), default=current_version()), []
         for job, version in zip(jobs, versions, strict=True):
             added = {}
             if job.verb == "train" and self.saved is None:
                 added = earlier_values(self.config(job), set(map(key_of, job.arguments)), oldest)
             if added and version:  # it may have begun by itself, with today's
-                saved = dotted(RunFolder(self.config(job)["out"]).config())
+                saved = dotted(RunFolder(self.folders([job])[0]).config())
                 added = {key: value for key, value in added.items() if saved.get(key) == value}
             arguments = (f"{key}={json.dumps(value)}" for key, value in added.items())
             alike.append(job._replace(arguments=(*job.arguments, *arguments)))

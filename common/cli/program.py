@@ -1,6 +1,7 @@
 """A program made of verbs: arguments in, exit status out."""
 
 import argparse
+import os
 import pkgutil
 import sys
 from collections.abc import Iterator, Sequence
@@ -11,10 +12,13 @@ from typing import NoReturn
 
 import yaml
 
-from common.cli.config import Composer, is_for_launcher
+from common.cli.arguments import is_for_launcher, key_of
+from common.cli.config import Composer
 from common.cli.jobs import Job, Launcher
 from common.cli.verb import Verb
 from common.cli.worker import STOPPED, tell_parent
+from common.config.catalog import is_group, schema_of
+from common.config.reference import keys_help, nearest, offered_groups
 from common.errors import RunFailedError, RunStoppedError, UserError
 from common.files import NO_ROOM, error_number, rereadable, writing
 from common.versions import require_transformers
@@ -71,12 +75,12 @@ class Program:
 
     def _run(self, options: argparse.Namespace, inline: bool) -> list[Path]:
         if options.verb is None:
-            print(self._help(list(self.verbs), options.config_dir))
+            _show(self._help(list(self.verbs), options.config_dir))
             return []
         if options.verb not in self.verbs:
             raise UserError(f"There is no verb {options.verb}.", f"Use {', '.join(self.verbs)}.")
         if options.help:
-            print(self._help([options.verb], options.config_dir))
+            _show(self._help([options.verb], options.config_dir))
             return []
         verb = self.verbs[options.verb]
         if options.multirun and not verb.sweeps:
@@ -88,8 +92,9 @@ class Program:
         launcher = Launcher(
             self.name, self.verbs, options.config_dir, options.config, cluster, inline
         )
-        _set_up_transformers()
         if verb.reads_arguments:
+            self._check_arguments(verb, arguments, options.config_dir)
+            _set_up_transformers()
             return pkgutil.resolve_name(verb.function)(arguments, launcher, bool(options.cfg))
         jobs, out = [Job("", options.verb, tuple(arguments))], None
         if options.multirun:
@@ -98,11 +103,27 @@ class Program:
             configs = map(launcher.config, jobs)
             print(yaml.safe_dump_all(configs, sort_keys=False, allow_unicode=True), end="")
             return []
+        for job in jobs:
+            launcher.checked(job)
+        _set_up_transformers()
         if options.multirun or (inline and not launcher.is_on_one_device(jobs[0])):
             launcher.run(jobs, out)
         else:
             pkgutil.resolve_name(verb.function)(launcher.config(jobs[0]))
         return launcher.folders(jobs)
+
+    def _check_arguments(self, verb: Verb, arguments: list[str], config_dir: str | None) -> None:
+        """Check what can be checked before a verb that reads its own arguments is imported."""
+        schema = schema_of(verb.config)
+        if not schema.model_fields:
+            return
+        settings = [argument for argument in arguments if "=" in argument]
+        own = [argument for argument in settings if not schema.passes_on(key_of(argument))]
+        schema.parse(Composer(verb.config, config_dir).compose(own))
+        known = [key.name for v in self.verbs.values() for key in schema_of(v.config).all_keys()]
+        for key in (argument.partition("=")[0] for argument in settings if not config_dir):
+            if key[:1].isalpha() and key not in known and not is_group(key):
+                raise UserError(f"There is no key {key}.", nearest(key, known))
 
     def _help(self, names: list[str], config_dir: str | None) -> str:
         lines = [self.summary, "", f"usage: {self.name} VERB [key=value ...] [options]"]
@@ -110,9 +131,20 @@ class Program:
             verb = self.verbs[name]
             lines += ["", f"{name}: {verb.summary}"]
             lines += [f"  {self.name} {name} {example}".rstrip() for example in verb.examples]
-            if groups := Composer(verb.config, config_dir).groups():
+            if groups := offered_groups(verb.config, config_dir):
                 lines += ["", *(f"  {group}= {', '.join(o)}" for group, o in groups.items())]
+        if len(names) > 1:
+            lines += ["", f"`{self.name} VERB --help` lists a verb's keys."]
+        elif keys := keys_help(self.verbs[names[0]].config):
+            lines += ["", "keys:", *keys]
         return "\n".join([*lines, "", "options:", OPTIONS])
+
+
+def _show(text: str) -> None:
+    try:
+        print(text, flush=True)
+    except BrokenPipeError:  # `--help | head` has read enough, and Python would flush again at exit
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
 @contextmanager
@@ -139,7 +171,7 @@ def _sweep(launcher: Launcher, whole: Job) -> tuple[list[Job], Path | None]:
     """Return a sweep's jobs, each in `out/<its name>`, and that `out` if there is one."""
     composer = Composer(launcher.verbs[whole.verb].config, launcher.config_dir, launcher.saved)
     jobs = [Job(name, whole.verb, tuple(own)) for name, own in composer.sweep(whole.arguments)]
-    if (out := launcher.config(jobs[0])["out"]) is None:
+    if (out := composer.schema.view(launcher.config(jobs[0])).chosen_out) is None:
         return jobs, None
     given = any(argument.lstrip("+").startswith("out=") for argument in whole.arguments)
     folder = Path(out if given else "runs/sweep").expanduser()

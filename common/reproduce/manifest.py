@@ -7,12 +7,13 @@ from typing import Any
 from filelock import FileLock
 
 from common.cli.config import Composer, key_of
+from common.config.stored import is_free
 from common.errors import UserError
 from common.files import read_json, require_format, write_json, writing
 from common.report.exhibit import Exhibit
 from common.report.writing import describe_scale
 from common.reproduce.plan import Paper, Plan
-from common.run_folder import FREE_KEYS, RunFolder
+from common.run_folder import RunFolder
 
 MANIFEST, MANIFEST_FORMAT = "reproduce.json", 1
 SCALES = {
@@ -57,7 +58,7 @@ def exhibits_of(paper: Paper, out: Path, program: str) -> list[Exhibit]:
         if entry := saved["targets"].get(name):
             plan = Plan(paper, out, saved["scale"], usual | entry["settings"], entry["overrides"])
             own = target(plan)
-            changes = [o for o in entry["overrides"] if not key_of(o).startswith(FREE_KEYS)]
+            changes = [o for o in entry["overrides"] if not is_free(key_of(o))]
             scale = SCALES.get(plan.scale, f"Scale: {plan.scale}.")
             scale = " ".join(filter(None, [scale, describe_scale(list(plan.runs.values()))]))
             for exhibit in own:

@@ -7,6 +7,7 @@ from common.cli.worker import Outcome
 from common.errors import RunFailedError
 from common.failures import read_failures
 from common.report.runs import find_runs
+from proteus.cli import PROGRAM
 
 # Each stands in for the scheduler, and signals the launcher's task that started it.
 SCRIPTS = {
@@ -17,11 +18,12 @@ SCRIPTS = {
 
 
 def test_a_job_that_times_out_or_is_lost_is_recorded_and_the_others_go_on(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     submitit = pytest.importorskip("submitit")
     monkeypatch.setattr(submitit.Job, "_results_timeout_s", 0)
     cluster = ["hydra/launcher=submitit_local", "hydra.launcher.timeout_min=5"]
-    launcher = Launcher("proteus", {}, cluster=[*cluster, "+hydra.launcher.max_num_timeout=0"])
-    launcher.config = lambda job: {}
+    cluster += ["+hydra.launcher.max_num_timeout=0"]
+    launcher = Launcher("proteus", PROGRAM.verbs, cluster=cluster)
     launcher._command = lambda job: [sys.executable, "-c", SCRIPTS[job.name], f"{tmp_path}/done"]
     with pytest.raises(RunFailedError, match=r"Job late failed.*time limit.*\nJob lost failed"):
         launcher.run([Job(name, "train", ()) for name in SCRIPTS], tmp_path)

@@ -1,12 +1,14 @@
 """Every key is used or refused, on the command line and in an edited config.yaml."""
 
+import copy
 import shutil
 
 import pytest
 import yaml
 
 from common.cli.config import Composer
-from common.cli.keys import dotted, missing_keys, unused_keys
+from common.config.catalog import schema_of
+from common.config.values import dotted
 from common.errors import UserError
 from common.run_folder import RunFolder
 from mone.cli import PROGRAM as MONE
@@ -51,7 +53,7 @@ def test_every_verb_refuses_a_key_that_it_would_ignore(program, verb, run_comman
         ("mone", "+backbone.steps=3"),
         ("mone", "+method.k=3"),
         ("mone_cost", "+data.contxt=3"),
-        ("reproduce", "+proteus.seed=3"),
+        ("proteus_reproduce", "+proteus.seed=3"),
     ],
 )
 def test_so_does_every_section(name, argument):
@@ -61,7 +63,11 @@ def test_so_does_every_section(name, argument):
 
 @pytest.mark.parametrize(
     "arguments",
-    ["model=transformer +model.write=false", "+model.mask_forward=true", "+model.dtype=bfloat16"],
+    [
+        "model=transformer +model.write=false",
+        "+model.mask_forward=true",
+        "model=comba model.mixer=proteus.layers.rules.CombaMixer +model.dtype=bfloat16",
+    ],
 )
 def test_a_key_of_another_model_is_refused(arguments, micro, tmp_path, proteus_command):
     result = proteus_command(*micro, *arguments.split(), f"out={tmp_path}", status=2)
@@ -69,7 +75,8 @@ def test_a_key_of_another_model_is_refused(arguments, micro, tmp_path, proteus_c
 
 
 def test_added_keys_that_are_used_stay():
-    added = ["+trainer.deterministic=true", "+model.own=1", "+width=8", "model.num_heads=${width}"]
+    added = ["+trainer.deterministic=true", "+width=8", "model.num_heads=${width}"]
+    added += ["model.mixer=mine.Mixer", "+model.own=1"]
     for name in ("proteus", "proteus_bench"):
         config = Composer(name).compose(added)
         assert config["trainer"]["deterministic"] and config["model"]["num_heads"] == 8
@@ -113,18 +120,21 @@ def test_other_verbs_name_a_removed_key_too(edited, proteus_command):
 @pytest.mark.parametrize("name", ["proteus", "mone"])
 def test_a_released_config_is_complete_and_none_of_its_loops_keys_may_go(name):
     config = RunFolder(FIXTURES / f"v1/{name}_run").config()
-    assert missing_keys(name, config) == unused_keys(name, config) == []
+    schema = schema_of(name)
+    assert schema.missing_keys(config) == schema.unknown_keys(config) == []
+    assert schema.parse(config).given() == config
     for key in dotted(config):
-        if not key.startswith(("model.", "data.")):
-            rest = {other: value for other, value in dotted(config).items() if other != key}
-            assert missing_keys(name, rest) == [key]
+        if not key.startswith(("model.", "data.", "size")):
+            rest, (section, _, leaf) = copy.deepcopy(config), key.rpartition(".")
+            del (rest[section] if section else rest)[leaf]
+            assert schema.missing_keys(rest) == [key]
 
 
 def test_a_models_later_keys_may_be_absent():
     config = Composer("proteus").compose(["model=titans"])
     shared = Composer("proteus").compose(["model=transformer"])["model"]
     config["model"] = {key: value for key, value in config["model"].items() if key in shared}
-    assert missing_keys("proteus", config) == []
+    assert schema_of("proteus").missing_keys(config) == []
 
 
 def test_a_fault_in_a_users_yaml_is_named(tmp_path):

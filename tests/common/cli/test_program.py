@@ -14,7 +14,7 @@ AWKWARD = "données (1), ${x} it's \\${y} [a]=b"
     [
         ("schedule.blcks=4", "no key schedule.blcks.\nDid you mean schedule.blocks?"),
         ("model=titan", "no model named titan.\nChoose from: comba"),
-        ("+model.chunks=3", "unexpected keyword argument 'chunks'"),
+        ("+model.chunks=3", "no key model.chunks.\nDid you mean model.chunk?"),
         ("model=comba schedule.blocks=17", "more than the memory's 16 coordinates"),
         ("model=transformer schedule.blocks=16", "no memory for a schedule"),
         ("model=transformer schedule=power", "no memory for a schedule"),

@@ -1,0 +1,162 @@
+"""The `data` and `tokenizer` keys. Each source is a kind of `Data`."""
+
+from typing import Annotated, ClassVar, Literal
+
+from pydantic import Field
+
+from common.config.fields import (
+    FREE,
+    Count,
+    Flag,
+    ImportPath,
+    Length,
+    Limit,
+    Location,
+    Name,
+    Pair,
+    Whole,
+)
+from common.config.section import Section
+from common.config.values import Values
+
+
+class TokenizerKeys(Section):
+    name: Location
+    """`bytes`, or a Hub id or folder."""
+
+
+class Data(Section):
+    chosen_by = "_target_"
+    is_open = True
+    # What a model card says of it: its name, and whether it is text. None is not known.
+    title: ClassVar[str | None] = None
+    is_text: ClassVar[bool | None] = None
+
+    target: ImportPath = Field(alias="_target_")
+    """The `Source` that gives the samples, which may be [your own](extending.md)."""
+    context: Length
+    """Tokens per sequence. With examples of several lengths, the longest."""
+    batch_size: Annotated[Count, Limit(2**20)]
+    """Sequences per optimizer step, over all devices."""
+    micro_batch_size: Annotated[Count, FREE]
+    """The most sequences that one device takes at once."""
+    validation_samples: Annotated[Count, Limit(10**6)]
+    """The number of sequences to validate on."""
+
+    def source_keys(self) -> Values:
+        """Return `_target_` and its arguments. The other keys size the batches."""
+        return {key: value for key, value in self.given().items() if not key.endswith("batch_size")}
+
+    def arguments(self) -> Values:
+        return {key: value for key, value in self.source_keys().items() if key != "_target_"}
+
+    @property
+    def shortest_context(self) -> int:
+        """`min_context`, which a user's source may have too."""
+        return self._given.get("min_context") or self.context
+
+    def card_name(self) -> str:
+        return self.title or f"A custom source, `{self.target}`"
+
+
+class Corpus(Data):
+    is_text = True
+
+    column: Location = "text"
+    """The column or field that holds the text."""
+    validation_path: Location | None = None
+    """A file, folder or glob to [validate](data.md#validation) on. Null holds out a fraction."""
+    validation_share: Annotated[float, Field(gt=0, le=0.5)] = 0.02
+    """The fraction of the documents that is held out."""
+    cache_dir: Annotated[Location | None, FREE] = None
+    """The [token cache](data.md#the-token-cache). Null uses `$PROTEUS_MONE_CACHE`, or
+    `~/.cache/proteus-mone`."""
+
+
+class Stdlib(Corpus, when="common.data.local.Stdlib"):
+    title = "Stdlib"
+
+
+class Local(Corpus, when="common.data.local.Local"):
+    title = "Local"
+
+    path: Location | None = None
+    """[Your files](data.md#your-own-files): a file, folder or glob."""
+
+
+class FineWeb(Corpus, when="common.data.fineweb.FineWeb"):
+    path: Location | None = None
+    """[FineWeb's](data.md#fineweb) Hub id, or a folder with its layout."""
+    subset: Name | None = None
+    """`sample-10BT`, `sample-350BT` or a dump's name. Null is `sample-100BT`."""
+    revision: Name | None = None
+    """The commit on the Hub."""
+
+    def card_name(self) -> str:
+        return "FineWeb" if self.path == "HuggingFaceFW/fineweb" else "A corpus in FineWeb's layout"
+
+
+class Pairs(Data):
+    is_text = False
+
+    keys: Count
+    """The number of different keys."""
+    values: Annotated[int, Field(ge=2)]
+    """The number of different values."""
+
+
+class Recall(Pairs, when="common.data.recall.Recall"):
+    title = "Recall"
+
+    pairs: Count
+    """Key-value pairs per sequence."""
+    gap: Whole
+    """The least filler between the pairs and the questions. A longer context adds more."""
+
+
+class Interference(Pairs, when="common.data.interference.Interference"):
+    title = "Interference"
+
+    questions: Count
+    """The questions that each quarter of the context asks about itself, and about each earlier
+    quarter."""
+
+
+class RulerKeys(Section):
+    """What shapes the needle tasks and FWE."""
+
+    wording: Literal["ruler", "short", "bare"] | None = None
+    """The wording of the prompts and needles. RULER's is `ruler`."""
+    haystack: Location | None = None
+    """`essays` (RULER's), `noise`, `words`, `manual`, or a file or folder of prose."""
+    any_offset: Flag | None = None
+    """Put needles between any two words. RULER puts them at 40 depths between sentences."""
+    keys: Annotated[int, Field(ge=64)] | None = None
+    """Draw the keys from this many nouns. RULER takes any adjective and noun."""
+    values: Pair[Whole] | None = None
+    """The least and the greatest value. RULER's have seven digits."""
+    room: Annotated[Count | None, Limit(2**20)] = None
+    """The tokens kept for the answer. RULER keeps 128, and 50 for FWE."""
+    fwe_vocabulary: Annotated[Annotated[int, Field(ge=5)] | None, Limit(10**6)] = None
+    """The number of different words in an FWE example. RULER has one per 50 tokens."""
+    fwe_pool: Annotated[int, Field(ge=5)] | None = None
+    """Draw FWE's words from this many nouns. RULER makes them of random letters."""
+
+
+class NiahFwe(Data, RulerKeys, when="common.data.niah_fwe.NiahFwe"):
+    tasks: Annotated[list[str], Field(min_length=1)]
+    """The tasks, taken in turn. One that is named twice gets twice the samples."""
+    min_context: Length
+    """The shortest example, in tokens."""
+    length_step: Count
+    """Lengths go down from `data.context` to `data.min_context` in steps of this size."""
+    easy_samples: Whole = 0
+    """Training begins with this many samples of the first task, at `data.easy_context`."""
+    easy_context: Length = 1024
+    """The length of those first samples, in tokens."""
+    questions: Count = 1
+    """How many of an example's needles training asks for."""
+    chat: Flag = True
+    """Put the questions into the tokenizer's chat template."""
+    in_context: Annotated[bool | None, FREE] = None
+    """Whether the context goes before the question. The command sets it."""

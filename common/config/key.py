@@ -1,0 +1,94 @@
+"""What one field states, and how a wrong value of it is refused."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import TYPE_CHECKING, Annotated, Any, TypeVar, get_args
+
+from pydantic import ConfigDict, TypeAdapter, ValidationError
+from pydantic.fields import FieldInfo
+from pydantic_core import ErrorDetails
+
+from common.config.fields import FREE, Advice, Limit, Needed
+from common.config.wording import advice_for, describe
+from common.errors import UserError
+
+if TYPE_CHECKING:
+    from common.config.section import Section
+
+T = TypeVar("T")
+EXACT = ConfigDict(strict=True, allow_inf_nan=False)
+
+
+@dataclass(frozen=True)
+class Key:
+    """Args:
+    kind: the kind of its section that has it, if not all do.
+    """
+
+    name: str
+    field: FieldInfo
+    kind: "type[Section] | None" = None
+    in_free_section: bool = False
+
+    @property
+    def section(self) -> "type[Section] | None":
+        held: Any = self.field.annotation
+        return held if isinstance(held, type) and hasattr(held, "own_keys") else None
+
+    @cached_property
+    def marks(self) -> list[object]:
+        """All that the annotation holds, at any depth."""
+        found = [self.field.annotation, *self.field.metadata]
+        for part in found:
+            found += get_args(part)
+        return found
+
+    def mark(self, kind: type[T]) -> T | None:
+        return next((mark for mark in self.marks if isinstance(mark, kind)), None)
+
+    @property
+    def limit(self) -> int | None:
+        return limit.most if (limit := self.mark(Limit)) else None
+
+    @property
+    def is_free(self) -> bool:
+        return self.in_free_section or FREE in self.marks
+
+    @property
+    def may_be_null(self) -> bool:
+        return type(None) in self.marks
+
+    @property
+    def meaning(self) -> str:
+        return " ".join((self.field.description or "").split())
+
+    @property
+    def type_in_words(self) -> str:
+        return describe(self._adapter.json_schema())
+
+    def check(self, value: object, prefix: str) -> object:
+        """Return `value` as the field holds it."""
+        try:
+            return self._adapter.validate_python(value)
+        except ValidationError as error:
+            raise self.refusal(prefix, error.errors()) from None
+
+    def refusal(self, prefix: str, faults: list[ErrorDetails]) -> UserError:
+        """Of a list, name the item that is wrong."""
+        if isinstance(own := faults[0].get("ctx", {}).get("error"), UserError):
+            return own
+        name, value = prefix + self.name, max(faults, key=lambda f: len(f["loc"]))["input"]
+        if value is None and (needed := self.mark(Needed)):
+            return UserError(f"No {name} is given.", f"Add {name}=<{needed.what}>.")
+        if advice := self.mark(Advice):
+            fix = advice.fix
+        elif self.section:
+            fix = f"Give its keys, as {name}.<key>=<value>."
+        else:
+            fix = advice_for(self._adapter.json_schema())
+        return UserError(f"{name}={value} is not valid.", fix)
+
+    @cached_property
+    def _adapter(self) -> TypeAdapter[object]:
+        held: Any = Annotated[self.field.annotation, *self.field.metadata, None]
+        return TypeAdapter(held, config=None if self.section else EXACT)

@@ -1,0 +1,105 @@
+"""What a user is told of the keys: `--help`, the reference page, and the refusal of a wrong one."""
+
+import difflib
+import re
+import textwrap
+from collections import defaultdict
+from collections.abc import Iterable
+from pathlib import Path
+from typing import NamedTuple
+
+from common.config.catalog import groups_of, options_in, schema_of, shipped_targets
+from common.config.command import CommandConfig
+from common.config.fields import Mark
+from common.config.key import Key
+from common.config.values import Values, dotted
+from common.errors import UserError
+
+
+class Entry(NamedTuple):
+    """One key, in Markdown."""
+
+    name: str
+    takes: str
+    meaning: str
+    is_free: bool
+
+
+def offered_groups(name: str, config_dir: str | None = None) -> dict[str, list[str]]:
+    """Return the options that the command of the config `name` takes, with the user's own."""
+    groups = groups_of(name)
+    if config_dir is None:
+        return groups
+    if not (folder := Path(config_dir).expanduser()).is_dir():
+        raise UserError(f"--config-dir {config_dir} is not a folder.")
+    return {group: sorted({*groups[group], *options_in(folder, group)}) for group in groups}
+
+
+def entries(name: str) -> list[Entry]:
+    """Return the keys that the command of the config `name` takes."""
+    groups = groups_of(name)
+    choices: dict[Entry, list[str]] = defaultdict(list)
+    for key in schema_of(name).all_keys():
+        having = _choices_with(key, groups)
+        if key.section is None and (having or key.kind is None):
+            choices[Entry(key.name, _takes(key), key.meaning, key.is_free)] += having
+    return [
+        entry._replace(meaning=f"With {_either(having)}. {entry.meaning}") if having else entry
+        for entry, having in choices.items()
+    ]
+
+
+def keys_help(name: str) -> list[str]:
+    lines = []
+    for entry in entries(name):
+        for indent, text in ((2, f"{entry.name}: {entry.takes}"), (6, entry.meaning)):
+            plain = re.sub(r"\[([^]]*)\]\([^)]*\)", r"\1", text).replace("`", "")
+            lines += textwrap.wrap(
+                plain, 100, initial_indent=" " * indent, subsequent_indent=" " * 6
+            )
+    return lines
+
+
+def unknown_key(schema: type[CommandConfig], key: str, values: Values) -> UserError:
+    if refusal := schema.instead_of(key, values):
+        return refusal
+    known = [*dotted(values), *schema.known_keys(values)]
+    unused = schema.unknown_keys(values)
+    fix = nearest(key, (other for other in known if other not in unused))
+    alike = [other for other in schema.all_keys() if other.name == key]
+    groups = {key.partition(".")[0]: list(shipped_targets(key.partition(".")[0]))} if alike else {}
+    if having := [choice for other in alike for choice in _choices_with(other, groups)]:
+        fix = f"It goes with {_either(having).replace('`', '')}."
+    return UserError(f"There is no key {key}.", fix)
+
+
+def nearest(key: str, known: Iterable[str]) -> str:
+    others = [other for other in known if not f"{key}.".startswith(f"{other}.")]
+    elsewhere = [other for other in others if other.endswith(f".{key.rpartition('.')[2]}")]
+    close = difflib.get_close_matches(key, others, 1, 0.9) or elsewhere[:1]
+    close = close or difflib.get_close_matches(key, others, 1)
+    return "".join(f"Did you mean {other}? " for other in close) + "Add --help to see the keys."
+
+
+def _choices_with(key: Key, groups: dict[str, list[str]]) -> list[str]:
+    """Return what a user types to get the kind of section that has `key`."""
+    if key.kind is None:
+        return []
+    section, chooser, values = key.name.partition(".")[0], key.kind.chosen_by, key.kind.chosen_for
+    if chooser == "_target_":
+        targets = shipped_targets(section)
+        return [f"{section}={o}" for o in groups.get(section, ()) if targets[o] in values]
+    return [f"{section}{'' if chooser == 'name' else f'.{chooser}'}={value}" for value in values]
+
+
+def _either(choices: list[str]) -> str:
+    return " or ".join(f"`{choice}`" for choice in dict.fromkeys(choices))
+
+
+def _takes(key: Key) -> str:
+    parts = [key.type_in_words]
+    if key.limit:
+        parts.append(f"at most {key.limit:,}")
+    if Mark.TEXT in key.marks or Mark.PATH in key.marks:
+        parts.append("taken literally")
+    return "; ".join(parts)

@@ -1,0 +1,209 @@
+"""`Section`: a group of keys with their types, and how wrong values are reported."""
+
+import copy
+from collections.abc import Iterator, Mapping
+from functools import cache
+from typing import TYPE_CHECKING, Any, ClassVar, Self
+
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    ModelWrapValidatorHandler,
+    PrivateAttr,
+    ValidationError,
+    model_validator,
+)
+from pydantic_core import ErrorDetails
+
+from common.config.fields import Mark
+from common.config.key import EXACT, Key
+from common.config.values import Values, dotted, lacks_key
+from common.errors import UserError
+
+
+class Section(BaseModel):
+    """A field's annotation gives its type and marks, and the docstring below it its meaning.
+
+    The values that commands start from are in the YAML files. A field with a default needs no line
+    there, and a config may lack it.
+
+    The keys of some sections depend on one of them, the `chosen_by` key. Each such kind is a
+    subclass that names its values of that key: `class Wandb(Logger, when="wandb")`.
+    """
+
+    model_config = ConfigDict(
+        **EXACT, frozen=True, extra="allow", use_attribute_docstrings=True, defer_build=True
+    )
+
+    chosen_by: ClassVar[str | None] = None
+    chosen_for: ClassVar[tuple[str, ...]] = ()
+    # Further keys go to a class of the user's own. A kind declares all of its keys.
+    is_open: ClassVar[bool] = False
+
+    _given: Values = PrivateAttr(default_factory=dict)
+    _prefix: str = PrivateAttr("")
+
+    def __init_subclass__(cls, when: str | tuple[str, ...] = (), **options: Any) -> None:
+        super().__init_subclass__(**options)
+        cls.chosen_for = (when,) if isinstance(when, str) else when
+        if when:
+            cls.is_open = False
+
+    @classmethod
+    def parse(cls, values: "Values | Section", prefix: str = "") -> Self:
+        """Check all of `values` now. A `UserError` names the first key that is wrong.
+
+        Args:
+            prefix: what comes before these keys in a whole config, such as `data.`.
+        """
+        values = values._given if isinstance(values, Section) else values
+        cls._refuse_too_large(values, prefix)
+        try:
+            return cls.model_validate(values)
+        except ValidationError as error:
+            raise cls._explain(error.errors(), values, prefix) from None
+
+    @classmethod
+    def view(cls, values: "Values | Section", prefix: str = "") -> Self:
+        """Check each key only when it is read: for a stored config, or for a part of one."""
+        if isinstance(values, cls):
+            return values
+        values = values._given if isinstance(values, Section) else values
+        section = cls.kind_for(values).model_construct()
+        section.__dict__.clear()
+        section._given, section._prefix = values, prefix
+        return section
+
+    if not TYPE_CHECKING:  # a type checker would take any name for a key
+
+        def __getattr__(self, name: str) -> object:
+            if (key := type(self)._by_attribute().get(name)) is None:
+                return super().__getattr__(name)
+            if key.name not in self._given:
+                if key.field.is_required():
+                    raise lacks_key(self._given, self._prefix + key.name)
+                return key.field.get_default(call_default_factory=True)
+            if isinstance(value := self._given[key.name], dict) and key.section:
+                return key.section.view(value, f"{self._prefix}{key.name}.")
+            return key.check(value, self._prefix)
+
+    @classmethod
+    def check_values(cls, prefix: str, **values: object) -> None:
+        """Hold the arguments of a class that is built from Python to the fields of their names."""
+        for name, value in values.items():
+            cls._by_attribute()[name].check(value, prefix)
+
+    def given(self) -> Values:
+        """Return the keys as they were composed, which is how they are stored and hashed."""
+        return copy.deepcopy(self._given)
+
+    def replace(self, **changes: object) -> Self:
+        """Return a copy with other values for some keys."""
+        plain = {k: v.given() if isinstance(v, Section) else v for k, v in changes.items()}
+        return self.view(self.given() | plain, self._prefix)
+
+    @classmethod
+    def kinds(cls) -> list[type[Self]]:
+        below = [kind for child in cls.__subclasses__() for kind in (child, *child.kinds())]
+        return [kind for kind in dict.fromkeys(below) if kind.chosen_for]
+
+    @classmethod
+    def kind_for(cls, values: Mapping[str, object]) -> type[Self]:
+        choice = values.get(cls.chosen_by or "")
+        return next((kind for kind in cls.kinds() if choice in kind.chosen_for), cls)
+
+    @classmethod
+    @cache
+    def _by_attribute(cls) -> dict[str, Key]:
+        return {name: Key(field.alias or name, field) for name, field in cls.model_fields.items()}
+
+    @classmethod
+    def own_keys(cls) -> list[Key]:
+        return list(cls._by_attribute().values())
+
+    @classmethod
+    def all_keys(cls) -> Iterator[Key]:
+        """Yield the keys of every kind and of the sections within, by their dotted names."""
+        shared = {key.name for key in cls.own_keys()}
+        for kind in (cls, *cls.kinds()):
+            for key in kind.own_keys():
+                if kind is cls or key.name not in shared:
+                    yield Key(key.name, key.field, None if kind is cls else kind)
+                    for inner in key.section.all_keys() if key.section else ():
+                        name = f"{key.name}.{inner.name}"
+                        yield Key(name, inner.field, inner.kind, key.is_free or inner.is_free)
+
+    @classmethod
+    def marked(cls, mark: Mark) -> dict[str, Key]:
+        return {key.name: key for key in cls.all_keys() if mark in key.marks}
+
+    @classmethod
+    def known_keys(cls, values: Values) -> Iterator[str]:
+        """Yield the keys of the kinds that `values` chooses."""
+        for key in cls.kind_for(values).own_keys():
+            yield key.name
+            if key.section and isinstance(inner := values.get(key.name), dict):
+                yield from (f"{key.name}.{name}" for name in key.section.known_keys(inner))
+
+    @classmethod
+    def unknown_keys(cls, values: Values) -> list[str]:
+        """Return the keys of `values` that nothing would read."""
+        kind = cls.kind_for(values)
+        known, unknown = {key.name: key for key in kind.own_keys()}, []
+        for name, value in values.items():
+            if name not in known:
+                unknown += [] if kind.is_open else list(dotted({name: value}))
+            elif (section := known[name].section) and isinstance(value, dict):
+                unknown += [f"{name}.{inner}" for inner in section.unknown_keys(value)]
+        return unknown
+
+    @classmethod
+    def missing_keys(cls, values: Values) -> list[str]:
+        missing = []
+        for key in cls.kind_for(values).own_keys():
+            if not key.field.is_required():
+                continue
+            if key.section and isinstance(inner := values.get(key.name, {}), dict):
+                missing += [f"{key.name}.{name}" for name in key.section.missing_keys(inner)]
+            elif key.name not in values:
+                missing.append(key.name)
+        return sorted(missing)
+
+    @model_validator(mode="wrap")
+    @classmethod
+    def _choose_kind(cls, values: Any, validate: ModelWrapValidatorHandler[Self]) -> Self:
+        if not isinstance(values, dict):
+            return validate(values)
+        if (kind := cls.kind_for(values)) is not cls:
+            return kind.model_validate(values)
+        section = validate(values)
+        section._given = copy.deepcopy(values)
+        return section
+
+    @classmethod
+    def _refuse_too_large(cls, values: Values, prefix: str) -> None:
+        given = dotted(values)
+        for key in cls.all_keys():
+            value = given.get(key.name)
+            for size in value if isinstance(value, list) else [value]:
+                if key.limit and isinstance(size, int | float) and size > key.limit:
+                    cause = f"{prefix}{key.name}={size} is too large."
+                    raise UserError(cause, f"Give at most {key.limit:,}.")
+
+    @classmethod
+    def _explain(cls, faults: list[ErrorDetails], values: Values, prefix: str) -> UserError:
+        """Follow the first fault down to its key."""
+        if isinstance(own := faults[0].get("ctx", {}).get("error"), UserError):
+            return own
+        name = faults[0]["loc"][0]
+        key = next((key for key in cls.kind_for(values).own_keys() if key.name == name), None)
+        if key is None:
+            return UserError(f"{prefix}{name} cannot be a key.", "Give it a name that is a word.")
+        if name not in values:
+            return lacks_key(values, f"{prefix}{name}")
+        faults = [fault for fault in faults if fault["loc"][0] == name]
+        if key.section and isinstance(values[key.name], dict):
+            for fault in faults:
+                fault["loc"] = fault["loc"][1:]
+            return key.section._explain(faults, values[key.name], f"{prefix}{name}.")
+        return key.refusal(prefix, faults)

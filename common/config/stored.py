@@ -1,0 +1,82 @@
+"""A run's `config.yaml`, which a user may have edited: reading it, and comparing it with another.
+
+The file does not say which command wrote it, so a key has the marks that any training gives it.
+"""
+
+import re
+from collections.abc import Collection
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from common.config.catalog import all_schemas
+from common.config.fields import FREE, LATER, Mark
+from common.config.key import Key
+from common.config.values import FileValues, Values
+from common.files import read_yaml
+
+# A number to Hydra, but text to PyYAML, which wants a dot and a signed exponent.
+EXPONENT_FORM = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+")
+
+
+@cache
+def marked(mark: Mark) -> dict[str, Key]:
+    trainings = [schema for schema in all_schemas().values() if schema.trains]
+    return {name: key for schema in trainings for name, key in schema.marked(mark).items()}
+
+
+def read_config(path: Path, literal: Collection[str] = ()) -> Values:
+    """Return the file's keys, with each value as the command line would have read it.
+
+    Args:
+        literal: the keys that hold text, besides those of a training.
+    """
+
+    def read(value: Any, key: str) -> Any:
+        if isinstance(value, dict):
+            section = FileValues()
+            section.path, section.prefix = path, key and f"{key}."
+            section.update({k: read(item, f"{section.prefix}{k}") for k, item in value.items()})
+            return section
+        if isinstance(value, list):
+            return [read(item, key) for item in value]
+        if key in (*literal, *marked(Mark.TEXT), *marked(Mark.PATH)):
+            return None if value is None else str(value)
+        return float(value) if isinstance(value, str) and EXPONENT_FORM.fullmatch(value) else value
+
+    return read(read_yaml(path), "")
+
+
+def flatten(config: Values, prefix: str = "") -> Values:
+    """Return the dotted keys that shape the training, with their values."""
+    assumed = {
+        name.removeprefix(prefix): key.field.default
+        for name, key in marked(LATER).items()
+        if config and name.rpartition(".")[0] == prefix.rstrip(".")
+    }
+    flat: Values = {}
+    for key, value in (assumed | config).items():
+        if (name := f"{prefix}{key}") not in marked(FREE):
+            flat |= flatten(value, f"{name}.") if isinstance(value, dict) else {name: value}
+    return flat
+
+
+def is_free(key: str) -> bool:
+    """Return whether a key or a group leaves the training unchanged."""
+    return any(f"{key}.".startswith(f"{free}.") for free in marked(FREE))
+
+
+def differences(before: Values, now: Values) -> list[str]:
+    """Return a line for each key that keeps `now` from resuming the run of `before`."""
+    before, now = flatten(before), flatten(now)
+    return [
+        f"{key}: {before.get(key)} there, {now.get(key)} here"
+        for key in sorted(before.keys() | now.keys())
+        if _comparable(key, before.get(key)) != _comparable(key, now.get(key))
+    ]
+
+
+def _comparable(key: str, value: object) -> object:
+    if key.endswith("path") and isinstance(value, str):
+        return Path(value).expanduser().resolve()
+    return value

@@ -1,0 +1,188 @@
+"""The keys of the training loop."""
+
+import math
+from typing import TYPE_CHECKING, Annotated, Any, Literal
+
+from pydantic import Field
+
+from common.config.command import CommandConfig
+from common.config.data import Data, NiahFwe
+from common.config.fields import (
+    AS_TEXT,
+    FREE,
+    Advice,
+    Count,
+    Flag,
+    Fraction,
+    ImportPath,
+    Length,
+    Limit,
+    Location,
+    Name,
+    NonNegative,
+    Pair,
+    Positive,
+    Seed,
+    Several,
+)
+from common.config.section import Section
+from common.config.values import Values
+from common.errors import UserError
+from common.plugins import find_subclass
+
+if TYPE_CHECKING:
+    import torch
+
+
+class Optimizer(Section):
+    target: ImportPath = Field(alias="_target_")
+    """`torch.optim.AdamW`, or a subclass of it."""
+    lr: Positive
+    """The peak learning rate."""
+    betas: Pair[Annotated[float, Field(ge=0, le=0.999999)]]
+    """AdamW's decay rates."""
+    eps: Positive
+    """AdamW's epsilon."""
+    weight_decay: NonNegative
+    """AdamW's weight decay."""
+    warmup: Fraction
+    """The fraction of the steps over which the learning rate rises from zero."""
+    final_lr_share: Fraction
+    """Where the cosine ends, as a fraction of `optimizer.lr`."""
+
+    def find_class(self) -> Any:
+        from torch.optim import AdamW
+
+        return find_subclass("optimizer", self.target, {}, AdamW)
+
+    def build(self, groups: list[dict[str, Any]]) -> "torch.optim.Optimizer":
+        return self.find_class()(
+            groups,
+            lr=self.lr,
+            betas=tuple(self.betas),
+            eps=self.eps,
+            weight_decay=self.weight_decay,
+            fused=groups[0]["params"][0].device.type in ("cpu", "cuda"),
+        )
+
+    def learning_rate(self, step: int, steps: int) -> float:
+        """Return the rate of step `step` of `steps`, counted from 1: a line up, a cosine down."""
+        warmup = round(self.warmup * steps)
+        if step <= warmup:
+            return self.lr * step / warmup
+        cosine = (1 + math.cos(math.pi * (step - 1 - warmup) / (steps - warmup))) / 2
+        return self.lr * (self.final_lr_share + (1 - self.final_lr_share) * cosine)
+
+
+class Devices(Section):
+    accelerator: Annotated[str, FREE]
+    """Lightning's accelerator. `auto` is `cuda` if there is a GPU, and otherwise `cpu`."""
+    devices: Annotated[int | str | list[int], FREE]
+    """The devices per node: a count, a list of indices, or `auto` for all."""
+    num_nodes: Annotated[Count, FREE]
+    """The number of nodes."""
+    strategy: Annotated[
+        Literal["auto", "ddp", "fsdp", "ddp_find_unused_parameters_true"],
+        FREE,
+        Advice("Use trainer=ddp or trainer=fsdp."),
+    ]
+    """[How devices share the work](cluster.md#strategies). `trainer=ddp` and `trainer=fsdp`
+    set it."""
+
+
+class Trainer(Devices):
+    max_steps: Count
+    """The number of optimizer steps."""
+    precision: Annotated[
+        Literal["auto", "32-true", "bf16-mixed", "64-true", "32", "bf16", "64"], AS_TEXT
+    ]
+    """`auto` is `bf16-mixed` on a GPU that has it, and otherwise `32-true`."""
+    gradient_clip_val: NonNegative | None
+    """The norm to which the gradient is clipped. Null or 0 does not clip."""
+    gradient_norm_limit: Annotated[NonNegative | None, FREE] = None
+    """Ten steps in a row with a larger gradient norm
+    [stop the run](cluster.md#what-a-run-survives). Null never stops it."""
+    log_every_n_steps: Annotated[Count, FREE]
+    """The optimizer steps between rows of `metrics.jsonl`."""
+    val_check_interval: Annotated[Count, FREE]
+    """The optimizer steps between validations."""
+    enable_progress_bar: Annotated[Flag, FREE]
+    """Show a progress bar."""
+    deterministic: bool | Literal["warn"] | None = None
+    """Lightning's switch for deterministic algorithms."""
+    detect_anomaly: Annotated[Flag, FREE] = False
+    """Lightning's switch for autograd's anomaly detection."""
+    profiler: Annotated[str | None, FREE] = None
+    """The name of one of Lightning's profilers."""
+
+
+class Checkpoint(Section):
+    every: Count
+    """The optimizer steps between checkpoints."""
+
+
+class Logger(Section):
+    chosen_by = "name"
+
+    name: Literal["local", "wandb"]
+    """Where the metrics go besides `metrics.jsonl`. `logger=` sets it."""
+
+
+class Wandb(Logger, when="wandb"):
+    project: Name | None
+    """The wandb project."""
+    entity: Name | None
+    """The wandb user or team."""
+    mode: Literal["auto", "online", "offline"]
+    """`auto` is the mode in wandb's own settings, or `offline` if there is no key."""
+
+
+class TrainingConfig(CommandConfig):
+    """What the loop reads. Each command adds the keys of its model."""
+
+    trains = True
+
+    out: Annotated[Location, FREE]
+    """The [run folder](formats.md#a-run)."""
+    seed: Seed
+    """The seed of the initialization and of the data order."""
+    dry_run: Annotated[bool, FREE] = False
+    """[Estimate the memory](cluster.md#sizing-a-job) per device, and train nothing."""
+    compile: Annotated[bool, FREE]
+    """Compile each block."""
+    activation_checkpointing: Annotated[bool, FREE]
+    """Recompute each block in the backward pass, to save memory."""
+    data: Data
+    optimizer: Optimizer
+    trainer: Trainer
+    checkpoint: Annotated[Checkpoint, FREE]
+    logger: Annotated[Logger, FREE]
+
+    @property
+    def samples(self) -> int:
+        """The sequences of the whole run."""
+        return self.trainer.max_steps * self.data.batch_size
+
+    @classmethod
+    def instead_of(cls, key: str, values: Values) -> UserError | None:
+        if key == "trainer.accumulate_grad_batches":
+            fix = "Accumulation follows from data.batch_size and data.micro_batch_size."
+            return UserError(f"There is no key {key}.", fix)
+        if key == "data.path" and isinstance(cls.view(values).data, NiahFwe):
+            return UserError(
+                "This kind of data is generated, and takes no data.path.",
+                "To hide its needles in your own text, give it as data.haystack=.",
+            )
+        if key == "data.path":
+            fix = "Add data=local or data=fineweb."
+            return UserError("This kind of data takes no data.path.", fix)
+        return None
+
+
+class BenchConfig(TrainingConfig):
+    trains = False
+
+    lengths: Several[Length]
+    """The lengths to time, in tokens. Null is `data.context`."""
+    repeats: Annotated[Count, Limit(10**6)]
+    """The number of timings, of which the best is shown."""

@@ -1,0 +1,4 @@
+# @schema mone.schema.verbs:ReproduceConfig
+# `mone reproduce`
+defaults:
+  - reproduce

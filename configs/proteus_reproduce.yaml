@@ -1,0 +1,4 @@
+# @schema proteus.schema.verbs:ReproduceConfig
+# `proteus reproduce`
+defaults:
+  - reproduce

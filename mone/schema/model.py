@@ -1,0 +1,105 @@
+"""The `backbone` and `memory` keys."""
+
+from typing import Annotated, Self
+
+from pydantic import Field, model_validator
+
+from common.config.fields import (
+    LATER,
+    Count,
+    Fraction,
+    Limit,
+    Location,
+    NonNegative,
+    Positive,
+    Seed,
+    Whole,
+)
+from common.config.section import Section
+from common.config.values import Values
+from common.errors import UserError
+
+TINY = "tiny"
+
+
+class Backbone(Section):
+    chosen_by = "name"
+
+    name: Location
+    """A Hub id or folder, or `tiny`, which is made and pretrained on the spot."""
+
+    @classmethod
+    def unknown_keys(cls, values: Values) -> list[str]:
+        """`backbone=tiny backbone.name=...` puts another backbone into the tiny one's recipe."""
+        has_recipe = values.keys() >= TinyBackbone.model_fields.keys()
+        return super().unknown_keys(values | {"name": TINY} if has_recipe else values)
+
+
+class TinyBackbone(Backbone, when=TINY):
+    hidden_size: Annotated[Count, Limit(2**14)]
+    """The backbone's width."""
+    num_hidden_layers: Annotated[Count, Limit(2**10)]
+    """Its number of layers."""
+    num_heads: Count
+    """Its number of attention heads."""
+    steps: Count
+    """The optimizer steps of its pretraining."""
+    batch_size: Annotated[Count, Limit(2**16)]
+    """The batch size of its pretraining."""
+    lr: Positive
+    """The peak learning rate of its pretraining."""
+    seed: Seed
+    """The seed of its pretraining."""
+
+    @model_validator(mode="after")
+    def _heads_are_even(self) -> Self:
+        if self.hidden_size % (step := 2 * self.num_heads):
+            raise UserError(
+                f"backbone.hidden_size={self.hidden_size} must be a multiple of {step}."
+            )
+        return self
+
+
+class MemoryKeys(Section):
+    segment: Annotated[Count, Limit(2**17)]
+    """Tokens per update of the fast weights."""
+    heads: Annotated[Count, Limit(2**10)]
+    """Fast-weight networks per layer."""
+    layers: Count | Annotated[list[Whole], Field(min_length=1)] | None
+    """The layers with a memory: the last this many, a list of indices, or null for all."""
+    rank: Annotated[Count, Limit(2**14)]
+    """The rank of the adapters (LoRA) on q, k, v and o."""
+    alpha: Positive
+    """The adapters' alpha."""
+    read_while_writing: bool
+    """A segment's tokens read what earlier segments wrote. See the [switches](mone.md#switches)."""
+    adapt_while_writing: bool
+    """False runs segments through the backbone without the adapters."""
+    momentum: bool
+    """Update the fast weights with momentum."""
+    renormalize: bool
+    """Each row of the fast weights keeps its norm. Without this, they can overflow."""
+    renormalize_output: bool
+    """False exempts the output matrix, which then adds up its writes."""
+    local_positions: bool
+    """Positions start at 0 in every segment and in the question."""
+    sparsity: NonNegative
+    """The weight of the mean log write rate in the loss, which silences filler."""
+    sparsity_after: Fraction
+    """The fraction of the steps before that term begins."""
+    start_rate: Positive
+    """The initial write rate."""
+    start_momentum: Annotated[float, Field(gt=0, le=0.999)]
+    """The initial momentum."""
+    start_gate: Positive
+    """The initial output gate."""
+    standardize: bool
+    """Initialize the scales and shifts on training text, so that q and k have mean 0 and
+    variance 1."""
+    key_lags: Annotated[list[Whole] | None, Limit(2**17)] = None
+    """A [lag](mone.md#lagged-heads) per head: it stores each value under the word that many tokens
+    back."""
+    blocks: Annotated[Count, Limit(2**20), LATER] = 1
+    """The hidden units open in this many [blocks](mone.md#blocks), as segments are written."""
+    horizon: Annotated[Count | None, Limit(2**20)] = None
+    """The segments over which the blocks open. Null takes those of `data.context`."""

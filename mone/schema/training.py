@@ -1,0 +1,62 @@
+"""The keys of `mone train`, and of `mone bench` and `mone cost`, which take them too."""
+
+from typing import Annotated, ClassVar, Literal, Self
+
+from pydantic import model_validator
+
+from common.config import training
+from common.config.fields import Count, Length, Limit, NonNegative, Several, Some
+from common.config.methods import MethodKeys
+from common.errors import UserError
+from mone.schema.model import Backbone, MemoryKeys
+
+
+class TrainConfig(training.TrainingConfig):
+    options: ClassVar = {"method": ("mone", "lora"), "data": ("niah_fwe",)}
+    other_method: ClassVar[tuple[str, str]] = (
+        "method={} has nothing to train.",
+        "Train method=mone or method=lora, and give the others to `mone eval`.",
+    )
+
+    adapter_lr_share: NonNegative
+    """The adapters' learning rate, as a multiple of `optimizer.lr`."""
+    backbone: Backbone
+    memory: MemoryKeys
+    method: MethodKeys
+
+    @property
+    def has_memory(self) -> bool:
+        """The in-context baseline has the adapters alone."""
+        return self.method.name != "lora"
+
+    @model_validator(mode="after")
+    def _takes_the_method(self) -> Self:
+        if self.method.name not in self.options["method"]:
+            cause, fix = self.other_method
+            raise UserError(cause.format(self.method.name), fix)
+        return self
+
+
+class BenchConfig(training.BenchConfig, TrainConfig):
+    options: ClassVar = TrainConfig.options | {"method": ("mone",)}
+    other_method = ("Only MoNe itself is timed.", "Leave out method=; `mone cost` also has icl.")
+
+    what: Several[Literal["write", "answer", "step"]]
+    """What to time. Null times all."""
+
+
+class CostConfig(TrainConfig):
+    trains = False
+    options: ClassVar = BenchConfig.options
+    other_method = ("The cost is that of MoNe beside icl.", "Leave out method=.")
+
+    lengths: Some[Length]
+    """The lengths of the context, in tokens."""
+    question_tokens: Annotated[Count, Limit(2**20)]
+    """The length of the question, in tokens."""
+    answer_tokens: Annotated[Count, Limit(2**20)]
+    """The length of the answer, in tokens."""
+    measure: bool
+    """Also run the model, to add time and peak memory to the FLOPs."""
+    repeats: Annotated[Count, Limit(10**6)]
+    """The number of measurements."""

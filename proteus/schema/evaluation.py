@@ -1,0 +1,42 @@
+"""The keys of `proteus eval`."""
+
+from typing import ClassVar, Self
+
+from pydantic import model_validator
+
+from common.config import evaluation
+from common.config.catalog import CONFIGS, options_in
+from common.config.data import RulerKeys
+from common.config.fields import Location
+from common.errors import UserError
+from proteus.schema.model import Stretch
+
+
+class EvalData(RulerKeys):
+    path: Location | None
+    """The text for `perplexity` and `position`. Null is what the run held out."""
+    column: Location
+    """The column or field that holds that text."""
+
+
+class EvalConfig(evaluation.EvalConfig):
+    options: ClassVar = {
+        "eval": tuple(option for option in options_in(CONFIGS, "eval") if option != "serving"),
+        "method": ("icl", "rag", "echo"),
+    }
+
+    hf: Location | None
+    """In place of `run`, any Hub id or folder."""
+    chat: bool | None
+    """Use the tokenizer's chat template, if it has one. Null uses it only with `hf`."""
+    schedule: Stretch
+    data: EvalData
+
+    @model_validator(mode="after")
+    def _names_one_model(self) -> Self:
+        if (self.run is None) == (self.hf is None):
+            raise UserError("Name one model.", "Add run=<a run or an export>, or hf=<a Hub id>.")
+        if self.hf is not None and self.out is None:
+            cause = "A model given with hf= has no folder for its results."
+            raise UserError(cause, "Add out=runs/b.")
+        return self

@@ -1,0 +1,132 @@
+"""The fields are the one account of the keys."""
+
+import os
+import re
+from typing import Annotated
+
+import pytest
+
+from common.cli.config import Composer
+from common.config import catalog, stored
+from common.config.catalog import all_schemas, groups_of, schema_of
+from common.config.fields import FREE, LATER, Count, Location
+from common.config.reference import keys_help
+from common.errors import UserError
+from mone.cli import PROGRAM as MONE
+from proteus.cli import PROGRAM as PROTEUS
+from proteus.schema.training import TrainConfig
+from tests.helpers import compose, python
+
+QUICK = """
+import sys, mone.cli, proteus.cli
+for main in (proteus.cli.main, mone.cli.main):
+    assert main(["--help"]) == main(["train", "--help"]) == main(["train", "--cfg", "job"]) == 0
+    for wrong in ("trian", "train sead=1", "train +sead=1", "train seed=a", "train -m seed=0,a",
+                  "eval run=a eval.samples=9999999", "reproduce all sead=1", "reproduce inline=2"):
+        assert main(wrong.split()) == 2, wrong
+assert not {"torch", "transformers", "numpy"} & sys.modules.keys()
+"""
+
+
+def test_help_and_refusals_come_before_torch_is_imported(tmp_path):
+    said = python("-c", QUICK, cwd=tmp_path).stderr
+    assert said.count("Did you mean seed?") == 6 and not list(tmp_path.iterdir())
+
+
+def test_every_key_has_a_meaning_in_whole_sentences():
+    for schema in all_schemas().values():
+        for key in schema.all_keys():
+            assert key.section or key.meaning.endswith("."), key.name
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["proteus", "proteus_eval", "proteus_reproduce", "mone", "mone_eval", "mone_reproduce"],
+)
+def test_every_option_that_help_lists_is_accepted(name):
+    for group, options in groups_of(name).items():
+        for option in options:
+            arguments = [f"{group}={option}", *["run=a"] * name.endswith("eval")]
+            values = Composer(name).compose(arguments)
+            assert schema_of(name).parse(values).given() == values
+
+
+@pytest.mark.parametrize(
+    ("program", "verb", "option"),
+    [
+        (MONE, "train", "data=recall"),
+        (MONE, "train", "method=rag"),
+        (MONE, "cost", "method=lora"),
+        (MONE, "eval", "eval=perplexity"),
+    ],
+)
+def test_help_leaves_out_what_is_refused(program, verb, option, mone_run, run_command, tmp_path):
+    group, _, name = option.partition("=")
+    listed = re.search(f"  {group}= (.*)", run_command(program.main, [verb, "--help"], 0).out)
+    assert name not in listed[1].split(", ")
+    rest = f"run={mone_run}" if verb == "eval" else "backbone.name=tiny"
+    run_command(program.main, [verb, option, rest, f"out={tmp_path}"], 2)
+
+
+def test_help_has_only_the_keys_of_its_options():
+    def listed(program, verb):
+        return {line.split(":")[0].strip() for line in keys_help(program.verbs[verb].config)}
+
+    assert {"data.pairs", "model.window"} <= listed(PROTEUS, "train")
+    assert "data.haystack" in listed(MONE, "train") and "method.k" in listed(MONE, "eval")
+    assert not {"data.pairs", "model.window", "method.k"} & listed(MONE, "train")
+
+
+def test_a_new_key_takes_one_field(monkeypatch, request):
+    class Wider(TrainConfig):
+        parent: Location | None = None
+        """An earlier run."""
+        keep: Annotated[Count, FREE] = 2
+        """The checkpoints to keep."""
+        epochs: Annotated[Count, LATER] = 1
+        """Passes over the data."""
+
+    before = compose()
+    monkeypatch.setitem(catalog.all_schemas(), "proteus", Wider)
+    stored.marked.cache_clear()
+    request.addfinalizer(stored.marked.cache_clear)
+    assert compose() == before and Wider.parse(before).keep == 2
+    assert Wider.parse(compose("parent=a,b ${c}")).parent == "a,b ${c}"
+    assert stored.differences(before, compose("keep=5", "epochs=1")) == []
+    assert stored.differences(before, compose("epochs=2")) == ["epochs: 1 there, 2 here"]
+    assert "      The checkpoints to keep." in keys_help("proteus")
+    with pytest.raises(UserError, match=r"keep=0 is not valid.\nGive a whole number"):
+        Wider.parse(compose("keep=0"))
+    with pytest.raises(UserError, match="Did you mean epochs"):
+        compose("epoch=2")
+
+
+def test_a_view_checks_only_what_is_read():
+    view = TrainConfig.view({"seed": -1, "optimizer": {"lr": 1}, "logger": {"name": "wandb"}})
+    assert (view.optimizer.lr, view.dry_run) == (1.0, False)
+    with pytest.raises(UserError, match="seed=-1 is not valid"):
+        _ = view.seed
+    with pytest.raises(UserError, match=r"lacks the key logger\.project"):
+        _ = view.logger.project
+
+
+def test_a_path_need_not_be_utf8():
+    out = os.fsdecode(b"runs/caf\xe9")
+    assert TrainConfig.parse(compose(f"out={out}")).out == out
+
+
+@pytest.mark.parametrize(
+    ("argument", "message"),
+    [
+        ("checkpoint=5", "Give its keys"),
+        ("optimizer.betas=[0.9,1.5]", r"optimizer.betas=1.5 is not valid.\nGive a pair"),
+        ("optimizer.lr=nan", "optimizer.lr=nan"),
+        ("trainer.max_steps=true", "trainer.max_steps=True"),
+        ("lr=1", "Did you mean optimizer.lr"),
+        ("model.window=3", "It goes with model.mixer=swla"),
+        ("data.pairs=3", "It goes with data=recall"),
+    ],
+)
+def test_a_refusal_names_the_key_and_the_fix(argument, message):
+    with pytest.raises(UserError, match=message):
+        TrainConfig.parse(compose(argument))
