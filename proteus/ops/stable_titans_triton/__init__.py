@@ -14,19 +14,13 @@ import triton
 from torch import Tensor
 
 from proteus.ops.stable_titans_fused import Problem
+from proteus.ops.stable_titans_triton.fragments import from_fragments, to_fragments
 from proteus.ops.stable_titans_triton.keys import write, write_backward, write_gradients
 from proteus.ops.stable_titans_triton.queries import read, read_backward
 
 SPAN = 32  # chunks between the states that are kept for the backward pass
+TILE = 128  # units, of which each warp takes 16
 SERIAL = (write, write_backward)
-# The units in a tile, and the warps, for heads of 64 and chunks of 16.
-TILES = {
-    write: (128, 8),
-    read: (64, 4),
-    read_backward: (64, 4),
-    write_backward: (128, 8),
-    write_gradients: (64, 4),
-}
 
 
 class Workspace(NamedTuple):
@@ -52,16 +46,18 @@ def padded(width: int) -> int:
 
 def forward(problem: Problem, state: Tensor, keep: bool) -> tuple[Tensor, Sequence[Tensor]]:
     output, work = torch.empty_like(problem.q), Workspace.empty(problem, state)
-    spans, latest = _spans(problem), state
+    problem = problem._replace(initial=to_fragments(problem.initial))
+    spans, latest = _spans(problem), to_fragments(state)
     saved = state.new_empty(len(spans) if keep else 0, *state.shape)
     for index, span in enumerate(spans):
         work.states[0] = latest
+        work.states[len(span)] = work.states[0]  # for the locked tiles, which no kernel visits
         if keep:
             saved[index] = latest
         _launch(problem, span, work, write)
         _launch(problem, span, work, read, output)
         latest = work.states[len(span)]
-    state.copy_(latest)
+    state.copy_(from_fragments(latest))
     return output, [saved]
 
 
@@ -69,13 +65,15 @@ def backward(
     problem: Problem, saved: Sequence[Tensor], d_state: Tensor, gradients: Sequence[Tensor]
 ) -> None:
     d_output, d_q, d_k, d_v, d_shares, d_initial = gradients
-    work, latest = Workspace.empty(problem, d_state), d_state
+    problem = problem._replace(initial=to_fragments(problem.initial))
+    work, latest = Workspace.empty(problem, d_state), to_fragments(d_state)
     d_states, d_delta_y = torch.empty_like(work.states), torch.empty_like(work.delta_y)
     d_by_unit = d_state.new_empty(*work.by_unit.shape[:2], 6, *work.by_unit.shape[3:])
     # One per chunk, summed here: atomic sums would differ from run to run.
     d_initials = d_state.new_empty(len(work.bounds), *d_initial.shape)
     for index, span in reversed(list(enumerate(_spans(problem)))):
         work.states[0], d_states[len(span)] = saved[0][index], latest
+        d_states[0] = d_states[len(span)]
         launch = partial(_launch, problem, span, work)
         launch(write)
         launch(read_backward, d_output, d_by_unit, d_delta_y, d_q, d_k, d_shares)
@@ -83,16 +81,16 @@ def backward(
         launch(write_gradients, d_by_unit, d_states, d_v, d_k, d_shares, d_initials)
         d_initial += d_initials[: len(span)].sum(0)
         latest = d_states[0]
-    d_state.copy_(latest)
+    d_initial.copy_(from_fragments(d_initial))
+    d_state.copy_(from_fragments(latest))
 
 
-def settings(kernel: Any, width: int, units: int, chunk: int, exact: bool) -> dict[str, Any]:
-    """Return what `kernel` is compiled for."""
-    tile, warps = TILES[kernel]
-    tile = min(units, max(16, tile * 64 // max(width, 64)))
+def settings(width: int, units: int, chunk: int, exact: bool) -> dict[str, Any]:
+    """Return what the kernels are compiled for."""
+    tile = min(units, TILE)
     fixed = {"K": width, "D": units, "C": chunk, "TILE": tile, "DOT": "ieee" if exact else "tf32x3"}
     # With more stages, a load could run ahead of the chunk that stores it.
-    return fixed | {"num_warps": warps, "num_stages": 1}
+    return fixed | {"num_warps": max(4, tile // 16), "num_stages": 1}
 
 
 def _spans(problem: Problem) -> list[range]:
@@ -103,6 +101,6 @@ def _launch(problem: Problem, span: range, work: Workspace, kernel: Any, *more: 
     _, sequences, _, units, width = work.states.shape
     grid = (sequences, 1 if kernel in SERIAL else len(span))
     sizes = (problem.q.shape[2], problem.chunks, span.start, len(span))
-    fixed = settings(kernel, width, units, problem.shares.shape[-1], problem.exact)
+    fixed = settings(width, units, problem.shares.shape[-1], problem.exact)
     with torch.cuda.device(problem.q.device if problem.q.is_cuda else -1):
         kernel[grid](*problem[:-1], *work, *more, *sizes, **fixed)

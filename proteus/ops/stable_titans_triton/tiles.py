@@ -9,7 +9,9 @@ coordinate]. Units come first because a tensor core's instruction on Hopper take
 import triton
 import triton.language as tl
 
-# The planes of `ByUnit`: w1 k, and w2 delta_y.
+# The planes of a state.
+W1, Z1, W2, Z2 = map(tl.constexpr, range(4))
+# Those of `ByUnit`: w1 k, and w2 delta_y.
 HIDDEN, DELTA_ACTIVE = map(tl.constexpr, range(2))
 # Those of `DByUnit`. The queries' kernel fills the first four, and the keys' the last two.
 READ, D_Q_HIDDEN, D_ACTIVE_READ, D_DELTA_READ, D_DELTA, D_HIDDEN = map(tl.constexpr, range(6))
@@ -18,24 +20,17 @@ kernel = triton.jit(do_not_specialize=["heads", "chunks", "first", "count"])
 
 
 @triton.jit
-def dot(a, b, DOT: tl.constexpr):
-    return tl.dot(a, b, input_precision=DOT, out_dtype=a.dtype)
-
-
-@triton.jit
-def add_dot(total, a, b, DOT: tl.constexpr):
-    return tl.dot(a, b, total, input_precision=DOT, out_dtype=a.dtype)
-
-
-@triton.jit
 def block(ROWS: tl.constexpr, COLUMNS: tl.constexpr):
     return tl.arange(0, ROWS)[:, None] * COLUMNS + tl.arange(0, COLUMNS)[None, :]
 
 
 @triton.jit
-def locate_head(Initial, Openings, heads, K: tl.constexpr, D: tl.constexpr):
-    sequence = tl.program_id(0).to(tl.int64)
-    return Initial + sequence % heads * D * K, Openings + sequence // heads * D
+def locate_head(Initial, Openings, heads, end, K: tl.constexpr, D: tl.constexpr):
+    """Return a head's W₀ and openings, and how many units to visit for the tokens before `end`."""
+    sequence, unit = tl.program_id(0).to(tl.int64), tl.arange(0, D)
+    openings = Openings + sequence // heads * D
+    visited = tl.max(tl.where(tl.load(openings + unit) < end, unit + 1, 0), 0)
+    return Initial + sequence % heads * D * K, openings, visited
 
 
 @triton.jit
