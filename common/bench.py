@@ -1,4 +1,4 @@
-"""What `proteus bench` and `mone bench` share: the settings, the timing and the table."""
+"""What both `bench` commands share: the settings, the timing and the table."""
 
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
@@ -6,14 +6,11 @@ from typing import Any, NamedTuple
 
 import torch
 
+from common.config.training import BenchConfig, TrainingConfig
+from common.config.values import Values
 from common.device import choose_device
-from common.errors import UserError, require_number
-from common.limits import require_limits
 from common.measure import peak_bytes, race
-from common.plugins import call
-from common.tasks.task import as_list
 from common.train import hardware
-from common.train.optimizer import OptimizerSettings
 
 ROW = "{:<22}{:>9}{:>11}{:>12}{:>10}{:>7}"
 
@@ -28,21 +25,13 @@ class Timed(NamedTuple):
 
 
 class Bench:
-    def __init__(self, config: dict[str, Any], offered: tuple[str, ...]) -> None:
-        require_limits(config)
+    def __init__(self, config: BenchConfig | Values, offered: tuple[str, ...]) -> None:
+        config = BenchConfig.view(config)
         hardware.tune_process()
-        self.what, self.repeats = as_list(config["what"]) or offered, config["repeats"]
-        self.lengths = as_list(config["lengths"]) or [config["data"]["context"]]
-        if unknown := [name for name in self.what if name not in offered]:
-            raise UserError(
-                f"There is no benchmark named {unknown[0]}.", f"Use {', '.join(offered)}."
-            )
-        for key, value in (("repeats", self.repeats), *(("lengths", n) for n in self.lengths)):
-            require_number(key, value, whole=True, at_least=1)
-        self.device = choose_device(config["trainer"]["accelerator"])
-        self.precision = str(
-            hardware.choose_precision(config["trainer"]["precision"], self.device.type)
-        )
+        self.what, self.repeats = config.what or offered, config.repeats
+        self.lengths = config.lengths or [config.data.context]
+        self.device = choose_device(config.trainer.accelerator)
+        self.precision = hardware.choose_precision(config.trainer.precision, self.device.type)
         self.mixed = self.precision.startswith("bf16")
         hardware.allow_tf32(self.precision)
 
@@ -74,13 +63,13 @@ class Bench:
 
 def training_step(
     model: Any,
-    config: dict[str, Any],
+    config: TrainingConfig | Values,
     tokens: torch.Tensor,
     autocast: Callable[[], AbstractContextManager[Any]],
     *context: torch.Tensor,
 ) -> Callable[[], None]:
     """Return one step of a bare loop over a `Trainable`, with `tokens` as their own targets."""
-    settings = call("optimizer", OptimizerSettings, config["optimizer"])
+    settings = TrainingConfig.view(config).optimizer
     optimizer, parameters = settings.build(model.train().parameter_groups()), [*model.parameters()]
 
     def step() -> None:

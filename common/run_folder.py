@@ -11,6 +11,7 @@ import yaml
 from filelock import FileLock, Timeout
 
 from common.config.stored import differences, flatten, read_config
+from common.config.training import TrainingConfig
 from common.config.values import Values
 from common.errors import UserError
 from common.files import (
@@ -73,6 +74,10 @@ class RunFolder:
 
     def config(self) -> Values:
         return read_config(self._config)
+
+    def training(self) -> TrainingConfig:
+        """Return its config as typed sections, which check a key when it is read."""
+        return TrainingConfig.view(self.config())
 
     def require_same_run(self, config: Values) -> None:
         """Refuse a folder that holds anything that a run of `config` would overwrite."""

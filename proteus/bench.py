@@ -8,36 +8,37 @@ from typing import Any
 import torch
 
 from common.bench import Bench, Timed, training_step
-from common.errors import require_number
+from common.config.values import Values
 from common.train.footprint import Footprint, require_room
 from common.train.parallelize import parallelize
 from proteus.config import require_used
+from proteus.schema.training import BenchConfig
 from proteus.train import build_model, sized_tokenizer
 from proteus.workloads import OPS, Workload
 
 DECODED = 16  # tokens per timing
 
 
-def command(config: dict[str, Any]) -> None:
-    bench, batch = Bench(config, ("op", "step", "decode")), config["data"]["micro_batch_size"]
-    require_number("data.micro_batch_size", batch, whole=True, at_least=1)
-    require_used(config["model"])
+def command(config: BenchConfig | Values) -> None:
+    config = BenchConfig.parse(config)
+    bench, batch = Bench(config, ("op", "step", "decode")), config.data.micro_batch_size
+    require_used(config.model)
     bench.run(_cases(config, bench, batch))
 
 
-def _cases(config: dict[str, Any], bench: Bench, batch: int) -> Iterator[Timed]:
-    tokenizer, blocks = sized_tokenizer(config), config["schedule"]["blocks"]
+def _cases(config: BenchConfig, bench: Bench, batch: int) -> Iterator[Timed]:
+    tokenizer, blocks = sized_tokenizer(config), config.schedule.blocks
     with torch.device("meta"):
         shape = build_model(config, tokenizer)
     require_room(shape, 1, batch * max(bench.lengths), bench.device)
-    model = parallelize(build_model(config, tokenizer).to(bench.device), compile=config["compile"])
+    model = parallelize(build_model(config, tokenizer).to(bench.device), compile=config.compile)
     weights, own = Footprint.of(shape, 1, 0), model.config
     for length in bench.lengths:
         if "op" in bench.what and own.mixer in OPS:
             dtype = torch.bfloat16 if bench.mixed else torch.float32
             load = Workload(length, own.num_heads, own.head_dim, batch, bench.device, dtype)
             run = load.both_passes(load.forward(own.mixer, blocks, own.kernel))
-            yield Timed(f"{config['model']['name']} op", length, batch * length, run)
+            yield Timed(f"{config.model.name} op", length, batch * length, run)
         if "step" in bench.what:
             tokens = torch.randint(own.vocab_size, (batch, length), device=bench.device)
             step = training_step(model, config, tokens, bench.autocast)

@@ -5,11 +5,12 @@ from typing import Any, ClassVar
 
 from transformers import PreTrainedConfig
 
-from common.errors import UserError, require_number, require_switch
+from common.errors import UserError
 from common.files import read_json, require_format
 from common.plugins import as_saved
 from common.versions import require_transformers
 from proteus.ops.kernels import require_kernel
+from proteus.schema.model import Model
 
 MODEL_FORMAT = 1
 HARNESS_WINDOW = 2048  # what lm_eval gives a model that states no limit
@@ -103,31 +104,29 @@ class ProteusConfig(PreTrainedConfig):
         require_transformers()
         require_format("The model", self.format, MODEL_FORMAT)
         require_kernel(self.kernel)
-        sizes = "vocab_size hidden_size num_hidden_layers num_heads memory_expansion conv_size"
-        for key in sizes.split() + ["intermediate_size"] * (self.intermediate_size is not None):
-            require_number(f"model.{key}", getattr(self, key), whole=True, at_least=1)
-        require_number("model.rms_norm_eps", self.rms_norm_eps, above=0)
-        switches = "write decay_locked restart_bias_correction mask_forward tie_word_embeddings"
-        for key in [*switches.split(), "start_as_lookup"]:
-            require_switch(f"model.{key}", getattr(self, key))
+        Model.check_values("model.", **{key: getattr(self, key) for key in CHECKED_KEYS})
+        if not isinstance(self.vocab_size, int) or self.vocab_size < 1:
+            raise UserError(f"model.vocab_size={self.vocab_size} is not valid.", "Give a count.")
         if self.hidden_size % self.num_heads:
             raise UserError(
                 f"model.hidden_size={self.hidden_size} does not split into {self.num_heads} heads.",
                 "Make it a multiple of model.num_heads.",
             )
-        if self.periods is not None and not (isinstance(self.periods, list) and self.periods):
-            raise UserError(f"model.periods={self.periods} is not a list like [1,2,4].")
-        for period in self.periods or ():
-            require_number("model.periods", period, whole=True, at_least=1)
 
 
-def require_used(settings: dict[str, Any]) -> None:
+# The arguments that are also keys of a command.
+CHECKED_KEYS = sorted(
+    (ProteusConfig.__annotations__.keys() & Model.model_fields.keys()) - {"mixer", "use_cache"}
+)
+
+
+def require_used(model: Model) -> None:
     """Refuse the `model` keys that `ProteusConfig` has, and that this model would ignore."""
     inherited = PreTrainedConfig.__dataclass_fields__.keys() - ProteusConfig.__annotations__.keys()
-    ignored = inherited - {"output_hidden_states", "return_dict"}
-    unchangeable = RECURRENT_KEYS if settings["mixer"] == "attention" else ()
-    for key in (*unchangeable, *(() if settings.get("periods") else HOPE_KEYS)):
-        if key in settings and settings[key] != getattr(ProteusConfig, key):
+    ignored = inherited - Model.model_fields.keys()
+    unchangeable = RECURRENT_KEYS if model.mixer == "attention" else ()
+    for key in (*unchangeable, *(() if model.periods else HOPE_KEYS)):
+        if getattr(model, key) != getattr(ProteusConfig, key):
             ignored.add(key)
-    if unused := settings.keys() & ignored:
+    if unused := model.arguments().keys() & ignored:
         raise UserError(f"model.{min(unused)} has no effect on this model.", "Leave it out.")

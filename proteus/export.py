@@ -1,10 +1,11 @@
 """`proteus export`: a folder for transformers, its pipelines and lm-evaluation-harness."""
 
 from pathlib import Path
-from typing import Any
 
 from common.cards import CARD_FILE, run_of, table_lines, table_rows
-from common.errors import UserError
+from common.config.data import Data
+from common.config.values import Values
+from common.config.verbs import ExportConfig
 from common.files import new_folder
 from proteus.loading import load, model_folder
 from proteus.model import ProteusForCausalLM
@@ -39,23 +40,12 @@ print(generate("It was", max_new_tokens=50)[0]["generated_text"])
 
 After `import proteus`, `trust_remote_code` is not needed.
 """
-TEXT_SOURCES = {
-    "common.data.fineweb.FineWeb": "FineWeb",
-    "common.data.local.Local": "Local",
-    "common.data.local.Stdlib": "Stdlib",
-}
-SYNTHETIC_SOURCES = {
-    "common.data.recall.Recall": "Recall",
-    "common.data.interference.Interference": "Interference",
-}
-FINEWEB, LIKE_FINEWEB = "HuggingFaceFW/fineweb", "A corpus in FineWeb's layout"
 OF_THE_RUN = ("Data source", "Trained on", "Validation loss")
 
 
-def command(config: dict[str, Any]) -> None:
-    if config["run"] is None or config["out"] is None:
-        raise UserError("Export needs a run and a folder.", "Add run=runs/a out=export/a.")
-    print(export(config["run"], config["out"]))
+def command(config: ExportConfig | Values) -> None:
+    config = ExportConfig.parse(config)
+    print(export(config.run, config.out))
 
 
 def export(run: str | Path, out: str | Path) -> Path:
@@ -92,23 +82,22 @@ def _model_card(model: ProteusForCausalLM, folder: Path) -> str:
 def _training_facts(folder: Path) -> dict[str, str]:
     if (run := run_of(folder)) is None:
         return {row[0]: row[1] for row in table_rows(folder) if row[1:] and row[0] in OF_THE_RUN}
-    data, last = run.config()["data"], (run.metrics() or [{}])[-1]
-    target = data["_target_"]
-    source = (TEXT_SOURCES | SYNTHETIC_SOURCES).get(target, f"A custom source, `{target}`")
-    is_other = source == "FineWeb" and data["path"] != FINEWEB
-    facts = {"Data source": LIKE_FINEWEB if is_other else source}
+    data, last = run.training().data, (run.metrics() or [{}])[-1]
+    facts = {"Data source": data.card_name()}
     if "tokens" in last:
         facts["Trained on"] = f"{last['tokens']:,} tokens"
     if "val/loss" in last:
-        scored = "token" if target in TEXT_SOURCES else "scored token"
+        scored = "token" if data.is_text else "scored token"
         facts["Validation loss"] = f"{last['val/loss']:.4f} nats per {scored}"
     return facts
 
 
 def _purpose(source: str | None) -> str:
-    if source in (*TEXT_SOURCES.values(), LIKE_FINEWEB):
+    """An export records its source only by its name on the card."""
+    is_text = {title: kind.is_text for kind in Data.kinds() for title in kind.titles}
+    if is_text.get(source or ""):
         return "It continues text, and is not tuned to follow\ninstructions."
-    if source in SYNTHETIC_SOURCES.values():
+    if source in is_text:
         return "It was trained on random key-value pairs, and has\nseen no text."
     if source is None:
         return "Its training data is not recorded."

@@ -1,16 +1,16 @@
 """`proteus train`: this package's models on the common training loop."""
 
 import sys
-from dataclasses import fields
+from dataclasses import fields, replace
 from types import SimpleNamespace
 from typing import Any
 
 import torch
 
+from common.config.values import Values
 from common.data.tokenizer import Tokenizer
 from common.device import require_memory
 from common.errors import UserError
-from common.limits import require_limits
 from common.plugins import find_subclass
 from common.run_folder import RunFolder
 from common.train.command import run_command
@@ -21,32 +21,34 @@ from proteus.footprint import activation_bytes, sample_block
 from proteus.hope import GatedAdamW
 from proteus.model import ProteusForCausalLM
 from proteus.ops.kernels import FUSED
+from proteus.schema.training import TrainConfig
 
 NORMED_TITANS_CONTEXT = 1024
 VOCABULARIES = {"meta-llama/Llama-2-7b-hf": 32000, "openai-community/gpt2": 50257}
 
 
-def sized_tokenizer(config: dict[str, Any]) -> Any:
+def sized_tokenizer(config: TrainConfig | Values) -> Any:
     """Return enough of a tokenizer to build a model, with no download for those we know."""
-    name = str(config["tokenizer"]["name"])
+    name = TrainConfig.view(config).tokenizer.name
     known = name in VOCABULARIES and SimpleNamespace(vocab_size=VOCABULARIES[name], end_id=0)
     return known or Tokenizer(name)
 
 
-def build_model(config: dict[str, Any], tokenizer: Tokenizer) -> ProteusForCausalLM:
+def build_model(config: TrainConfig | Values, tokenizer: Tokenizer) -> ProteusForCausalLM:
     """Build the model of a composed config, for a loop of one's own on one device."""
-    return parallelize(_plain_model(config, tokenizer), config["activation_checkpointing"])
+    config = TrainConfig.view(config)
+    return parallelize(_plain_model(config, tokenizer), config.activation_checkpointing)
 
 
-def _plain_model(config: dict[str, Any], tokenizer: Tokenizer) -> ProteusForCausalLM:
+def _plain_model(config: TrainConfig, tokenizer: Tokenizer) -> ProteusForCausalLM:
     """Keys that `ProteusConfig` lacks go to the mixer."""
-    settings = {key: value for key, value in config["model"].items() if key != "name"}
+    settings = config.model.arguments()
     known = {field.name for field in fields(ProteusConfig)}
     derived = {
         "mixer_options": {key: settings.pop(key) for key in list(settings) if key not in known},
-        "schedule": config["schedule"],
-        "kernel": config["kernel"],
-        "max_position_embeddings": config["data"]["context"],
+        "schedule": config.schedule.given(),
+        "kernel": config.kernel,
+        "max_position_embeddings": config.data.context,
         "vocab_size": tokenizer.vocab_size,
         **dict.fromkeys(("bos_token_id", "eos_token_id", "pad_token_id"), tokenizer.end_id),
     }
@@ -55,37 +57,35 @@ def _plain_model(config: dict[str, Any], tokenizer: Tokenizer) -> ProteusForCaus
     return ProteusForCausalLM(ProteusConfig(**settings, **derived))
 
 
-def command(config: dict[str, Any]) -> None:
-    require_limits(config)
-    schedule, optimizer = config["schedule"], config["optimizer"]["_target_"]
-    if not RunFolder(config["out"]).record():  # a run that has begun keeps its command
-        require_used(config["model"])
-    if config["data"].get("in_context") is False:
+def command(config: TrainConfig | Values) -> None:
+    config = TrainConfig.parse(config)
+    model, schedule = config.model, config.schedule
+    if not RunFolder(config.out).record():  # a run that has begun keeps its command
+        require_used(model)
+    if config.data.keeps_context_apart:
         raise UserError("These models read a context in their prompt.", "Drop data.in_context.")
-    if config["model"].get("periods"):
-        find_subclass("optimizer of Hope", optimizer, {}, GatedAdamW)
-    if schedule["blocks"] == 1 and (schedule["name"] != "uniform" or schedule["start"]):
+    if model.periods:
+        find_subclass("optimizer of Hope", config.optimizer.target, {}, GatedAdamW)
+    if schedule.blocks == 1 and (schedule.name != "uniform" or schedule.start):
         print(
             "With schedule.blocks=1 this is the base model, whatever the schedule.", file=sys.stderr
         )
-    sizes = [config["model"][key] for key in ("hidden_size", "num_hidden_layers")]
-    if not config["dry_run"] and all(isinstance(size, int) for size in sizes):
-        # Before the model is tried, which for a million layers would take an hour.
-        weights = sizes[1] * (48 * sizes[0] ** 2 + 100_000)
-        require_memory(weights, torch.device("cpu"), "This model", "Choose a smaller model.")
-    tokenizer: Any = {"load_tokenizer": sized_tokenizer} if config["dry_run"] else {}
     hooks = ModelHooks(
         _plain_model,
         activation_bytes=activation_bytes,
         try_device=_try_kernel,
         instability=_instability,
-        **tokenizer,
     )
+    if config.dry_run:
+        hooks = replace(hooks, load_tokenizer=sized_tokenizer)
+    else:  # before the model is tried, which for thousands of layers takes minutes
+        weights = model.num_hidden_layers * (48 * model.hidden_size**2 + 100_000)
+        require_memory(weights, torch.device("cpu"), "This model", "Choose a smaller model.")
     run_command(config, hooks)
 
 
-def _instability(config: dict[str, Any]) -> str | None:
-    if config["model"]["mixer"] == "titans" and config["data"]["context"] > NORMED_TITANS_CONTEXT:
+def _instability(config: TrainConfig) -> str | None:
+    if config.model.mixer == "titans" and config.data.context > NORMED_TITANS_CONTEXT:
         return (
             f"model.mixer=titans is unstable beyond {NORMED_TITANS_CONTEXT:,} tokens, at any "
             "learning rate. Train with model.mixer=stable_titans, in a new out=."
@@ -93,7 +93,7 @@ def _instability(config: dict[str, Any]) -> str | None:
     return None
 
 
-def _try_kernel(shape: Any, device: torch.device) -> None:
+def _try_kernel(shape: ProteusForCausalLM, device: torch.device) -> None:
     """Refuse a kernel that was asked for by name and cannot run, before any long work."""
     if shape.config.kernel in FUSED:
         with torch.random.fork_rng([]), torch.no_grad():

@@ -24,20 +24,21 @@ from mone.model.settings import MemorySettings
 from mone.verbs.cost import Meter
 from proteus import train
 from proteus.bench import DECODED, decoding
+from proteus.schema.training import TrainConfig
 from proteus.train import sized_tokenizer
 
 SMOLLM2 = {"hidden_size": 576, "intermediate_size": 1536, "num_hidden_layers": 30}
 SMOLLM2 |= {"num_attention_heads": 9, "num_key_value_heads": 3, "vocab_size": 49152}
 
 
-def ours(races: Races, *overrides: str) -> tuple[Any, dict[str, Any]]:
-    config = Composer("proteus").compose(overrides)
+def ours(races: Races, *overrides: str) -> tuple[Any, TrainConfig]:
+    config = TrainConfig.parse(Composer("proteus").compose(overrides))
     return train.build_model(config, sized_tokenizer(config)).to(races.device), config
 
 
 def step(races: Races, *overrides: str) -> Any:
     model, config = ours(races, *overrides)
-    shape = (config["data"]["micro_batch_size"], config["data"]["context"])
+    shape = (config.data.micro_batch_size, config.data.context)
     tokens = torch.randint(256, shape, device=races.device)
     return training_step(model, config, tokens, partial(mixed_precision, races.device))
 

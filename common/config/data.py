@@ -25,12 +25,23 @@ class TokenizerKeys(Section):
     """`bytes`, or a Hub id or folder."""
 
 
+class WithTokenizer(Section):
+    tokenizer: TokenizerKeys
+
+
+class OtherText(Section):
+    path: Location | None = None
+    """The text for `perplexity` and `position`. Null is what the run held out."""
+    column: Location = "text"
+    """The column or field that holds that text."""
+
+
 class Data(Section):
     chosen_by = "_target_"
     is_open = True
-    # What a model card says of it: its name, and whether it is text. None is not known.
-    title: ClassVar[str | None] = None
-    is_text: ClassVar[bool | None] = None
+    # What a model card says of it: its names, the usual one first, and whether it is text.
+    titles: ClassVar[tuple[str, ...]] = ()
+    is_text: ClassVar[bool] = False
 
     target: ImportPath = Field(alias="_target_")
     """The `Source` that gives the samples, which may be [your own](extending.md)."""
@@ -55,8 +66,20 @@ class Data(Section):
         """`min_context`, which a user's source may have too."""
         return self._given.get("min_context") or self.context
 
+    @property
+    def has_tasks(self) -> bool:
+        return "tasks" in self._given
+
+    @property
+    def uses_chat(self) -> bool:
+        return bool(self._given.get("chat", False))
+
+    @property
+    def keeps_context_apart(self) -> bool:
+        return self._given.get("in_context") is False
+
     def card_name(self) -> str:
-        return self.title or f"A custom source, `{self.target}`"
+        return self.titles[0] if self.titles else f"A custom source, `{self.target}`"
 
 
 class Corpus(Data):
@@ -74,17 +97,19 @@ class Corpus(Data):
 
 
 class Stdlib(Corpus, when="common.data.local.Stdlib"):
-    title = "Stdlib"
+    titles = ("Stdlib",)
 
 
 class Local(Corpus, when="common.data.local.Local"):
-    title = "Local"
+    titles = ("Local",)
 
     path: Location | None = None
     """[Your files](data.md#your-own-files): a file, folder or glob."""
 
 
 class FineWeb(Corpus, when="common.data.fineweb.FineWeb"):
+    titles = ("FineWeb", "A corpus in FineWeb's layout")
+
     path: Location | None = None
     """[FineWeb's](data.md#fineweb) Hub id, or a folder with its layout."""
     subset: Name | None = None
@@ -93,12 +118,10 @@ class FineWeb(Corpus, when="common.data.fineweb.FineWeb"):
     """The commit on the Hub."""
 
     def card_name(self) -> str:
-        return "FineWeb" if self.path == "HuggingFaceFW/fineweb" else "A corpus in FineWeb's layout"
+        return self.titles[self.path != "HuggingFaceFW/fineweb"]
 
 
 class Pairs(Data):
-    is_text = False
-
     keys: Count
     """The number of different keys."""
     values: Annotated[int, Field(ge=2)]
@@ -106,7 +129,7 @@ class Pairs(Data):
 
 
 class Recall(Pairs, when="common.data.recall.Recall"):
-    title = "Recall"
+    titles = ("Recall",)
 
     pairs: Count
     """Key-value pairs per sequence."""
@@ -115,7 +138,7 @@ class Recall(Pairs, when="common.data.recall.Recall"):
 
 
 class Interference(Pairs, when="common.data.interference.Interference"):
-    title = "Interference"
+    titles = ("Interference",)
 
     questions: Count
     """The questions that each quarter of the context asks about itself, and about each earlier

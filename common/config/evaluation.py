@@ -6,7 +6,17 @@ from pydantic import Field
 
 from common.config.catalog import shipped_targets
 from common.config.command import CommandConfig
-from common.config.fields import Count, ImportPath, Length, Limit, Location, Name, Several, Whole
+from common.config.fields import (
+    Count,
+    Device,
+    ImportPath,
+    Length,
+    Limit,
+    Location,
+    Name,
+    Several,
+    Whole,
+)
 from common.config.methods import MethodKeys
 from common.config.section import Section
 from common.config.training import Devices
@@ -47,11 +57,15 @@ class EvalConfig(CommandConfig):
     """A finished run, or an export."""
     out: Location | None
     """The folder for the results. Null puts them into the run."""
-    device: Name
+    device: Device
     """Where one process runs. `trainer=ddp` takes several devices."""
     eval: Evaluation
     method: MethodKeys = Field(default_factory=MethodKeys.in_context)
     trainer: Devices
+
+    @property
+    def results_folder(self) -> str:
+        return str(self.out or self.run)
 
     @classmethod
     def unknown_keys(cls, values: Values) -> list[str]:

@@ -59,11 +59,16 @@ def _as_list(value: object) -> list[object]:
     return [item for index, item in enumerate(items) if item not in items[:index]]
 
 
-AS_TEXT = BeforeValidator(_as_text)
+def _as_device(value: object) -> str:
+    return f"cuda:{value}" if isinstance(value, int) else str(value)
+
+
+AS_TEXT, AS_LIST = BeforeValidator(_as_text), BeforeValidator(_as_list)
 
 Name = Annotated[str, AS_TEXT]
 Text = Annotated[Name, Mark.TEXT]
 Location = Annotated[Name, Mark.PATH]
+Device = Annotated[str, BeforeValidator(_as_device)]
 ImportPath = Annotated[str, Mark.IMPORTED]
 
 Flag = Annotated[bool, BeforeValidator(_as_bool)]  # also takes 0 and 1
@@ -76,6 +81,6 @@ NonNegative = Annotated[float, Field(ge=0)]
 Fraction = Annotated[float, Field(ge=0, le=1)]
 
 # A list in which null is no item, a single value is one, and a repeated item counts once.
-Several = Annotated[list[T], BeforeValidator(_as_list)]
-Some = Annotated[list[T], Field(min_length=1), BeforeValidator(_as_list)]
+Several = Annotated[list[T], AS_LIST]
+Some = Annotated[list[T], Field(min_length=1), AS_LIST]
 Pair = Annotated[list[T], Field(min_length=2, max_length=2)]

@@ -57,7 +57,7 @@ class Section(BaseModel):
             prefix: what comes before these keys in a whole config, such as `data.`.
         """
         values = values._given if isinstance(values, Section) else values
-        cls._refuse_too_large(values, prefix)
+        cls.check_limits(values, prefix)
         try:
             return cls.model_validate(values)
         except ValidationError as error:
@@ -93,6 +93,17 @@ class Section(BaseModel):
         for name, value in values.items():
             cls._by_attribute()[name].check(value, prefix)
 
+    @classmethod
+    def check_limits(cls, values: Values, prefix: str = "") -> None:
+        """Refuse any size that is above its `Limit`."""
+        given = dotted(values)
+        for key in cls.all_keys():
+            value = given.get(key.name)
+            for size in value if isinstance(value, list) else [value]:
+                if key.limit and isinstance(size, int | float) and size > key.limit:
+                    cause = f"{prefix}{key.name}={size} is too large."
+                    raise UserError(cause, f"Give at most {key.limit:,}.")
+
     def given(self) -> Values:
         """Return the keys as they were composed, which is how they are stored and hashed."""
         return copy.deepcopy(self._given)
@@ -102,6 +113,18 @@ class Section(BaseModel):
         plain = {k: v.given() if isinstance(v, Section) else v for k, v in changes.items()}
         return self.view(self.given() | plain, self._prefix)
 
+    def given_only(self, *names: str) -> Values:
+        """Return some keys as they were composed, in which 1 has not become 1.0."""
+        return {name: copy.deepcopy(self._given[name]) for name in names}
+
+    def chosen(self) -> Values:
+        """Return the given keys that are not null."""
+        return {key: value for key, value in self.given().items() if value is not None}
+
+    def arguments(self) -> Values:
+        """Return the given keys but `_target_`, for the class or function that it names."""
+        return {key: value for key, value in self.given().items() if key != "_target_"}
+
     @classmethod
     def kinds(cls) -> list[type[Self]]:
         below = [kind for child in cls.__subclasses__() for kind in (child, *child.kinds())]
@@ -109,7 +132,10 @@ class Section(BaseModel):
 
     @classmethod
     def kind_for(cls, values: Mapping[str, object]) -> type[Self]:
-        choice = values.get(cls.chosen_by or "")
+        return cls.kind_named(values.get(cls.chosen_by or ""))
+
+    @classmethod
+    def kind_named(cls, choice: object) -> type[Self]:
         return next((kind for kind in cls.kinds() if choice in kind.chosen_for), cls)
 
     @classmethod
@@ -179,16 +205,6 @@ class Section(BaseModel):
         section = validate(values)
         section._given = copy.deepcopy(values)
         return section
-
-    @classmethod
-    def _refuse_too_large(cls, values: Values, prefix: str) -> None:
-        given = dotted(values)
-        for key in cls.all_keys():
-            value = given.get(key.name)
-            for size in value if isinstance(value, list) else [value]:
-                if key.limit and isinstance(size, int | float) and size > key.limit:
-                    cause = f"{prefix}{key.name}={size} is too large."
-                    raise UserError(cause, f"Give at most {key.limit:,}.")
 
     @classmethod
     def _explain(cls, faults: list[ErrorDetails], values: Values, prefix: str) -> UserError:

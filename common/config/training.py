@@ -1,6 +1,7 @@
 """The keys of the training loop."""
 
 import math
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from pydantic import Field
@@ -8,6 +9,7 @@ from pydantic import Field
 from common.config.command import CommandConfig
 from common.config.data import Data, NiahFwe
 from common.config.fields import (
+    AS_LIST,
     AS_TEXT,
     FREE,
     Advice,
@@ -50,7 +52,7 @@ class Optimizer(Section):
     final_lr_share: Fraction
     """Where the cosine ends, as a fraction of `optimizer.lr`."""
 
-    def find_class(self) -> Any:
+    def find_class(self) -> "type[torch.optim.AdamW]":
         from torch.optim import AdamW
 
         return find_subclass("optimizer", self.target, {}, AdamW)
@@ -59,7 +61,7 @@ class Optimizer(Section):
         return self.find_class()(
             groups,
             lr=self.lr,
-            betas=tuple(self.betas),
+            betas=(self.betas[0], self.betas[1]),
             eps=self.eps,
             weight_decay=self.weight_decay,
             fused=groups[0]["params"][0].device.type in ("cpu", "cuda"),
@@ -88,6 +90,10 @@ class Devices(Section):
     ]
     """[How devices share the work](cluster.md#strategies). `trainer=ddp` and `trainer=fsdp`
     set it."""
+
+    @property
+    def is_single(self) -> bool:
+        return (self.devices, self.num_nodes) == (1, 1)
 
 
 class Trainer(Devices):
@@ -182,6 +188,8 @@ class TrainingConfig(CommandConfig):
 class BenchConfig(TrainingConfig):
     trains = False
 
+    what: Annotated[Sequence[str], AS_LIST]
+    """What to time. Each command narrows it to its own names."""
     lengths: Several[Length]
     """The lengths to time, in tokens. Null is `data.context`."""
     repeats: Annotated[Count, Limit(10**6)]

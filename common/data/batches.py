@@ -9,8 +9,9 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
+from common.config.data import Data
 from common.data.source import Sample, Source
-from common.errors import UserError, require_number
+from common.errors import UserError
 from common.loss import IGNORED
 
 NO_TOKEN = -1
@@ -48,8 +49,9 @@ class Batches:
     world_size: int = 1
 
     def __post_init__(self) -> None:
-        require_number("data.batch_size", self.batch_size, whole=True, at_least=1)
-        require_number("data.micro_batch_size", self.micro_batch_limit, whole=True, at_least=1)
+        Data.check_values(
+            "data.", batch_size=self.batch_size, micro_batch_size=self.micro_batch_limit
+        )
         if self.batch_size % self.world_size:
             raise UserError(
                 f"data.batch_size={self.batch_size} does not split over {self.world_size} devices.",

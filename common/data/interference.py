@@ -12,6 +12,7 @@ No pair is asked twice, since a question shows its answer. Values are drawn with
 import numpy as np
 from numpy.typing import NDArray
 
+from common.config import data
 from common.data.recall import Pairs
 from common.data.source import Sample
 from common.errors import UserError, require_number
@@ -29,7 +30,7 @@ class Interference(Pairs):
         self, context: int, validation_samples: int, keys: int, values: int, questions: int
     ) -> None:
         super().__init__(context, validation_samples, keys, values)
-        require_number("data.questions", questions, whole=True, at_least=1)
+        data.Interference.check_values("data.", questions=questions)
         least = 2 * PARTS * (PARTS + 1) * questions
         if context % (2 * PARTS) or context < least:
             raise UserError(

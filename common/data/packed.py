@@ -13,12 +13,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from common.cache import cache_folder
+from common.config.data import Corpus
 from common.data.shards import DATA_VERSION, Shard, find_files, local_shards
 from common.data.source import Sample, Source
 from common.data.split import is_near, split_by_tokens
 from common.data.token_cache import CachedShard, Holdout, TokenCache
 from common.data.tokenizer import Tokenizer
-from common.errors import UserError, require_number
+from common.errors import UserError
 from common.hashing import stable_hash
 
 
@@ -88,7 +89,7 @@ class PackedText(Source):
         cache_dir: str | None = None,
     ) -> None:
         super().__init__(context, validation_samples)
-        require_number("data.validation_share", validation_share, above=0, at_most=0.5)
+        Corpus.check_values("data.", validation_share=validation_share)
         self.validation_share, self.column = validation_share, str(column)
         self.cache_dir = cache_folder(cache_dir)
         self.validation_path = validation_path

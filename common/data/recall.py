@@ -13,6 +13,7 @@ from abc import abstractmethod
 import numpy as np
 from numpy.typing import NDArray
 
+from common.config import data
 from common.data.source import Sample, Source
 from common.data.tokenizer import Tokenizer
 from common.errors import UserError, require_number
@@ -30,7 +31,7 @@ class Pairs(Source):
 
     def __init__(self, context: int, validation_samples: int, keys: int, values: int) -> None:
         super().__init__(context, validation_samples)
-        require_number("data.values", values, whole=True, at_least=2)
+        data.Pairs.check_values("data.", keys=keys, values=values)
         self.keys, self.values = keys, values
 
     @abstractmethod
@@ -72,9 +73,8 @@ class Recall(Pairs):
         self, context: int, validation_samples: int, pairs: int, keys: int, values: int, gap: int
     ) -> None:
         super().__init__(context, validation_samples, keys, values)
-        require_number("data.pairs", pairs, whole=True, at_least=1)
+        data.Recall.check_values("data.", pairs=pairs, gap=gap)
         require_number("data.keys", keys, whole=True, at_least=pairs)
-        require_number("data.gap", gap, whole=True, at_least=0)
         if context < 4 * pairs + gap:
             raise UserError(
                 f"data.context={context} is too short for {pairs} pairs and a gap of {gap}.",

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from common.config.data import Data
 from common.data.tokenizer import Tokenizer
-from common.errors import require_number
 from common.loss import IGNORED
 
 
@@ -26,8 +26,7 @@ class Source(ABC):
     """
 
     def __init__(self, context: int, validation_samples: int) -> None:
-        require_number("data.context", context, whole=True, at_least=1)
-        require_number("data.validation_samples", validation_samples, whole=True, at_least=1)
+        Data.check_values("data.", context=context, validation_samples=validation_samples)
         self.context, self.validation_samples = context, validation_samples
 
     def use_version(self, version: int) -> None:  # noqa: B027, as few sources read files
@@ -52,4 +51,4 @@ class Source(ABC):
 
 def source_keys(data: dict[str, Any]) -> dict[str, Any]:
     """Return the `data` keys that build a source. The others size its batches."""
-    return {key: value for key, value in data.items() if not key.endswith("batch_size")}
+    return Data.view(data).source_keys()

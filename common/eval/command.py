@@ -1,15 +1,14 @@
 """What both `eval` commands do with their `method` and `eval` keys."""
 
-import re
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
 from typing import Any
 
-from common.errors import UserError
+from common.config.evaluation import Evaluation
+from common.config.methods import MethodKeys
 from common.eval.evaluation import Cell
 from common.eval.method import Method, TextModel
 from common.eval.scoring import task_cells
-from common.plugins import call, find_subclass
+from common.plugins import call, find, find_subclass
 from common.tasks.task import Request, Task
 
 IN_THE_LABEL = ("name", "k")  # a row's `method` tells these keys, and its `settings` the others
@@ -23,16 +22,17 @@ class Measurement(ABC):
     def of(cls, method: Method, request: Request) -> list[Cell]: ...
 
 
-def build_method(keys: Mapping[str, Any], reader: TextModel, suffix: str = "") -> Method:
+def find_evaluation(keys: Evaluation) -> tuple[Any, Request]:
+    """Return what the `eval` keys name, for `cells_of`, and what they ask of it."""
+    return find("evaluation", keys.target, {}), call("eval", Request, keys.arguments())
+
+
+def build_method(keys: MethodKeys, reader: TextModel, suffix: str = "") -> Method:
     """Build the `method` keys' `_target_`. `suffix` is added to its name."""
-    keys = dict(keys)
-    if not re.fullmatch(r"[\w.-]{1,64}", str(keys["name"])):
-        raise UserError(f"method.name={keys['name']} is not a plain word.")
-    if suffix:
-        keys["name"] = f"{keys['name']}-{suffix}".removeprefix("icl-")
-    kind = find_subclass("method", keys.pop("_target_", None), {}, Method)
-    method = call("method", kind, keys | {"reader": reader})
-    method.options = {key: value for key, value in keys.items() if key not in IN_THE_LABEL}
+    name = f"{keys.name}-{suffix}".removeprefix("icl-") if suffix else keys.name
+    kind, arguments = find_subclass("method", keys.target, {}, Method), keys.arguments()
+    method = call("method", kind, arguments | {"name": name, "reader": reader})
+    method.options = {key: value for key, value in arguments.items() if key not in IN_THE_LABEL}
     return method
 
 

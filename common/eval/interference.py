@@ -5,6 +5,7 @@ from functools import partial
 import numpy as np
 import torch
 
+from common.config import data
 from common.data.interference import PARTS, Interference
 from common.errors import UserError
 from common.eval.evaluation import Cell, Output
@@ -19,7 +20,7 @@ TASKS = [f"written_in_{part + 1}" for part in range(PARTS)]
 
 def interference(model: LanguageModel, request: Request) -> list[Cell]:
     """A task is the part that wrote the fact, and a length is the end of the part that asks."""
-    if model.trained_on.get("_target_") != f"{Interference.__module__}.{Interference.__name__}":
+    if not isinstance(data.Data.view(model.trained_on), data.Interference):
         raise UserError("This model was not trained on the task.", "Train with data=interference.")
     if request.lengths:
         raise UserError("This task has the length of its training.", "Leave out eval.lengths.")

@@ -9,6 +9,7 @@ import torch
 from numpy.typing import NDArray
 
 from common.cache import cache_folder
+from common.config.data import OtherText
 from common.data.byte_counts import ByteCounter
 from common.data.packed import TokenStream
 from common.data.shards import find_files, local_shards
@@ -72,8 +73,9 @@ def _text(model: LanguageModel, request: Request) -> tuple[TokenStream, Row]:
     settings = model.settings | corrections(
         byte_counts=True, start_token=model.prompts.start, one_pass=not model.exact_cache
     )
-    if (path := request.data.get("path")) is not None:
-        column = str(request.data["column"])
+    text = OtherText.view(request.data, "data.")
+    if (path := text.path) is not None:
+        column = text.column
         shards = local_shards(find_files("data.path", path, column), column)
         cache = TokenCache(cache_folder(None), model.prompts.tokenizer, Holdout())
         cached = cache.load(shards)

@@ -5,6 +5,8 @@ from typing import Any, TypeVar
 
 import torch
 
+from common.config.training import Devices
+from common.config.values import Values
 from common.device import choose_device
 from common.errors import UserError, first_line
 
@@ -14,9 +16,9 @@ T = TypeVar("T")
 class Ranks:
     """Knows its device at once, so that input can be checked before `launch` starts the others."""
 
-    def __init__(self, device: str, trainer: dict[str, Any]) -> None:
+    def __init__(self, device: str, trainer: Devices | Values) -> None:
         self.device, self.fabric = choose_device(device), None
-        if (trainer["devices"], trainer["num_nodes"]) == (1, 1):
+        if (trainer := Devices.view(trainer, "trainer.")).is_single:
             return
         from lightning.fabric import Fabric
         from lightning.fabric.utilities.exceptions import MisconfigurationException
@@ -25,9 +27,12 @@ class Ranks:
 
         logging.getLogger("lightning.fabric").setLevel(logging.WARNING)
         try:
-            counts = {key: trainer[key] for key in ("devices", "num_nodes")}
             self.fabric = Fabric(
-                accelerator=self.device.type, strategy="ddp", plugins=[*cluster_plugins()], **counts
+                accelerator=self.device.type,
+                strategy="ddp",
+                plugins=[*cluster_plugins()],
+                devices=trainer.devices,
+                num_nodes=trainer.num_nodes,
             )
         except (MisconfigurationException, ValueError, TypeError, RuntimeError) as error:
             raise UserError(

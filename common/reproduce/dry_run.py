@@ -3,10 +3,11 @@
 import shlex
 
 from common.cli.jobs import Job, Launcher
+from common.config.evaluation import EvalConfig
+from common.config.training import TrainingConfig
 from common.report.writing import short
 from common.reproduce.plan import Paper, Size
 from common.run_folder import RunFolder
-from common.tasks.task import as_list
 
 
 def list_jobs(paper: Paper, jobs: list[Job], launcher: Launcher) -> str:
@@ -15,15 +16,15 @@ def list_jobs(paper: Paper, jobs: list[Job], launcher: Launcher) -> str:
     by_recipe: dict[str, Size] = {}  # sizing takes seconds, and no seed changes it
     lines, width = [], max(len(job.name) for job in jobs) + 2
     for job in jobs:
-        config, state = launcher.config(job), ""
-        if job.verb == "train":
-            recipe = repr(config | {"seed": 0, "out": ""})
-            sizes[job.name] = by_recipe[recipe] = by_recipe.get(recipe) or paper.size(config)
-            state = "done" if RunFolder(config["out"]).is_finished() else ""
-        elif job.needs and config["eval"]["_target_"].endswith("RulerTask"):
-            asked, trained = config["eval"], sizes[job.needs]
-            examples = len(as_list(asked["tasks"])) * (asked["samples"] or 500)
-            tokens = examples * sum(as_list(asked["lengths"]))
+        config, state = launcher.checked(job), ""
+        if isinstance(config, TrainingConfig) and config.trains:
+            recipe = repr(config.replace(seed=0, out="").given())
+            size = by_recipe.get(recipe) or paper.size(config.given())
+            sizes[job.name] = by_recipe[recipe] = size
+            state = "done" if RunFolder(config.out).is_finished() else ""
+        elif job.needs and isinstance(config, EvalConfig) and config.eval.is_generated:
+            asked, trained = config.eval, sizes[job.needs]
+            tokens = len(asked.tasks) * (asked.samples or 500) * sum(asked.lengths)
             sizes[job.name] = Size(tokens, tokens * trained.flops / trained.tokens / 3, 0)
         lines.append(f"{job.name:<{width}}{_columns(sizes.get(job.name))}  {state}".rstrip())
         lines.append(f"    {launcher.program} {job.verb} {shlex.join(job.arguments)}")

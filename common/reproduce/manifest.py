@@ -53,7 +53,8 @@ def exhibits_of(paper: Paper, out: Path, program: str) -> list[Exhibit]:
         return []
     if saved["program"] != program:
         raise UserError(f"{out} is not {program}'s.", f"Run `{saved['program']} report` on it.")
-    exhibits, usual = [], Composer("reproduce").compose()[program]
+    exhibits: list[Exhibit] = []
+    usual = Composer("reproduce").compose()[program]  # for the keys that an older manifest lacks
     for name, target in (paper.targets | paper.studies).items():
         if entry := saved["targets"].get(name):
             plan = Plan(paper, out, saved["scale"], usual | entry["settings"], entry["overrides"])

@@ -9,10 +9,12 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from importlib import resources
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, Generic, NamedTuple, TypeVar, cast
 
 from common.cli.config import key_of
 from common.cli.jobs import Job
+from common.config.values import Values
+from common.config.verbs import Scale
 from common.errors import UserError
 from common.eval.intervals import Estimate
 from common.report.comparisons import difference
@@ -25,7 +27,8 @@ PAIRED = (
     "seeds, each on its own, with no correction for their number."
 )
 
-Target = Callable[["Plan"], list[Exhibit]]
+Keys = TypeVar("Keys", bound=Scale)
+Target = Callable[["Plan[Any]"], list[Exhibit]]
 
 
 class Size(NamedTuple):
@@ -43,27 +46,30 @@ class Paper:
     size: of a `train` config, with no download.
     evaluation_keys: the beginnings of the keys that go to `eval` and not to `train`.
     studies: further targets.
+    scale: the section of its keys in configs/scale/.
     """
 
     targets: dict[str, Target]
-    size: Callable[[dict[str, Any]], Size]
+    size: Callable[[Values], Size]
     evaluation_keys: tuple[str, ...]
     studies: dict[str, Target] = field(default_factory=dict)
+    scale: type[Scale] = Scale
 
 
-class Plan:
+class Plan(Generic[Keys]):
     """Args:
     settings: the program's keys in configs/scale/.
     overrides: the user's, for the jobs.
     """
 
     def __init__(
-        self, paper: Paper, out: Path, scale: str, settings: dict[str, Any], overrides: list[str]
+        self, paper: Paper, out: Path, scale: str, settings: Values, overrides: list[str]
     ) -> None:
         self.out, self.scale = out, scale
         # A seed that is given twice counts once.
         seeds = {key: distinct(value) for key, value in settings.items() if key.endswith("seeds")}
-        self.settings: dict[str, Any] = settings | seeds
+        self.settings: Values = settings | seeds  # as the manifest stores them
+        self.keys = cast(Keys, paper.scale.view(self.settings))
         self.jobs: dict[str, Job] = {}
         self.runs: dict[str, Run] = {}
         self._for_training = [
@@ -87,7 +93,7 @@ class Plan:
             defaults: overrides that the user's own may replace.
             ignoring: the beginnings of the user's keys that are not meant for these runs.
         """
-        usual = [*self.settings["train"], *defaults]
+        usual = [*self.keys.train, *defaults]
         users = [o for o in self._for_training if not key_of(o).startswith(ignoring)]
         return [
             self.job(
@@ -96,14 +102,12 @@ class Plan:
                 *_joined(usual, users, (*arguments, f"seed={seed}")),
                 scaled=False,
             )
-            for seed in seeds or self.settings["seeds"]
+            for seed in seeds or self.keys.seeds
         ]
 
     def job(self, name: str, verb: str, *arguments: str, scaled: bool = True) -> Run:
         """Return the folder of a verb that takes the keys of `train`; if `scaled`, ours too."""
-        given = (
-            _joined(self.settings["train"], self._for_training, arguments) if scaled else arguments
-        )
+        given = _joined(self.keys.train, self._for_training, arguments) if scaled else arguments
         self.jobs[name] = Job(name, verb, (*given, f"out={self.out / name}"))
         if name not in self.runs:
             try:
@@ -125,8 +129,7 @@ class Plan:
         ]
         for run in runs:
             usual = [
-                o.replace("=RUN/", f"={run.folder.path}/")
-                for o in (*self.settings["eval"], *defaults)
+                o.replace("=RUN/", f"={run.folder.path}/") for o in (*self.keys.eval, *defaults)
             ]
             given = (*_joined(usual, users, arguments), f"run={run.folder.path}")
             self.jobs[f"{run.name}: {name}"] = Job(f"{run.name}: {name}", "eval", given, run.name)

@@ -17,9 +17,10 @@ from typing import Any
 
 import numpy as np
 
+from common.config import data
 from common.data.source import Sample, Source
 from common.data.tokenizer import Tokenizer
-from common.errors import UserError, require_number
+from common.errors import UserError
 from common.loss import IGNORED
 from common.plugins import build, call, find_subclass
 from common.tasks.example import Example, TooShortError
@@ -86,11 +87,10 @@ class TaskSource(Source):
         require_read(kind, settings)
         min_context = context if min_context is None else min_context
         tasks = list(kind.default_names or kind.names) if tasks is None else tasks
-        require_number("data.min_context", min_context, whole=True, at_least=1)
-        require_number("data.length_step", length_step, whole=True, at_least=1)
-        require_number("data.questions", questions, whole=True, at_least=1)
-        require_number("data.easy_samples", easy_samples, whole=True, at_least=0)
-        require_number("data.easy_context", easy_context, whole=True, at_least=1)
+        data.NiahFwe.check_values(
+            "data.", min_context=min_context, length_step=length_step, questions=questions
+        )
+        data.NiahFwe.check_values("data.", easy_samples=easy_samples, easy_context=easy_context)
         if not (isinstance(tasks, list) and tasks and all(task in kind.names for task in tasks)):
             raise UserError(f"data.tasks={tasks} is not a list of {', '.join(kind.names)}.")
         self.kind, self.tasks, self.settings = kind, tasks, settings

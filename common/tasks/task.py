@@ -7,8 +7,9 @@ from typing import Any, Literal, NamedTuple
 
 import torch
 
+from common.config.evaluation import Evaluation
 from common.device import require_memory
-from common.errors import UserError, require_number, require_switch
+from common.errors import UserError
 from common.tasks.example import Example
 from common.tasks.prompts import Prompts
 
@@ -41,15 +42,13 @@ class Request:
 
     def __post_init__(self) -> None:
         self.tasks, self.lengths = as_list(self.tasks), as_list(self.lengths)
-        counts = [("samples", self.samples), ("batch_size", self.batch_size)]
-        for key, value in [c for c in counts if c[1] is not None]:
-            require_number(f"eval.{key}", value, whole=True, at_least=1)
+        Evaluation.check_values("eval.", lengths=self.lengths, samples=self.samples)
+        Evaluation.check_values(
+            "eval.", batch_size=self.batch_size, seed=self.seed, controls=self.controls
+        )
         for length in self.lengths:
-            require_number("eval.lengths", length, whole=True, at_least=1)
             what, fix = f"An example of {length:,} tokens", "Give shorter eval.lengths."
             require_memory(TOKENIZING_BYTES * length, torch.device("cpu"), what, fix)
-        require_number("eval.seed", self.seed, whole=True, at_least=0)
-        require_switch("eval.controls", self.controls)
 
     def chosen(self, known: Iterable[str], default: Iterable[str] | None = None) -> list[str]:
         """Return the tasks asked for, unless one is not `known`."""

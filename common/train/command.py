@@ -1,52 +1,53 @@
 """`train` as a verb: what it prints of a run, or of a dry run."""
 
 from dataclasses import replace
-from typing import Any
 
 import torch
 
-from common.errors import require_number, require_switch
+from common.config.training import TrainingConfig
+from common.errors import UserError
 from common.run_folder import RunFolder
 from common.train.footprint import Footprint
-from common.train.loop import Config, ModelHooks, Training, train
+from common.train.loop import Config, Metrics, ModelHooks, Training, train
 
 
-def run_command(config: Config, method: ModelHooks) -> None:
-    require_switch("dry_run", config["dry_run"])
-    if config["dry_run"]:
+def run_command(config: Config, method: ModelHooks[Config]) -> None:
+    keys = TrainingConfig.view(config)
+    if keys.dry_run:
         print(_dry_run(config, method))
     elif metrics := train(config, method):
-        print(_summary(config, metrics))
+        print(_summary(keys.out, metrics))
 
 
-def _summary(config: dict[str, Any], metrics: dict[str, Any]) -> str:
+def _summary(out: str, metrics: Metrics) -> str:
     """Return the line that a command prints for a finished run."""
     figures = (
         f"{key} {metrics[key]:.4f}" for key in ("val/loss", "val/accuracy") if key in metrics
     )
-    return ", ".join([f"{config['out']}: step {metrics['step']}", *figures])
+    return ", ".join([f"{out}: step {metrics['step']}", *figures])
 
 
-def _dry_run(config: Config, method: ModelHooks) -> str:
+def _dry_run(config: Config, method: ModelHooks[Config]) -> str:
     """The devices need not be here: a job is sized before it is queued."""
-    settings = config["trainer"]
-    devices = settings["devices"]
+    keys = TrainingConfig.view(config)
+    settings = keys.trainer
+    devices = settings.devices
     devices = max(1, torch.cuda.device_count()) if devices in ("auto", -1) else devices
     devices = len(devices) if isinstance(devices, list) else devices
-    for key, count in (("devices", devices), ("num_nodes", settings["num_nodes"])):
-        require_number(f"trainer.{key}", count, whole=True, at_least=1)
-    here = {"devices": 1, "num_nodes": 1, "strategy": "auto", "accelerator": "auto"}
-    training = Training(config | {"trainer": settings | here}, RunFolder(config["out"]), method)
-    batches = replace(training.batches, world_size=devices * settings["num_nodes"])
+    if not isinstance(devices, int) or devices < 1:
+        raise UserError(f"trainer.devices={devices} is not valid.", "Give a count, or auto.")
+    here = settings.replace(devices=1, num_nodes=1, strategy="auto", accelerator="auto")
+    training = Training(config, RunFolder(keys.out), method, here)
+    batches = replace(training.batches, world_size=devices * settings.num_nodes)
     model, context = training.build_shape(), batches.source.context
     mixed = training.trainer.precision.startswith("bf16") or (
-        settings["precision"] == "auto" and settings["accelerator"] in ("cuda", "gpu")
+        settings.precision == "auto" and settings.accelerator in ("cuda", "gpu")
     )
     activations = method.activation_bytes(model, batches.micro_batch_size, context, mixed)
-    shards = batches.world_size if settings["strategy"] == "fsdp" else 1
+    shards = batches.world_size if settings.strategy == "fsdp" else 1
     return (
-        f"{config['out']}: {sum(p.numel() for p in model.parameters()):,} parameters, "
-        f"{settings['max_steps']:,} steps of {batches.batch_size} x {context:,} tokens\n"
+        f"{keys.out}: {sum(p.numel() for p in model.parameters()):,} parameters, "
+        f"{settings.max_steps:,} steps of {batches.batch_size} x {context:,} tokens\n"
         f"Devices: {batches.world_size}, each with {batches.accumulation} micro-batches of "
         f"{batches.micro_batch_size} per step\n"
     ) + Footprint.of(model, shards, activations).describe(training.trainer.strategy.root_device)

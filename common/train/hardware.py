@@ -27,7 +27,7 @@ def choose_accelerator(accelerator: str) -> str:
     return "cuda" if torch.cuda.is_available() else "cpu"
 
 
-def choose_precision(precision: Any, accelerator: str) -> Any:
+def choose_precision(precision: str, accelerator: str) -> Any:
     if precision != "auto":
         return precision
     fast = accelerator in ("cuda", "gpu") and has_bfloat16(torch.device("cuda"))
@@ -52,7 +52,7 @@ def peak_flops(device: torch.device, precision: str) -> float | None:
     return get_available_flops(device, dtype)
 
 
-def describe(device: torch.device, count: int) -> dict[str, Any]:
+def describe(device: torch.device, count: int) -> dict[str, object]:
     name = torch.cuda.get_device_name(device) if device.type == "cuda" else platform.machine()
     cores = {"cores": os.cpu_count(), "threads": torch.get_num_threads()}
     return {"accelerator": device.type, "name": name, "devices": count} | cores

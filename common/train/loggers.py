@@ -2,37 +2,37 @@
 
 import sys
 from collections.abc import Mapping
-from typing import Any
+from functools import partial
 
 from lightning.pytorch.loggers import Logger, WandbLogger
 
-from common.errors import UserError, first_line
+from common.config import training
+from common.config.training import TrainingConfig, Wandb
+from common.config.values import Values
+from common.errors import first_line
+from common.moved import renamed
 from common.run_folder import RunFolder
 
-MODES = ("auto", "online", "offline")
 OFFLINE = "logging offline. Upload later with `wandb sync`."
 
-
-def require_logger(settings: dict[str, Any]) -> None:
-    if settings["name"] not in ("local", "wandb"):
-        raise UserError(f"There is no logger named {settings['name']}.", "Use local or wandb.")
-    if settings.get("mode", "auto") not in MODES:
-        raise UserError(f"logger.mode={settings['mode']} is not one of {', '.join(MODES)}.")
+__getattr__ = renamed(__name__, require_logger=partial(training.Logger.parse, prefix="logger."))
 
 
-def build_loggers(config: dict[str, Any], run: RunFolder) -> list[Logger]:
+def build_loggers(config: TrainingConfig | Values, run: RunFolder) -> list[Logger]:
     """Return the loggers of rank 0. A resumed run goes on under the same wandb id.
 
     Where wandb cannot start, it logs offline or not at all, and the training goes on.
     """
-    if config["logger"]["name"] == "local":
+    config = TrainingConfig.view(config)
+    if not isinstance(keys := config.logger, Wandb):
         return []
+    start = partial(_started, keys, config.given(), run)
     try:
-        return [_started(config, run, _mode(config["logger"]["mode"]))]
+        return [start(_mode(keys.mode))]
     except Exception as error:  # wandb's own, and those of its settings and its service
         _tell(f"wandb cannot start: {first_line(error)}.")
     try:
-        logger = _started(config, run, "offline")
+        logger = start("offline")
     except Exception:
         _tell("The metrics go to metrics.jsonl alone.")
         return []
@@ -63,13 +63,13 @@ class _Wandb(WandbLogger):
             _tell(f"wandb failed: {first_line(error)}. The metrics go to metrics.jsonl alone.")
 
 
-def _started(config: dict[str, Any], run: RunFolder, mode: str) -> WandbLogger:
+def _started(keys: Wandb, config: Values, run: RunFolder, mode: str) -> WandbLogger:
     logger = _Wandb(
         name=str(run.path),
         save_dir=run.path,
         id=run.record()["id"],
-        project=config["logger"]["project"],
-        entity=config["logger"]["entity"],
+        project=keys.project,
+        entity=keys.entity,
         config=config,
         mode=mode,
         resume="allow" if mode == "online" else None,

@@ -4,11 +4,14 @@ import uuid
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 import torch
 
 from common.cli.defaults import current_version
+from common.config.data import WithTokenizer
+from common.config.training import Trainer, TrainingConfig
+from common.config.values import Values
 from common.data.batches import Batches
 from common.data.shards import DATA_VERSION
 from common.data.tokenizer import Tokenizer
@@ -17,43 +20,44 @@ from common.errors import (
     RunStoppedError,
     UserError,
     first_line,
-    require_number,
-    require_switch,
 )
 from common.files import error_number, keep_others, written_aside
 from common.moved import renamed
-from common.plugins import call
 from common.run_folder import RunFolder
 from common.tasks.source import build_source
 from common.train import hardware, provenance
 from common.train.checkpoints import Checkpoints
 from common.train.footprint import require_room
-from common.train.loggers import build_loggers, close_loggers, require_logger
+from common.train.loggers import build_loggers, close_loggers
 from common.train.model import Trainable
 from common.train.module import TrainingModule
 from common.train.monitor import Cadence, Monitor
-from common.train.optimizer import OptimizerSettings
 from common.train.parallelize import parallelize
 from common.train.runaway import DivergedError, general_advice
 from common.train.trainer import build_trainer, require_ranks
 
-Config = dict[str, Any]
+# What the caller gave the loop: a typed config, or a plain dict. Its hooks get the same.
+Config = TypeVar("Config", bound=TrainingConfig | Values)
+Metrics = dict[str, float]
 
 
-def _named_tokenizer(config: Config) -> Tokenizer:
-    return Tokenizer(str(config["tokenizer"]["name"]))
+def _named_tokenizer(config: TrainingConfig | Values) -> Tokenizer:
+    return Tokenizer(WithTokenizer.view(config).tokenizer.name)
 
 
 @dataclass(frozen=True)
-class ModelHooks:
+class ModelHooks(Generic[Config]):
     """What the loop is to train.
 
     Args:
         build_model: also called on the meta device, to check the config before any long work.
+            It reads no data and starts no training.
         make_inputs: puts into the run folder whatever the model needs there.
         activation_bytes: of the meta model, for a micro-batch and a context, and whether in bf16.
         try_device: given the meta model, refuses a device that it cannot run on.
         instability: what is known to make the gradient of this config run away, and the fix.
+        await_inputs: what the other ranks do while rank 0 runs `make_inputs`.
+        initialize: sets what depends on the data, in the model that is to be trained.
     """
 
     build_model: Callable[[Config, Tokenizer], Trainable]
@@ -62,29 +66,32 @@ class ModelHooks:
     activation_bytes: Callable[[Any, int, int, bool], int] = lambda *_: 0
     try_device: Callable[[Any, torch.device], None] = lambda *_: None
     instability: Callable[[Config], str | None] = lambda _: None
+    await_inputs: Callable[[Config, Tokenizer], None] | None = None
+    initialize: Callable[[Any, Config, Tokenizer], None] | None = None
 
 
 __getattr__ = renamed(__name__, Method=ModelHooks)
 
 
-def train(config: Config, method: ModelHooks, alone: bool = False) -> dict[str, Any]:
+def train(config: Config, method: ModelHooks[Config], alone: bool = False) -> Metrics:
     """Start, resume or skip the run of `config`, and return its last metrics.
 
     Args:
         alone: this process trains by itself, also if it is one of a launcher's ranks.
     """
     hardware.tune_process()
-    run = RunFolder(config["out"])
+    keys = TrainingConfig.view(config)
+    run, values = RunFolder(keys.out), keys.given()
     training = Training(config, run, method)
     if not alone:
         require_ranks(training.trainer)
-    run.require_same_run(config)
+    run.require_same_run(values)
     if not run.is_finished():
         run.require_writable()
         training.prepare()
         # Only rank 0 writes the folder.
         with run.locked() if training.trainer.is_global_zero else nullcontext():
-            run.require_same_run(config)
+            run.require_same_run(values)
             if not run.is_finished():
                 with _disk_errors(run):
                     training.fit()
@@ -104,49 +111,53 @@ def _disk_errors(run: RunFolder) -> Iterator[None]:
         ) from None
 
 
-class Training:
-    """Building one checks every setting, and neither takes long nor writes anything."""
+class Training(Generic[Config]):
+    """Building one checks every setting, and neither takes long nor writes anything.
 
-    def __init__(self, config: dict[str, Any], run: RunFolder, method: ModelHooks) -> None:
-        self.config, self.run, self.method = config, run, method
-        settings, data, optimizer = config["trainer"], dict(config["data"]), config["optimizer"]
-        require_number("seed", config["seed"], whole=True, at_least=0, at_most=2**63 - 1)
-        require_logger(config["logger"])
-        for key in ("compile", "activation_checkpointing"):
-            require_switch(key, config[key])
+    Args:
+        trainer: keys to use in place of the config's.
+    """
+
+    def __init__(
+        self,
+        config: Config,
+        run: RunFolder,
+        method: ModelHooks[Config],
+        trainer: Trainer | None = None,
+    ) -> None:
+        self.given, self.run, self.method = config, run, method
+        self.config = keys = TrainingConfig.parse(config)
+        settings, data = trainer or keys.trainer, keys.data
         cadence = Cadence(
-            settings["log_every_n_steps"],
-            settings["val_check_interval"],
-            config["checkpoint"]["every"],
+            settings.log_every_n_steps, settings.val_check_interval, keys.checkpoint.every
         )
-        limit = settings.get("gradient_norm_limit")
-        self.monitor = Monitor(run, cadence, settings["enable_progress_bar"], limit, self._advice)
+        limit = settings.gradient_norm_limit
+        self.monitor = Monitor(run, cadence, settings.enable_progress_bar, limit, self._advice)
         self.trainer = build_trainer(settings, self.monitor)
-        self.optimizer = call("optimizer", OptimizerSettings, optimizer)
-        sizes = data.pop("batch_size"), data.pop("micro_batch_size")
+        keys.optimizer.find_class()
+        sizes = data.batch_size, data.micro_batch_size
         ranks = self.trainer.global_rank, self.trainer.num_devices * self.trainer.num_nodes
-        self.batches = Batches(build_source(data), config["seed"], *sizes, *ranks)
+        self.batches = Batches(build_source(data.source_keys()), keys.seed, *sizes, *ranks)
 
     def build_shape(self) -> Any:
         """Load the tokenizer, and try the model on the meta device."""
-        self.tokenizer = self.method.load_tokenizer(self.config)
+        self.tokenizer = self.method.load_tokenizer(self.given)
         with torch.device("meta"):
-            model = self.method.build_model(self.config, self.tokenizer)
-        return parallelize(model, self.config["activation_checkpointing"])
+            model = self.method.build_model(self.given, self.tokenizer)
+        return parallelize(model, self.config.activation_checkpointing)
 
     def prepare(self) -> None:
         """Prepare the data, once the model is known to be sound."""
         model, batches = self.build_shape(), self.batches
         self.parameters = sum(parameter.numel() for parameter in model.parameters())
-        shards = batches.world_size if self.config["trainer"]["strategy"] == "fsdp" else 1
+        shards = batches.world_size if self.config.trainer.strategy == "fsdp" else 1
         tokens = batches.micro_batch_size * batches.source.context
         require_room(model, shards, tokens, self.trainer.strategy.root_device)
         self.method.try_device(model, self.trainer.strategy.root_device)
-        samples = self.config["trainer"]["max_steps"] * self.batches.batch_size
         resumes = Checkpoints(self.run.checkpoints).newest()
         self.data_version = self.run.data_version(DATA_VERSION) if resumes else DATA_VERSION
         self.batches.source.use_version(self.data_version)
-        self.fingerprint = self.batches.source.prepare(self.tokenizer, samples)
+        self.fingerprint = self.batches.source.prepare(self.tokenizer, self.config.samples)
 
     def fit(self) -> None:
         checkpoints = Checkpoints(self.run.checkpoints)
@@ -157,16 +168,18 @@ class Training:
                 "Restore it to resume, or choose another out=.",
             )
         if not self.trainer.is_global_zero:
+            if self.method.await_inputs:
+                self.method.await_inputs(self.given, self.tokenizer)
             # Lightning kills rank 0 if another rank exits with an error, so rank 0 reports it.
             with suppress(DivergedError):
                 self._run_steps(self._build_module(first_step), checkpoints)
             return
 
         if self.method.make_inputs:
-            self.method.make_inputs(self.config, self.tokenizer)
+            self.method.make_inputs(self.given, self.tokenizer)
         module = self._build_module(first_step)
         self.run.begin(
-            self.config,
+            self.config.given(),
             first_step,
             id=record.get("id") or uuid.uuid4().hex[:16],
             parameters=self.parameters,
@@ -199,7 +212,7 @@ class Training:
             raise RunStoppedError(f"Stopped and saved at step {step}. The same command resumes.")
 
     def _advice(self, since: int | None) -> str:
-        return self.method.instability(self.config) or general_advice(since)
+        return self.method.instability(self.given) or general_advice(since)
 
     def _whole_model(self, module: TrainingModule, checkpoints: Checkpoints) -> Any:
         """A sharded model's weights are whole in its last checkpoint."""
@@ -212,11 +225,15 @@ class Training:
         return whole.model
 
     def _build_module(self, first_step: int) -> TrainingModule:
-        torch.manual_seed(self.config["seed"])
-        model = self.method.build_model(self.config, self.tokenizer)
-        steps, clip = (self.config["trainer"][key] for key in ("max_steps", "gradient_clip_val"))
-        how = self.config["activation_checkpointing"], self.config["compile"]
-        return TrainingModule(model, self.batches, self.optimizer, steps, clip, first_step, *how)
+        torch.manual_seed(self.config.seed)
+        model = self.method.build_model(self.given, self.tokenizer)
+        if self.method.initialize:
+            self.method.initialize(model, self.given, self.tokenizer)
+        steps, clip = self.config.trainer.max_steps, self.config.trainer.gradient_clip_val
+        how = self.config.activation_checkpointing, self.config.compile
+        return TrainingModule(
+            model, self.batches, self.config.optimizer, steps, clip, first_step, *how
+        )
 
     def _run_steps(self, module: TrainingModule, checkpoints: Checkpoints) -> int:
         """Train until the last step or a signal, and return the step reached."""

@@ -8,12 +8,12 @@ import lightning as L
 import torch
 from torch import Tensor
 
+from common.config.training import Optimizer
 from common.data.batches import Batch, Batches
 from common.errors import UserError
 from common.files import require_format
 from common.loss import IGNORED
 from common.train.model import Trainable
-from common.train.optimizer import OptimizerSettings
 from common.train.parallelize import parallelize
 from common.train.runaway import DivergedError
 
@@ -32,7 +32,7 @@ class TrainingModule(L.LightningModule):
         self,
         model: Trainable,
         batches: Batches,
-        settings: OptimizerSettings,
+        settings: Optimizer,
         steps: int,
         clip: float | None,
         first_step: int = 0,

@@ -11,7 +11,8 @@ import lightning as L
 import torch
 from tqdm import tqdm
 
-from common.errors import SIGNALLED, STOP_SIGNALS, require_number
+from common.config.training import Checkpoint, Trainer
+from common.errors import SIGNALLED, STOP_SIGNALS
 from common.run_folder import RunFolder
 from common.train.checkpoints import Checkpoints
 from common.train.hardware import peak_flops
@@ -28,9 +29,10 @@ class Cadence:
     checkpoint: int
 
     def __post_init__(self) -> None:
-        require_number("trainer.log_every_n_steps", self.log, whole=True, at_least=1)
-        require_number("trainer.val_check_interval", self.validate, whole=True, at_least=1)
-        require_number("checkpoint.every", self.checkpoint, whole=True, at_least=1)
+        Trainer.check_values(
+            "trainer.", log_every_n_steps=self.log, val_check_interval=self.validate
+        )
+        Checkpoint.check_values("checkpoint.", every=self.checkpoint)
 
 
 class Monitor(L.Callback):

@@ -13,7 +13,6 @@ from mone.model.memory import PROJECTIONS
 from mone.model.network import MoNe
 from mone.model.settings import MemorySettings
 
-TINY = "tiny"  # the name of the backbone that is made on the spot
 SUPPORTED = "Choose a Llama- or Qwen-like model with backbone.name=, or backbone=tiny."
 
 PAPERS_BACKBONE = "Qwen/Qwen2.5-0.5B-Instruct"

@@ -13,17 +13,17 @@ from tqdm import tqdm
 from common.data.documents import read_text
 from common.data.tokenizer import PROMPT_FORMAT, Tokenizer
 from common.device import mixed_precision
-from common.errors import RunFailedError, UserError, require_number, require_text
+from common.errors import RunFailedError, UserError, require_text
 from common.eval.decoding import Decoder
 from common.eval.results import Row, corrections
 from common.files import rereadable
-from common.limits import require_limits
 from common.tasks.prompts import Prompts
 from mone.model.attached import Attached
 from mone.model.backbone import TINY, window_of
 from mone.model.memory import FastWeights
 from mone.model.network import MoNe
 from mone.model.state import Memory
+from mone.schema.verbs import AskConfig
 
 # Independent segments run together, up to this many tokens.
 TOKENS_AT_ONCE = 2048
@@ -120,8 +120,8 @@ class Reader:
         prefixes: Sequence[str] | None = None,
     ) -> list[str]:
         """Put each question to its memory, as one batch."""
-        require_number("max_new_tokens", max_new_tokens, whole=True, at_least=1)
-        require_limits({"max_new_tokens": max_new_tokens})
+        AskConfig.check_values("", max_new_tokens=max_new_tokens)
+        AskConfig.check_limits({"max_new_tokens": max_new_tokens})
         if not questions:
             return []
         prefixes = prefixes or [""] * len(questions)

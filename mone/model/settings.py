@@ -1,14 +1,15 @@
 """The `memory` keys: everything that defines the trained parts."""
 
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 
-from common.errors import UserError, require_number, require_switch
+from common.errors import UserError, require_number
 from common.schedule import Schedule
+from mone.schema.model import MemoryKeys
 
 
 @dataclass(frozen=True)
 class MemorySettings:
-    """configs/mone.yaml says what each key does. The defaults are the paper's."""
+    """`MemoryKeys` says what each key does. The defaults are the paper's."""
 
     segment: int = 512
     heads: int = 4
@@ -32,30 +33,12 @@ class MemorySettings:
     horizon: int | None = None
 
     def __post_init__(self) -> None:
-        for key in (
-            "segment",
-            "heads",
-            "rank",
-            "blocks",
-            *["horizon"] * (self.horizon is not None),
-        ):
-            require_number(f"memory.{key}", getattr(self, key), whole=True, at_least=1)
-        for key in ("alpha", "start_rate", "start_gate"):
-            require_number(f"memory.{key}", getattr(self, key), above=0)
-        require_number("memory.sparsity", self.sparsity, at_least=0)
-        require_number("memory.sparsity_after", self.sparsity_after, at_least=0, at_most=1)
-        require_number("memory.start_momentum", self.start_momentum, above=0, at_most=0.999)
-        for field in fields(self):
-            if field.type is bool:
-                require_switch(f"memory.{field.name}", getattr(self, field.name))
-        if self.key_lags is not None:
-            if not isinstance(self.key_lags, list) or len(self.key_lags) != self.heads:
-                raise UserError(
-                    f"memory.key_lags={self.key_lags} is not a list of {self.heads} numbers.",
-                    "Give one per head, or null.",
-                )
-            for lag in self.key_lags:
-                require_number("memory.key_lags", lag, whole=True, at_least=0)
+        MemoryKeys.check_values("memory.", **vars(self))
+        if self.key_lags is not None and len(self.key_lags) != self.heads:
+            raise UserError(
+                f"memory.key_lags={self.key_lags} is not a list of {self.heads} numbers.",
+                "Give one per head, or null.",
+            )
         if self.read_while_writing and not self.adapt_while_writing:
             raise UserError(
                 "A segment cannot read the memory without the adapters.",

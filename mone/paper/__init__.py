@@ -6,7 +6,10 @@ from common.reproduce import commands
 from common.reproduce.plan import Paper
 from mone.paper import studies, targets
 from mone.paper.size import training_size
+from mone.schema.verbs import Scale
 
-PAPER = Paper(targets.TARGETS, training_size, ("eval.", "method.", "device"), studies.STUDIES)
+PAPER = Paper(
+    targets.TARGETS, training_size, ("eval.", "method.", "device"), studies.STUDIES, Scale
+)
 
 reproduce, report = partial(commands.reproduce, PAPER), partial(commands.report, PAPER)

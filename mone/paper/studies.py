@@ -10,6 +10,7 @@ from common.report.runs import Run
 from common.reproduce.plan import PAIRED, Plan, Target, change, listed, result, with_provenance
 from common.tasks.ruler import PROBES
 from mone.paper.targets import TASKS, evaluate, variant
+from mone.schema.verbs import Scale
 
 NEEDLES = {name: TASKS[name] for name in ("s_niah", "mk_niah")}
 SHOWN = ("mone", "icl", "swapped")
@@ -17,16 +18,16 @@ OVER_SEEDS = "swapped must be at chance. Intervals are Student's 95% over seeds.
 QUESTIONS = (1, 10, 100)
 
 
-def capacity(plan: Plan) -> list[Exhibit]:
-    settings, runs = plan.settings, _trained(plan)
-    if odd := [count for count in settings["facts"] if f"facts_{count}" not in PROBES]:
+def capacity(plan: Plan[Scale]) -> list[Exhibit]:
+    settings, runs = plan.keys, _trained(plan)
+    if odd := [count for count in settings.facts if f"facts_{count}" not in PROBES]:
         raise UserError(f"mone.facts has {odd[0]}.", "Give powers of two from 1 to 256.")
-    tasks, length = [f"facts_{count}" for count in settings["facts"]], settings["facts_length"]
+    tasks, length = [f"facts_{count}" for count in settings.facts], settings.facts_length
     note = f"The match score on one of so many facts, in {length:,} tokens. {OVER_SEEDS}"
     plot = Plot("facts", ("method",), y="match", log_x=True)
     held = Exhibit("capacity", "How many facts a memory holds", note, ("facts",), "method", plot)
     _probe(plan, runs, tasks, [length])
-    for count, task in zip(settings["facts"], tasks, strict=True):
+    for count, task in zip(settings.facts, tasks, strict=True):
         for method in SHOWN:
             score = result(runs, task, "match", method=method, length=length)
             held.add(score, facts=count, method=method)
@@ -39,8 +40,8 @@ def capacity(plan: Plan) -> list[Exhibit]:
     note = f"A key gets two values, and the later counts. No model was trained on it. {OVER_SEEDS}"
     plot, rows = plot._replace(panel="answer", y="share of the answers"), ("answer", "length")
     corrected = Exhibit("capacity-correction", "A corrected fact", note, rows, "method", plot)
-    _probe(plan, runs, [*followers, "corrected"], settings["lengths"])
-    for length in settings["lengths"]:
+    _probe(plan, runs, [*followers, "corrected"], settings.lengths)
+    for length in settings.lengths:
         for method in SHOWN:
             labels = {"length": length, "method": method}
             for task, later in followers.items():
@@ -51,18 +52,18 @@ def capacity(plan: Plan) -> list[Exhibit]:
     return [with_provenance(exhibit, plan, own) for exhibit, own in sources]
 
 
-def fairness(plan: Plan) -> list[Exhibit]:
+def fairness(plan: Plan[Scale]) -> list[Exhibit]:
     note = "lora has MoNe's adapters, examples and steps, with the context in its prompt."
     baselines = {"lora": (_trained(plan, "lora", "method=lora"), "lora")}
     baselines["icl"] = _trained(plan), "icl"
-    if odd := [keys for keys in plan.settings["switches"] if "=" not in keys]:
+    if odd := [keys for keys in plan.keys.switches if "=" not in keys]:
         raise UserError(f"mone.switches has `{odd[0]}`.", "Give key=value for each variant.")
     switched = {
         keys.split()[0].removeprefix("memory."): (
             _trained(plan, re.sub(r"[^\w.]+", "-", keys.replace("memory.", "")), *keys.split()),
             "mone",
         )
-        for keys in plan.settings["switches"]
+        for keys in plan.keys.switches
     }
     switches = "Each variant was trained with one switch set the other way than in the recipe."
     return [
@@ -71,23 +72,23 @@ def fairness(plan: Plan) -> list[Exhibit]:
     ]
 
 
-def proteus(plan: Plan) -> list[Exhibit]:
+def proteus(plan: Plan[Scale]) -> list[Exhibit]:
     note = "The memory's hidden units open block by block, over the segments of a training context."
     variants = {
         f"{count} blocks": (_trained(plan, f"blocks{count}", f"memory.blocks={count}"), "mone")
-        for count in plan.settings["blocks"]
+        for count in plan.keys.blocks
     }
     return [_compared(plan, "proteus", "MoNe with Proteus' blocks", note, variants)]
 
 
-def serving(plan: Plan) -> list[Exhibit]:
+def serving(plan: Plan[Scale]) -> list[Exhibit]:
     """Time does not depend on what was learned, so one seed will do."""
-    runs, lengths = _trained(plan, first_seed=True), plan.settings["serving_lengths"]
+    runs, lengths = _trained(plan, first_seed=True), plan.keys.serving_lengths
     asked = "eval=serving", f"eval.lengths={listed(lengths)}", f"eval.questions={listed(QUESTIONS)}"
-    repeats = f"eval.samples={plan.settings['serving_repeats']}"
+    repeats = f"eval.samples={plan.keys.serving_repeats}"
     methods = {"mone": "mone", "icl": "icl", "rag": "rag@4"}
     for method in methods:
-        own = ["method.k=4", *plan.settings["rag"]] if method == "rag" else []
+        own = ["method.k=4", *plan.keys.rag] if method == "rag" else []
         plan.evaluate(
             runs, f"serving with {method}", f"method={method}", *asked, defaults=[repeats, *own]
         )
@@ -139,7 +140,7 @@ def break_even(ours: tuple[float, float], theirs: tuple[float, float]) -> str:
 
 
 def _compared(
-    plan: Plan, name: str, title: str, note: str, variants: dict[str, tuple[list[Run], str]]
+    plan: Plan[Scale], name: str, title: str, note: str, variants: dict[str, tuple[list[Run], str]]
 ) -> Exhibit:
     """Hold each variant's runs, and the method that answers with them, against plain MoNe."""
     plot = Plot("length", ("variant",), "task", "match", "dots", only=("figure", "match"))
@@ -149,7 +150,7 @@ def _compared(
     for runs, method in variants.values():
         evaluate(plan, runs, method, list(NEEDLES.values()))
     for task_name, task in NEEDLES.items():
-        for length in plan.settings["lengths"]:
+        for length in plan.keys.lengths:
             for label, (runs, method) in variants.items():
                 add = partial(exhibit.add, task=task_name, length=length, variant=label)
                 add(result(runs, task, "match", method=method, length=length), figure="match")
@@ -160,16 +161,16 @@ def _compared(
     return with_provenance(exhibit, plan, NEEDLES.values())
 
 
-def _probe(plan: Plan, runs: list[Run], tasks: list[str], lengths: list[int]) -> None:
+def _probe(plan: Plan[Scale], runs: list[Run], tasks: list[str], lengths: list[int]) -> None:
     evaluate(plan, runs, "mone", tasks, "eval.controls=true", lengths=lengths)
     evaluate(plan, runs, "icl", tasks, lengths=lengths)
 
 
-def _trained(plan: Plan, label: str = "", *keys: str, first_seed: bool = False) -> list[Run]:
+def _trained(plan: Plan[Scale], label: str = "", *keys: str, first_seed: bool = False) -> list[Run]:
     """With no recipe of their own, the studies share Table 1's run."""
-    (name, *usual), recipe = variant(plan), plan.settings["study_recipe"]
+    (name, *usual), recipe = variant(plan), plan.keys.study_recipe
     name = "-".join(filter(None, ["study" if recipe else "", name, label]))
-    seeds = plan.settings["study_seeds"][: 1 if first_seed else None]
+    seeds = plan.keys.study_seeds[: 1 if first_seed else None]
     return plan.train(name, *usual, *keys, seeds=seeds, defaults=recipe)
 
 

@@ -7,6 +7,7 @@ from common.report.exhibit import Exhibit, Plot
 from common.report.runs import Run
 from common.reproduce import plan as plans
 from common.reproduce.plan import Plan, Target, listed, result, with_provenance
+from mone.schema.verbs import Scale
 from mone.verbs.cost import PHASES
 
 published = partial(plans.published, "mone.paper")
@@ -22,26 +23,26 @@ COUNTED = "Scale: the paper's, counted from the shape of Qwen2.5-0.5B."
 METRICS = ("tflops", "peak_gb", "seconds")
 
 
-def trained(plan: Plan, layers: int | None = None, segment: int | None = None) -> list[Run]:
+def trained(plan: Plan[Scale], layers: int | None = None, segment: int | None = None) -> list[Run]:
     return plan.train(*variant(plan, layers, segment))
 
 
 def evaluate(
-    plan: Plan,
+    plan: Plan[Scale],
     runs: list[Run],
     method: str,
     tasks: list[str],
     *more: str,
     lengths: Sequence[int] = (),
 ) -> None:
-    lengths = lengths or plan.settings["lengths"]
+    lengths = lengths or plan.keys.lengths
     asked = f"eval.tasks={listed(tasks)}", f"eval.lengths={listed(lengths)}"
-    defaults = plan.settings["rag"] if method == "rag" else []
+    defaults = plan.keys.rag if method == "rag" else []
     name = f"{method} on {', '.join(tasks)}"
     plan.evaluate(runs, name, f"method={method}", *asked, *more, defaults=defaults)
 
 
-def table1(plan: Plan) -> list[Exhibit]:
+def table1(plan: Plan[Scale]) -> list[Exhibit]:
     note = (
         "RULER's match score. As in the paper, rag is the best of its three K, picked on these "
         "scores. unwritten and swapped must be at chance, and echo copies the context's opening."
@@ -54,7 +55,7 @@ def table1(plan: Plan) -> list[Exhibit]:
     for method in ("icl", "rag", "echo"):
         evaluate(plan, runs, method, tasks)
     for name, task in TASKS.items():
-        for length in plan.settings["lengths"]:
+        for length in plan.keys.lengths:
             score = partial(result, runs, task, "match", length=length)
             by_k = [found for method in RAG if (found := score(method=method))]
             best = max(by_k, key=lambda found: found.value) if len(by_k) == len(RAG) else None
@@ -68,7 +69,7 @@ def table1(plan: Plan) -> list[Exhibit]:
     return [with_provenance(table, plan, tasks)]
 
 
-def table2(plan: Plan) -> list[Exhibit]:
+def table2(plan: Plan[Scale]) -> list[Exhibit]:
     rows, title = ("length", "method", "phase", "source"), "Table 2: FLOPs and peak memory"
     table = Exhibit("table2", title, CONVENTION, rows, "metric", scale=COUNTED)
     counted = _counted(plan)
@@ -86,7 +87,7 @@ def table2(plan: Plan) -> list[Exhibit]:
     return [table, _add_measured(measured, plan)]
 
 
-def figure2(plan: Plan) -> list[Exhibit]:
+def figure2(plan: Plan[Scale]) -> list[Exhibit]:
     plot = Plot("length", ("method", "phase"), "metric", log_x=True, log_y=True, published=True)
     title = "Figure 2: cost against length"
     exhibit = Exhibit("figure2", title, CONVENTION, plot=plot, scale=COUNTED)
@@ -103,19 +104,19 @@ def figure2(plan: Plan) -> list[Exhibit]:
     return [exhibit, _add_measured(measured, plan)]
 
 
-def figure4(plan: Plan) -> list[Exhibit]:
-    settings, task = plan.settings, TASKS["mk_niah"]
+def figure4(plan: Plan[Scale]) -> list[Exhibit]:
+    settings, task = plan.keys, TASKS["mk_niah"]
     plot = Plot("length", ("layers", "segment"), "metric", log_x=True)
     rows, title = ("source", "layers", "segment", "length"), "Figure 4: layers and segments"
     note = f"The memory is in the last layers. FLOPs are of writing. {CONVENTION}"
     exhibit = Exhibit("figure4", title, note, rows, "metric", plot)
-    variants = [(layers, settings["segments"][0]) for layers in settings["layers"]]
-    variants += [(settings["layers"][0], segment) for segment in settings["segments"][1:]]
+    variants = [(layers, settings.segments[0]) for layers in settings.layers]
+    variants += [(settings.layers[0], segment) for segment in settings.segments[1:]]
     for layers, segment in variants:
         evaluate(plan, runs := trained(plan, layers, segment), "mone", [task])
         name, *keys = variant(plan, layers, segment)
-        cost = plan.job(f"cost/{name}", "cost", *keys, f"lengths={listed(settings['lengths'])}")
-        for length in settings["lengths"]:
+        cost = plan.job(f"cost/{name}", "cost", *keys, f"lengths={listed(settings.lengths)}")
+        for length in settings.lengths:
             add = partial(exhibit.add, source="ours", layers=layers, segment=segment, length=length)
             add(result(runs, task, "match", method="mone", length=length), metric="mk_niah")
             add(result([cost], "write", "tflops", length=length), metric="tflops")
@@ -128,9 +129,11 @@ def figure4(plan: Plan) -> list[Exhibit]:
     return [with_provenance(exhibit, plan, [task])]
 
 
-def variant(plan: Plan, layers: int | None = None, segment: int | None = None) -> tuple[str, ...]:
+def variant(
+    plan: Plan[Scale], layers: int | None = None, segment: int | None = None
+) -> tuple[str, ...]:
     """Return a model's name, and then its keys."""
-    layers, segment = layers or plan.settings["layers"][0], segment or plan.settings["segments"][0]
+    layers, segment = layers or plan.keys.layers[0], segment or plan.keys.segments[0]
     return (
         f"layers{layers}-segment{segment}",
         f"memory.layers={layers}",
@@ -138,12 +141,12 @@ def variant(plan: Plan, layers: int | None = None, segment: int | None = None) -
     )
 
 
-def _counted(plan: Plan) -> Run:
+def _counted(plan: Plan[Scale]) -> Run:
     return plan.job("cost/qwen2.5-0.5b", "cost", f"lengths={listed(PAPERS_LENGTHS)}", scaled=False)
 
 
-def _add_measured(exhibit: Exhibit, plan: Plan) -> Exhibit:
-    lengths, (_, *keys) = plan.settings["lengths"], variant(plan)
+def _add_measured(exhibit: Exhibit, plan: Plan[Scale]) -> Exhibit:
+    lengths, (_, *keys) = plan.keys.lengths, variant(plan)
     run = plan.job("cost/measured", "cost", *keys, f"lengths={listed(lengths)}", "measure=true")
     for length in lengths:
         for phase, methods in PHASES.items():

@@ -1,8 +1,8 @@
 """The `backbone` and `memory` keys."""
 
-from typing import Annotated, Self
+from typing import Annotated
 
-from pydantic import Field, model_validator
+from pydantic import Field
 
 from common.config.fields import (
     LATER,
@@ -19,7 +19,7 @@ from common.config.section import Section
 from common.config.values import Values
 from common.errors import UserError
 
-TINY = "tiny"
+TINY = "tiny"  # the name of the backbone that is made on the spot
 
 
 class Backbone(Section):
@@ -27,6 +27,10 @@ class Backbone(Section):
 
     name: Location
     """A Hub id or folder, or `tiny`, which is made and pretrained on the spot."""
+
+    @property
+    def is_tiny(self) -> bool:
+        return self.name == TINY
 
     @classmethod
     def unknown_keys(cls, values: Values) -> list[str]:
@@ -51,13 +55,12 @@ class TinyBackbone(Backbone, when=TINY):
     seed: Seed
     """The seed of its pretraining."""
 
-    @model_validator(mode="after")
-    def _heads_are_even(self) -> Self:
+    def require_even_heads(self) -> None:
+        """Rotary positions turn pairs of coordinates."""
         if self.hidden_size % (step := 2 * self.num_heads):
             raise UserError(
                 f"backbone.hidden_size={self.hidden_size} must be a multiple of {step}."
             )
-        return self
 
 
 class MemoryKeys(Section):

@@ -6,7 +6,18 @@ from pydantic import field_validator
 
 from common.config import verbs
 from common.config.command import CommandConfig
-from common.config.fields import Count, Limit, Location, Name, Needed, Several, Some, Text, Whole
+from common.config.fields import (
+    Count,
+    Device,
+    Limit,
+    Location,
+    Name,
+    Needed,
+    Several,
+    Some,
+    Text,
+    Whole,
+)
 from common.config.verbs import FreeText
 from common.errors import require_text
 
@@ -14,7 +25,7 @@ from common.errors import require_text
 class ReaderConfig(CommandConfig):
     run: Annotated[Location, Needed("the out= of a `mone train`")]
     """A finished run, or an export."""
-    device: Name
+    device: Device
     """A torch device. `auto` is `cuda` if there is a GPU, and otherwise `cpu`."""
 
 

@@ -11,12 +11,13 @@ import torch
 from torch import Tensor, nn
 from transformers import Qwen2Config, Qwen2ForCausalLM
 
+from common.config.values import Values
 from common.data.tokenizer import Parts, Tokenizer
-from common.errors import UserError, require_number
 from common.tasks.frequent_words import NOISE_WORD
 from common.tasks.ruler import Ruler
 from common.tasks.wording import WORDINGS
 from common.tasks.words import MOST_CODED_WORDS, coded_words, filler_words, key_words
+from mone.schema.model import Backbone, TinyBackbone
 
 WINDOW = 8192
 ROPE_BASE = 1e6
@@ -46,18 +47,15 @@ def tiny_tokenizer(ruler: Ruler) -> Tokenizer:
     return Tokenizer("tiny", Parts(backend, plain.end_token))
 
 
-def tiny_model(settings: dict[str, Any], tokenizer: Tokenizer) -> Qwen2ForCausalLM:
-    for key in ("hidden_size", "num_hidden_layers", "num_heads", "steps", "batch_size"):
-        require_number(f"backbone.{key}", settings[key], whole=True, at_least=1)
-    require_number("backbone.lr", settings["lr"], above=0)
-    hidden, heads = settings["hidden_size"], settings["num_heads"]
-    if hidden % (2 * heads):
-        raise UserError(f"backbone.hidden_size={hidden} must be a multiple of {2 * heads}.")
+def tiny_model(settings: Backbone | Values, tokenizer: Tokenizer) -> Qwen2ForCausalLM:
+    settings = TinyBackbone.view(settings, "backbone.")
+    settings.require_even_heads()
+    hidden, heads = settings.hidden_size, settings.num_heads
     config = Qwen2Config(
         vocab_size=tokenizer.vocab_size,
         hidden_size=hidden,
         intermediate_size=2 * hidden,
-        num_hidden_layers=settings["num_hidden_layers"],
+        num_hidden_layers=settings.num_hidden_layers,
         num_attention_heads=heads,
         num_key_value_heads=heads,
         max_position_embeddings=WINDOW,

@@ -13,12 +13,16 @@ from torch import Tensor, nn
 from transformers import Qwen2ForCausalLM
 
 from common.cache import cache_folder
+from common.config.training import TrainingConfig
+from common.config.values import Values
 from common.data.source import Sample
 from common.data.tokenizer import Tokenizer
 from common.files import writing
 from common.loss import IGNORED, Score, score_targets
 from common.tasks.niah_fwe import NiahFwe
 from common.train.loop import ModelHooks, train
+from mone.schema.model import TinyBackbone
+from mone.schema.training import TrainConfig
 from mone.tiny.architecture import tiny_model
 
 # Part of the cache's key: raise it when pretraining, or the backbone's start, changes.
@@ -74,19 +78,22 @@ class Pretraining(nn.Module):
         self.backbone.save_pretrained(save_directory)
 
 
-def pretrained_folder(config: dict[str, Any], tokenizer: Tokenizer) -> Path:
+def pretrained_folder(config: TrainConfig | Values, tokenizer: Tokenizer) -> Path:
     """Return where `pretrain` puts the backbone for a `mone train` config."""
-    return Path(_recipe(config, tokenizer)["out"], "model")
+    return Path(_recipe(TrainConfig.view(config), tokenizer).out, "model")
 
 
-def pretrain(config: dict[str, Any], tokenizer: Tokenizer) -> Path:
+def pretrain(config: TrainConfig | Values, tokenizer: Tokenizer) -> Path:
     """Return the folder of the backbone for a `mone train` config, pretraining it if need be.
 
     It is a run of its own in the cache, so it resumes, and the jobs of a sweep share it.
     """
+    config = TrainConfig.view(config)
     recipe = _recipe(config, tokenizer)
-    out, settings = Path(recipe["out"]), config["backbone"]
-    hooks = ModelHooks(lambda *_: Pretraining(tiny_model(settings, tokenizer)), lambda _: tokenizer)
+    out, settings = Path(recipe.out), config.backbone
+    hooks = ModelHooks[TrainingConfig](
+        lambda *_: Pretraining(tiny_model(settings, tokenizer)), lambda _: tokenizer
+    )
     print(f"The tiny backbone is pretrained once, in {out}", file=sys.stderr)
     with (
         writing(out.parent, "Set PROTEUS_MONE_CACHE to another folder."),
@@ -97,17 +104,30 @@ def pretrain(config: dict[str, Any], tokenizer: Tokenizer) -> Path:
     return out / "model"
 
 
-def _recipe(config: dict[str, Any], tokenizer: Tokenizer) -> dict[str, Any]:
-    settings = config["backbone"]
-    data = config["data"] | {"_target_": STORED_NAME, "in_context": True}
-    data |= {"context": config["data"]["min_context"], "easy_samples": 0}
-    data |= dict.fromkeys(("batch_size", "micro_batch_size"), settings["batch_size"])
-    optimizer = {"_target_": "torch.optim.AdamW", "lr": settings["lr"], "betas": [0.9, 0.95]}
-    optimizer |= {"eps": 1e-8, "weight_decay": 0.0, "warmup": 0.05, "final_lr_share": 0.0}
-    recipe = {"backbone": settings, "data": data, "optimizer": optimizer, "seed": settings["seed"]}
+def _recipe(config: TrainConfig, tokenizer: Tokenizer) -> TrainingConfig:
+    """The cache's key is a hash of these values, so none may be added or retyped."""
+    settings = TinyBackbone.view(config.backbone, "backbone.")
+    data = config.data.replace(
+        _target_=STORED_NAME,
+        in_context=True,
+        context=config.data.shortest_context,
+        easy_samples=0,
+        batch_size=settings.batch_size,
+        micro_batch_size=settings.batch_size,
+    )
+    optimizer: Values = {"_target_": "torch.optim.AdamW", **settings.given_only("lr")}
+    optimizer |= {"betas": [0.9, 0.95], "eps": 1e-8, "weight_decay": 0.0}
+    optimizer |= {"warmup": 0.05, "final_lr_share": 0.0}
+    recipe: Values = {"backbone": settings.given(), "data": data.given(), "optimizer": optimizer}
+    recipe |= {"seed": settings.seed}
     key = json.dumps([RECIPE_VERSION, recipe, tokenizer.fingerprint], sort_keys=True)
     out = cache_folder(None) / "backbones" / hashlib.sha256(key.encode()).hexdigest()[:32]
-    trainer = config["trainer"] | {"max_steps": settings["steps"], "gradient_clip_val": 1.0}
-    trainer |= {"devices": 1, "num_nodes": 1, "strategy": "auto", "precision": "32-true"}
-    recipe |= {"out": str(out), "trainer": trainer, "compile": False, "logger": {"name": "local"}}
-    return recipe | {"checkpoint": config["checkpoint"], "activation_checkpointing": False}
+    trainer = config.trainer.replace(max_steps=settings.steps, gradient_clip_val=1.0)
+    return TrainingConfig.view(recipe).replace(
+        out=str(out),
+        trainer=trainer.replace(devices=1, num_nodes=1, strategy="auto", precision="32-true"),
+        compile=False,
+        logger={"name": "local"},
+        checkpoint=config.checkpoint,
+        activation_checkpointing=False,
+    )

@@ -10,20 +10,19 @@ from typing import Any
 
 import torch
 
+from common.config.values import Values
 from common.data.tokenizer import Tokenizer
 from common.device import choose_device
-from common.errors import UserError, require_number, require_switch
 from common.eval.evaluation import Cell, Output, evaluate, open_results
 from common.eval.ranks import Ranks
 from common.eval.results import Row
-from common.limits import require_limits
 from common.measure import describe_timing, multiply_adds, peak_bytes, seconds
 from common.tasks.prompts import Prompts
-from common.tasks.task import as_list
 from mone.model.decoding import greedy
 from mone.model.network import MoNe
 from mone.model.reader import Reader
-from mone.verbs.train import untrained_model
+from mone.schema.training import CostConfig
+from mone.training.building import untrained_model
 
 PHASES = {"write": ("mone",), "answer": ("mone",), "total": ("mone", "icl")}
 
@@ -109,37 +108,26 @@ class Meter:
         return torch.randint(256, (count,), generator=torch.Generator().manual_seed(0)).tolist()
 
 
-def command(config: dict[str, Any]) -> None:
-    require_limits(config)
-    lengths, sizes = (
-        as_list(config["lengths"]),
-        (config["question_tokens"], config["answer_tokens"]),
-    )
-    for length in lengths or [None]:
-        require_number("lengths", length, whole=True, at_least=1)
-    for key in ("question_tokens", "answer_tokens", "repeats"):
-        require_number(key, config[key], whole=True, at_least=1)
-    require_switch("measure", config["measure"])
-    if config["method"]["name"] != "mone":
-        raise UserError("The cost is that of MoNe beside icl.", "Leave out method=.")
-    results, device = open_results(config["out"]), choose_device(config["trainer"]["accelerator"])
+def command(config: CostConfig | Values) -> None:
+    config = CostConfig.parse(config)
+    lengths, sizes = config.lengths, (config.question_tokens, config.answer_tokens)
+    results, device = open_results(config.out), choose_device(config.trainer.accelerator)
     with torch.device("meta"):
         shape = untrained_model(config)
     counter = Counter(shape, *sizes)
     meter = cache(lambda: Meter(untrained_model(config).to(device).eval(), *sizes))
 
-    def count(*where: Any) -> Row:
-        return {"tflops": counter.count(*where) / 1e12}
+    def count(phase: str, method: str, length: int) -> Row:
+        return {"tflops": counter.count(phase, method, length) / 1e12}
 
-    def measure(*where: Any) -> Row:
-        return meter().measure(*where)
+    def measure(phase: str, method: str, length: int) -> Row:
+        return meter().measure(phase, method, length)
 
-    settings = {
-        key: config[key] for key in ("backbone", "memory", "question_tokens", "answer_tokens")
-    }
+    settings: Row = {"backbone": config.backbone.given(), "memory": config.memory.given()}
+    settings |= {"question_tokens": config.question_tokens, "answer_tokens": config.answer_tokens}
     kinds = [(count, settings, 1)]
-    if config["measure"]:
-        kinds.append((measure, settings | describe_timing(device), config["repeats"]))
+    if config.measure:
+        kinds.append((measure, settings | describe_timing(device), config.repeats))
     cells = [
         Cell(phase, [Output(method, n)], notes, repeats, 1, partial(_one, how, phase, method, n))
         for how, notes, repeats in kinds
@@ -150,5 +138,7 @@ def command(config: dict[str, Any]) -> None:
     evaluate(cells, results, Ranks("cpu", {"devices": 1, "num_nodes": 1}))
 
 
-def _one(how: Callable[..., Row], phase: str, method: str, length: int, _: Any) -> list[list[Row]]:
+def _one(
+    how: Callable[..., Row], phase: str, method: str, length: int, _: list[int]
+) -> list[list[Row]]:
     return [[{"scores": how(phase, method, length)}]]

@@ -6,11 +6,12 @@ from pathlib import Path
 from typing import Any
 
 from common.cards import CARD_FILE, run_of, table_lines, table_rows
-from common.errors import UserError
+from common.config.data import Data, NiahFwe
+from common.config.values import Values
+from common.config.verbs import ExportConfig
 from common.eval.results import Results, Row
 from common.files import new_folder, write_json
 from common.run_folder import RunFolder
-from common.tasks.niah_fwe import STORED_NAME
 from common.tasks.ruler import Ruler
 from mone.model.loading import DESCRIPTION, TINY, load, own_backbone, read_description
 
@@ -58,10 +59,9 @@ an evaluation differed from the training.
 HAYSTACKS = ("essays", "noise", "words", "manual")
 
 
-def command(config: dict[str, Any]) -> None:
-    if config["run"] is None or config["out"] is None:
-        raise UserError("Export needs a run and a folder.", "Add run=runs/m out=export/m.")
-    print(export(config["run"], config["out"]))
+def command(config: ExportConfig | Values) -> None:
+    config = ExportConfig.parse(config)
+    print(export(config.run, config.out))
 
 
 def export(run: str | Path, out: str | Path) -> Path:
@@ -70,7 +70,7 @@ def export(run: str | Path, out: str | Path) -> Path:
     model, is_tiny = reader.model, reader.backbone == TINY
     saved, trained_in = read_description(source), run_of(source)
     if trained_in:  # older runs name their data source in the config alone
-        saved.setdefault("source", trained_in.config()["data"]["_target_"])
+        saved.setdefault("source", trained_in.training().data.target)
     card = (CARD if model.memories else BASELINE_CARD).format(
         training=_training(saved),
         backbone=Path(reader.backbone).name,
@@ -99,16 +99,16 @@ def _copy(source: Path, target: Path, leaving: tuple[str, ...] = ()) -> None:
 
 
 def _training(saved: dict[str, Any]) -> str:
-    data, source = saved["data"], saved.get("source")
-    if source not in (STORED_NAME, None):
+    data, source = NiahFwe.view(saved["data"], "data."), saved.get("source")
+    if source is not None and Data.kind_named(source) is not NiahFwe:
         return f"It was trained on custom data, from `{source}`."
-    tasks = ", ".join(dict.fromkeys(data["tasks"]))
+    tasks = ", ".join(dict.fromkeys(data.tasks))
     if source is None:
         return (
             f"Its settings name generated tasks ({tasks}). Whether a custom data source took their "
             "place is not recorded."
         )
-    is_own = data.get("haystack", "essays") not in HAYSTACKS
+    is_own = data.haystack not in (*HAYSTACKS, None)
     prose = " Any needles were hidden in a custom corpus." if is_own else ""
     return f"It was trained on generated tasks ({tasks}), and on no other kind of question.{prose}"
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 from functools import cache, partial
 from itertools import cycle, islice, pairwise
 
-from common.errors import UserError, require_number
+from common.errors import UserError
 from common.eval.command import Measurement
 from common.eval.evaluation import Cell, Output
 from common.eval.method import Method, Server
@@ -16,6 +16,7 @@ from common.tasks.example import Example
 from common.tasks.needles import RulerTask
 from common.tasks.task import Request, as_list
 from mone.methods import require_reader
+from mone.schema import evaluation
 
 
 class Serving(Measurement):
@@ -33,8 +34,7 @@ class Serving(Measurement):
     def __init__(
         self, method: Method, example: Callable[[int], Example], room: int, questions: object
     ) -> None:
-        for count in as_list(questions) or [None]:
-            require_number("eval.questions", count, whole=True, at_least=1)
+        evaluation.Serving.check_values("eval.", questions=questions)
         self.method, self.example, self.room = method, cache(example), room
         reader = require_reader(method.reader, "eval=serving")
         self.counts, self.device, reader.stop = sorted(as_list(questions)), reader.device, set()

@@ -10,11 +10,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from common.errors import UserError, first_line, require_number
+from common.errors import UserError, first_line
 from proteus.config import ProteusConfig
 from proteus.layers.mixer import Mixer, Tokens
 from proteus.layers.parts import Projection, at_least_float32
 from proteus.ops.kernels import FUSED
+from proteus.schema import model as schema
 
 
 class AttentionState(NamedTuple):
@@ -26,7 +27,7 @@ class AttentionState(NamedTuple):
 class Attention(Mixer):
     def __init__(self, config: ProteusConfig, rope_theta: float = 10000.0) -> None:
         super().__init__()
-        require_number("model.rope_theta", rope_theta, above=0)
+        schema.Attention.check_values("model.", rope_theta=rope_theta)
         if config.head_dim % 2:
             raise UserError(
                 f"Rotary positions need heads of an even width, not {config.head_dim}.",

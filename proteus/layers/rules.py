@@ -7,7 +7,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from common.errors import require_number
 from proteus import ops
 from proteus.config import ProteusConfig
 from proteus.layers.parts import Gate
@@ -17,6 +16,7 @@ from proteus.ops.rule import Rule
 from proteus.ops.stable_titans import SoftStableTitans, StableTitans
 from proteus.ops.titans import Titans
 from proteus.ops.titans_soft import SoftTitans
+from proteus.schema import model as schema
 
 # Heads start with memories from about 8 to about 1,100 tokens long.
 DECAY_START = (2.0, 7.0)
@@ -36,7 +36,7 @@ class RetNetMixer(RecurrentMixer):
 class SWLAMixer(RecurrentMixer):
     def __init__(self, config: ProteusConfig, window: int = 2) -> None:
         super().__init__(config)
-        require_number("model.window", window, whole=True, at_least=1)
+        schema.Swla.check_values("model.", window=window)
         self.decay = Gate(config, DECAY_START)
         self.window = nn.ModuleList(Gate(config) for _ in range(window))
         self.key_lifetime = window - 1
@@ -99,8 +99,7 @@ class _MLPMixer(RecurrentMixer):
 
     def __init__(self, config: ProteusConfig, chunk: int = 16, hidden_ratio: int = 4) -> None:
         super().__init__(config, key_dim=config.head_dim)
-        require_number("model.chunk", chunk, whole=True, at_least=1)
-        require_number("model.hidden_ratio", hidden_ratio, whole=True, at_least=1)
+        schema.Titans.check_values("model.", chunk=chunk, hidden_ratio=hidden_ratio)
         self.chunk = chunk
         self.memory_width = self.key_dim * hidden_ratio * config.memory_expansion
         self.rate, self.momentum = Gate(config), Gate(config)

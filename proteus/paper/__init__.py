@@ -8,12 +8,14 @@ from common.reproduce.plan import Paper
 from common.tasks.ruler import Ruler
 from proteus.paper import studies, targets
 from proteus.paper.size import training_size
+from proteus.schema.verbs import Scale
 
 PAPER = Paper(
     targets.TARGETS,
     training_size,
     ("eval.", "device", *(f"data.{field.name}" for field in fields(Ruler))),
     studies.STUDIES,
+    Scale,
 )
 
 reproduce, report = partial(commands.reproduce, PAPER), partial(commands.report, PAPER)

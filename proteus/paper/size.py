@@ -1,18 +1,19 @@
 """What a training takes, with no download."""
 
-from typing import Any
-
 import torch
 
+from common.config.values import Values
 from common.reproduce.plan import Size
 from common.train.checkpoints import disk_bytes
+from proteus.schema.training import TrainConfig
 from proteus.train import build_model, sized_tokenizer
 
 
-def training_size(config: dict[str, Any]) -> Size:
-    tokenizer, data = sized_tokenizer(config), config["data"]
+def training_size(config: TrainConfig | Values) -> Size:
+    config = TrainConfig.view(config)
+    tokenizer, data = sized_tokenizer(config), config.data
     with torch.device("meta"):
         model = build_model(config, tokenizer)
-    tokens = config["trainer"]["max_steps"] * data["batch_size"] * data["context"]
-    flops = tokens * model.flops_per_token(data["context"])
+    tokens = config.samples * data.context
+    flops = tokens * model.flops_per_token(data.context)
     return Size(tokens, flops, disk_bytes(model.num_parameters()))

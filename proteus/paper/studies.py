@@ -12,6 +12,7 @@ from common.report.exhibit import Exhibit, Plot
 from common.report.runs import Run, across, figure
 from common.reproduce.plan import PAIRED, Plan, Target, change, result
 from proteus.paper.targets import BLOCKS, by_position, held_out
+from proteus.schema.verbs import Scale
 
 BITS = "bits_per_byte"
 LESS_IS_BETTER = "Bits per byte of held-out text; less is better."
@@ -43,12 +44,12 @@ SCHEDULES = {
 }
 
 
-def seeds(plan: Plan) -> list[Exhibit]:
+def seeds(plan: Plan[Scale]) -> list[Exhibit]:
     base, proteus = _on_text(plan, BASE), _on_text(plan, UNIFORM)
     note = f"{LESS_IS_BETTER} The difference is Proteus less its base. {PAIRED}"
     plot = _differences(Plot("seed", kind="dots"))
     overall = Exhibit("seeds", "Proteus against its base, by seed", note, ("seed",), "figure", plot)
-    groups = {str(seed): slice(i, i + 1) for i, seed in enumerate(plan.settings["study_seeds"])}
+    groups = {str(seed): slice(i, i + 1) for i, seed in enumerate(plan.keys.study_seeds)}
     for seed, these in (groups | {"mean": slice(None)}).items():
         for name, runs in (("base", base), ("Proteus", proteus)):
             overall.add(_bits(runs[these]), seed=seed, figure=name)
@@ -65,7 +66,7 @@ def seeds(plan: Plan) -> list[Exhibit]:
     return [overall, along]
 
 
-def mechanism(plan: Plan) -> list[Exhibit]:
+def mechanism(plan: Plan[Scale]) -> list[Exhibit]:
     legend = (
         "bottleneck keeps half of the memory open throughout, fresh capacity grows from the base's "
         "memory to twice that, and both is Proteus. Differences are from neither, the base. "
@@ -75,7 +76,7 @@ def mechanism(plan: Plan) -> list[Exhibit]:
     return [_compared(plan, "mechanism", title, legend, MECHANISMS), _interference(plan, legend)]
 
 
-def schedules(plan: Plan) -> list[Exhibit]:
+def schedules(plan: Plan[Scale]) -> list[Exhibit]:
     compared = _compared(plan, "schedules", "Schedules", "Differences are from uniform.", SCHEDULES)
     note = "The mean over layers, and over seeds."
     plot = Plot("position", ("schedule",), y="share of the memory that is open")
@@ -90,7 +91,9 @@ def schedules(plan: Plan) -> list[Exhibit]:
     return [compared, opened, _stretched(plan)]
 
 
-def _compared(plan: Plan, name: str, title: str, note: str, variants: dict[str, str]) -> Exhibit:
+def _compared(
+    plan: Plan[Scale], name: str, title: str, note: str, variants: dict[str, str]
+) -> Exhibit:
     """The first variant is the one that the others are held against."""
     note, plot = f"{LESS_IS_BETTER} {note} {PAIRED}", _differences(Plot("variant", kind="dots"))
     exhibit = Exhibit(name, title, note, ("variant",), "figure", plot)
@@ -103,7 +106,7 @@ def _compared(plan: Plan, name: str, title: str, note: str, variants: dict[str, 
     return exhibit
 
 
-def _interference(plan: Plan, legend: str) -> Exhibit:
+def _interference(plan: Plan[Scale], legend: str) -> Exhibit:
     note = (
         "The share of values recalled by models that were trained on data=interference, by the "
         f"quarter of the context that wrote the fact and the one that asks. {legend} {PAIRED}"
@@ -125,7 +128,7 @@ def _interference(plan: Plan, legend: str) -> Exhibit:
     return exhibit
 
 
-def _stretched(plan: Plan) -> Exhibit:
+def _stretched(plan: Plan[Scale]) -> Exhibit:
     note = (
         f"{LESS_IS_BETTER} The uniform model with its openings spread over a longer horizon, less "
         f"the same model as trained. A position is the end of its bucket. {PAIRED}"
@@ -142,7 +145,7 @@ def _stretched(plan: Plan) -> Exhibit:
         )
         return [mean_of(list(filter(None, own))) if own and all(own) else None for own in parts]
 
-    for horizon in plan.settings["horizons"]:
+    for horizon in plan.keys.horizons:
         require_number("proteus.horizons", horizon, whole=True, at_least=ends[0], at_most=ends[-1])
         asked = "eval=position", f"eval.lengths={ends[-1]}", f"schedule.horizon={horizon}"
         plan.evaluate(runs, f"position, stretched to {horizon}", *asked)
@@ -154,24 +157,24 @@ def _stretched(plan: Plan) -> Exhibit:
     return exhibit
 
 
-def _on_text(plan: Plan, variant: str) -> list[Run]:
-    size, model = plan.settings["sizes"][0], plan.settings["study_model"]
+def _on_text(plan: Plan[Scale], variant: str) -> list[Run]:
+    size, model = plan.keys.sizes[0], plan.keys.study_model
     keys = f"size={size}", f"model={model}", *VARIANTS[variant]
-    runs = plan.train(f"{size}-{model}-{variant}", *keys, seeds=plan.settings["study_seeds"])
+    runs = plan.train(f"{size}-{model}-{variant}", *keys, seeds=plan.keys.study_seeds)
     plan.evaluate(runs, "perplexity", "eval=perplexity")
     return runs
 
 
-def _on_facts(plan: Plan, variant: str) -> list[Run]:
-    settings, model = plan.settings, plan.settings["study_model"]
-    narrower = [f"model.hidden_ratio={settings['interference_hidden_ratio']}"] * (model == "titans")
+def _on_facts(plan: Plan[Scale], variant: str) -> list[Run]:
+    settings, model = plan.keys, plan.keys.study_model
+    narrower = [f"model.hidden_ratio={settings.interference_hidden_ratio}"] * (model == "titans")
     runs = plan.train(
         f"interference-{model}-{variant}",
         "data=interference",
         f"model={model}",
         *VARIANTS[variant],
-        seeds=settings["study_seeds"],
-        defaults=[*settings["interference"], *narrower],
+        seeds=settings.study_seeds,
+        defaults=[*settings.interference, *narrower],
         ignoring=("data", "tokenizer"),
     )
     plan.evaluate(runs, "interference", "eval=interference")

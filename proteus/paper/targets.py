@@ -11,6 +11,7 @@ from common.reproduce import plan as plans
 from common.reproduce.plan import Plan, Target, listed, result, with_provenance
 from common.tasks.benchmarks import COMMONSENSE, LONGBENCH, RECALL_QA
 from common.tasks.ruler import NEEDLES
+from proteus.schema.verbs import Scale
 
 published = partial(plans.published, "proteus.paper")
 
@@ -39,20 +40,20 @@ CHANCE = dict(
 ROWS = ("model", "blocks", "source")
 
 
-def trained(plan: Plan, model: str, blocks: int, size: str | None = None) -> list[Run]:
-    size = size or plan.settings["sizes"][0]
+def trained(plan: Plan[Scale], model: str, blocks: int, size: str | None = None) -> list[Run]:
+    size = size or plan.keys.sizes[0]
     arguments = f"size={size}", f"model={model}", f"schedule.blocks={blocks}"
     return plan.train(f"{size}-{model}-blocks{blocks}", *arguments)
 
 
-def table1(plan: Plan) -> list[Exhibit]:
+def table1(plan: Plan[Scale]) -> list[Exhibit]:
     note = "The average is over the eight accuracies. Chance on BoolQ is always answering yes."
     plot = Plot("model", ("blocks", "source"), y="average accuracy", kind="dots")
     plot = plot._replace(only=("measure", "average"))
     title = "Table 1: language modelling and commonsense"
     table = Exhibit("table1", title, note, ROWS, "measure", plot)
     for model, blocks in ALL_MODELS:
-        for size in plan.settings["sizes"]:
+        for size in plan.keys.sizes:
             runs = trained(plan, model, blocks, size)
             plan.evaluate(
                 runs, "commonsense", "eval=commonsense", f"eval.tasks={listed(COMMONSENSE)}"
@@ -71,14 +72,14 @@ def table1(plan: Plan) -> list[Exhibit]:
     return [with_provenance(table, plan, COMMONSENSE)]
 
 
-def table2(plan: Plan) -> list[Exhibit]:
-    lengths = plan.settings["needle_lengths"]
+def table2(plan: Plan[Scale]) -> list[Exhibit]:
+    lengths = plan.keys.needle_lengths
     plot = Plot("length", ("model", "blocks"), "task", "match", log_x=True)
     table = Exhibit("table2", "Table 2: needles in a haystack", "", (*ROWS, "length"), "task", plot)
     for model, blocks in LONG_CONTEXT:
         runs, labels = trained(plan, model, blocks), {"model": model, "blocks": blocks}
         asked = "eval=niah", f"eval.tasks={listed(NEEDLES)}", f"eval.lengths={listed(lengths)}"
-        plan.evaluate(runs, "niah", *asked, defaults=plan.settings["needles"])
+        plan.evaluate(runs, "niah", *asked, defaults=plan.keys.needles)
         for length in lengths:
             for task in NEEDLES:
                 score = result(runs, task, "match", method="icl", length=length)
@@ -90,8 +91,8 @@ def table2(plan: Plan) -> list[Exhibit]:
     return [with_provenance(table, plan, NEEDLES)]
 
 
-def table3(plan: Plan) -> list[Exhibit]:
-    limit = plan.settings["longbench_length"]
+def table3(plan: Plan[Scale]) -> list[Exhibit]:
+    limit = plan.keys.longbench_length
     note = (
         f"F1. Prompts lose their middle past {limit or 'the training context less the new'} tokens."
     )
@@ -111,8 +112,8 @@ def table3(plan: Plan) -> list[Exhibit]:
     return [with_provenance(table, plan, LONGBENCH)]
 
 
-def figure2(plan: Plan) -> list[Exhibit]:
-    lengths, title = plan.settings["recall_lengths"], "Figure 2: recall against context length"
+def figure2(plan: Plan[Scale]) -> list[Exhibit]:
+    lengths, title = plan.keys.recall_lengths, "Figure 2: recall against context length"
     plot = Plot("length", ("model", "blocks"), "task", "contains", log_x=True)
     note = "The paper gives a plot alone. A document that is shorter than the length is used whole."
     exhibit = Exhibit("figure2", title, note, ("task", "model", "blocks"), "length", plot)
@@ -130,7 +131,7 @@ def figure2(plan: Plan) -> list[Exhibit]:
     return [with_provenance(exhibit, plan, RECALL_QA)]
 
 
-def figure3(plan: Plan) -> list[Exhibit]:
+def figure3(plan: Plan[Scale]) -> list[Exhibit]:
     note = "Titans on held-out text. The paper gives a plot alone, whose best is at 16 blocks."
     plot = Plot("blocks", y="perplexity", log_x=True, only=("metric", "perplexity"))
     title = "Figure 3: perplexity against the number of blocks"
@@ -143,7 +144,7 @@ def figure3(plan: Plan) -> list[Exhibit]:
     return [exhibit]
 
 
-def figure4(plan: Plan) -> list[Exhibit]:
+def figure4(plan: Plan[Scale]) -> list[Exhibit]:
     note = (
         "Titans on long held-out documents; a position is the end of its bucket. "
         "The paper gives a plot alone, in which Proteus is lower throughout."
@@ -165,9 +166,9 @@ def held_out(run: Run, metric: str) -> Estimate | None:
     return figure(run.row("perplexity", metric, method="icl", length=run.keys.get("data.context")))
 
 
-def by_position(plan: Plan, runs: list[Run]) -> list[int]:
+def by_position(plan: Plan[Scale], runs: list[Run]) -> list[int]:
     """Ask for perplexity by position, and return the ends of its buckets."""
-    length = plan.settings["position_length"]
+    length = plan.keys.position_length
     plan.evaluate(runs, "position", "eval=position", f"eval.lengths={length}")
     return bucket_edges(length)[1:]
 

@@ -6,17 +6,14 @@ from pydantic import model_validator
 
 from common.config import evaluation
 from common.config.catalog import CONFIGS, options_in
-from common.config.data import RulerKeys
+from common.config.data import OtherText, RulerKeys
 from common.config.fields import Location
 from common.errors import UserError
 from proteus.schema.model import Stretch
 
 
-class EvalData(RulerKeys):
-    path: Location | None
-    """The text for `perplexity` and `position`. Null is what the run held out."""
-    column: Location
-    """The column or field that holds that text."""
+class EvalData(RulerKeys, OtherText):
+    pass
 
 
 class EvalConfig(evaluation.EvalConfig):

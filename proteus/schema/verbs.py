@@ -8,6 +8,7 @@ from common.config import verbs
 from common.config.command import CommandConfig
 from common.config.fields import (
     Count,
+    Device,
     Limit,
     Location,
     Name,
@@ -41,7 +42,7 @@ class GenerateConfig(CommandConfig):
     """The number of beams."""
     seed: Seed
     """The seed of the sampling."""
-    device: Name
+    device: Device
     """A torch device. `auto` is `cuda` if there is a GPU, and otherwise `cpu`."""
     schedule: Stretch
 

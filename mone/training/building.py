@@ -1,0 +1,90 @@
+"""From a `mone train` config to its tokenizer and model. Nothing here reads data or trains."""
+
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+
+from common.config.values import Values
+from common.data.tokenizer import Tokenizer
+from common.errors import UserError
+from common.hashing import weights_fingerprint
+from common.plugins import call
+from common.run_folder import RunFolder
+from common.tasks.niah_fwe import NiahFwe
+from common.tasks.source import TaskSource, build_task_source
+from mone.model.backbone import attach, load_backbone, untrained_backbone
+from mone.model.network import MoNe
+from mone.model.settings import MemorySettings
+from mone.schema.training import TrainConfig
+from mone.tiny.architecture import tiny_model, tiny_tokenizer
+from mone.tiny.pretraining import pretrained_folder
+from mone.training.trainable import TrainableMoNe
+
+
+def task_source(config: TrainConfig | Values) -> TaskSource:
+    """Return the tasks of a `mone train` config."""
+    return build_task_source({"in_context": False} | TrainConfig.view(config).data.source_keys())
+
+
+def load_tokenizer(config: TrainConfig | Values) -> Tokenizer:
+    backbone = TrainConfig.view(config).backbone
+    if backbone.is_tiny:
+        if not isinstance(source := task_source(config), NiahFwe):
+            raise UserError(
+                "backbone=tiny is made for the words of data=niah_fwe, and knows no others.",
+                "Choose another backbone, or give any Llama-like folder as backbone.name=.",
+            )
+        return tiny_tokenizer(source.ruler)
+    load_backbone(backbone.name, weights=False)  # its errors name the right key
+    return Tokenizer.of_model(backbone.name)
+
+
+def build_model(config: TrainConfig, tokenizer: Tokenizer) -> TrainableMoNe:
+    """Under the meta device, this builds the shape alone. Otherwise a tiny backbone must exist."""
+    settings, name = _memory_settings(config), config.backbone.name
+    is_tiny, shape_only = config.backbone.is_tiny, torch.get_default_device().type == "meta"
+    with torch.random.fork_rng():
+        if not is_tiny:
+            backbone = load_backbone(name, weights=not shape_only)
+        elif shape_only:
+            backbone = tiny_model(config.backbone, tokenizer)
+        else:  # another rank may be here before rank 0 has put the copy into the run
+            copy = RunFolder(config.out).backbone
+            backbone = load_backbone(
+                copy if copy.exists() else pretrained_folder(config, tokenizer)
+            )
+    model = attach(backbone, settings, with_memory=config.has_memory)
+    folder = Path(name).expanduser()
+    description = {
+        "backbone": str(folder.resolve()) if not is_tiny and folder.is_dir() else name,
+        "backbone_fingerprint": None if shape_only else weights_fingerprint(backbone),
+        "source": config.data.target,  # for the model card; it is never imported
+        "data": config.data.arguments(),
+    }
+    return TrainableMoNe(model, description, config.trainer.max_steps, config.adapter_lr_share)
+
+
+def untrained_model(config: TrainConfig | Values) -> MoNe:
+    """Return the model of a config with a random backbone: enough for its size and its speed."""
+    config = TrainConfig.view(config)
+    settings = _memory_settings(config)
+    if config.backbone.is_tiny:
+        backbone = tiny_model(config.backbone, load_tokenizer(config))
+    else:
+        backbone = untrained_backbone(config.backbone.name)
+    return MoNe(backbone, settings, with_memory=config.has_memory)
+
+
+def _memory_settings(config: TrainConfig) -> MemorySettings:
+    settings = call("memory", MemorySettings, config.memory.given())
+    if settings.blocks == 1 or settings.horizon is not None:
+        return settings
+    segments = max(1, config.data.context // settings.segment)
+    if settings.blocks > segments:
+        raise UserError(
+            f"memory.blocks={settings.blocks} would leave some untrained: a block opens per "
+            f"segment at most, and a training context has {segments}.",
+            "Use fewer blocks, a shorter memory.segment or a longer data.context.",
+        )
+    return replace(settings, horizon=segments)
