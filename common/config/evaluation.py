@@ -52,6 +52,11 @@ class Needles(Evaluation, when="common.tasks.needles.RulerTask"):
     is_generated = True
 
 
+class Harness(Evaluation, when="common.eval.harness_tasks.harness"):
+    shots: Annotated[Whole | None, Limit(2**16)] = None
+    """The solved examples before each question. Null takes the task's own number."""
+
+
 class EvalConfig(CommandConfig):
     run: Location | None
     """A finished run, or an export."""

@@ -1,12 +1,13 @@
 """Scoring examples in batches and over ranks, so that a cut-off evaluation resumes."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from tqdm import tqdm
 
 from common.errors import UserError, first_line
+from common.eval.intervals import Estimate
 from common.eval.ranks import Ranks
 from common.eval.results import Results, Row
 from common.run_folder import RunFolder
@@ -25,6 +26,7 @@ class Cell:
         outputs: each gets a sample per example, and its own rows.
         settings: all else that the scores depend on. Samples are reused only if these agree.
         score: the examples' indices -> for each example, a sample with `scores` per output.
+        summarize: an output's samples -> the metrics that no single example has a score for.
     """
 
     task: str
@@ -33,6 +35,16 @@ class Cell:
     count: int
     batch: int
     score: Callable[[list[int]], list[list[Row]]]
+    summarize: Callable[[list[Row]], dict[str, Estimate]] = field(default=lambda _: {})
+
+
+class Summary(NamedTuple):
+    """Metrics that follow from the rows of the cells before it, such as a mean over tasks."""
+
+    task: str
+    method: str
+    settings: Row
+    summarize: Callable[[list[Row]], dict[str, Estimate]]
 
 
 def open_results(out: str) -> Results:
@@ -44,13 +56,17 @@ def open_results(out: str) -> Results:
     return results
 
 
-def evaluate(cells: list[Cell], results: Results, ranks: Ranks) -> None:
+def evaluate(cells: Sequence[Cell | Summary], results: Results, ranks: Ranks) -> None:
     """Score what `results` lacks, store the rows, and print them."""
     rank, size = ranks.launch()
     shown: list[Row] = []
     for cell in cells:
         try:
-            shown += _evaluate_cell(cell, results, ranks, rank, size)
+            if isinstance(cell, Cell):
+                shown += _evaluate_cell(cell, results, ranks, rank, size)
+            elif rank == 0 and (metrics := cell.summarize(shown)):
+                added = results.add(cell.task, cell.method, None, [], cell.settings, metrics)
+                print(describe(added), flush=True)
         except OSError as error:
             raise UserError(
                 f"The results in {results.folder} cannot be written: {first_line(error)}.",
@@ -90,7 +106,8 @@ def _evaluate_cell(cell: Cell, results: Results, ranks: Ranks, rank: int, size: 
     for number, (output, by_id) in enumerate(zip(outputs, saved, strict=True)):
         by_id |= {sample["id"]: sample for theirs in everyone for sample in theirs[number]}
         ordered = [by_id[index] for index in range(cell.count)]
-        rows += (added := results.add(cell.task, *output, ordered, cell.settings))
+        others = cell.summarize(ordered)
+        rows += (added := results.add(cell.task, *output, ordered, cell.settings, others))
         print(describe(added), flush=True)
     return rows
 
@@ -98,7 +115,8 @@ def _evaluate_cell(cell: Cell, results: Results, ranks: Ranks, rank: int, size: 
 def describe(rows: list[Row]) -> str:
     """Return one line for the metrics of one task, method and length."""
     first = rows[0]
-    figures = ["{metric} {value:.4g} ({low:.3g} to {high:.3g})".format(**row) for row in rows]
+    forms = ("{metric} {value:.4g} ({low:.3g} to {high:.3g})", "{metric} {value:.4g}")
+    figures = [forms[row["low"] is None].format(**row) for row in rows]
     figures += [f"[{first['cut']} of {first['n']} cut]"] if first.get("cut") else []
     figures += ["[a generated stand-in]"] if first["settings"].get("stand_in") else []
     length = f"{first['length']:>7} tokens" if first["length"] else ""

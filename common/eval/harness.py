@@ -48,6 +48,20 @@ def commonsense(model: LanguageModel, request: Request) -> list[Cell]:
     return cells
 
 
+def as_harness_model(model: LanguageModel, window: int | None, batch: int) -> Any:
+    from lm_eval.models.huggingface import HFLM
+
+    model.tokenizer.model_max_length = NEVER_CUT  # or it warns of texts that are scored in windows
+    return HFLM(
+        model.model,
+        backend="causal",
+        tokenizer=model.tokenizer,
+        max_length=window or model.limit or NEVER_CUT,
+        batch_size=batch,
+        mixed_precision_dtype=torch.bfloat16 if has_bfloat16(model.model.device) else None,
+    )
+
+
 def _score(
     model: LanguageModel,
     task: str,
@@ -57,19 +71,10 @@ def _score(
     indices: list[int],
 ) -> list[list[Row]]:
     from lm_eval.evaluator import evaluate
-    from lm_eval.models.huggingface import HFLM
 
     logging.getLogger("lm_eval").setLevel(logging.ERROR)
-    model.tokenizer.model_max_length = NEVER_CUT  # or it warns of texts that are scored in windows
     with redirect_stderr(io.StringIO()):  # its bars would start again with each of our batches
-        wrapped = HFLM(
-            model.model,
-            backend="causal",
-            tokenizer=model.tokenizer,
-            max_length=window or model.limit or NEVER_CUT,
-            batch_size=batch,
-            mixed_precision_dtype=torch.bfloat16 if has_bfloat16(model.model.device) else None,
-        )
+        wrapped = as_harness_model(model, window, batch)
         try:
             tasks: Any = {"tasks": {task: _definition(task, [rows[i] for i in indices])}}
             result: Any = evaluate(wrapped, tasks, bootstrap_iters=0)

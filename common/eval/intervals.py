@@ -57,17 +57,19 @@ def over_seeds(values: Sequence[float]) -> Estimate:
     return Estimate(mean, mean - half, mean + half, n)
 
 
-def mean_of(parts: Sequence[Estimate]) -> Estimate:
-    """Return the plain mean of independent estimates, with their errors added in quadrature."""
-    value, n = sum(part.value for part in parts) / len(parts), sum(part.n for part in parts)
+def mean_of(parts: Sequence[Estimate], weights: Sequence[float] | None = None) -> Estimate:
+    """Return the mean of independent estimates, with their errors added in quadrature."""
+    weighted = list(zip(weights or [1] * len(parts), parts, strict=True))
+    total = sum(weight for weight, _ in weighted)
+    value, n = sum(w * p.value for w, p in weighted) / total, sum(part.n for part in parts)
     gaps = [
-        (p.value - p.low, p.high - p.value)
-        for p in parts
+        (w * (p.value - p.low), w * (p.high - p.value))
+        for w, p in weighted
         if p.low is not None and p.high is not None
     ]
     if len(gaps) < len(parts):
         return Estimate(value, n=n)
-    below, above = (math.hypot(*side) / len(parts) for side in zip(*gaps, strict=True))
+    below, above = (math.hypot(*side) / total for side in zip(*gaps, strict=True))
     return Estimate(value, value - below, value + above, n)
 
 

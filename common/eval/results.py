@@ -9,7 +9,7 @@ from typing import Any
 from filelock import FileLock
 
 from common.errors import UserError
-from common.eval.intervals import estimate
+from common.eval.intervals import Estimate, estimate
 from common.files import require_format, whole_lines, write_text
 
 RESULTS_FORMAT = 1
@@ -74,19 +74,30 @@ class Results:
             part.write("\n" + _lines(samples))  # a kill may have cut the last line short
 
     def add(
-        self, task: str, method: str, length: int | None, samples: list[Row], settings: Row
+        self,
+        task: str,
+        method: str,
+        length: int | None,
+        samples: list[Row],
+        settings: Row,
+        others: dict[str, Estimate] | None = None,
     ) -> list[Row]:
         """Store samples with `scores`, and a row for each metric. What is there already stays.
 
         Args:
             settings: all else that the figures depend on. Rows with other settings are kept.
+            others: further metrics, which are not means of the samples' scores.
         """
         file, added = self._file(task, method, length, settings), []
         settings = json.loads(json.dumps(settings, sort_keys=True))
-        cut = {"cut": sum(s["cut"] for s in samples)} if "cut" in samples[0] else {}
-        for metric in samples[0]["scores"]:
+        cut = {"cut": sum(s["cut"] for s in samples)} if samples and "cut" in samples[0] else {}
+        scores: dict[str, list[Any]] = {}
+        for metric, score in (pair for sample in samples for pair in sample["scores"].items()):
+            scores.setdefault(metric, []).append(score)
+        estimates = {metric: estimate(metric, values) for metric, values in scores.items()}
+        for metric, found in (estimates | (others or {})).items():
             row = dict(zip(IDENTITY, (task, method, length, metric, settings), strict=True))
-            row |= estimate(metric, [sample["scores"][metric] for sample in samples])._asdict()
+            row |= found._asdict()
             added.append(
                 {"format": RESULTS_FORMAT} | row | cut | {"samples": f"samples/{file.name}"}
             )

@@ -88,7 +88,10 @@ def _over_examples(*sides: tuple[Run, Row]) -> tuple[Estimate, str] | None:
     if first["settings"] | {"model": 0} != second["settings"] | {"model": 0}:
         return None
     metric = first["metric"]
-    a, b = ({s["id"]: s["scores"][metric] for s in run.results.samples(row)} for run, row in sides)
+    a, b = (
+        {s["id"]: s["scores"][metric] for s in run.results.samples(row) if metric in s["scores"]}
+        for run, row in sides
+    )
     if not a or a.keys() != b.keys():
         return None
     change, p = paired(metric, list(a.values()), [b[key] for key in a])

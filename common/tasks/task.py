@@ -36,6 +36,7 @@ class Request:
     stand_ins: str = "never"
     data: dict[str, Any] = field(default_factory=dict)
     questions: Any = None
+    shots: int | None = None
     context: int = 4096
     preferred: tuple[str, ...] = ()
     whole_documents: bool = False
