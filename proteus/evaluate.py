@@ -31,10 +31,8 @@ def command(config: EvalConfig | Values) -> None:
     ranks = Ranks(config.device, config.trainer)
     model = _open_model(config, ranks.device)
     # A run that was trained on tasks is evaluated with their settings.
-    trained = Data.view(model.trained_on)
-    data = (
-        config.data.given() | (trained.given() if trained.has_tasks else {}) | config.data.chosen()
-    )
+    trained = Data.view(model.trained_on).task_keys(config.eval.target)
+    data = config.data.given() | trained.given() | config.data.chosen()
     request = replace(request, data=data, context=model.context)
     method = build_method(config.method, model, model.method.removeprefix("icl"))
     evaluate(cells_of(evaluation, method, request), results, ranks)
@@ -48,7 +46,7 @@ def _open_model(config: EvalConfig, device: torch.device) -> LanguageModel:
         run = RunFolder(str(config.run))
         model, tokenizer = load(run.path)
         trained = run.training().data if run.record() else Data.view({})
-        chat = trained.uses_chat if config.chat is None else chat
+        chat = trained.task_keys(config.eval.target).uses_chat if config.chat is None else chat
         prompts = Prompts(Tokenizer.saved_in(model_folder(run.path)), chat)
         context = model.config.max_position_embeddings
         # Special tokens that a benchmark's text spells out stay text, as in training.

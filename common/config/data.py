@@ -1,8 +1,8 @@
 """The `data` and `tokenizer` keys. Each source is a kind of `Data`."""
 
-from typing import Annotated, ClassVar, Literal
+from typing import Annotated, ClassVar, Literal, Self
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from common.config.fields import (
     FREE,
@@ -13,7 +13,9 @@ from common.config.fields import (
     Limit,
     Location,
     Name,
+    NonNegative,
     Pair,
+    Several,
     Whole,
 )
 from common.config.section import Section
@@ -41,7 +43,7 @@ class Data(Section):
     is_open = True
     # What a model card says of it: its names, the usual one first, and whether it is text.
     titles: ClassVar[tuple[str, ...]] = ()
-    is_text: ClassVar[bool] = False
+    is_text: ClassVar[bool | None] = False
 
     target: ImportPath = Field(alias="_target_")
     """The `Source` that gives the samples, which may be [your own](extending.md)."""
@@ -66,9 +68,16 @@ class Data(Section):
         """`min_context`, which a user's source may have too."""
         return self._given.get("min_context") or self.context
 
-    @property
-    def has_tasks(self) -> bool:
-        return "tasks" in self._given
+    def task_keys(self, task: str | None = None) -> "Data":
+        """Return the keys of the tasks that were trained on, alone or in a mixture, if any were.
+
+        Nothing is imported, as the keys may come from a file. `task` is a task's import path.
+        """
+        mixed = self._given.get("sources")
+        parts = [self._given, *(mixed.values() if isinstance(mixed, dict) else ())]
+        parts = [part for part in parts if isinstance(part, dict)]
+        own = [part for part in parts if task and part.get("_target_") == task]
+        return Data.view(next(iter(own + [part for part in parts if "tasks" in part]), {}))
 
     @property
     def uses_chat(self) -> bool:
@@ -83,7 +92,7 @@ class Data(Section):
 
 
 class Corpus(Data):
-    is_text = True
+    is_text: ClassVar[bool | None] = True
 
     column: Location = "text"
     """The column or field that holds the text."""
@@ -183,3 +192,23 @@ class NiahFwe(Data, RulerKeys, when="common.data.niah_fwe.NiahFwe"):
     """Put the questions into the tokenizer's chat template."""
     in_context: Annotated[bool | None, FREE] = None
     """Whether the context goes before the question. The command sets it."""
+
+
+class Mix(Corpus, when="common.tasks.mix.Mix"):
+    titles = ("A mixture",)
+    is_text = None
+
+    paths: Several[Name] = Field(default_factory=list)
+    """The corpora of a [mixture](data.md#mixtures), each a file, folder or glob."""
+    sources: dict[str, Values] | None = None
+    """Its further parts by name. `+data@data.sources.<name>=<option>` adds one."""
+    weights: list[NonNegative] | None = None
+    """The shares of the sequences, for the paths and then the sources. Null makes them equal."""
+
+    @model_validator(mode="after")
+    def _has_valid_parts(self) -> Self:
+        sizes = {"context": self.context, "validation_samples": self.validation_samples}
+        sizes |= {"batch_size": self.batch_size, "micro_batch_size": self.micro_batch_size}
+        for name, keys in (self.sources or {}).items():
+            Data.parse(sizes | keys, f"data.sources.{name}.")
+        return self

@@ -3,7 +3,7 @@
 from typing import Any
 
 _NOUNS = {"integer": "whole number", "number": "number", "string": "word"}
-_OTHERS = {"boolean": "true or false", "null": "null", "string": "text"}
+_OTHERS = {"boolean": "true or false", "null": "null", "string": "text", "object": "keys"}
 _BOUNDS = {"exclusiveMinimum": "above", "minimum": "at least", "maximum": "at most"}
 
 

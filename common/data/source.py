@@ -1,6 +1,7 @@
 """Where samples come from."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -47,6 +48,15 @@ class Source(ABC):
     def target_count(self, seed: int, index: int) -> int:
         """Return how many targets a training sample has. Override it to spare building one."""
         return int((self.train_sample(seed, index).targets != IGNORED).sum())
+
+    def parts(self) -> Mapping[str, "Part"]:
+        """Return by name the sources that this one mixes. Each is then validated by itself."""
+        return {}
+
+
+class Part(NamedTuple):
+    source: Source
+    share: float  # of the training samples
 
 
 def source_keys(data: dict[str, Any]) -> dict[str, Any]:

@@ -63,7 +63,8 @@ def loss_curves(runs: list[Run]) -> Exhibit:
     note = f"Each point is the mean of neighbouring steps, for at most {CURVE_POINTS} per run."
     exhibit = Exhibit("loss", "Loss curves", note, plot=Plot("step", ("run",), "loss", "nats"))
     for run in runs:
-        for key in ("train/loss", "val/loss"):
+        of_parts = {key: None for row in run.metrics for key in row if key.startswith("val/loss/")}
+        for key in ("train/loss", "val/loss", *of_parts):
             logged = np.array([(row["step"], row[key]) for row in run.metrics if key in row])
             for part in (
                 np.array_split(logged, min(len(logged), CURVE_POINTS)) if len(logged) else ()

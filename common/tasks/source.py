@@ -44,7 +44,7 @@ def build_task_source(keys: Mapping[str, Any]) -> "TaskSource":
     settings = {"in_context": True, **keys}
     kind = find_subclass("data", name := settings.pop("_target_", None), {}, (Source, Task))
     if issubclass(kind, Task):
-        return call("data", TaskSource, settings, kind)
+        return call("data", TaskSource, {"chat": False} | settings, kind)
     if not issubclass(kind, TaskSource):
         raise UserError(
             f"{name} has no contexts and questions.", "Choose a task, such as data=niah_fwe."

@@ -1,7 +1,7 @@
 """The LightningModule: what happens in a step, and in a validation."""
 
-import math
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 import lightning as L
@@ -92,20 +92,35 @@ class TrainingModule(L.LightningModule):
 
     @torch.no_grad()
     def validate(self) -> dict[str, float]:
-        """Return the loss in nats per token, and the share of targets that were the top guess."""
+        """Return the loss in nats per token, and the share of targets that were the top guess.
+
+        A mixture also gives them for each part. Its own weigh the parts as training does.
+        """
+        if not (parts := self.batches.source.parts()):
+            return _per_target(self._validation_sums(self.batches))
+        metrics: dict[str, float] = {}
+        mixed = torch.zeros(3, dtype=torch.float64)
+        for name, (source, share) in parts.items():
+            sums = self._validation_sums(replace(self.batches, source=source))
+            metrics |= {f"{key}/{name}": value for key, value in _per_target(sums).items()}
+            mixed += share * sums / source.validation_samples
+        return _per_target(mixed) | metrics
+
+    def _validation_sums(self, batches: Batches) -> Tensor:
+        """Return [3]: the nats, the right guesses and the targets, over all ranks."""
         totals = torch.zeros(3, dtype=torch.float64)
         self.eval()
-        for batch in self.batches.validation():
+        for batch in batches.validation():
             with self.trainer.precision_plugin.forward_context():
                 score = self.model.score(*(tensor.to(self.device) for tensor in batch.tensors))
             totals += torch.tensor(
                 [float(x) for x in (score.loss, score.correct, (batch.targets != IGNORED).sum())]
             )
         self.train()
-        loss, correct, count = self.sum_over_ranks(totals.float()).tolist()
-        if not math.isfinite(loss):
+        totals = self.sum_over_ranks(totals.float()).cpu()
+        if not totals[0].isfinite():
             raise DivergedError(f"The validation loss is not finite at step {self.step}.")
-        return {"val/loss": loss / count, "val/accuracy": correct / count}
+        return totals
 
     def sum_over_ranks(self, tensor: Tensor) -> Tensor:
         return self.trainer.strategy.reduce(tensor.to(self.device, copy=True), reduce_op="sum")
@@ -131,3 +146,8 @@ class TrainingModule(L.LightningModule):
         """Return the weights that are not trained, and so stay out of checkpoints."""
         named = self.named_parameters(remove_duplicate=False)
         return {key: parameter for key, parameter in named if not parameter.requires_grad}
+
+
+def _per_target(sums: Tensor) -> dict[str, float]:
+    loss, correct, count = sums.tolist()
+    return {"val/loss": loss / count, "val/accuracy": correct / count}

@@ -83,7 +83,7 @@ def load(
     if {key: tensor.shape for key, tensor in tensors.items()} != expected:
         raise UserError(f"The weights in {folder} do not fit its {DESCRIPTION}.", restore)
     model.load_state_dict(tensors, strict=False)
-    prompts = trained_prompts(Tokenizer.saved_in(folder), saved["data"].get("chat", True))
+    prompts = trained_prompts(Tokenizer.saved_in(folder), saved["data"]["chat"])
     return Reader(model.to(device).eval(), prompts, saved["fingerprint"], saved["backbone"])
 
 

@@ -60,7 +60,7 @@ def build_model(config: TrainConfig, tokenizer: Tokenizer) -> TrainableMoNe:
         "backbone": str(folder.resolve()) if not is_tiny and folder.is_dir() else name,
         "backbone_fingerprint": None if shape_only else weights_fingerprint(backbone),
         "source": config.data.target,  # for the model card; it is never imported
-        "data": config.data.arguments(),
+        "data": config.data.arguments() | {"chat": task_source(config).chat},
     }
     return TrainableMoNe(model, description, config.trainer.max_steps, config.adapter_lr_share)
 

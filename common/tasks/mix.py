@@ -1,0 +1,159 @@
+"""`data=mix`: corpora and tasks in one order of samples, each with its weight.
+
+With the weights 2 and 1, each part goes through its own samples in its own order:
+
+    index    0    1    2    3    4    5
+    sample   a0   b0   a1   a2   b1   a3
+"""
+
+import math
+import re
+import sys
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from fractions import Fraction
+from pathlib import Path
+from typing import Any
+
+from common.data.local import Local
+from common.data.packed import PackedText
+from common.data.source import Part, Sample, Source
+from common.data.tokenizer import Tokenizer
+from common.errors import UserError
+from common.hashing import digest
+from common.plugins import find
+from common.tasks.source import build_source
+from common.tasks.task import as_list
+
+
+class Mix(Source):
+    """Args:
+    paths: corpora, each a file, folder or glob.
+    sources: further parts by name, each with the keys of a `data` option.
+    weights: the parts' shares of the samples, `paths` first. None: equal shares.
+    validation_samples: of each part.
+    for_corpora: `validation_share`, `column` and `cache_dir`, for a corpus that has not its own.
+    """
+
+    def __init__(
+        self,
+        context: int,
+        validation_samples: int,
+        paths: list[str] | None = None,
+        sources: Mapping[str, Mapping[str, Any]] | None = None,
+        weights: list[float] | None = None,
+        validation_path: str | None = None,
+        **for_corpora: Any,
+    ) -> None:
+        super().__init__(context, validation_samples)
+        if validation_path is not None:
+            raise UserError(
+                "A mixture validates on each of its parts, and takes no data.validation_path.",
+                "Give it to one part, as +data.sources.<name>.validation_path=.",
+            )
+        if unknown := for_corpora.keys() - {"validation_share", "column", "cache_dir"}:
+            raise UserError(f"There is no key data.{min(unknown)}.", "See --cfg job.")
+        sizes = {"context": context, "validation_samples": validation_samples}
+        built: dict[str, Source] = {}
+        sources = _checked(sources)
+        for path in map(str, paths if isinstance(paths, list) else as_list(paths)):
+            name = _name_of(path, taken={*built, *sources})
+            with _naming(name):
+                built[name] = Local(path, **sizes, **for_corpora)
+        for name, keys in sources.items():
+            with _naming(name):
+                kind = find("data", keys["_target_"], {})
+                is_corpus = isinstance(kind, type) and issubclass(kind, PackedText)
+                built[name] = build_source({**sizes, **(for_corpora if is_corpus else {}), **keys})
+                if built[name].context > context or keys.get("in_context") is False:
+                    raise UserError(f"Its samples must be sequences of at most {context} tokens.")
+        exact = _exact_weights(weights, list(built))
+        shares = (float(weight / sum(exact)) for weight in exact)
+        self._parts = {n: Part(built[n], share) for n, share in zip(built, shares, strict=True)}
+        # Each part takes its fraction of the samples that the parts before it have left.
+        fractions = (weight and weight / sum(exact[i:]) for i, weight in enumerate(exact))
+        self._turns = list(zip(built.values(), fractions, strict=True))
+
+    def parts(self) -> Mapping[str, Part]:
+        return self._parts
+
+    def use_version(self, version: int) -> None:
+        for source, _ in self._turns:
+            source.use_version(version)
+
+    def prepare(self, tokenizer: Tokenizer, train_samples: int) -> str:
+        fingerprints, left = [], train_samples
+        for (name, part), (source, fraction) in zip(self._parts.items(), self._turns, strict=True):
+            left -= (own := _taken(left, fraction))
+            print(f"{name}: {own:,} samples ({part.share:.1%})", file=sys.stderr)
+            with _naming(name):
+                fingerprints.append([source.prepare(tokenizer, own), str(fraction)])
+        return digest(fingerprints)
+
+    def train_sample(self, seed: int, index: int) -> Sample:
+        source, own = self.locate(index)
+        return source.train_sample(seed, own)
+
+    def validation_sample(self, index: int) -> Sample:
+        source, own = self.locate(index)
+        return source.validation_sample(own % source.validation_samples)
+
+    def target_count(self, seed: int, index: int) -> int:
+        source, own = self.locate(index)
+        return source.target_count(seed, own)
+
+    def locate(self, index: int) -> tuple[Source, int]:
+        """Return the part that gives a sample, and the sample's index there."""
+        for source, fraction in self._turns:
+            if _taken(index + 1, fraction) > (before := _taken(index, fraction)):
+                return source, before
+            index -= before
+        raise AssertionError("The last part with a weight takes all that is left.")
+
+
+def _taken(samples: int, fraction: Fraction) -> int:
+    return math.floor(samples * fraction + Fraction(1, 2))
+
+
+def _exact_weights(weights: Any, names: list[str]) -> list[Fraction]:
+    """Fractions, so that no index is so large that rounding moves a sample."""
+    if not names:
+        raise UserError("data=mix has no parts.", "Add corpora, as data.paths=[books/,code/].")
+    weights = [1] * len(names) if weights is None else weights
+    if not isinstance(weights, list) or len(weights) != len(names):
+        raise UserError(
+            f"data.weights={weights} is not a list of {len(names)} weights.",
+            f"Give one for each part, in this order: {', '.join(names)}.",
+        )
+    if not (all(type(w) in (int, float) and 0 <= w < math.inf for w in weights) and any(weights)):
+        raise UserError(
+            f"data.weights={weights} cannot be shares.", "Give numbers from 0 up, and not all 0."
+        )
+    return [Fraction(str(weight)) for weight in weights]
+
+
+def _checked(sources: Any) -> Mapping[str, Mapping[str, Any]]:
+    fix = "Add a part as +data@data.sources.<name>=<a data option>, with a plain word as its name."
+    if not isinstance(sources := sources or {}, Mapping):
+        raise UserError("data.sources does not hold parts by name.", fix)
+    for name, keys in sources.items():
+        is_word = isinstance(name, str) and re.fullmatch(r"[\w-]+", name)
+        if not (is_word and isinstance(keys, Mapping) and "_target_" in keys):
+            raise UserError(f"data.sources.{name} is not a part of a mixture.", fix)
+    return sources
+
+
+def _name_of(path: str, taken: set[str]) -> str:
+    """Return the last part of `path` that is no pattern, without its endings."""
+    plain = [part for part in Path(path).parts if not re.search(r"[*?[]", part)] or [""]
+    stem = re.sub(r"[^\w-]", "_", plain[-1].partition(".")[0]) or "corpus"
+    names = (stem if number == 1 else f"{stem}-{number}" for number in range(1, len(taken) + 2))
+    return next(name for name in names if name not in taken)
+
+
+@contextmanager
+def _naming(part: str) -> Iterator[None]:
+    try:
+        yield
+    except UserError as error:
+        raise UserError(f"In the mixture's part {part}: {error}") from None
