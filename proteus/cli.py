@@ -18,6 +18,12 @@ PROGRAM = Program(
             ),
             sweeps=True,
         ),
+        "prepare": Verb(
+            "proteus_prepare",
+            "proteus.prepare:command",
+            "fetch and tokenize the data of a `train` command, with no GPU",
+            ("recipe=paper", "data=local data.path=corpus/ tokenizer=gpt2 workers=8"),
+        ),
         "eval": Verb(
             "proteus_eval",
             "proteus.evaluate:command",

@@ -7,6 +7,8 @@ from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote, urlparse
 
+COMMIT = "c" * 40  # of every branch
+
 
 @contextmanager
 def fake_hub(folder, repository="HuggingFaceFW/fineweb", faults=None, refusal=None):
@@ -32,6 +34,8 @@ def fake_hub(folder, repository="HuggingFaceFW/fineweb", faults=None, refusal=No
                 self.close_connection = True
             elif isinstance(self.fault, int):
                 self.answer(self.fault, b"{}")
+            elif path.startswith(f"/api/datasets/{repository}/revision/"):
+                self.answer(200, json.dumps({"id": repository, "sha": COMMIT}).encode())
             elif path.startswith(tree) and (folder / name).is_dir():
                 entries = [entry(file) for file in (folder / name).iterdir()]
                 self.answer(200, json.dumps(entries).encode())

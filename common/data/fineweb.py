@@ -2,6 +2,7 @@
 
 import re
 import shutil
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import partial
@@ -16,11 +17,13 @@ from common.data.hub import fetch_error, http_status
 from common.data.packed import PackedText
 from common.data.retry import retried
 from common.data.shards import Shard, find_files, local_shards
+from common.data.tokenizer import Tokenizer
 from common.errors import UserError
-from common.files import read_json, require_format, write_json
+from common.files import read_json, require_format, write_json, writing
 
 DEFAULT_SUBSET = "sample-100BT"
-LISTING_FORMAT = 1
+LISTING_FORMAT = PIN_FORMAT = 1
+COMMIT = re.compile(r"[0-9a-f]{40}")
 
 
 class FineWeb(PackedText):
@@ -30,7 +33,7 @@ class FineWeb(PackedText):
         path: a dataset on the Hub, or a folder.
         subset: `sample-10BT`, `sample-100BT`, `sample-350BT` or a dump such as `CC-MAIN-2024-10`.
             None is `sample-100BT`, or whatever a folder holds if it lacks that.
-        revision: of the dataset on the Hub.
+        revision: of the dataset on the Hub. A branch stays where `prepare_ahead` last found it.
     """
 
     reads_on_demand = True
@@ -42,14 +45,38 @@ class FineWeb(PackedText):
         is_sample = name.startswith("sample-")
         self.prefix = name.replace("-", "/", 1) if is_sample else f"data/{name}"
 
+    def prepare_ahead(self, tokenizer: Tokenizer, train_samples: int, workers: int) -> str:
+        if self._is_on_hub() and not COMMIT.fullmatch(self.revision):
+            ask = partial(HfApi().dataset_info, self.path, revision=self.revision, expand=["sha"])
+            commit = self._from_hub(ask, is_known_up=False).sha
+            with writing(self._pin(), "Give another folder with data.cache_dir=."):
+                self._pin().parent.mkdir(parents=True, exist_ok=True)
+                write_json(self._pin(), {"format": PIN_FORMAT, "commit": commit})
+        return super().prepare_ahead(tokenizer, train_samples, workers)
+
     def shards(self) -> list[Shard]:
-        on_hub = re.fullmatch(r"\w[\w.-]*/[\w.-]+", self.path) and not Path(self.path).exists()
-        if not on_hub:
+        if not self._is_on_hub():
             return local_shards(self._local_files(), self.column, 0, self.version)
+        self._follow_pin()
         return [
             Shard(Path(name).name, [self.column, blob], partial(self._fetch, name, blob))
             for name, blob in self._hub_files()
         ]
+
+    def _is_on_hub(self) -> bool:
+        return bool(re.fullmatch(r"\w[\w.-]*/[\w.-]+", self.path)) and not Path(self.path).exists()
+
+    def _pin(self) -> Path:
+        return self.cache_dir / "hub" / self.path / f"{self.revision}.json"
+
+    def _follow_pin(self) -> None:
+        pin: dict[str, Any] = {}
+        with suppress(UserError):  # without one, the Hub is asked
+            pin = read_json(self._pin())
+        if COMMIT.fullmatch(commit := str(pin.get("commit"))):
+            require_format(self._pin(), pin.get("format"), PIN_FORMAT)
+            print(f"{self.path} at {self.revision} was prepared as {commit}.", file=sys.stderr)
+            self.revision = commit
 
     def _local_files(self) -> list[Path]:
         folder = Path(self.path).expanduser() / self.prefix
@@ -71,7 +98,7 @@ class FineWeb(PackedText):
     def _hub_files(self) -> list[list[str]]:
         """Return each file's name and content id. A commit's list is kept, for use offline."""
         saved = self.cache_dir / "hub" / self.path / self.revision / f"{self.prefix}.json"
-        is_commit = re.fullmatch(r"[0-9a-f]{40}", self.revision)
+        is_commit = COMMIT.fullmatch(self.revision)
         listing: dict[str, Any] = {}
         with suppress(UserError):  # a list that is missing or damaged is fetched
             listing = read_json(saved) if is_commit else {}

@@ -56,15 +56,23 @@ def token_digest(
     sides: dict[str, NDArray[Any]], hashes: list[int], holdout: Container[int], end_id: int
 ) -> str:
     """Return the digest that writing these tokens gave: of each document after its side's name."""
+    hashed = hashlib.sha256()
+    for document, tokens in documents_in_order(sides, hashes, holdout, end_id):
+        hashed.update(b"held" if document in holdout else b"kept")
+        hashed.update(tokens.data)
+    return hashed.hexdigest()
+
+
+def documents_in_order(
+    sides: dict[str, NDArray[Any]], hashes: list[int], holdout: Container[int], end_id: int
+) -> Iterator[tuple[int, NDArray[Any]]]:
+    """Yield each document's hash and tokens, as they were written."""
     order = ["held" if document in holdout else "kept" for document in hashes]
     documents = {
         side: split_documents(tokens, order.count(side), end_id) for side, tokens in sides.items()
     }
-    hashed = hashlib.sha256()
-    for side in order:
-        hashed.update(side.encode())
-        hashed.update(next(documents[side], np.empty(0)).data)
-    return hashed.hexdigest()
+    for document, side in zip(hashes, order, strict=True):
+        yield document, next(documents[side], np.empty(0))
 
 
 def split_documents(tokens: NDArray[Any], count: int, end_id: int) -> Iterator[NDArray[Any]]:

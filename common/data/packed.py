@@ -78,6 +78,7 @@ class PackedText(Source):
     # Whether to read only as much of the corpus as the run trains on.
     reads_on_demand = False
     version = DATA_VERSION
+    workers = 1
 
     def __init__(
         self,
@@ -112,7 +113,7 @@ class PackedText(Source):
         if self.reads_on_demand:
             for_validation = 0 if given else math.ceil(self.validation_samples / holdout.share)
             enough = max(train_samples, for_validation) * self.context + 1
-        cached = TokenCache(self.cache_dir, tokenizer, holdout).load(shards, enough)
+        cached = TokenCache(self.cache_dir, tokenizer, holdout).load(shards, enough, self.workers)
 
         self.train = TokenStream([shard.kept for shard in cached])
         held = TokenStream([shard.held for shard in cached])
@@ -139,6 +140,10 @@ class PackedText(Source):
         )
         return hashlib.sha256(" ".join(digests).encode()).hexdigest()
 
+    def prepare_ahead(self, tokenizer: Tokenizer, train_samples: int, workers: int) -> str:
+        self.workers = workers
+        return self.prepare(tokenizer, train_samples)
+
     def train_sample(self, seed: int, index: int) -> Sample:
         size = self.train.sequences(self.context)
         epoch, index = divmod(index, size)
@@ -161,7 +166,7 @@ class PackedText(Source):
         if not self.validation_files:
             return []
         shards = local_shards(self.validation_files, self.column, version=self.version)
-        cached = TokenCache(self.cache_dir, tokenizer, Holdout()).load(shards)
+        cached = TokenCache(self.cache_dir, tokenizer, Holdout()).load(shards, workers=self.workers)
         self._require_a_sequence(TokenStream([s.kept for s in cached]), "data.validation_path")
         return cached
 

@@ -37,6 +37,10 @@ class Source(ABC):
     def prepare(self, tokenizer: Tokenizer, train_samples: int) -> str:
         """Do the long work for a run of `train_samples`, and return the data's fingerprint."""
 
+    def prepare_ahead(self, tokenizer: Tokenizer, train_samples: int, workers: int) -> str:
+        """Like `prepare`, in up to `workers` processes, so that it later finds the work done."""
+        return self.prepare(tokenizer, train_samples)
+
     @abstractmethod
     def train_sample(self, seed: int, index: int) -> Sample:
         """Return sample `index` of the endless training order that `seed` picks."""

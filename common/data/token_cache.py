@@ -8,13 +8,13 @@ One folder per shard, named by a hash of all that its tokens depend on:
 """
 
 import hashlib
-import os
+import math
 import sys
 import threading
 from collections.abc import Iterable, Iterator
-from concurrent.futures import CancelledError, ThreadPoolExecutor
-from contextlib import suppress
-from dataclasses import dataclass
+from concurrent.futures import BrokenExecutor, CancelledError, Executor
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -23,9 +23,10 @@ from filelock import FileLock
 from numpy.typing import NDArray
 from tqdm import tqdm
 
-from common.data.integrity import SoundStates, state_of, token_digest
+from common.data.integrity import SoundStates, documents_in_order, state_of, token_digest
 from common.data.shards import Shard
 from common.data.tokenizer import Tokenizer
+from common.data.workers import pool_of
 from common.errors import UserError
 from common.files import read_json, write_json, written_aside
 from common.hashing import digest, stable_hash
@@ -33,8 +34,8 @@ from common.hashing import digest, stable_hash
 CACHE_FORMAT = 1
 SIDES = ("kept", "held")
 BATCH_CHARACTERS = 2**20
-# The tokenizer uses every core on a batch. Threads fill the gaps: downloading, reading and writing.
-WORKERS = min(7, max(1, (os.cpu_count() or 1) // 4))
+
+Documents = Iterator[tuple[int, NDArray[Any]]]  # each one's hash and tokens
 
 
 def document_hash(text: str) -> int:
@@ -75,6 +76,10 @@ class CachedShard:
     def hashes(self) -> list[int]:
         return np.fromfile(self.folder / "hashes.bin", "<u8").tolist()
 
+    def documents(self, holdout: Holdout, end_id: int) -> Documents:
+        sides = {"kept": self.kept, "held": self.held}
+        return documents_in_order(sides, self.hashes(), holdout, end_id)
+
     def matches_its_digests(self, holdout: Holdout, end_id: int) -> bool:
         """Read the whole shard."""
         hashes, header = self.hashes(), read_json(self.folder / "shard.json")
@@ -91,6 +96,7 @@ class CachedShard:
 class TokenCache:
     def __init__(self, folder: Path, tokenizer: Tokenizer, holdout: Holdout) -> None:
         self.folder, self.tokenizer, self.holdout = folder / "tokens", tokenizer, holdout
+        self._end = tokenizer.end_id
         self._stopping = threading.Event()
         self._sound = SoundStates(folder)
         self._damaged: set[str] = set()
@@ -98,68 +104,103 @@ class TokenCache:
             [CACHE_FORMAT, tokenizer.fingerprint, holdout.share, sorted(holdout.listed)]
         )
 
-    def load(self, shards: list[Shard], enough: float = float("inf")) -> list[CachedShard]:
+    def __reduce__(self) -> tuple[Any, ...]:
+        return TokenCache, (self.folder.parent, self.tokenizer, self.holdout)
+
+    def load(
+        self, shards: list[Shard], enough: float = math.inf, workers: int = 1
+    ) -> list[CachedShard]:
         """Tokenize shards in order, where not yet cached, until `enough` tokens are kept.
 
-        Those that are sure to be needed are begun early, by threads and by any other process
-        that is waiting for the same corpus.
+        Once one is missing, those that look sure to be needed are begun early: by threads or by
+        `workers` processes, and by any other process that is waiting for the same corpus.
         """
         _allow_open_files(2 * len(shards))
-        labels = [
-            f"[{number}/{len(shards)}] {shard.name}" for number, shard in enumerate(shards, 1)
-        ]
+        shards = [replace(s, name=f"[{n}/{len(shards)}] {s.name}") for n, s in enumerate(shards, 1)]
         cached: list[CachedShard] = []
-        begun, pool = 1, ThreadPoolExecutor(WORKERS)
+        begun = 0
         self._stopping.clear()
+        with self._disk_errors(), pool_of(min(workers, len(shards))) as pool:
+            try:
+                for index, shard in enumerate(shards):
+                    if enough <= 0:
+                        break
+                    if not (found := self._find(shard, enough)):
+                        sure = index + _sure_to_be_needed(cached, enough, len(shards) - index)
+                        is_working = self._begin(pool, shards[max(begun, index + 1) : sure])
+                        begun = max(begun, sure) if is_working else len(shards)
+                        found = self._build(shard, enough)
+                    cached.append(found)
+                    enough -= len(found.kept)
+                    if workers > 1:
+                        print(f"{shard.name}: {len(found.kept):,} tokens", file=sys.stderr)
+            finally:
+                self._stopping.set()
+        return cached
+
+    @contextmanager
+    def _disk_errors(self) -> Iterator[None]:
         try:
-            while enough > 0 and len(cached) < len(shards):
-                cached.append(self._load(shards[len(cached)], enough, labels[len(cached)]))
-                enough -= len(cached[-1].kept)
-                largest = 1.1 * max(1, *(len(shard.kept) for shard in cached))
-                sure = len(cached) + int(min(len(shards) - len(cached), max(0, enough) / largest))
-                for index in range(max(begun, len(cached) + 1), sure):
-                    pool.submit(self._begin_early, shards[index], labels[index])
-                begun = max(begun, sure)
+            yield
         except OSError as error:
             raise UserError(
                 f"The token cache {self.folder} cannot be used: {error.strerror}.",
                 "Make room there, or give another folder with data.cache_dir=.",
             ) from None
-        finally:
-            self._stopping.set()
-            pool.shutdown(cancel_futures=True)
-        return cached
 
-    def _begin_early(self, shard: Shard, label: str) -> None:
+    def _begin(self, pool: Executor, shards: list[Shard]) -> bool:
+        """Return whether the pool still works."""
+        try:
+            for shard in shards:
+                pool.submit(self._begin_early, shard)
+        except BrokenExecutor:
+            print("A worker was killed, so this process goes on alone.", file=sys.stderr)
+            return False
+        return True
+
+    def _begin_early(self, shard: Shard) -> None:
         """An error stays in its future: the shard's turn will meet it again."""
-        self._load(shard, float("inf"), label, wait=False)
+        if not self._find(shard, math.inf):
+            self._build(shard, math.inf, wait=False)
 
-    def _load(self, shard: Shard, enough: float, label: str, wait: bool = True) -> CachedShard:
+    def _key(self, shard: Shard) -> str:
+        return digest([self._recipe, shard.identity])
+
+    def _find(self, shard: Shard, enough: float) -> CachedShard | None:
         # A shard that was cut short has its own name, so that what a run reads does not depend
         # on what other runs have cached.
-        key = digest([self._recipe, shard.identity])
-        whole, cut = self.folder / key, self.folder / f"{key}-{enough}"
+        cached = CachedShard.open(self.folder / (key := self._key(shard)))
+        if not cached or len(cached.kept) > enough:
+            cached = CachedShard.open(self.folder / f"{key}-{enough}")
+        return cached if cached and self._is_sound(cached, shard.name) else None
 
-        def lookup() -> CachedShard | None:
-            cached = CachedShard.open(whole)
-            cached = cached if cached and len(cached.kept) <= enough else CachedShard.open(cut)
-            return cached if cached and self._is_sound(cached, label) else None
-
-        if cached := lookup():
-            return cached
+    def _build(self, shard: Shard, enough: float, wait: bool = True) -> CachedShard:
+        key = self._key(shard)
         self.folder.mkdir(parents=True, exist_ok=True)
         with FileLock(self.folder / f"{key}.lock", timeout=-1 if wait else 0):
-            if not lookup():
+            if not self._find(shard, enough):
+                if longer := self._longer(key, enough):
+                    documents, doing = longer.documents(self.holdout, self._end), "Copying"
+                else:
+                    documents, doing = self._tokenized(shard.documents()), "Tokenizing"
                 building = self.folder / f"{key}-new"
                 with written_aside(building) as aside:
-                    kept = self._write(aside, shard.documents(), enough, label)
-                target = whole if kept <= enough else cut
+                    kept = self._write(aside, documents, enough, f"{doing} {shard.name}")
+                target = self.folder / (key if kept <= enough else f"{key}-{enough}")
                 with written_aside(target) as aside:
                     building.replace(aside)
                 self._sound.add(state_of(target))
-        cached = lookup()
+        cached = self._find(shard, enough)
         assert cached is not None
         return cached
+
+    def _longer(self, key: str, enough: float) -> CachedShard | None:
+        """Return the shard as a longer run has cached it, which spares a shorter one its source."""
+        cuts = sorted(self.folder.glob(f"{key}-[0-9]*")) if enough < math.inf else []
+        for cached in filter(None, map(CachedShard.open, [*cuts, self.folder / key])):
+            if len(cached.kept) > enough and cached.matches_its_digests(self.holdout, self._end):
+                return cached
+        return None
 
     def _is_sound(self, shard: CachedShard, label: str) -> bool:
         try:
@@ -167,7 +208,7 @@ class TokenCache:
             if state in self._damaged or state in self._sound:
                 return state in self._sound
             print(f"Checking the cached tokens of {label}", file=sys.stderr)
-            is_sound = shard.matches_its_digests(self.holdout, self.tokenizer.end_id)
+            is_sound = shard.matches_its_digests(self.holdout, self._end)
         except (FileNotFoundError, UserError):  # another process is replacing it
             return False
         (self._sound if is_sound else self._damaged).add(state)
@@ -175,7 +216,7 @@ class TokenCache:
             print(f"{shard.folder} is damaged, and is built again.", file=sys.stderr)
         return is_sound
 
-    def _write(self, folder: Path, documents: Iterable[str], enough: float, label: str) -> int:
+    def _write(self, folder: Path, documents: Documents, enough: float, label: str) -> int:
         """Write documents until more than `enough` tokens are kept, and return how many are."""
         folder.mkdir()
         counts = dict.fromkeys((*SIDES, "documents"), 0)
@@ -184,10 +225,9 @@ class TokenCache:
             (folder / "kept.bin").open("wb") as kept,
             (folder / "held.bin").open("wb") as held,
             (folder / "hashes.bin").open("wb") as hashes,
-            tqdm(desc=f"Tokenizing {label}", unit=" tokens", unit_scale=True) as progress,
+            tqdm(desc=label, unit=" tokens", unit_scale=True) as progress,
         ):
-            for text, tokens in self._tokenized(documents):
-                document = document_hash(text)
+            for document, tokens in documents:
                 side, file = ("held", held) if document in self.holdout else ("kept", kept)
                 file.write(tokens.data)
                 hashes.write(document.to_bytes(8, "little"))
@@ -203,7 +243,7 @@ class TokenCache:
         write_json(folder / "shard.json", header)
         return counts["kept"]
 
-    def _tokenized(self, documents: Iterable[str]) -> Iterator[tuple[str, NDArray[Any]]]:
+    def _tokenized(self, documents: Iterable[str]) -> Documents:
         batch, characters = [], 0
         for text in documents:
             if self._stopping.is_set():
@@ -211,9 +251,19 @@ class TokenCache:
             batch.append(text)
             characters += len(text)
             if characters >= BATCH_CHARACTERS:
-                yield from zip(batch, self.tokenizer.encode_documents(batch), strict=True)
+                yield from self._encoded(batch)
                 batch, characters = [], 0
-        yield from zip(batch, self.tokenizer.encode_documents(batch), strict=True)
+        yield from self._encoded(batch)
+
+    def _encoded(self, texts: list[str]) -> Documents:
+        return zip(map(document_hash, texts), self.tokenizer.encode_documents(texts), strict=True)
+
+
+def _sure_to_be_needed(cached: list[CachedShard], enough: float, left: int) -> int:
+    """Return how many of the shards that are left will be read whole, going by those so far."""
+    if not cached:
+        return left if enough == math.inf else 0
+    return int(min(left, enough / (1.1 * max(1, *(len(shard.kept) for shard in cached)))))
 
 
 def _allow_open_files(more: int) -> None:

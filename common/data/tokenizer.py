@@ -62,6 +62,10 @@ class Tokenizer:
         definition = json.dumps([json.loads(self.backend.to_str()), self.end_id], sort_keys=True)
         self.fingerprint = hashlib.sha256(definition.encode()).hexdigest()
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self.backend.encode_special_tokens = True  # which a copy of the backend loses
+
     @classmethod
     def of_model(cls, name: str) -> "Tokenizer":
         """Return the tokenizer of a pretrained model, with its start token."""

@@ -1,10 +1,10 @@
-"""The keys of `proteus train`, and of `proteus bench`, which takes them too."""
+"""The keys of `proteus train`, and of `prepare` and `bench`, which take them too."""
 
 from typing import Annotated, Literal
 
 from common.config import training
 from common.config.data import TokenizerKeys
-from common.config.fields import FREE, Name, Several
+from common.config.fields import FREE, Count, Limit, Name, Several
 from proteus.schema.model import Model, ScheduleKeys
 
 
@@ -16,6 +16,22 @@ class TrainConfig(training.TrainingConfig):
     model: Model
     schedule: ScheduleKeys
     tokenizer: TokenizerKeys
+
+
+class PrepareConfig(TrainConfig):
+    dry_run: bool = False
+    """Print the number of tokens that the run takes, and fetch nothing."""
+    workers: Annotated[Count | None, Limit(2**10)] = None
+    """The processes that [tokenize](data.md#preparing-ahead), a shard each. Null is one for every
+    four cores, and at most 16."""
+
+    @property
+    def destination(self) -> None:
+        """It writes to the cache alone."""
+
+    @property
+    def is_on_one_device(self) -> bool:
+        return True
 
 
 class BenchConfig(training.BenchConfig, TrainConfig):

@@ -1,6 +1,8 @@
+import datasets
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+from huggingface_hub import constants
 
 from tests.helpers import documents
 
@@ -16,3 +18,19 @@ def fineweb(tmp_path):
         rows = [{"text": text, "id": f"<urn:{shard}:{i}>"} | same for i, text in enumerate(texts)]
         pq.write_table(pa.Table.from_pylist(rows), folder / f"000_0000{shard}.parquet")
     return tmp_path / "fineweb"
+
+
+@pytest.fixture
+def use_hub(tmp_path, monkeypatch):
+    def use(address, token=None):
+        template = address + "/{repo_id}/resolve/{revision}/{filename}"
+        ours = {"ENDPOINT": address, "HUGGINGFACE_CO_URL_TEMPLATE": template}
+        ours |= {"HF_HUB_CACHE": str(tmp_path / "hub"), "HF_TOKEN_PATH": str(tmp_path / "token")}
+        for name, value in (ours | {"HF_HUB_OFFLINE": False}).items():
+            monkeypatch.setattr(constants, name, value)
+        ours = {"HF_ENDPOINT": address, "HF_DATASETS_CACHE": tmp_path / "datasets"}
+        for name, value in (ours | {"HF_HUB_OFFLINE": False}).items():
+            monkeypatch.setattr(datasets.config, name, value)
+        monkeypatch.setenv("HF_TOKEN", token or "")
+
+    return use

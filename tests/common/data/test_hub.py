@@ -1,6 +1,5 @@
 """What the Hub refuses is named by its cause."""
 
-import datasets
 import pytest
 from huggingface_hub import constants
 
@@ -13,22 +12,6 @@ from tests.fake_hub import fake_hub
 
 GATED, EXPIRED = {"X-Error-Code": "GatedRepo"}, {"X-Error-Message": "User Access Token is expired"}
 INVALID = {"X-Error-Message": "Invalid credentials in Authorization header"}
-
-
-@pytest.fixture
-def use_hub(tmp_path, monkeypatch):
-    def use(address, token=None):
-        template = address + "/{repo_id}/resolve/{revision}/{filename}"
-        ours = {"ENDPOINT": address, "HUGGINGFACE_CO_URL_TEMPLATE": template}
-        ours |= {"HF_HUB_CACHE": str(tmp_path / "hub"), "HF_TOKEN_PATH": str(tmp_path / "token")}
-        for name, value in (ours | {"HF_HUB_OFFLINE": False}).items():
-            monkeypatch.setattr(constants, name, value)
-        ours = {"HF_ENDPOINT": address, "HF_DATASETS_CACHE": tmp_path / "datasets"}
-        for name, value in (ours | {"HF_HUB_OFFLINE": False}).items():
-            monkeypatch.setattr(datasets.config, name, value)
-        monkeypatch.setenv("HF_TOKEN", token or "")
-
-    return use
 
 
 def fineweb_source(cache):

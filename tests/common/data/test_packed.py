@@ -121,6 +121,6 @@ def test_the_saved_tokenizer_is_the_one_that_trained(tmp_path):
     text = "naïve 記憶 <|endoftext|> stays text ,\r\n\ttoo"
     BYTES.save(tmp_path)
     saved = AutoTokenizer.from_pretrained(tmp_path)
-    assert saved(text).input_ids == list(text.encode())
+    assert saved(text, split_special_tokens=True).input_ids == list(text.encode())
     assert BYTES.encode_documents([text])[0].tolist() == [*text.encode(), saved.eos_token_id]
     assert saved.decode(saved(text).input_ids) == text

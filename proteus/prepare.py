@@ -1,0 +1,45 @@
+"""`proteus prepare`: fetch and tokenize a run's data on CPUs, ahead of its training."""
+
+import signal
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from common.config.values import Values
+from common.data.shards import DATA_VERSION
+from common.data.tokenizer import Tokenizer
+from common.data.workers import default_processes
+from common.errors import STOP_SIGNALS, RunStoppedError
+from common.run_folder import RunFolder
+from common.tasks.source import build_source
+from proteus.schema.training import PrepareConfig
+
+
+def command(values: PrepareConfig | Values) -> None:
+    config = PrepareConfig.parse(values)
+    data, run = config.data, RunFolder(config.out)
+    source = build_source(data.source_keys())
+    if any(run.checkpoints.glob("*.ckpt")):  # `train` will resume it
+        source.use_version(run.data_version(DATA_VERSION))
+    needed = f"{config.trainer.max_steps:,} steps of {data.batch_size} x {data.context:,} tokens"
+    if config.dry_run:
+        print(f"{needed} take {config.samples * data.context:,} tokens")
+        return
+    with _stoppable():
+        tokenizer, workers = Tokenizer(config.tokenizer.name), config.workers or default_processes()
+        fingerprint = source.prepare_ahead(tokenizer, config.samples, workers)
+    print(f"Ready for {needed}, with the data fingerprint {fingerprint}")
+
+
+@contextmanager
+def _stoppable() -> Iterator[None]:
+    """Take any stop signal as Ctrl-C, which no retry of a download catches."""
+    stops = STOP_SIGNALS if threading.current_thread() is threading.main_thread() else []
+    before = {stop: signal.signal(stop, signal.default_int_handler) for stop in stops}
+    try:
+        yield
+    except KeyboardInterrupt:
+        raise RunStoppedError("Stopped. The same command goes on from the last shard.") from None
+    finally:
+        for stop, handler in before.items():
+            signal.signal(stop, handler)
