@@ -1,1 +1,2 @@
-# `report` takes a folder, and no keys.
+# `report DIR`
+best_over: null  # a config key, such as optimizer.lr: compare each arm at its own best value of it

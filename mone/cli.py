@@ -69,7 +69,7 @@ PROGRAM = Program(
             "report",
             "mone.paper:report",
             "write tables and plots of every run below a folder to its report/",
-            ("runs/segments",),
+            ("runs/segments", "runs/segments best_over=optimizer.lr"),
             reads_arguments=True,
         ),
         "reproduce": Verb(

@@ -62,7 +62,7 @@ PROGRAM = Program(
             "report",
             "proteus.paper:report",
             "write tables and plots of every run below a folder to its report/",
-            ("runs/blocks",),
+            ("runs/blocks", "runs/blocks best_over=optimizer.lr"),
             reads_arguments=True,
         ),
         "reproduce": Verb(

@@ -97,8 +97,8 @@ def _purpose(source: str | None) -> str:
     is_text = {title: kind.is_text for kind in Data.kinds() for title in kind.titles}
     if is_text.get(source or ""):
         return "It continues text, and is not tuned to follow\ninstructions."
-    if source in is_text:
+    if is_text.get(source or "") is False:
         return "It was trained on random key-value pairs, and has\nseen no text."
     if source is None:
         return "Its training data is not recorded."
-    return "What it does depends on its custom data."
+    return f"What it does depends on its {'mixture' if source in is_text else 'custom data'}."

@@ -1,146 +1,242 @@
-"""An exhibit as a PNG."""
+"""An exhibit as a PDF and a PNG. Its title, scale and caveats are left to the caption."""
 
 import io
 import math
 import textwrap
 import warnings
+from collections.abc import Sequence
 from typing import Any
 
 import matplotlib as mpl
 import numpy as np
 from matplotlib.figure import Figure
-from matplotlib.ticker import FuncFormatter, NullFormatter
+from matplotlib.ticker import FuncFormatter, MaxNLocator, NullFormatter, NullLocator
 
-from common.eval.intervals import Estimate
-from common.report.exhibit import Exhibit, Plot, Point, distinct
+from common.report.exhibit import Exhibit, Plot, Point, distinct, seeds_of
+from common.report.panels import MOST_PANELS, Panels, Series, numbers
+from common.report.words import capitalized, in_sentence, value_text, value_words
 
-MOST_PANELS = 24
+__all__ = ["MOST_PANELS", "draw", "images"]
+
+DPI = 300
 STYLE: Any = {
     "text.parse_math": False,  # a run's name may hold dollar signs
-    "font.size": 9,
-    "axes.titlesize": 9,
+    "text.usetex": False,
+    "pdf.fonttype": 42,  # conferences refuse the default, Type 3
+    "font.size": 8,
+    "axes.titlesize": 8,
+    "axes.linewidth": 0.6,
     "axes.spines.top": False,
     "axes.spines.right": False,
+    "axes.formatter.useoffset": False,
+    "legend.handlelength": 2.6,
 }
-MARKERS = "os^Dv"
+# No dates or versions, so that the same results give the same bytes.
+METADATA: dict[str, Any] = {
+    "png": {"Software": None},
+    "pdf": {"Creator": None, "Producer": None, "CreationDate": None},
+}
+# Okabe and Ito's colours, which readers with colour blindness can tell apart.
+COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000", "#999999")
+MARKERS = "os^Dv<>P"
+DASHES = ("-", "--", "-.", (0, (1, 1)))
+MOST_TICKS = 8
+WARM_UP = 0.1  # the share of a curve's steps whose losses may lie above its panel
 
 
 def draw(exhibit: Exhibit) -> bytes | None:
-    """Return the plot, unless there is none or nothing to draw on it."""
-    if (plot := exhibit.plot) is None:
-        return None
-    points = [p for p in exhibit.points if plot.published or not p.published]
-    points = [p for p in points if not plot.only or p.labels[plot.only[0]] == plot.only[1]]
-    points = [p for p in points if p.labels.get(plot.without[0]) not in plot.without[1]]
-    if not any(isinstance(point.value, Estimate) for point in points):
-        return None
-    panels = distinct(point.labels.get(plot.panel or "", "") for point in points)
-    title = exhibit.title
-    if len(panels) > MOST_PANELS:
-        title += f" (the first {MOST_PANELS} of {len(panels)}; the CSV file has all)"
-    panels, series = panels[:MOST_PANELS], distinct(_series(plot, point) for point in points)
-    across = len(panels) if len(panels) <= 3 else 2 if len(panels) == 4 else 3 + (len(panels) > 9)
-    down, width = math.ceil(len(panels) / across), max(6.0, 3.4 * across)
-    per_line = max(1, int(width / (0.6 + 0.075 * max(map(len, series)))))
-    legend = math.ceil(len(series) / per_line) if plot.kind != "heat" and any(series) else 0
-    heading = "\n".join([title, *textwrap.wrap(exhibit.scale, int(width * 13))])
+    """Return the plot as a PNG, unless there is none or nothing to draw on it."""
+    return images(exhibit, ["png"]).get("png")
+
+
+def images(exhibit: Exhibit, formats: Sequence[str] = ("png", "pdf")) -> dict[str, bytes]:
+    """Return the plot by format, or nothing if there is nothing to draw."""
+    if (panels := Panels.of(exhibit)) is None:
+        return {}
+    files = {}
     with mpl.rc_context(STYLE), warnings.catch_warnings():
         warnings.simplefilter("ignore")  # glyphs that the font lacks, and the like
-        figure = Figure((width, 2.7 * down + 0.7 + 0.19 * legend), layout="constrained")
-        figure.suptitle(heading, fontsize=9)
-        handles: dict[str, Any] = {}
-        for number, panel in enumerate(panels, 1):
-            axes = figure.add_subplot(down, across, number, xlabel=plot.x)
-            axes.set_title(textwrap.fill(str(panel), 42))
-            own = [point for point in points if point.labels.get(plot.panel or "", "") == panel]
-            if plot.kind == "heat":
-                image = _heat(axes, plot, own)
-            else:
-                handles |= _marks(axes, plot, own, series)
+        figure = _figure(exhibit, panels)
+        for name in formats:
+            figure.savefig(file := io.BytesIO(), format=name, dpi=DPI, metadata=METADATA[name])
+            figure.set_layout_engine(None)  # one layout serves every format
+            files[name] = file.getvalue()
+    return files
+
+
+def _figure(exhibit: Exhibit, panels: Panels) -> Figure:
+    """Up to nine panels fit a paper's text width at their own size."""
+    plot, count = panels.plot, len(panels.shown)
+    across = count if count <= 3 else 2 if count == 4 else 3 if count <= 9 else 4
+    down, width = math.ceil(count / across), (3.4, 5.5, 6.5, 8.6)[across - 1]
+    legend = panels.series if plot.kind != "heat" and len(panels.series) > 1 else []
+    longest = max((len(series.name) for series in legend), default=0)
+    width = max(width, 0.7 + 0.065 * longest)
+    per_line = max(1, min(len(legend), int(width / (0.65 + 0.06 * longest))))
+    height = (2.4 if count == 1 else 2.1 if count <= 12 else 1.6) * down
+    figure = Figure(
+        (width, height + 0.17 * math.ceil(len(legend) / per_line)), DPI, layout="constrained"
+    )
+    handles: dict[str, Any] = {}
+    for number, (panel, points) in enumerate(panels.shown.items(), 1):
+        axes = figure.add_subplot(down, across, number)
+        _name_axes(axes, exhibit, plot, panel, round(width / across * 13))
         if plot.kind == "heat":
-            figure.colorbar(image, ax=figure.axes, label=plot.y, shrink=min(1, 2 / down))
-        elif legend:
-            names = [name for name in series if name in handles]
-            place: Any = {"loc": "outside lower center", "ncols": per_line, "frameon": False}
-            figure.legend([handles[name] for name in names], names, **place)
-        file = io.BytesIO()
-        figure.savefig(file, format="png", dpi=100, metadata={"Software": None})
-    return file.getvalue()
-
-
-def _series(plot: Plot, point: Point) -> str:
-    """A number says little without the name of its label."""
-    labels = [(key, point.labels.get(key, "")) for key in plot.series]
-    parts = [value if isinstance(value, str) else f"{key}={value}" for key, value in labels]
-    text = ", ".join(filter(None, parts))
-    return f"{text} (published)".strip() if point.published and "published" not in text else text
-
-
-def _marks(axes: Any, plot: Plot, points: list[Point], series: list[str]) -> dict[str, Any]:
-    places = distinct(point.labels[plot.x] for point in points)
-    present, handles = distinct(_series(plot, point) for point in points), {}
-    for order, name in enumerate(present):
-        own = [point for point in points if _series(plot, point) == name]
-        if plot.kind == "lines":
-            own.sort(key=lambda point: point.labels[plot.x])
-            x = [point.labels[plot.x] for point in own]
+            image = _heat(axes, exhibit, plot, points)
         else:
-            shift = 0.7 * ((order + 0.5) / len(present) - 0.5)
-            x = [places.index(point.labels[plot.x]) + shift for point in own]
-        # What is missing breaks the line.
-        y, low, high = np.array([_numbers(point) for point in own], float).T
-        number, is_published = series.index(name), own[0].published
-        handles[name] = axes.errorbar(
-            x,
-            y,
-            np.nan_to_num([y - low, high - y]).clip(min=0),
-            color=f"C{number % 10}",
-            linestyle=""
-            if plot.kind == "dots"
-            else ":"
-            if is_published
-            else ("-", "--")[number // 10 % 2],
-            marker=MARKERS[number // 10 % len(MARKERS)] if len(x) <= 20 else "",
-            markerfacecolor="white" if is_published else None,
-            markersize=4,
-            linewidth=1.2,
-            elinewidth=0.7,
-        )
-    axes.set_ylabel(plot.y)
-    axes.grid(alpha=0.25)
-    plain = FuncFormatter(lambda value, _: f"{value:g}")
+            handles |= _marks(axes, panels, points, width / across)
+    if plot.kind == "heat":
+        label = capitalized(value_words(plot.y))
+        figure.colorbar(image, ax=figure.axes, label=label, shrink=min(1, 2 / down))
+    elif names := [series.name for series in legend if series.name in handles]:
+        place: Any = {"loc": "outside lower center", "ncols": per_line, "frameon": False}
+        figure.legend([handles[name] for name in names], names, **place)
+    return figure
+
+
+def _name_axes(axes: Any, exhibit: Exhibit, plot: Plot, panel: Any, room: int) -> None:
+    """A panel whose plot names no y axis is itself what is measured."""
+    title = exhibit.shown(plot.panel, panel)
+    y = exhibit.units.get(panel) or capitalized(value_words(plot.y))
+    if not y:
+        title, y = "", title
+    x = exhibit.heading(plot.x)
+    x += f" ({in_sentence(exhibit.heading(plot.below_x))})" if plot.below_x else ""
+    axes.set_title(textwrap.fill(title, room) if title != y else "")
+    axes.set_xlabel(textwrap.fill(x, room))
+    axes.set_ylabel(textwrap.fill(y, 30))
+
+
+def _marks(axes: Any, panels: Panels, points: list[Point], inches: float) -> dict[str, Any]:
+    plot, handles = panels.plot, {}
+    places = distinct(point.labels[plot.x] for point in points)
+    present = [(s, own) for s in panels.series if (own := panels.points_of(s, points))]
+    for order, (series, own) in enumerate(present):
+        style = _style(series, plot)
+        if plot.kind == "curves":
+            handles[series.name] = _curves(axes, panels, own, style)
+            continue
+        own = panels.means(own)
+        # Series step aside for each other, so that their seeds and bars can be told apart.
+        shift = (order + 0.5) / len(present) - 0.5
+        has_bars = any(numbers(point)[1] is not None for point in points) or plot.mean_over
+        x = _positions(plot, places, own, shift if has_bars or plot.kind == "dots" else 0)
+        y, low, high = np.array(list(map(numbers, own)), float).T  # what is missing breaks the line
+        bars = np.nan_to_num([y - low, high - y]).clip(min=0)
+        axes.errorbar(x, y, bars, fmt="none", ecolor=style["color"], elinewidth=0.7, gid="bars")
+        (handles[series.name],) = axes.plot(x, y, **style, markersize=4 * (len(x) <= 20), zorder=3)
+        seeds = [(at, seed) for at, p in zip(x, own, strict=True) for seed in seeds_of(p.value)]
+        if seeds:
+            beside = mpl.transforms.offset_copy(axes.transData, axes.figure, 4, units="points")
+            dots = {"marker": "o", "markersize": 2.4, "markeredgewidth": 0, "alpha": 0.6}
+            axes.plot(*zip(*seeds, strict=True), " ", color=style["color"], **dots, gid="seeds")
+            axes.lines[-1].set_transform(beside)
+    _scale_axes(axes, plot, places, points, inches)
+    return handles
+
+
+def _style(series: Series, plot: Plot) -> dict[str, Any]:
+    variant = series.variant + series.colour // len(COLOURS)
+    dashes = ":" if series.published else DASHES[variant % len(DASHES)]
+    return {
+        "color": COLOURS[series.colour % len(COLOURS)],
+        "linestyle": "" if plot.kind == "dots" else dashes,
+        "linewidth": 1.1,
+        "marker": "" if plot.kind == "curves" else MARKERS[series.marker % len(MARKERS)],
+        "markerfacecolor": "white" if series.published else None,
+    }
+
+
+def _positions(plot: Plot, places: list[Any], points: list[Point], shift: float) -> list[float]:
+    values = [point.labels[plot.x] for point in points]
     if plot.kind == "dots":
-        tilt = {"rotation": 30, "ha": "right"} if len("".join(map(str, places))) > 32 else {}
-        axes.set_xticks(range(len(places)), map(str, places), **tilt)
+        return [places.index(value) + 0.7 * shift for value in values]
+    shift *= 0.1 * (len(places) <= MOST_TICKS)
+    if plot.log_x:
+        return [value * (max(places) / min(places)) ** shift for value in values]
+    return [value + (max(places) - min(places)) * shift for value in values]
+
+
+def _curves(axes: Any, panels: Panels, points: list[Point], style: dict[str, Any]) -> Any:
+    """Draw the mean of the runs, and each of them faintly if there are several."""
+
+    def line(own: list[Point], **changes: Any) -> Any:
+        x, y = [p.labels[panels.plot.x] for p in own], [numbers(p)[0] for p in own]
+        alone = {"marker": "o", "markersize": 3} if len(own) == 1 else {}
+        return axes.plot(x, y, **style | alone | changes)[0]
+
+    runs = panels.runs(points)
+    for own in runs if len(runs) > 1 else ():
+        line(own, linewidth=0.5, alpha=0.3, gid="seeds")
+    return line([point for point in panels.means(points) if point.value], zorder=3)
+
+
+def _scale_axes(
+    axes: Any, plot: Plot, places: list[Any], points: list[Point], inches: float
+) -> None:
+    axes.grid(alpha=0.25, linewidth=0.5, axis="y" if plot.kind == "dots" else "both")
+    plain = FuncFormatter(lambda value, _: f"{value:,.10g}")
+    if plot.kind == "dots":
+        below = {p.labels[plot.x]: p.labels.get(plot.below_x or "", "") for p in points}
+        ticks = [
+            value_text(place) + (f"\n({value_text(below[place])})" if below[place] != "" else "")
+            for place in places
+        ]
+        _set_ticks(axes, range(len(places)), ticks, inches)
         axes.set_xlim(-0.5, len(places) - 0.5)
-    elif plot.log_x:
-        axes.set_xscale("log", base=2)
+    else:
+        if plot.log_x:
+            axes.set_xscale("log", base=2 if all(isinstance(p, int) for p in places) else 10)
+            axes.xaxis.set_minor_locator(NullLocator())
         axes.xaxis.set_major_formatter(plain)
-        if len(places) <= 6:
-            axes.set_xticks(places)
+        if plot.kind == "lines" and len(places) <= MOST_TICKS:
+            _set_ticks(axes, sorted(places), _tick_texts(sorted(places)), inches)
+        elif not plot.log_x:
+            whole = all(isinstance(place, int) for place in places)
+            axes.xaxis.set_major_locator(MaxNLocator(4, integer=whole, steps=[1, 2, 5, 10]))
+    if plot.kind == "curves":
+        _zoom(axes, plot, points)
     if plot.log_y:
         axes.set_yscale("log")
         axes.yaxis.set_major_formatter(plain)
         low, high = axes.get_ylim()
         axes.yaxis.set_minor_formatter(plain if high < 10 * low else NullFormatter())
     if plot.zero_line:
-        axes.axhline(0, color="black", linewidth=0.8)
-    return handles
+        axes.axhline(0, color="black", linewidth=0.6)
 
 
-def _heat(axes: Any, plot: Plot, points: list[Point]) -> Any:
+def _zoom(axes: Any, plot: Plot, points: list[Point]) -> None:
+    """The first steps' losses would squeeze all later ones into one line."""
+    steps, losses = np.array([(p.labels[plot.x], numbers(p)[0]) for p in points], float).T
+    later = losses[(steps >= WARM_UP * steps.max()) & np.isfinite(losses)]
+    if len(later) and (span := np.ptp(later)):
+        axes.set_ylim(later.min() - 0.05 * span, later.max() + 0.05 * span)
+
+
+def _tick_texts(places: list[Any]) -> list[str]:
+    if all(isinstance(place, int) and place and place % 1024 == 0 for place in places):
+        return [f"{place // 1024}K" for place in places]
+    return list(map(value_text, places))
+
+
+def _set_ticks(axes: Any, at: Sequence[float], texts: list[str], inches: float) -> None:
+    widest = max(len(line) for text in texts for line in text.split("\n"))
+    if (widest + 0.5) * len(texts) * 0.066 <= inches - 0.55:
+        axes.set_xticks(at, texts)
+    else:
+        tilt = {"rotation": 40, "ha": "right", "rotation_mode": "anchor"}
+        axes.set_xticks(at, [text.replace("\n", " ") for text in texts], **tilt)
+
+
+def _heat(axes: Any, exhibit: Exhibit, plot: Plot, points: list[Point]) -> Any:
     xs = sorted({point.labels[plot.x] for point in points})
     ys = distinct(point.labels[plot.series[0]] for point in points)
     grid = np.full((len(ys), len(xs)), np.nan)
     for point in points:
         cell = ys.index(point.labels[plot.series[0]]), xs.index(point.labels[plot.x])
-        grid[cell] = _numbers(point)[0]
-    axes.set_xticks(range(len(xs)), map(str, xs))
+        grid[cell] = numbers(point)[0]
+    _set_ticks(axes, range(len(xs)), _tick_texts(xs), 2)
     axes.set_yticks(range(len(ys)), map(str, ys))
-    axes.set_ylabel(plot.series[0])
+    axes.set_ylabel(exhibit.heading(plot.series[0]))
     colours = mpl.colormaps["viridis"].with_extremes(bad="lightgrey")
     return axes.imshow(grid, colours, vmin=0, vmax=1, aspect="auto")
-
-
-def _numbers(point: Point) -> tuple[float | None, ...]:
-    return point.value[:3] if isinstance(point.value, Estimate) else (None, None, None)

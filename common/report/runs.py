@@ -1,6 +1,7 @@
 """The runs below a folder, as a report reads them."""
 
 import json
+import math
 import os
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -9,9 +10,10 @@ from pathlib import Path
 from typing import Any
 
 from common.errors import UserError
-from common.eval.intervals import Estimate, over_seeds
+from common.eval.intervals import Estimate
 from common.eval.results import Results, Row
 from common.failures import FAILURES, read_failures
+from common.report.exhibit import seed_mean
 from common.run_folder import RunFolder, flatten
 
 
@@ -34,9 +36,9 @@ class Run:
         return self.record.get("status") == "done"
 
     def validation_loss(self) -> Estimate | None:
-        """That of the last step: a cut-off run has none."""
+        """That of the last step: a run that was cut off or diverged has none."""
         loss = self.metrics[-1].get("val/loss") if self.is_done and self.metrics else None
-        return None if loss is None else Estimate(loss)
+        return None if loss is None or not math.isfinite(loss) else Estimate(loss)
 
     def row(self, task: str, metric: str, **others: Any) -> Row | None:
         """Return the newest row that has these values."""
@@ -53,7 +55,7 @@ def across(figures: Sequence[Estimate | None]) -> Estimate | None:
     present = [each for each in figures if each is not None]
     if not present or len(present) < len(figures):
         return None
-    return present[0] if len(present) == 1 else over_seeds([each.value for each in present])
+    return present[0] if len(present) == 1 else seed_mean([each.value for each in present])
 
 
 def find_runs(root: Path) -> tuple[list[Run], dict[str, str]]:
@@ -150,12 +152,13 @@ def _likeness(run: Run, counted: Run) -> str:
     return f"It has the config and seed of {counted.name}."
 
 
-def differing_keys(runs: Sequence[Run]) -> list[str]:
+def differing_keys(runs: Sequence[Run], ignoring: Sequence[str] = ()) -> list[str]:
     """Return the keys that were swept. Of those that change together, one stands for all.
 
-    The seed stands only for keys that equal it, as runs that differ in it alone are averaged.
+    A key that the runs are named after always counts. The seed stands only for keys that equal it,
+    as runs that differ in it alone are averaged.
     """
-    keys = list(dict.fromkeys(key for run in runs for key in run.keys))
+    keys = list(dict.fromkeys(key for run in runs for key in run.keys if key not in ignoring))
     names = ",".join(run.name.replace("/", ",") for run in runs).split(",")
     in_names = {name.partition("=")[0] for name in names}
 
@@ -168,8 +171,9 @@ def differing_keys(runs: Sequence[Run]) -> list[str]:
     keys.sort(key=lambda k: (k == "seed", k not in in_names, not k.endswith(("name", "size"))))
     chosen: list[str] = []
     for key in keys:
-        groups = {tuple(run.keys.get(k) for k in chosen) for run in runs}
-        if len({tuple(run.keys.get(k) for k in (*chosen, key)) for run in runs}) > len(groups):
+        known = [] if key in in_names and key != "seed" else chosen
+        groups = {tuple(run.keys.get(k) for k in known) for run in runs}
+        if len({tuple(run.keys.get(k) for k in (*known, key)) for run in runs}) > len(groups):
             chosen.append(key)
     return chosen
 

@@ -1,13 +1,17 @@
 """Exhibits of each run's own figures: its training, scores and predictions."""
 
 from collections import defaultdict
+from collections.abc import Sequence
 
 import numpy as np
 
 from common.eval.intervals import Estimate, estimate
 from common.eval.results import Row
-from common.report.exhibit import Exhibit, Plot
+from common.report.arms import Arm, arms_of
+from common.report.exhibit import Exhibit, Plot, distinct
 from common.report.runs import Run, figure
+from common.report.scale import corpus, tokenizer
+from common.report.words import capitalized, in_sentence, value_words
 
 CURVE_POINTS = 200
 DEPTH_BINS = 5
@@ -43,8 +47,19 @@ def task_label(row: Row) -> str:
     return row["task"] + (" (stand-in)" if row.get("settings", {}).get("stand_in") else "")
 
 
+def name_measure(exhibit: Exhibit, name: str, row: Row, ending: str = "") -> None:
+    """Give the exhibit the words for the measure `name`, of which `row` is a value."""
+    metric = value_words(row["metric"])
+    task = task_label(row).replace(row["task"], value_words(row["task"]), 1)
+    if row["task"] in ("perplexity", "position"):
+        task = "Held-out"
+    exhibit.names[name] = f"{task} {in_sentence(metric)}{ending}"
+    exhibit.units[name] = capitalized(metric)
+
+
 def overview(runs: list[Run]) -> Exhibit:
-    exhibit = Exhibit("runs", "Runs", "val/loss is in nats per token.", ("run",), "fact")
+    note = "The validation loss is that of the last step, in nats per token."
+    exhibit = Exhibit("runs", "Runs", note, ("run",), "fact")
     for run in runs:
         last = run.metrics[-1] if run.metrics else {}
         facts = {
@@ -53,29 +68,37 @@ def overview(runs: list[Run]) -> Exhibit:
             "context": run.keys.get("data.context"),
             "steps": last.get("step", 0),
             "tokens": last.get("tokens", 0),
+            "corpus": corpus(run),
+            "tokenizer": tokenizer(run),
         }
         for fact, value in (*facts.items(), ("val/loss", run.validation_loss())):
             exhibit.add(value, run=run.name, fact=fact)
     return exhibit
 
 
-def loss_curves(runs: list[Run]) -> Exhibit:
-    note = f"Each point is the mean of neighbouring steps, for at most {CURVE_POINTS} per run."
-    exhibit = Exhibit("loss", "Loss curves", note, plot=Plot("step", ("run",), "loss", "nats"))
-    for run in runs:
+def loss_curves(runs: list[Run], keys: Sequence[str] | None = None) -> Exhibit:
+    """The table has each run's curve, and the plot each arm's. `keys` tell the arms apart."""
+    arms = arms_of(runs, keys)
+    plot = Plot("step", _labels(arms), "loss", "nats", "curves", mean_over="run")
+    exhibit = Exhibit("loss", "Loss curves", plot=plot)
+    if any(len(run.metrics) > CURVE_POINTS for run in runs):
+        exhibit.note = f"Neighbouring steps are averaged, to at most {CURVE_POINTS} points."
+    for arm, run in [(own, run) for own in arms for run in own.runs]:
         of_parts = {key: None for row in run.metrics for key in row if key.startswith("val/loss/")}
         for key in ("train/loss", "val/loss", *of_parts):
             logged = np.array([(row["step"], row[key]) for row in run.metrics if key in row])
-            for part in (
-                np.array_split(logged, min(len(logged), CURVE_POINTS)) if len(logged) else ()
-            ):
+            # Cut alike for all of an arm's runs, so that one which stopped early can be averaged.
+            longest = max(sum(key in row for row in other.metrics) for other in arm.runs)
+            size = -(-longest // CURVE_POINTS) or 1
+            for part in (logged[start : start + size] for start in range(0, len(logged), size)):
                 mean = Estimate(float(part[:, 1].mean()), n=len(part))
-                exhibit.add(mean, run=run.name, loss=key, step=int(part[-1, 0]))
+                exhibit.add(mean, run=run.name, loss=key, step=int(part[-1, 0]), **arm.settings)
     return exhibit
 
 
 def scores(runs: list[Run]) -> Exhibit:
-    note = "The column cut counts the examples whose prompt was shortened."
+    has_cuts = any("cut" in row for run in runs for row in run.rows)
+    note = "Truncated counts the examples whose prompt was shortened." if has_cuts else ""
     rows = ("run", "task", "method", "length", "n", "cut")
     exhibit = Exhibit("scores", "Scores", note, rows, "metric")
     for run in runs:
@@ -90,23 +113,31 @@ def scores(runs: list[Run]) -> Exhibit:
     return exhibit
 
 
-def by_length(runs: list[Run]) -> Exhibit:
-    plot = Plot("length", ("run", "method"), "measure", log_x=True)
-    exhibit = Exhibit("length", "Score against length", "Lengths are in tokens.", plot=plot)
-    rows = [(run, *named) for run in runs for named in named_rows(run) if named[1].get("length")]
+def by_length(runs: list[Run], keys: Sequence[str] | None = None) -> Exhibit:
+    """The table has each run's scores, and the plot each arm's. `keys` tell the arms apart."""
+    arms = arms_of(runs, keys)
+    plot = Plot("length", (*_labels(arms), "method"), "measure", log_x=True, mean_over="run")
+    exhibit = Exhibit("length", "Results by context length", plot=plot)
     lengths = defaultdict(set)
-    for _, _, row in rows:
+    for row in (row for run in runs for row in run.rows if row.get("length")):
         lengths[row["task"]].add(row["length"])
-    for run, method, row in rows:
-        if len(lengths[row["task"]]) > 1:
-            labels = {"run": run.name, "method": method, "length": row["length"]}
-            exhibit.add(figure(row), measure=f"{task_label(row)} {row['metric']}", **labels)
+    for arm, run in [(own, run) for own in arms for run in own.runs]:
+        for method, row in named_rows(run):
+            if row.get("length") and len(lengths[row["task"]]) > 1:
+                name = f"{task_label(row)} {row['metric']}"
+                name_measure(exhibit, name, row, " by position" * (row["task"] == "position"))
+                labels = {"run": run.name, "method": method, "length": row["length"]}
+                exhibit.add(figure(row), measure=name, **labels, **arm.settings)
     return exhibit
+
+
+def _labels(arms: list[Arm]) -> tuple[str, ...]:
+    return tuple(distinct(key for arm in arms for key in arm.settings))
 
 
 def needle_maps(runs: list[Run]) -> list[Exhibit]:
     exhibits: dict[str, Exhibit] = {}
-    note = "The match score by where the needle lies, in the context. Grey cells have no example."
+    note = "The match score by the needle's place in the context. Grey cells have no example."
     for run in runs:
         for method, row in named_rows(run):
             if row["metric"] != "match" or row.get("method") in CONTROLS:
@@ -118,7 +149,8 @@ def needle_maps(runs: list[Run]) -> list[Exhibit]:
                     bins[place].append(sample["scores"]["match"])
             for place in range(DEPTH_BINS) if bins else ():
                 plot, task = Plot("length", ("depth",), "of", "match", "heat"), row["task"]
-                new = Exhibit(f"depth-{task}", f"{task} by depth and length", note, plot=plot)
+                title = f"{value_words(task)} by needle depth and context length"
+                new = Exhibit(f"depth-{task}", title, note, plot=plot)
                 exhibits.setdefault(task, new).add(
                     estimate("match", bins[place]) if bins[place] else None,
                     of=f"{run.name}, {method}",

@@ -3,6 +3,7 @@
 import re
 import sys
 from collections.abc import Callable
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from filelock import FileLock
@@ -10,17 +11,46 @@ from filelock import FileLock
 from common.errors import UserError
 from common.files import write_text, writing, written_aside
 from common.report import comparisons, scores
+from common.report.best import Tuning
 from common.report.exhibit import Exhibit
-from common.report.formats import as_csv, as_html, as_latex, as_markdown
-from common.report.plots import draw
+from common.report.formats import as_csv, as_html, as_markdown
+from common.report.latex import as_latex, figure_as_latex
+from common.report.plots import images
 from common.report.runs import Run, find_runs, one_per_seed
+from common.report.scale import describe_scale, short
+from common.report.words import METHODS
 from common.staging import contents
 
+__all__ = ["Wording", "describe_scale", "short", "write_report"]
+
 WRITTEN = ".written"  # lists the files that a later report may remove
+IN_PAPERS = ("sweep-", "scores", "length")  # what a paper's own exhibits take the place of
 
 
-def write_report(root: Path, papers_exhibits: Callable[[], list[Exhibit]] = list) -> Path:
-    """Return the page. A paper's own exhibits take the place of the general ones."""
+@dataclass(frozen=True)
+class Wording:
+    """What a program calls its own things.
+
+    Args:
+        method: the runs with several blocks, when they are held against their baseline.
+        names: by the name in a result row, the words for it.
+    """
+
+    method: str = "method"
+    names: dict[str, str] = field(default_factory=dict)
+
+
+def write_report(
+    root: Path,
+    papers_exhibits: Callable[[], list[Exhibit]] = list,
+    best_over: str | None = None,
+    wording: Wording = Wording(),
+) -> Path:
+    """Return the page. A paper's own exhibits take the place of the general ones.
+
+    Args:
+        best_over: a config key. Each arm is then compared at its own best value of it.
+    """
     if not root.is_dir():
         raise UserError(f"{root} is not a folder.", "Give the out= of a run or a sweep.")
     (runs, problems), papers = find_runs(root), papers_exhibits()
@@ -29,44 +59,51 @@ def write_report(root: Path, papers_exhibits: Callable[[], list[Exhibit]] = list
     failed = Exhibit("problems", "Jobs that did not finish", "", ("job",), "fact")
     for job, cause in problems.items():
         failed.add(cause, job=job, fact="cause")
-    trained = [run for run in runs if run.record]
-    counted, left_out = one_per_seed(trained)
+    counted, left_out = one_per_seed([run for run in runs if run.record])
     note = "A seed counts once, so means and comparisons leave these out."
     copies = Exhibit("copies", "Copies and repeated runs", note, ("run",), "fact")
     for name, why in left_out.items():
         copies.add(why, run=name, fact="why")
         print(f"{name} is not counted as another seed. {why}", file=sys.stderr)
-    general = [scores.overview(trained)]
-    if not papers:
-        general += [*comparisons.sweeps(counted), scores.scores(runs), scores.by_length(runs)]
-    general += [comparisons.against_base(counted), scores.loss_curves(trained)]
-    general += [*scores.needle_maps(runs), scores.predictions(runs)]
-    for exhibit in general:
-        exhibit.scale = describe_scale(trained)
-    exhibits = [exhibit for exhibit in (failed, copies, *papers, *general) if exhibit.points]
+    tuning = None if best_over is None else Tuning(counted, best_over)
+    if tuning and tuning.caveat:
+        print(tuning.caveat, file=sys.stderr)
+    general = _general(runs, counted, tuning, wording)
+    general = [each for each in general if not (papers and each.name.startswith(IN_PAPERS))]
+    exhibits = [each for each in (failed, copies, *papers, *general) if each.points]
+    for exhibit in exhibits:
+        exhibit.names = METHODS | wording.names | exhibit.names
     with writing(root / "report", "You can also report on a folder of links to the runs."):
         return _write(root / "report", f"Report of {root.resolve().name}", exhibits)
 
 
-def describe_scale(runs: list[Run]) -> str:
-    """Return the size of what was really trained."""
-    if not (runs := [run for run in runs if run.record and run.metrics]):
-        return ""
-    parameters = _span([run.record.get("parameters", 0) for run in runs])
-    tokens = _span([run.metrics[-1].get("tokens", 0) for run in runs])
-    context = _span([run.keys.get("data.context", 0) for run in runs])
-    return (
-        f"Our models have {parameters} parameters, trained on {tokens} tokens at context {context}."
-    )
-
-
-def short(number: float, units: str = "KMBT") -> str:
-    power = min(len(units), (len(str(int(number))) - 1) // 3) if number >= 10_000 else 0
-    return f"{float(f'{number / 1000**power:.3g}'):g}{units[power - 1]}" if power else f"{number:g}"
-
-
-def _span(numbers: list[int]) -> str:
-    return " to ".join(dict.fromkeys(map(short, (min(numbers), max(numbers)))))
+def _general(
+    runs: list[Run], counted: list[Run], tuning: Tuning | None, wording: Wording
+) -> list[Exhibit]:
+    """Return the exhibits that any folder of runs has, the most telling first."""
+    trained, names = [run for run in runs if run.record], METHODS | wording.names
+    shown, keys = (tuning.runs, [*tuning.keys, tuning.key]) if tuning else (counted, None)
+    untrained = [run for run in runs if not run.record]
+    curves = [scores.loss_curves(shown, keys), scores.by_length([*shown, *untrained], keys)]
+    # With the blocks themselves tuned, the baseline is one of the candidates.
+    if tuning and comparisons.BLOCKS not in tuning.tied:
+        paired = comparisons.against_base(shown, wording.method, tuning.tied, names)
+        tuned = [paired, *curves]
+    else:
+        paired = comparisons.against_base(counted, wording.method, names=names)
+        tuned = curves
+    exhibits = [*comparisons.sweeps(counted, names), paired, *curves, scores.overview(trained)]
+    exhibits += [scores.scores(runs), *scores.needle_maps(runs), scores.predictions(runs)]
+    for exhibit in exhibits:
+        exhibit.scale = f"{describe_scale(trained)} {exhibit.caveat}".strip()
+    if tuning is None:
+        return exhibits
+    for exhibit in tuned:
+        exhibit.note = f"{tuning.note} {exhibit.note}".strip()
+        exhibit.scale = f"{describe_scale(shown)} {tuning.caveat}".strip()
+    best = tuning.exhibit(names)
+    best.scale = f"{describe_scale(shown)} {best.caveat}".strip()
+    return [best, *exhibits]
 
 
 def _write(folder: Path, title: str, exhibits: list[Exhibit]) -> Path:
@@ -78,14 +115,17 @@ def _write(folder: Path, title: str, exhibits: list[Exhibit]) -> Path:
         raise UserError(f"{folder} holds something that is not our report.", "Move it away.")
     for exhibit in exhibits:
         exhibit.name = re.sub(r"[^A-Za-z0-9_.-]", "_", exhibit.name)
-    plots = {exhibit.name: png for exhibit in exhibits if (png := draw(exhibit))}
+    drawn = {exhibit.name: own for exhibit in exhibits if (own := images(exhibit))}
+    plots = {name: own["png"] for name, own in drawn.items()}
     texts = {"index.html": as_html(title, exhibits, plots)}
     texts["report.md"] = as_markdown(title, exhibits, plots)
     for exhibit in exhibits:
         texts[f"{exhibit.name}.csv"] = as_csv(exhibit)
         texts[f"{exhibit.name}.tex"] = as_latex(exhibit, exhibit.name in plots)
+        if exhibit.column and exhibit.name in plots:
+            texts[f"{exhibit.name}-figure.tex"] = figure_as_latex(exhibit)
     files = {name: text.encode() for name, text in texts.items()}
-    files |= {f"{name}.png": png for name, png in plots.items()}
+    files |= {f"{name}.{kind}": own[kind] for name, own in drawn.items() for kind in own}
     folder.mkdir(exist_ok=True)
     (folder / WRITTEN).touch()
     with FileLock(folder / ".lock"):

@@ -1,6 +1,9 @@
 """`reproduce` and `report`."""
 
+import os
+import re
 import sys
+from functools import partial
 from pathlib import Path
 
 import yaml
@@ -19,11 +22,24 @@ from common.run_folder import RunFolder
 from common.tasks.benchmarks import BENCHMARKS, load_rows
 
 
-def report(paper: Paper, arguments: list[str], launcher: Launcher, _: bool = False) -> list[Path]:
-    if len(arguments) != 1:
-        raise UserError("A report takes one folder.", f"Run `{launcher.program} report runs/a`.")
-    root = Path(arguments[0]).expanduser()
-    print(write_report(root, lambda: exhibits_of(paper, root, launcher.program)))
+def report(
+    paper: Paper, arguments: list[str], launcher: Launcher, show_config: bool = False
+) -> list[Path]:
+    # The folder of a sweep's job is itself named like a key and its value.
+    keys = [a for a in arguments if re.match(r"\+*[\w.]+=", a) and not os.path.isdir(a)]  # noqa: PTH112
+    folders = [argument for argument in arguments if argument not in keys]
+    example = f"Run `{launcher.program} report runs/a [best_over=optimizer.lr]`."
+    if len(folders) != 1 and (folders or not show_config):
+        raise UserError("A report takes one folder.", example)
+    if any(key_of(key) == "best_over" and not re.fullmatch(r".*=[\w.]+", key) for key in keys):
+        raise UserError("best_over takes one config key.", example)
+    config = Composer("report", launcher.config_dir).compose(keys)
+    if show_config:
+        print(yaml.safe_dump(config), end="")
+        return []
+    root, key = Path(folders[0]).expanduser(), config["best_over"]
+    exhibits = partial(exhibits_of, paper, root, launcher.program)
+    print(write_report(root, exhibits, None if key is None else str(key), paper.wording))
     return [root / "report"]
 
 

@@ -20,6 +20,7 @@ from common.eval.intervals import Estimate
 from common.report.comparisons import difference
 from common.report.exhibit import Exhibit, distinct
 from common.report.runs import Run, across, figure
+from common.report.writing import Wording
 
 DEVICE_KEYS = ("trainer", "trainer.accelerator", "trainer.devices", "trainer.num_nodes")
 PAIRED = (
@@ -47,6 +48,7 @@ class Paper:
     evaluation_keys: the beginnings of the keys that go to `eval` and not to `train`.
     studies: further targets.
     scale: the section of its keys in configs/scale/.
+    wording: for its reports.
     """
 
     targets: dict[str, Target]
@@ -54,6 +56,7 @@ class Paper:
     evaluation_keys: tuple[str, ...]
     studies: dict[str, Target] = field(default_factory=dict)
     scale: type[Scale] = Scale
+    wording: Wording = field(default_factory=Wording)
 
 
 class Plan(Generic[Keys]):

@@ -9,7 +9,7 @@ With the weights 2 and 1, each part goes through its own samples in its own orde
 import math
 import re
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from fractions import Fraction
 from pathlib import Path
@@ -82,12 +82,20 @@ class Mix(Source):
             source.use_version(version)
 
     def prepare(self, tokenizer: Tokenizer, train_samples: int) -> str:
+        return self._prepare_each(lambda part, own: part.prepare(tokenizer, own), train_samples)
+
+    def prepare_ahead(self, tokenizer: Tokenizer, train_samples: int, workers: int) -> str:
+        return self._prepare_each(
+            lambda part, own: part.prepare_ahead(tokenizer, own, workers), train_samples
+        )
+
+    def _prepare_each(self, prepare: Callable[[Source, int], str], train_samples: int) -> str:
         fingerprints, left = [], train_samples
         for (name, part), (source, fraction) in zip(self._parts.items(), self._turns, strict=True):
             left -= (own := _taken(left, fraction))
             print(f"{name}: {own:,} samples ({part.share:.1%})", file=sys.stderr)
             with _naming(name):
-                fingerprints.append([source.prepare(tokenizer, own), str(fraction)])
+                fingerprints.append([prepare(source, own), str(fraction)])
         return digest(fingerprints)
 
     def train_sample(self, seed: int, index: int) -> Sample:

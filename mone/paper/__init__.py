@@ -2,6 +2,7 @@
 
 from functools import partial
 
+from common.report.writing import Wording
 from common.reproduce import commands
 from common.reproduce.plan import Paper
 from mone.paper import studies, targets
@@ -9,7 +10,12 @@ from mone.paper.size import training_size
 from mone.schema.verbs import Scale
 
 PAPER = Paper(
-    targets.TARGETS, training_size, ("eval.", "method.", "device"), studies.STUDIES, Scale
+    targets.TARGETS,
+    training_size,
+    ("eval.", "method.", "device"),
+    studies.STUDIES,
+    Scale,
+    Wording(names={"mone": "MoNe"}),
 )
 
 reproduce, report = partial(commands.reproduce, PAPER), partial(commands.report, PAPER)

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from functools import partial
 
-from common.report.exhibit import Exhibit, Plot
+from common.report.exhibit import Best, Exhibit, Plot
 from common.report.runs import Run
 from common.reproduce import plan as plans
 from common.reproduce.plan import Plan, Target, listed, result, with_provenance
@@ -50,6 +50,7 @@ def table1(plan: Plan[Scale]) -> list[Exhibit]:
     plot = Plot("length", ("method",), "task", "match", log_x=True, without=("method", RAG))
     title = "Table 1: needles and frequent words"
     table = Exhibit("table1", title, note, ("task", "length", "source"), "method", plot)
+    table.best = Best(("method",))
     runs, tasks = trained(plan), list(TASKS.values())
     evaluate(plan, runs, "mone", tasks, "eval.controls=true")
     for method in ("icl", "rag", "echo"):

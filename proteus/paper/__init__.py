@@ -3,6 +3,7 @@
 from dataclasses import fields
 from functools import partial
 
+from common.report.writing import Wording
 from common.reproduce import commands
 from common.reproduce.plan import Paper
 from common.tasks.ruler import Ruler
@@ -16,6 +17,7 @@ PAPER = Paper(
     ("eval.", "device", *(f"data.{field.name}" for field in fields(Ruler))),
     studies.STUDIES,
     Scale,
+    Wording("Proteus"),
 )
 
 reproduce, report = partial(commands.reproduce, PAPER), partial(commands.report, PAPER)

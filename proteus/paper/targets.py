@@ -4,7 +4,7 @@ from functools import partial
 
 from common.eval.intervals import Estimate, mean_of
 from common.eval.perplexity import bucket_edges
-from common.report.exhibit import Exhibit, Plot
+from common.report.exhibit import Best, Exhibit, Plot
 from common.report.runs import Run, across, figure
 from common.report.scores import task_label
 from common.reproduce import plan as plans
@@ -34,10 +34,9 @@ ACCURACIES = {
     "social_iqa": ("social_iqa", "acc"),
     "boolq": ("boolq", "acc"),
 }
-CHANCE = dict(
-    zip(ACCURACIES, ("0", "0.5", "0.25", "0.5", "0.25", "0.25", "0.33", "0.62"), strict=True)
-)
+CHANCE = dict(zip(ACCURACIES, (0.0, 0.5, 0.25, 0.5, 0.25, 0.25, 0.33, 0.62), strict=True))
 ROWS = ("model", "blocks", "source")
+BEST_MODEL = Best(("model", "blocks"))
 
 
 def trained(plan: Plan[Scale], model: str, blocks: int, size: str | None = None) -> list[Run]:
@@ -52,6 +51,7 @@ def table1(plan: Plan[Scale]) -> list[Exhibit]:
     plot = plot._replace(only=("measure", "average"))
     title = "Table 1: language modelling and commonsense"
     table = Exhibit("table1", title, note, ROWS, "measure", plot)
+    table.best = BEST_MODEL._replace(direction=lambda p: -1 if p["measure"] in PERPLEXITIES else 1)
     for model, blocks in ALL_MODELS:
         for size in plan.keys.sizes:
             runs = trained(plan, model, blocks, size)
@@ -68,7 +68,7 @@ def table1(plan: Plan[Scale]) -> list[Exhibit]:
                 value = float(row[column]) / (1 if column in PERPLEXITIES else 100)
                 table.add_published(value, measure=column, **labels)
     for column, chance in CHANCE.items():
-        table.add(chance, model="chance", measure=column)
+        table.add(Estimate(chance), model="chance", measure=column)
     return [with_provenance(table, plan, COMMONSENSE)]
 
 
@@ -76,6 +76,7 @@ def table2(plan: Plan[Scale]) -> list[Exhibit]:
     lengths = plan.keys.needle_lengths
     plot = Plot("length", ("model", "blocks"), "task", "match", log_x=True)
     table = Exhibit("table2", "Table 2: needles in a haystack", "", (*ROWS, "length"), "task", plot)
+    table.best = BEST_MODEL
     for model, blocks in LONG_CONTEXT:
         runs, labels = trained(plan, model, blocks), {"model": model, "blocks": blocks}
         asked = "eval=niah", f"eval.tasks={listed(NEEDLES)}", f"eval.lengths={listed(lengths)}"
@@ -97,7 +98,7 @@ def table3(plan: Plan[Scale]) -> list[Exhibit]:
         f"F1. Prompts lose their middle past {limit or 'the training context less the new'} tokens."
     )
     plot = Plot("model", ("blocks",), y="average F1", kind="dots", only=("task", "average"))
-    table = Exhibit("table3", "Table 3: LongBench", note, ROWS, "task", plot)
+    table = Exhibit("table3", "Table 3: LongBench", note, ROWS, "task", plot, best=BEST_MODEL)
     for model, blocks in MEMORIES:
         runs, labels = trained(plan, model, blocks), {"model": model, "blocks": blocks}
         asked = f"eval.tasks={listed(LONGBENCH)}", f"eval.lengths={limit or 'null'}"
@@ -117,6 +118,7 @@ def figure2(plan: Plan[Scale]) -> list[Exhibit]:
     plot = Plot("length", ("model", "blocks"), "task", "contains", log_x=True)
     note = "The paper gives a plot alone. A document that is shorter than the length is used whole."
     exhibit = Exhibit("figure2", title, note, ("task", "model", "blocks"), "length", plot)
+    exhibit.best = BEST_MODEL
     models = {key: trained(plan, *key) for key in LONG_CONTEXT}
     for runs in models.values():
         asked = f"eval.tasks={listed(RECALL_QA)}", f"eval.lengths={listed(lengths)}"
@@ -136,6 +138,7 @@ def figure3(plan: Plan[Scale]) -> list[Exhibit]:
     plot = Plot("blocks", y="perplexity", log_x=True, only=("metric", "perplexity"))
     title = "Figure 3: perplexity against the number of blocks"
     exhibit = Exhibit("figure3", title, note, ("blocks",), "metric", plot)
+    exhibit.best = Best(("blocks",), lambda _: -1)
     for blocks in (1, 2, 4, 8, 16, 32):
         plan.evaluate(runs := trained(plan, "titans", blocks), "perplexity", "eval=perplexity")
         for metric in ("perplexity", "bits_per_byte"):
@@ -153,6 +156,7 @@ def figure4(plan: Plan[Scale]) -> list[Exhibit]:
     exhibit = Exhibit(
         "figure4", "Figure 4: perplexity by position", note, ("position",), "model", plot
     )
+    exhibit.best = Best(("model",), lambda _: -1)
     for model, blocks in (("base", 1), (f"{BLOCKS} blocks", BLOCKS)):
         runs = trained(plan, "titans", blocks)
         for end in by_position(plan, runs):

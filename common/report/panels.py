@@ -1,0 +1,116 @@
+"""What a plot shows: an exhibit's points, sorted into panels and series."""
+
+from collections import defaultdict
+from typing import Any, NamedTuple
+
+from common.eval.intervals import Estimate
+from common.report.exhibit import Exhibit, Plot, Point, distinct
+from common.report.runs import across
+from common.report.words import setting
+
+MOST_PANELS = 24
+MOST_VARIANTS = 4
+
+
+class Series(NamedTuple):
+    name: str
+    key: tuple[Any, ...]
+    published: bool
+    colour: int
+    variant: int  # which dashes
+    marker: int
+
+
+class Panels:
+    """Attributes:
+    shown: by panel, its points.
+    count: of all panels, of which `MOST_PANELS` are shown.
+    """
+
+    def __init__(self, exhibit: Exhibit, plot: Plot, points: list[Point]) -> None:
+        panels = _grouped(points, plot.panel)
+        self.plot, self.count = plot, len(panels)
+        self.shown = dict(list(panels.items())[:MOST_PANELS])
+        self.series = self._series(exhibit, points)
+
+    @classmethod
+    def of(cls, exhibit: Exhibit) -> "Panels | None":
+        """Return None if the exhibit has no plot, or nothing to draw on it."""
+        if (plot := exhibit.plot) is None:
+            return None
+        points = [p for p in exhibit.points if plot.published or not p.published]
+        points = [p for p in points if not plot.only or p.labels[plot.only[0]] == plot.only[1]]
+        points = [p for p in points if p.labels.get(plot.without[0]) not in plot.without[1]]
+        has_values = any(isinstance(point.value, Estimate) for point in points)
+        return cls(exhibit, plot, points) if has_values else None
+
+    def points_of(self, series: Series, points: list[Point]) -> list[Point]:
+        own = [p for p in points if (self._key(p), p.published) == (series.key, series.published)]
+        return own if self.plot.kind == "dots" else sorted(own, key=lambda p: p.labels[self.plot.x])
+
+    def runs(self, points: list[Point]) -> list[list[Point]]:
+        return list(_grouped(points, self.plot.mean_over).values())
+
+    def means(self, points: list[Point]) -> list[Point]:
+        """Return one series' points, averaged over its runs. A place that one lacks is missing."""
+        if self.plot.mean_over is None:
+            return points
+        count, means = len(self.runs(points)), []
+        for own in _grouped(points, self.plot.x).values():
+            values = [p.value if isinstance(p.value, Estimate) else None for p in own]
+            values += [None] * (count - len(own))
+            if self.plot.kind == "curves" and all(values):  # thousands of intervals, none drawn
+                mean: Estimate | None = Estimate(sum(v.value for v in values if v) / len(values))
+            else:
+                mean = across(values)
+            means.append(own[0]._replace(value=mean))
+        return means
+
+    def drawn(self) -> list[Point]:
+        """Return the points as they are drawn, with means in place of their runs."""
+        own = (self.points_of(s, points) for points in self.shown.values() for s in self.series)
+        return [point for points in own for point in self.means(points)]
+
+    def _key(self, point: Point) -> tuple[Any, ...]:
+        return tuple(point.labels.get(label, "") for label in self.plot.series)
+
+    def _series(self, exhibit: Exhibit, points: list[Point]) -> list[Series]:
+        """In a grid of two labels, the first sets the colour and the second the dashes."""
+        found = distinct((self._key(point), point.published) for point in points)
+        keys, labels = distinct(key for key, _ in found), self.plot.series
+        varying = [i for i in range(len(labels)) if len({key[i] for key in keys}) > 1]
+        split = varying[0] + 1 if varying else 0
+        firsts, rests = distinct(k[:split] for k in keys), distinct(k[split:] for k in keys)
+        is_grid = len(firsts) < len(keys) and len(rests) <= MOST_VARIANTS
+        series = []
+        for key, published in found:
+            parts = [_part(exhibit, labels[i], key[i]) for i in varying or range(len(labels))]
+            name = ", ".join(filter(None, parts))
+            if published and "published" not in name:
+                name = f"{name} (published)".strip()
+            colour = firsts.index(key[:split]) if is_grid else keys.index(key)
+            variant = rests.index(key[split:]) if is_grid else 0
+            series.append(
+                Series(name, key, published, colour, variant, variant if is_grid else colour)
+            )
+        return series
+
+
+def numbers(point: Point) -> tuple[float | None, ...]:
+    """Return the value and the ends of its interval."""
+    return point.value[:3] if isinstance(point.value, Estimate) else (None, None, None)
+
+
+def _part(exhibit: Exhibit, label: str, value: Any) -> str:
+    return (
+        ""
+        if value == ""
+        else setting(label, exhibit.shown(label, value) if isinstance(value, str) else value)
+    )
+
+
+def _grouped(points: list[Point], label: str | None) -> dict[Any, list[Point]]:
+    groups = defaultdict(list)
+    for point in points:
+        groups[point.labels.get(label or "", "")].append(point)
+    return groups
