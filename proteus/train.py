@@ -44,7 +44,7 @@ def _plain_model(config: TrainConfig, tokenizer: Tokenizer) -> ProteusForCausalL
     """Keys that `ProteusConfig` lacks go to the mixer."""
     settings = config.model.arguments()
     known = {field.name for field in fields(ProteusConfig)}
-    derived = {
+    derived: Values = {
         "mixer_options": {key: settings.pop(key) for key in list(settings) if key not in known},
         "schedule": config.schedule.given(),
         "kernel": config.kernel,

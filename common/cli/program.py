@@ -12,7 +12,7 @@ from typing import NoReturn
 
 import yaml
 
-from common.cli.arguments import is_for_launcher, key_of
+from common.cli.arguments import is_for_launcher, is_setting, key_of
 from common.cli.config import Composer
 from common.cli.jobs import Job, Launcher
 from common.cli.verb import Verb
@@ -117,7 +117,7 @@ class Program:
         schema = schema_of(verb.config)
         if not schema.model_fields:
             return
-        settings = [argument for argument in arguments if "=" in argument]
+        settings = list(filter(is_setting, arguments))
         own = [argument for argument in settings if not schema.passes_on(key_of(argument))]
         schema.parse(Composer(verb.config, config_dir).compose(own))
         known = [key.name for v in self.verbs.values() for key in schema_of(v.config).all_keys()]

@@ -1,4 +1,4 @@
-"""The keys of `export` and `reproduce`, and the checks that several verbs share."""
+"""The keys of `export`, `report` and `reproduce`, and the checks that several verbs share."""
 
 from typing import Annotated
 
@@ -28,6 +28,12 @@ class ExportConfig(CommandConfig):
         if values.get("run") is None or values.get("out") is None:
             raise UserError("Export needs a run and a folder.", "Add run=runs/a out=export/a.")
         return values
+
+
+class ReportConfig(CommandConfig):
+    best_over: Name | None
+    """A config key, such as `optimizer.lr`. Each arm is then compared at its own
+    [best value](reproducing.md#reports) of it."""
 
 
 class Scale(Section):

@@ -1,6 +1,5 @@
 """`reproduce` and `report`."""
 
-import os
 import re
 import sys
 from functools import partial
@@ -8,11 +7,12 @@ from pathlib import Path
 
 import yaml
 
+from common.cli.arguments import is_setting
 from common.cli.config import Composer, key_of
 from common.cli.jobs import Job, Launcher
 from common.config.evaluation import EvalConfig
 from common.config.training import TrainingConfig
-from common.config.verbs import ReproduceConfig
+from common.config.verbs import ReportConfig, ReproduceConfig, Scale
 from common.errors import RunFailedError, UserError
 from common.report.writing import write_report
 from common.reproduce.dry_run import list_jobs
@@ -25,8 +25,7 @@ from common.tasks.benchmarks import BENCHMARKS, load_rows
 def report(
     paper: Paper, arguments: list[str], launcher: Launcher, show_config: bool = False
 ) -> list[Path]:
-    # The folder of a sweep's job is itself named like a key and its value.
-    keys = [a for a in arguments if re.match(r"\+*[\w.]+=", a) and not os.path.isdir(a)]  # noqa: PTH112
+    keys = list(filter(is_setting, arguments))
     folders = [argument for argument in arguments if argument not in keys]
     example = f"Run `{launcher.program} report runs/a [best_over=optimizer.lr]`."
     if len(folders) != 1 and (folders or not show_config):
@@ -37,9 +36,9 @@ def report(
     if show_config:
         print(yaml.safe_dump(config), end="")
         return []
-    root, key = Path(folders[0]).expanduser(), config["best_over"]
+    root, key = Path(folders[0]).expanduser(), ReportConfig.parse(config).best_over
     exhibits = partial(exhibits_of, paper, root, launcher.program)
-    print(write_report(root, exhibits, None if key is None else str(key), paper.wording))
+    print(write_report(root, exhibits, key, paper.wording))
     return [root / "report"]
 
 
@@ -58,7 +57,7 @@ def reproduce(
     targets = _chosen_targets(paper, [argument for argument in arguments if "=" not in argument])
     config = ReproduceConfig.view(composer.schema.parse(values))
     out = Path(config.out or f"runs/{program}-{config.scale}").expanduser()
-    plan = Plan(paper, out, config.scale, config.papers_keys.model_dump(), overrides)
+    plan: Plan[Scale] = Plan(paper, out, config.scale, config.papers_keys.model_dump(), overrides)
     for target in targets:
         offered[target](plan)
     jobs = list(plan.jobs.values())

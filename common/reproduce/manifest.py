@@ -8,6 +8,7 @@ from filelock import FileLock
 
 from common.cli.config import Composer, key_of
 from common.config.stored import is_free
+from common.config.verbs import Scale
 from common.errors import UserError
 from common.files import read_json, require_format, write_json, writing
 from common.report.exhibit import Exhibit
@@ -57,7 +58,8 @@ def exhibits_of(paper: Paper, out: Path, program: str) -> list[Exhibit]:
     usual = Composer("reproduce").compose()[program]  # for the keys that an older manifest lacks
     for name, target in (paper.targets | paper.studies).items():
         if entry := saved["targets"].get(name):
-            plan = Plan(paper, out, saved["scale"], usual | entry["settings"], entry["overrides"])
+            settings = usual | entry["settings"]
+            plan: Plan[Scale] = Plan(paper, out, saved["scale"], settings, entry["overrides"])
             own = target(plan)
             changes = [o for o in entry["overrides"] if not is_free(key_of(o))]
             scale = SCALES.get(plan.scale, f"Scale: {plan.scale}.")

@@ -12,6 +12,7 @@ from common.pretrained import load_config, load_model
 from mone.model.memory import PROJECTIONS
 from mone.model.network import MoNe
 from mone.model.settings import MemorySettings
+from mone.schema.model import TINY as TINY
 
 SUPPORTED = "Choose a Llama- or Qwen-like model with backbone.name=, or backbone=tiny."
 

@@ -66,6 +66,5 @@ def _panels(D: tl.constexpr, TILE: tl.constexpr, N: tl.constexpr):
 
 @triton.jit
 def _evens_first(x):
-    M: tl.constexpr = x.shape[0]
-    N: tl.constexpr = x.shape[1]
-    return x.reshape(M, N // 8, 4, 2).permute(0, 1, 3, 2).reshape(M, N)
+    pairs = x.reshape(x.shape[0], x.shape[1] // 8, 4, 2)
+    return pairs.permute(0, 1, 3, 2).reshape(x.shape[0], x.shape[1])
