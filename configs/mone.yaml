@@ -8,6 +8,7 @@ defaults:
   - trainer: single
   - logger: local
   - backbone: qwen2.5-0.5b
+  - recipe: null
 
 out: runs/${method.name}-segment${memory.segment}-seed${seed}
 activation_checkpointing: true
@@ -34,6 +35,15 @@ memory:
   key_lags: null  # per head: store each value under the word so many tokens back; 0: as usual
   blocks: 1  # as in Proteus: the hidden units open in so many blocks, as segments are written
   horizon: null  # the segments over which they open; null: those of data.context
+  token_gate: true
+  rope: true
+  own_adapters: true
+  adapted_layers: []  # the backbone's own attention has no adapters
+  init: random
+  calibration_samples: 256
+  lookback: false
+  addressing: 0.0
+  early_exit: false
 
 data:
   context: 4096  # the longest training example, in tokens

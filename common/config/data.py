@@ -157,7 +157,7 @@ class Interference(Pairs, when="common.data.interference.Interference"):
 class RulerKeys(Section):
     """What shapes the needle tasks and FWE."""
 
-    wording: Literal["ruler", "short", "bare"] | None = None
+    wording: Literal["ruler", "distant", "short", "bare"] | None = None
     """The wording of the prompts and needles. RULER's is `ruler`."""
     haystack: Location | None = None
     """`essays` (RULER's), `noise`, `words`, `manual`, or a file or folder of prose."""

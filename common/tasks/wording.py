@@ -1,7 +1,7 @@
 """The sentences of the tasks.
 
 `ruler` is the benchmark's own wording (Hsieh et al., arXiv 2404.06654; Apache-2.0), which is part
-of its definition. The others are shorter, for small runs.
+of its definition. `short` and `bare` are for small runs.
 """
 
 from typing import NamedTuple
@@ -33,6 +33,17 @@ WORDINGS = {
     "short": Wording(
         "", "The code for {key} is {value}.", "The code for {key} is", "", "", "Top words:", ""
     ),
+    # Many tokens lie between a key and its value, and the question shares few words with them.
+    "distant": Wording(
+        "Keep every passcode in mind.\n",
+        "Somebody told me that the door to {key}, which has been locked for a very long time, "
+        "opens with {value}.",
+        "Which passcode belongs to {key}?",
+        "It is",
+        "",
+        "Top words:",
+        "",
+    ),
     "bare": Wording("", "{key} {value}", "find {key}", "", "", "top words", ""),
 }
 
@@ -46,6 +57,7 @@ PLURALS = {
         "needle_prefix": "The special magic numbers for {key} mentioned in the provided text are",
     },
     "short": {"needle_question": "The codes for {key} are"},
+    "distant": {"needle_question": "Which passcodes belong to {key}?", "needle_prefix": "They are"},
     "bare": {},
 }
 

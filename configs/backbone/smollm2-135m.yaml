@@ -17,6 +17,10 @@ memory:
   momentum: false
   renormalize_output: false
   standardize: true
+  token_gate: false
+  rope: false
+  own_adapters: false
+  adapted_layers: null
   sparsity: 0.1  # at 0.02, the filler drowns a needle at four times the trained length
   sparsity_after: 0.4
   # A needle's digits come 3 and 4 tokens after its key. Without this, the key is ignored.

@@ -25,6 +25,10 @@ memory:
   momentum: false
   renormalize_output: false
   sparsity: 0.05
+  token_gate: false
+  rope: false
+  own_adapters: false
+  adapted_layers: null
 
 data:
   tasks: [niah_single_2, niah_multikey_1, fwe, fwe, fwe, fwe]  # FWE is the slowest to learn

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from mone.model.memory import Adapters
+from mone.model.adapters import Adapters
 
 QUERIES_AT_ONCE = 64
 
@@ -18,6 +18,7 @@ class Attachment(NamedTuple):
 
     adapters: Adapters
     read: Callable[..., Tensor] | None  # `LayerMemory.read`, with its weights
+    entries: Adapters | None = None  # for the memory entries' k and v, if they have their own
 
 
 class MemoryAttention(nn.Module):
@@ -54,18 +55,19 @@ class MemoryAttention(nn.Module):
                 cache=cache,
                 **kwargs,
             )
-        adapters, read = attachment
+        adapters, read, entries = attachment
         q = adapters(frozen, "q_proj", hidden_states)
         # A memory entry has its token's position and visibility, so it travels as further heads.
-        sources = [hidden_states]
+        sources = [(adapters, hidden_states)]
         if read is not None:
-            sources.append(read(q, words).to(hidden_states.dtype))
+            recalled = read(q, words, hidden_states, position_embeddings)
+            sources.append((entries or adapters, recalled.to(hidden_states.dtype)))
         k, v = (
-            torch.cat([adapters(frozen, name, x) for x in sources], -1)
+            torch.cat([project(frozen, name, x) for project, x in sources], -1)
             for name in ("k_proj", "v_proj")
         )
-        q = _rotate(self._heads(q, "q_norm"), *position_embeddings)
-        k, v = _rotate(self._heads(k, "k_norm"), *position_embeddings), self._heads(v)
+        q = rotate(self.heads(q, "q_norm"), *position_embeddings)
+        k, v = rotate(self.heads(k, "k_norm"), *position_embeddings), self.heads(v)
         if cache is not None:
             k, v = cache.update(k, v, frozen.layer_idx)
 
@@ -74,7 +76,7 @@ class MemoryAttention(nn.Module):
         mixed = _attend(q, k, v, attention_mask, len(sources), frozen.scaling)
         return adapters(frozen, "o_proj", mixed.transpose(1, 2).flatten(2)), None
 
-    def _heads(self, x: Tensor, norm: str = "") -> Tensor:
+    def heads(self, x: Tensor, norm: str = "") -> Tensor:
         """[B, T, H * K] -> [B, H, T, K], through the norm of that name if the model has one."""
         x = x.unflatten(-1, (-1, self.frozen.head_dim))
         return getattr(self.frozen, norm, nn.Identity())(x).transpose(1, 2)
@@ -102,6 +104,6 @@ def _attend(
     return torch.cat(blocks, 2)
 
 
-def _rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     first, second = x.chunk(2, -1)
     return (x * cos[:, None] + torch.cat([-second, first], -1) * sin[:, None]).to(x.dtype)

@@ -9,7 +9,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from common.errors import UserError, first_line
 from common.pretrained import load_config, load_model
-from mone.model.memory import PROJECTIONS
+from mone.model.adapters import PROJECTIONS
 from mone.model.network import MoNe
 from mone.model.settings import MemorySettings
 from mone.schema.model import TINY as TINY

@@ -1,4 +1,4 @@
-"""One layer's trained parts: adapters on its projections, and what drives its fast weights."""
+"""What drives one layer's fast weights: its keys, values, queries, rates and gates."""
 
 import math
 from typing import Any, NamedTuple
@@ -9,36 +9,19 @@ from torch import Tensor, nn
 
 from common.errors import UserError
 from mone import ops
+from mone.model.adapters import PROJECTIONS, Adapters
+from mone.model.lags import with_lagged_heads
 from mone.model.settings import MemorySettings
 
-PROJECTIONS = ("q_proj", "k_proj", "v_proj", "o_proj")
+__all__ = ["PROJECTIONS", "Adapters", "FastWeights", "LayerMemory"]
+
+Rotary = tuple[Tensor, Tensor]  # the backbone's cosines and sines, each [..., T, K]
+SILU_IS_ONE = 1.2784645
 
 
 class FastWeights(NamedTuple):
     weights: Tensor  # [B, H, 3, D, D]
     velocity: Tensor
-
-
-class Adapters(nn.Module):
-    """LoRA on an attention module's four projections. It starts as no change."""
-
-    def __init__(self, attention: Any, settings: MemorySettings) -> None:
-        super().__init__()
-        self.scale = settings.alpha / settings.rank
-        self.down: Any = nn.ModuleDict()
-        self.up: Any = nn.ModuleDict()
-        for name in PROJECTIONS:
-            frozen = getattr(attention, name)
-            self.down[name] = nn.Linear(frozen.in_features, settings.rank, bias=False)
-            self.up[name] = up = nn.Linear(settings.rank, frozen.out_features, bias=False)
-            nn.init.zeros_(up.weight)
-
-    def forward(self, attention: Any, name: str, x: Tensor) -> Tensor:
-        frozen, up, down = getattr(attention, name), self.up[name], self.down[name]
-        if _merging_pays(frozen, x):
-            merged = torch.addmm(frozen.weight, up.weight, down.weight, alpha=self.scale)
-            return F.linear(x, merged, frozen.bias)
-        return torch.add(frozen(x), up(down(x)), alpha=self.scale)
 
 
 class LayerMemory(nn.Module):
@@ -69,6 +52,11 @@ class LayerMemory(nn.Module):
         self.momentum = None
         if settings.momentum:
             self.momentum = _constant(hidden, heads, math.log(momentum / (1 - momentum)))
+        self.token_gate = _constant(hidden, heads, SILU_IS_ONE) if settings.token_gate else None
+        self.own = self.entries = None
+        if settings.own_adapters:
+            self.own = Adapters(attention, settings, ("q_proj", "k_proj", "v_proj"), hidden)
+            self.entries = Adapters(attention, settings, ("k_proj", "v_proj"))
 
     def unwritten(self, batch: int) -> FastWeights:
         first = self._opened_by(1) if self.settings.blocks > 1 else self.start
@@ -86,16 +74,41 @@ class LayerMemory(nn.Module):
             scale.copy_(1 / std.clamp(min=1e-3))
             shift.copy_(-mean * scale)
 
-    def read(self, weights: Tensor, q: Tensor, words: Tensor | None = None) -> Tensor:
+    def address(
+        self, name: str, projected: Tensor, x: Tensor | None, rotary: Rotary | None
+    ) -> Tensor:
+        """Return the unit queries or keys [..., T, H, D] for the attention's projection `name`."""
+        is_query = name == "q_proj"
+        scale, shift = (self.q_scale, self.q_shift) if is_query else (self.k_scale, self.k_shift)
+        active = F.silu(self._with_own_adapter(name, projected, x) * scale + shift)
+        unit = F.normalize(self._heads(active), dim=-1)
+        if not self.settings.rope:
+            return unit
+        assert rotary is not None, "With rope, a forward pass needs `rotary`."
+        return _rotated(unit, *rotary)
+
+    def read(
+        self,
+        weights: Tensor,
+        q: Tensor,
+        words: Tensor | None = None,
+        x: Tensor | None = None,
+        rotary: Rotary | None = None,
+    ) -> Tensor:
         """Return one memory entry per token, [B, T, hidden], from the q projection.
 
         Args:
             words: for `key_lags`, `MoNe.words` of the text up to and with these tokens.
+            x: the layer's normed input, for `own_adapters` and `token_gate`.
         """
-        q = self._unit(q, self.q_scale, self.q_shift)
-        # What is read at one token is to foretell the next, so it looks back one less.
-        recalled = ops.read(weights, self._addressed(q, words, sooner=1))
-        return self.gate * F.rms_norm(recalled, recalled.shape[-1:], eps=1e-6).flatten(2)
+        q = self.address("q_proj", q, x, rotary)
+        if lags := self.settings.key_lags:
+            q = with_lagged_heads(q, words, lags, sooner=1)
+        recalled = ops.read(weights, q)
+        recalled = F.rms_norm(recalled, recalled.shape[-1:], eps=1e-6)
+        if self.token_gate is not None:
+            recalled = recalled * F.silu(self.token_gate(x))[..., None]
+        return self.gate * recalled.flatten(2)
 
     def write(
         self,
@@ -107,6 +120,7 @@ class LayerMemory(nn.Module):
         v: Tensor,
         words: Tensor | None = None,
         before: int = 0,
+        rotary: Rotary | None = None,
     ) -> tuple[FastWeights, Tensor]:
         """Write segments in turn.
 
@@ -120,8 +134,10 @@ class LayerMemory(nn.Module):
         Returns:
             The new state, and each row's sum over its tokens of the mean log rate, [B].
         """
-        k, v = self._unit(k, self.k_scale, self.k_shift), self._heads(F.silu(self._widen(v)))
-        k = self._addressed(k, words, sooner=0)
+        k = self.address("k_proj", k, x, rotary)
+        v = self._heads(F.silu(self._with_own_adapter("v_proj", v, x)))
+        if lags := self.settings.key_lags:
+            k = with_lagged_heads(k, words, lags, sooner=0)
         rates = F.softplus(self.rate(x).to(k.dtype))
         log_rates = ((rates + 1e-6).log().mean(-1) * real).sum((1, 2))
         rates = (rates * real[..., None]).unflatten(-1, (-1, 3))
@@ -161,22 +177,11 @@ class LayerMemory(nn.Module):
         rows = units[:, None].expand(-1, len(units))
         return self.start * torch.stack([rows, rows, rows.T])
 
-    def _addressed(self, own: Tensor, words: Tensor | None, sooner: int) -> Tensor:
-        """Give each head with a lag the word so far back, in place of `own` [..., T, H, D]."""
-        if not (lags := self.settings.key_lags):
-            return own
-        assert words is not None, "With key_lags, a forward pass needs `words`."
-        units, length = F.normalize(self._heads(words), dim=-1).to(own.dtype), own.shape[-3]
-        heads = [
-            F.pad(word, (0, 0, lag, 0))[..., sooner : word.shape[-2] + sooner, :][..., -length:, :]
-            if lag
-            else usual
-            for lag, usual, word in zip(lags, own.unbind(-2), units.unbind(-2), strict=True)
-        ]
-        return torch.stack(heads, -2)
-
-    def _unit(self, x: Tensor, scale: Tensor, shift: Tensor) -> Tensor:
-        return F.normalize(self._heads(F.silu(self._widen(x) * scale + shift)), dim=-1)
+    def _with_own_adapter(self, name: str, projected: Tensor, x: Tensor | None) -> Tensor:
+        if self.own is None:
+            return self._widen(projected)
+        assert x is not None, "With own_adapters, a forward pass needs `x`."
+        return self.own.added_to(self._widen(projected), name, x)
 
     def _widen(self, x: Tensor) -> Tensor:
         """Repeat grouped heads up to the hidden width, so that each meets its own queries."""
@@ -190,17 +195,13 @@ class LayerMemory(nn.Module):
         return x.unflatten(-1, (self.settings.heads, -1))
 
 
-def _merging_pays(frozen: nn.Linear, x: Tensor) -> bool:
-    """For many tokens, adding an adapter to the weight takes fewer FLOPs than applying it.
-
-    Not in training, where the whole weight would need a gradient, nor in 16 bits, which would round
-    a small change away.
-    """
-    if torch.is_grad_enabled() or not x.is_cpu or torch.is_autocast_enabled("cpu"):
-        return False
-    outputs, inputs = frozen.weight.shape
-    tokens = x.numel() // inputs
-    return frozen.weight.dtype == torch.float32 and tokens * (inputs + outputs) > inputs * outputs
+def _rotated(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    """Turn x [..., T, H, D]. A wider head than the attention's repeats the frequencies."""
+    half = x.shape[-1] // 2
+    frequency = torch.arange(half, device=x.device) % (cos.shape[-1] // 2)
+    cos, sin = (t[..., None, frequency].to(x.dtype) for t in (cos, sin))
+    first, second, odd = x.split([half, half, x.shape[-1] % 2], -1)
+    return torch.cat([first * cos - second * sin, second * cos + first * sin, odd], -1)
 
 
 def _constant(inputs: int, outputs: int, bias: float) -> nn.Linear:

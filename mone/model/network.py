@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -10,11 +10,20 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from common.data.batches import NO_TOKEN
+from mone.model.adapters import PROJECTIONS, Adapters
 from mone.model.attention import Attachment, MemoryAttention
-from mone.model.memory import Adapters, FastWeights, LayerMemory
+from mone.model.lags import centred_words
+from mone.model.memory import FastWeights, LayerMemory
 from mone.model.settings import MemorySettings
 
 State = dict[int, FastWeights]  # by layer
+
+
+class Segments(NamedTuple):
+    """What the memories saw of some segments."""
+
+    inputs: dict[int, Tensor]  # by layer: its normed input, [B, S, T, hidden]
+    positions: Tensor  # [S, T]
 
 
 class MoNe(nn.Module):
@@ -28,15 +37,18 @@ class MoNe(nn.Module):
     def __init__(self, backbone: Any, settings: MemorySettings, with_memory: bool = True) -> None:
         super().__init__()
         self.backbone, self.settings = backbone.requires_grad_(False).eval(), settings
-        self.layers = settings.layer_indices(len(backbone.model.layers))
+        depth = len(backbone.model.layers)
+        self.layers, adapted = settings.layer_indices(depth), settings.adapted_indices(depth)
+        if not with_memory:  # the baseline would otherwise have nothing to train
+            self.layers = adapted = adapted or self.layers
         self.checkpointing = False
         mean_word = backbone.model.embed_tokens.weight.mean(0) if settings.key_lags else None
         self.register_buffer("mean_word", mean_word, persistent=False)
         self.adapters: Any = nn.ModuleDict()
         self.memories: Any = nn.ModuleDict()
-        for index in self.layers:
-            layer = backbone.model.layers[index]
-            self.adapters[str(index)] = Adapters(layer.self_attn, settings)
+        for index in sorted({*self.layers, *adapted}):
+            layer, names = backbone.model.layers[index], PROJECTIONS if index in adapted else ()
+            self.adapters[str(index)] = Adapters(layer.self_attn, settings, names)
             layer.self_attn = MemoryAttention(layer.self_attn)
         # After all adapters, so that those start alike with and without a memory.
         for index in self.layers if with_memory else ():
@@ -45,6 +57,14 @@ class MoNe(nn.Module):
 
     def trained_tensors(self) -> dict[str, Tensor]:
         return {k: v for k, v in self.state_dict().items() if not k.startswith("backbone.")}
+
+    def trained_layers(self) -> list[int]:
+        """Return the layers that have a memory, or adapters that train."""
+        return [
+            int(key)
+            for key, adapters in self.adapters.items()
+            if key in self.memories or any(each.requires_grad for each in adapters.parameters())
+        ]
 
     @torch.no_grad()
     def standardize(self, tokens: Tensor) -> None:
@@ -64,29 +84,33 @@ class MoNe(nn.Module):
 
     def attachments(self, state: State | None) -> dict[int, Attachment]:
         """Return the adapters, with reads of `state` if there is one."""
-        return {
-            index: Attachment(
-                self.adapters[str(index)],
-                partial(self.memories[str(index)].read, state[index].weights) if state else None,
-            )
-            for index in self.layers
-        }
+        attachments = {int(key): Attachment(each, None) for key, each in self.adapters.items()}
+        for index, fast in (state or {}).items():
+            memory = self.memories[str(index)]
+            read = partial(memory.read, fast.weights)
+            attachments[index] = attachments[index]._replace(read=read, entries=memory.entries)
+        return attachments
 
     def words(self, tokens: Tensor, real: Tensor | None = None) -> Tensor | None:
         """Return what lagged heads are addressed by: the centred embeddings, zero on padding."""
         if not self.settings.key_lags:
             return None
-        centred = self.backbone.model.embed_tokens(tokens) - self.mean_word
-        return centred if real is None else centred * real[..., None]
+        return centred_words(self.backbone.model.embed_tokens, self.mean_word, tokens, real)
 
     def write(
-        self, state: State, context: Tensor, written: Tensor | int = 0, before: int = 0
+        self,
+        state: State,
+        context: Tensor,
+        written: Tensor | int = 0,
+        before: int = 0,
+        seen: list[Segments] | None = None,
     ) -> tuple[State, Tensor]:
         """Write `context` [B, N], padded on the right with `NO_TOKEN`, as new segments.
 
         Args:
             written: the tokens written before, from which positions go on if they are not local.
             before: the segments written before, from which `memory.blocks` go on opening.
+            seen: a list to which the memories' inputs are added.
 
         Returns:
             The new state, and each row's mean log rate [B].
@@ -100,33 +124,53 @@ class MoNe(nn.Module):
         groups = segments.unflatten(1, (-1, size)).split(together, 1)
         total = context.new_zeros(len(context), dtype=torch.float32)
         for group, group_positions in zip(groups, positions.split(together), strict=True):
-            state, log_rates = self._write_segments(state, group, group_positions, before)
+            state, log_rates = self._write_segments(state, group, group_positions, before, seen)
             total, before = total + log_rates, before + group.shape[1]
         return state, total / (len(self.layers) * (context != NO_TOKEN).sum(1).clamp(min=1))
 
     def hidden_states(self, tokens: Tensor, state: State | None, first: Tensor | int = 0) -> Tensor:
         """Run whole sequences [B, T], padded on the right, whose positions begin at `first`."""
         positions = torch.arange(tokens.shape[1], device=tokens.device)[None] + first
-        depth = len(self.backbone.model.layers)
-        hidden = self.run_layers(tokens, positions, self.attachments(state), depth)[depth]
-        return self.backbone.model.norm(hidden)
+        return self.ask(tokens, positions, state)[0]
+
+    def ask(
+        self, tokens: Tensor, positions: Tensor, state: State | None, early_exit: bool = False
+    ) -> tuple[Tensor, dict[int, Tensor]]:
+        """Return the last hidden states, and the input of each wrapped layer.
+
+        Args:
+            early_exit: take the last memory layer's attention for the last hidden state.
+        """
+        decoder, attachments = self.backbone.model, self.attachments(state)
+        depth = self.layers[-1] if early_exit else len(decoder.layers)
+        inputs = self.run_layers(tokens, positions, attachments, depth)
+        x = inputs[depth]
+        if early_exit:
+            layer, rotary = decoder.layers[depth], decoder.rotary_emb(x, positions)
+            x, _ = layer.self_attn(layer.input_layernorm(x), rotary, attachment=attachments[depth])
+        return decoder.norm(x), inputs
 
     def run_layers(
         self, tokens: Tensor, positions: Tensor, attachments: dict[int, Attachment], depth: int
     ) -> dict[int, Tensor]:
-        """Run the first `depth` layers. Return the input of each memory layer, and of the next."""
+        """Run the first `depth` layers. Return the input of each wrapped one, and of the next."""
         decoder, inputs = self.backbone.model, {}
         x = decoder.embed_tokens(tokens)
         rotary, words = decoder.rotary_emb(x, positions), self.words(tokens)
         for index, layer in enumerate(decoder.layers[:depth]):
             extra: dict[str, Any] = {}
-            if index in self.layers:
+            if str(index) in self.adapters:
                 inputs[index], extra = x, {"attachment": attachments.get(index), "words": words}
             x = self._maybe_recomputed(partial(layer, position_embeddings=rotary, **extra), x)
         return inputs | {depth: x}
 
     def _write_segments(
-        self, state: State, segments: Tensor, positions: Tensor, before: int
+        self,
+        state: State,
+        segments: Tensor,
+        positions: Tensor,
+        before: int,
+        seen: list[Segments] | None,
     ) -> tuple[State, Tensor]:
         """segments [B, S, T], positions [S, T]."""
         real = segments != NO_TOKEN
@@ -146,22 +190,25 @@ class MoNe(nn.Module):
         # Nothing past the input of the last memory layer is needed.
         inputs = self.run_layers(tokens, positions[columns], attachments, self.layers[-1])
 
-        def write_layer(index: int, x: Tensor, *fast: Tensor) -> tuple[FastWeights, Tensor]:
+        rotary = self.backbone.model.rotary_emb(inputs[self.layers[-1]], positions)
+
+        def spread(x: Tensor) -> Tensor:
+            return x.new_zeros(*real.shape, x.shape[-1]).index_put((rows, columns), x)
+
+        def write_layer(index: int, x: Tensor, *fast: Tensor) -> tuple[FastWeights, Tensor, Tensor]:
             layer, adapters = self.backbone.model.layers[index], self.adapters[str(index)]
             x = layer.input_layernorm(x)
             projected = [adapters(layer.self_attn.frozen, name, x) for name in ("k_proj", "v_proj")]
-            spread = (
-                t.new_zeros(*real.shape, t.shape[-1]).index_put((rows, columns), t)
-                for t in (x, *projected, self.words(tokens))
-                if t is not None
-            )
-            memory = self.memories[str(index)]
-            return memory.write(FastWeights(*fast), real, live, *spread, before=before)
+            x, *others = (spread(t) for t in (x, *projected, self.words(tokens)) if t is not None)
+            write = partial(self.memories[str(index)].write, before=before, rotary=rotary)
+            return *write(FastWeights(*fast), real, live, x, *others), x
 
         results = {
             index: self._maybe_recomputed(partial(write_layer, index), inputs[index], *state[index])
             for index in self.layers
         }
+        if seen is not None:
+            seen.append(Segments({i: result[2] for i, result in results.items()}, positions))
         log_rates = torch.stack([result[1] for result in results.values()]).sum(0)
         return {index: result[0] for index, result in results.items()}, log_rates
 

@@ -9,7 +9,7 @@ from mone.schema.model import MemoryKeys
 
 @dataclass(frozen=True)
 class MemorySettings:
-    """`MemoryKeys` says what each key does. The defaults are the paper's."""
+    """`MemoryKeys` says what each key does. A saved model that lacks one had its default."""
 
     segment: int = 512
     heads: int = 4
@@ -31,6 +31,15 @@ class MemorySettings:
     key_lags: list[int] | None = None
     blocks: int = 1
     horizon: int | None = None
+    token_gate: bool = False
+    rope: bool = False
+    own_adapters: bool = False
+    adapted_layers: list[int] | None = None
+    init: str = "random"
+    calibration_samples: int = 256
+    lookback: bool = False
+    addressing: float = 0.0
+    early_exit: bool = False
 
     def __post_init__(self) -> None:
         MemoryKeys.check_values("memory.", **vars(self))
@@ -44,6 +53,25 @@ class MemorySettings:
                 "A segment cannot read the memory without the adapters.",
                 "Set memory.adapt_while_writing=true, or memory.read_while_writing=false.",
             )
+        if self.key_lags and (self.addressing or self.init == "calibrated"):
+            raise UserError(
+                "Lagged heads have no addresses to calibrate or to train.",
+                "Set memory.key_lags=null, or memory.init=random and memory.addressing=0.",
+            )
+        if self.init == "calibrated":
+            self._require_calibratable()
+        elif self.lookback or self.early_exit:
+            key = "lookback" if self.lookback else "early_exit"
+            raise UserError(f"memory.{key} needs memory.init=calibrated.", "Set that too.")
+
+    def _require_calibratable(self) -> None:
+        needed = {"own_adapters": True, "renormalize_output": False, "standardize": False}
+        for key, value in (needed | {"blocks": 1}).items():
+            if getattr(self, key) != value:
+                raise UserError(
+                    f"memory.init=calibrated needs memory.{key}={str(value).lower()}.",
+                    "Set it, or start from recipe=cpu-ruler or recipe=calibrated.",
+                )
 
     def schedule(self) -> Schedule:
         """Its positions are segments."""
@@ -58,3 +86,11 @@ class MemorySettings:
         for index in self.layers or [-1]:
             require_number("memory.layers", index, whole=True, at_least=0, at_most=depth - 1)
         return sorted(set(self.layers))
+
+    def adapted_indices(self, depth: int) -> list[int]:
+        """Return the layers whose attention has adapters."""
+        if self.adapted_layers is None:
+            return self.layer_indices(depth)
+        for index in self.adapted_layers:
+            require_number("memory.adapted_layers", index, whole=True, at_most=depth - 1)
+        return sorted(set(self.adapted_layers))

@@ -1,6 +1,6 @@
 """The `backbone` and `memory` keys."""
 
-from typing import Annotated
+from typing import Annotated, Literal
 
 from pydantic import Field
 
@@ -106,3 +106,21 @@ class MemoryKeys(Section):
     """The hidden units open in this many [blocks](mone.md#blocks), as segments are written."""
     horizon: Annotated[Count | None, Limit(2**20)] = None
     """The segments over which the blocks open. Null takes those of `data.context`."""
+    token_gate: Annotated[bool, LATER] = False
+    """Each head's read is scaled by the SiLU of a linear map of the token."""
+    rope: Annotated[bool, LATER] = False
+    """Rotate the memory's keys and queries by their positions."""
+    own_adapters: Annotated[bool, LATER] = False
+    """The memory has its own full-width adapters for q, k and v, and its entries for k and v."""
+    adapted_layers: list[Whole] | None = None
+    """The layers whose attention has adapters. Null takes those with a memory."""
+    init: Annotated[Literal["random", "calibrated"], LATER] = "random"
+    """`calibrated` [computes the initialization](mone.md#calibration) from training examples."""
+    calibration_samples: Annotated[Count, Limit(10**6), LATER] = 256
+    """The number of those examples."""
+    lookback: Annotated[bool, LATER] = False
+    """Calibration also sets five attention heads below the first memory to show earlier tokens."""
+    addressing: Annotated[NonNegative, LATER] = 0.0
+    """The weight of the [addressing loss](mone.md#calibration)."""
+    early_exit: Annotated[bool, LATER] = False
+    """Training predicts from the last memory layer's attention, and skips the later layers."""

@@ -12,7 +12,11 @@ from mone.schema.model import Backbone, MemoryKeys
 
 
 class TrainConfig(training.TrainingConfig):
-    options: ClassVar = {"method": ("mone", "lora"), "data": ("niah_fwe",)}
+    options: ClassVar = {
+        "method": ("mone", "lora"),
+        "data": ("niah_fwe",),
+        "recipe": ("calibrated", "cpu-ruler"),
+    }
     other_method: ClassVar[tuple[str, str]] = (
         "method={} has nothing to train.",
         "Train method=mone or method=lora, and give the others to `mone eval`.",

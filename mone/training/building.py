@@ -19,6 +19,8 @@ from mone.model.settings import MemorySettings
 from mone.schema.training import TrainConfig
 from mone.tiny.architecture import tiny_model, tiny_tokenizer
 from mone.tiny.pretraining import pretrained_folder
+from mone.training.answers import AnswerFinder
+from mone.training.calibration import require_calibratable
 from mone.training.trainable import TrainableMoNe
 
 
@@ -62,7 +64,10 @@ def build_model(config: TrainConfig, tokenizer: Tokenizer) -> TrainableMoNe:
         "source": config.data.target,  # for the model card; it is never imported
         "data": config.data.arguments() | {"chat": task_source(config).chat},
     }
-    return TrainableMoNe(model, description, config.trainer.max_steps, config.adapter_lr_share)
+    if model.memories and settings.init == "calibrated":
+        require_calibratable(model)
+    steps, share = config.trainer.max_steps, config.adapter_lr_share
+    return TrainableMoNe(model, description, steps, share, AnswerFinder(tokenizer))
 
 
 def untrained_model(config: TrainConfig | Values) -> MoNe:

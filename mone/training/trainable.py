@@ -5,12 +5,16 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.utils import parametrize
 
 from common.data.batches import NO_TOKEN
 from common.loss import IGNORED, Score, score_targets
 from common.measure import peak_bytes
 from mone.model.loading import save_parts
-from mone.model.network import MoNe
+from mone.model.network import MoNe, Segments
+from mone.training.addressing import addressing_loss
+from mone.training.answers import AnswerFinder
+from mone.training.coordinates import fold_coordinates
 
 
 class TrainableMoNe(nn.Module):
@@ -18,13 +22,19 @@ class TrainableMoNe(nn.Module):
     description: what `save_parts` stores beside the weights.
     steps: the run's length, for `memory.sparsity_after`.
     adapter_lr_share: the adapters' learning rate, as a share of the optimizer's.
+    finder: for `memory.addressing`.
     """
 
     def __init__(
-        self, model: MoNe, description: dict[str, Any], steps: int, adapter_lr_share: float
+        self,
+        model: MoNe,
+        description: dict[str, Any],
+        steps: int,
+        adapter_lr_share: float,
+        finder: AnswerFinder | None = None,
     ) -> None:
         super().__init__()
-        self.model, self.description = model, description
+        self.model, self.description, self.finder = model, description, finder
         self.steps, self.adapter_lr_share, self.sparsity = steps, adapter_lr_share, 0.0
 
     def train(self, mode: bool = True) -> "TrainableMoNe":
@@ -33,19 +43,30 @@ class TrainableMoNe(nn.Module):
         self.model.backbone.eval()
         return self
 
+    @parametrize.cached()
     def score(self, input_ids: Tensor, targets: Tensor, context: Tensor | None = None) -> Score:
-        model, state, penalty = self.model, None, None
-        first: Tensor | int = 0
-        asked = targets != IGNORED
-        if context is not None:
-            state, log_rates = model.write(model.unwritten(len(context)), context)
-            # Weighed by targets, as the loss is, so that micro-batches add up.
-            penalty = self.sparsity * (log_rates * asked.sum(1)).sum()
-            if not model.settings.local_positions:
-                first = (context != NO_TOKEN).sum(1, keepdim=True)
-        hidden = model.hidden_states(input_ids, state, first)[asked]
-        score = score_targets(hidden[None], model.backbone.lm_head, targets[asked][None])
-        return score._replace(penalty=penalty)
+        """Validation runs every layer, also with `memory.early_exit`."""
+        model, settings, asked = self.model, self.model.settings, targets != IGNORED
+        positions = torch.arange(targets.shape[1], device=targets.device)[None]
+        if context is None:
+            return self._score(model.ask(input_ids, positions, None)[0][asked], targets[asked])
+        seen: list[Segments] | None = [] if settings.addressing and self.training else None
+        state, log_rates = model.write(model.unwritten(len(context)), context, seen=seen)
+        if not settings.local_positions:
+            positions = positions + (context != NO_TOKEN).sum(1, keepdim=True)
+        exits_early = settings.early_exit and self.training
+        hidden, inputs = model.ask(input_ids, positions, state, exits_early)
+        # Summed over targets, as the loss is, so that micro-batches add up.
+        penalty = self.sparsity * (log_rates * asked.sum(1)).sum()
+        if seen:
+            assert self.finder is not None, "The addressing loss needs an `AnswerFinder`."
+            places, positions = self.finder(context, targets), positions.expand_as(targets)
+            missed = addressing_loss(model, seen, inputs, positions, context, places)
+            penalty = penalty + settings.addressing * missed
+        return self._score(hidden[asked], targets[asked])._replace(penalty=penalty)
+
+    def _score(self, hidden: Tensor, targets: Tensor) -> Score:
+        return score_targets(hidden[None], self.model.backbone.lm_head, targets[None])
 
     def begin_step(self, step: int) -> None:
         settings = self.model.settings
@@ -53,9 +74,11 @@ class TrainableMoNe(nn.Module):
 
     def parameter_groups(self) -> list[dict[str, Any]]:
         """Start weights are not decayed: they set the norm of the fast weights' rows."""
-        own = list(self.model.memories.parameters())
+        trained = [(n, p) for n, p in self.model.named_parameters() if p.requires_grad]
+        adapters = [p for name, p in trained if ".down." in name or ".up." in name]
+        own = [p for name, p in trained if ".down." not in name and ".up." not in name]
         groups: list[dict[str, Any]] = [
-            {"params": list(self.model.adapters.parameters()), "lr_share": self.adapter_lr_share},
+            {"params": adapters, "lr_share": self.adapter_lr_share},
             {"params": [p for p in own if p.ndim == 2]},
             {"params": [p for p in own if p.ndim != 2], "weight_decay": 0.0},
         ]
@@ -72,6 +95,7 @@ class TrainableMoNe(nn.Module):
 
     @torch.no_grad()
     def save_pretrained(self, save_directory: Path) -> None:
+        fold_coordinates(self.model)
         save_parts(self.model, self.description, save_directory)
 
 

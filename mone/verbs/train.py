@@ -6,18 +6,26 @@ import shutil
 from itertools import chain, count, islice
 
 import torch
+from filelock import FileLock
 
+from common.config.stored import flatten
 from common.config.values import Values
 from common.data.tokenizer import Tokenizer
+from common.device import choose_device
 from common.errors import UserError
-from common.files import new_folder
+from common.files import new_folder, writing
+from common.hashing import digest
 from common.run_folder import RunFolder
+from common.tasks.source import TaskSource
 from common.train.command import run_command
+from common.train.hardware import choose_accelerator
 from common.train.loop import ModelHooks
+from mone.model.network import MoNe
 from mone.schema.training import TrainConfig
 from mone.tiny.pretraining import pretrain, pretrained_folder
 from mone.training import building
 from mone.training.building import load_tokenizer, task_source, untrained_model
+from mone.training.calibrating import FILE, Statistics, run_calibration
 from mone.training.trainable import TrainableMoNe, activation_bytes
 
 __all__ = [
@@ -42,7 +50,7 @@ def command(config: TrainConfig | Values) -> None:
         make_backbone,
         activation_bytes,
         await_inputs=_await_backbone,
-        initialize=_standardize,
+        initialize=_initialize,
     )
     run_command(config, hooks)
 
@@ -56,7 +64,7 @@ def build_model(config: TrainConfig | Values, tokenizer: Tokenizer) -> Trainable
     if torch.get_default_device().type == "meta":
         return building.build_model(config, tokenizer)
     _await_backbone(config, tokenizer)
-    _standardize(model := building.build_model(config, tokenizer), config, tokenizer)
+    _initialize(model := building.build_model(config, tokenizer), config, tokenizer)
     return model
 
 
@@ -76,13 +84,28 @@ def _await_backbone(config: TrainConfig, tokenizer: Tokenizer) -> None:
         pretrain(config, tokenizer)
 
 
-def _standardize(trainable: TrainableMoNe, config: TrainConfig, tokenizer: Tokenizer) -> None:
-    """Set the scales and shifts on about 1,000 tokens of training contexts."""
-    model, segment = trainable.model, config.memory.segment
-    if not (model.settings.standardize and model.memories):
+def _initialize(trainable: TrainableMoNe, config: TrainConfig, tokenizer: Tokenizer) -> None:
+    model = trainable.model
+    if not model.memories or not (model.settings.standardize or model.settings.init != "random"):
         return
     source = task_source(config)
-    source.use_tokenizer(tokenizer)
+    if model.settings.standardize:
+        source.use_tokenizer(tokenizer)
+        _standardize(model, source)
+        return
+    # The ranks share one file: the first computes it, and the others then find it done.
+    run, weights = RunFolder(config.out), trainable.description["backbone_fingerprint"]
+    identity = digest([flatten(config.given()), weights, source.prepare(tokenizer, 0)])
+    with writing(run.path), FileLock(run.path / ".calibration.lock"):
+        statistics = Statistics(run.path / FILE, identity, config.trainer.enable_progress_bar)
+        accelerator = choose_accelerator(config.trainer.accelerator).replace("gpu", "cuda")
+        run_calibration(model, source, statistics, choose_device(accelerator))
+    model.cpu()
+
+
+def _standardize(model: MoNe, source: TaskSource) -> None:
+    """Set the scales and shifts on about 1,000 tokens of training contexts."""
+    segment = model.settings.segment
     contexts = (source.train_sample(0, source.easy_samples + index).context for index in count())
     tokens = chain.from_iterable(context.tolist() for context in contexts if context is not None)
     typical = torch.tensor(list(islice(tokens, segment * max(1, 1024 // segment))))

@@ -1,6 +1,6 @@
 """The keys of `proteus train`, and of `prepare` and `bench`, which take them too."""
 
-from typing import Annotated, Literal
+from typing import Annotated, ClassVar, Literal
 
 from common.config import training
 from common.config.data import TokenizerKeys
@@ -9,6 +9,8 @@ from proteus.schema.model import Model, ScheduleKeys
 
 
 class TrainConfig(training.TrainingConfig):
+    options: ClassVar = {"recipe": ("demo", "long-context", "needles", "paper")}
+
     size: Name | None = None
     """The name of the chosen `size=`."""
     kernel: Annotated[Literal["auto", "torch", "reference", "fla", "triton", "cpp"], FREE]

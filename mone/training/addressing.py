@@ -1,0 +1,108 @@
+"""The addressing loss: what a memory would score with an ideal read-out.
+
+It teaches the keys, queries and write rates directly. The loss on the answer reaches them only
+through the attention and every later layer.
+"""
+
+from functools import partial
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from common.data.batches import NO_TOKEN
+from mone.model.network import MoNe, Segments
+from mone.training.answers import Places
+
+PLACE_SHARPNESS = 20.0  # the logit of a key that equals its query
+SHARPNESS = 12.0  # the logit of a token that is all that a query recalls
+# Rate logits are drawn to this for an answer, and below its negative for filler. Softplus then
+# leaves 128K tokens of filler less weight than one answer, even if they miss the mark by half.
+RATE_LOGIT = 24.0
+FILLER_WEIGHT = 0.25  # beside an answer's token: some filler answers other questions
+
+
+def addressing_loss(
+    model: MoNe,
+    seen: list[Segments],
+    asked: dict[int, Tensor],
+    positions: Tensor,
+    context: Tensor,
+    places: Places,
+) -> Tensor:
+    """Return the loss, summed over the targets that have a place and averaged over the layers.
+
+    Args:
+        seen: of writing `context` [B, N].
+        asked: by layer, its input [B, T, hidden] for the question, whose `positions` are [B, T].
+    """
+    decoder, length = model.backbone.model, context.shape[1]
+    where = torch.cat([part.positions.flatten() for part in seen])[None, :length]
+    at = places.rows, places.columns
+    is_answer, real = places.in_context(len(context)), context != NO_TOKEN
+    losses = []
+    for index in model.layers:
+        x = torch.cat([part.inputs[index].flatten(1, 2) for part in seen], 1)[:, :length]
+        keys = _addresses(model, index, "k_proj", x, where)
+        question = decoder.layers[index].input_layernorm(asked[index][at])
+        queries = _addresses(model, index, "q_proj", question[None], positions[at][None])[0]
+        logits = model.memories[str(index)].rate(x).float().unflatten(-1, (-1, 3))[..., 2]
+        rates = F.softplus(logits) * real[..., None]
+        hidden = partial(_hidden_units, model.memories[str(index)].start)
+        losses.append(
+            place_loss(queries, keys, real, places)
+            + recall_loss(hidden(queries), hidden(keys) * rates[..., None], context, places)
+            + rate_loss(logits, is_answer, real)
+        )
+    return torch.stack(losses).mean()
+
+
+def place_loss(queries: Tensor, keys: Tensor, real: Tensor, places: Places) -> Tensor:
+    """Of all written tokens, a query [A, H, D] must be nearest to its target's key [B, N, H, D]."""
+    total = keys.new_zeros((), dtype=torch.float32)
+    for row in places.rows.unique().tolist():
+        ours = places.rows == row
+        cosines = queries[ours].flatten(1) @ keys[row].flatten(1).T / keys.shape[2]
+        chances = (PLACE_SHARPNESS * cosines.float()).masked_fill(~real[row], -torch.inf)
+        right = chances.log_softmax(1).where(places.found[ours], -torch.inf)
+        total = total - right.logsumexp(1).sum()
+    return total
+
+
+def recall_loss(queries: Tensor, keys: Tensor, context: Tensor, places: Places) -> Tensor:
+    """Add up the query-key products of each token of the vocabulary, which must pick the target.
+
+    Args:
+        queries: [A, H, D].
+        keys: [B, N, H, D], each times its rate.
+    """
+    total = keys.new_zeros(())
+    for row in places.rows.unique().tolist():
+        ours = places.rows == row
+        tokens, kind = context[row].unique(return_inverse=True)
+        by_token = keys.new_zeros(len(tokens), *keys.shape[2:]).index_add(0, kind, keys[row])
+        # Each head is normalised alone, as its read is.
+        recalled = F.normalize(torch.einsum("ahd,whd->ahw", queries[ours], by_token), dim=-1)
+        wanted = kind[places.found[ours].byte().argmax(1)]
+        total = total + F.cross_entropy(SHARPNESS * recalled.mean(1), wanted, reduction="sum")
+    return total
+
+
+def rate_loss(logits: Tensor, is_answer: Tensor, real: Tensor) -> Tensor:
+    """logits [B, N, H]; the others are bool [B, N]."""
+    level = logits / RATE_LOGIT
+    answers = (level - 1).square().mean(-1) * is_answer
+    filler = (level + 1).relu().square().mean(-1) * (real & ~is_answer)
+    return answers.sum() + FILLER_WEIGHT * filler.sum()
+
+
+def _addresses(model: MoNe, index: int, name: str, x: Tensor, positions: Tensor) -> Tensor:
+    decoder, memory = model.backbone.model, model.memories[str(index)]
+    projected = model.adapters[str(index)](decoder.layers[index].self_attn.frozen, name, x)
+    return memory.address(name, projected, x, decoder.rotary_emb(x, positions))
+
+
+def _hidden_units(start: Tensor, unit: Tensor) -> Tensor:
+    """Return what W_out is multiplied by, [..., H, D], at the start weights."""
+    a, b = torch.einsum("...hd,hmed->m...he", unit, start[:, :2])
+    return (F.silu(a) * b).float()

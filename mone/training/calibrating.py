@@ -1,0 +1,104 @@
+"""Calibration as a step of a run: it gathers the statistics, and a cut-off one goes on."""
+
+import json
+from collections import Counter
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
+import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+from tqdm import trange
+
+from common.data.source import Sample
+from common.errors import UserError, first_line
+from common.files import require_format, written_aside
+from common.tasks.source import TaskSource
+from mone.model.network import MoNe
+from mone.training.answers import AnswerFinder
+from mone.training.calibration import calibrate
+from mone.training.lookback import set_lookback
+from mone.training.moments import Moments, add_for_lookback, add_for_memory
+
+FILE, FORMAT = "calibration.safetensors", 1
+SAVE_EVERY = 64  # examples
+COMMON = 0.3  # the share of the examples that hold a common token
+SEED = -1  # no run trains on these examples
+
+
+class Statistics:
+    """The `Moments` in a file, with the number of examples that each pass has added.
+
+    Args:
+        identity: of the run. A file from another is begun anew.
+        bar: whether to show the progress.
+    """
+
+    def __init__(self, path: Path | None, identity: str, bar: bool = False) -> None:
+        self.path, self.identity, self.bar = path, identity, bar
+        self.moments: Moments = {}
+        self.done: dict[str, int] = {}
+        if path is None or not path.exists():
+            return
+        try:
+            with safe_open(path, "pt") as file:
+                facts = json.loads(file.metadata()["calibration"])
+                tensors = {key: file.get_tensor(key).clone() for key in file.keys()}  # noqa: SIM118
+        except (SafetensorError, OSError, KeyError, TypeError, ValueError) as error:
+            raise UserError(
+                f"{path} is damaged, or is not a calibration: {first_line(error)}.",
+                "Move it away, and the same command computes it again.",
+            ) from None
+        require_format(path, facts.get("format"), FORMAT)
+        if facts["identity"] == identity:
+            self.moments, self.done = tensors, facts["done"]
+
+    def gather(self, name: str, count: int, add: Callable[[Moments, int], None]) -> None:
+        first = self.done.get(name, 0)
+        looks = {"desc": f"Calibrating the {name}", "unit": "example", "leave": False}
+        for index in trange(
+            first, count, initial=first, total=count, disable=not self.bar, **looks
+        ):
+            add(self.moments, index)
+            self.done[name] = index + 1
+            if self.path and (self.done[name] % SAVE_EVERY == 0 or self.done[name] == count):
+                facts = {"format": FORMAT, "identity": self.identity, "done": self.done}
+                self.path.parent.mkdir(parents=True, exist_ok=True)
+                with written_aside(self.path) as aside:
+                    save_file(self.moments, aside, {"calibration": json.dumps(facts)})
+
+
+def run_calibration(
+    model: MoNe, source: TaskSource, statistics: Statistics, device: torch.device
+) -> None:
+    """Calibrate `model` on examples of `source`, which has its tokenizer.
+
+    The model moves to `device` only if there are statistics left to gather, so that the ranks which
+    find them done do not crowd one GPU.
+    """
+    count, finder = model.settings.calibration_samples, AnswerFinder(source.prompts.tokenizer)
+
+    def sample(index: int) -> Sample:
+        return source.train_sample(SEED, source.easy_samples + index)
+
+    def gather(name: str, add: Callable[..., None]) -> None:
+        statistics.gather(
+            name, count, lambda sums, i: add(sums, model.to(device), finder, sample(i))
+        )
+
+    if model.settings.lookback:
+        holding = Counter(
+            token for s in map(sample, range(count)) for token in {*s.input_ids, *s.context}
+        )
+        is_common = torch.zeros(model.backbone.config.vocab_size, dtype=torch.bool)
+        is_common[[token for token, n in holding.items() if n > COMMON * count]] = True
+        gather("lookback", partial(add_for_lookback, is_common=is_common))
+        set_lookback(model, statistics.moments)
+    gather("memory", add_for_memory)
+    if not statistics.moments[f"{model.layers[0]}.pairs"][-1, -1]:
+        raise UserError(
+            f"None of {count} training examples has its answer in its context.",
+            "Calibration needs such answers. Set memory.init=random and memory.addressing=0.",
+        )
+    calibrate(model, statistics.moments)

@@ -1,0 +1,144 @@
+"""`memory.init=calibrated`: a working memory, in closed form from `Moments`.
+
+    keys, queries   the canonical correlations between an answer's place and its prediction
+    rates           a least-squares classifier of answers against filler
+    fast weights    W_in and W_gate are random rotations, and only W_out is written, from zero
+    values          a least-squares code of the token
+    read-out        the last memory layer's o adapter turns that code into the token's logit
+
+A stored value is then weighed by about the square of its key's cosine with the query, so a key that
+matches in only some respects adds little.
+"""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from common.errors import UserError
+from mone.model.network import MoNe
+from mone.training.addressing import RATE_LOGIT
+from mone.training.coordinates import DROWN, Layer, inverse_root, orthogonal, place
+from mone.training.lookback import lookback_layer
+from mone.training.moments import Moments
+
+LINEAR = 0.3  # the size of a key's channels before their SiLU, which is nearly linear there
+SHUT = -40.0  # the logit of a rate that writes nothing
+ENTRY = 4.0  # the size of a memory entry's value, as a multiple of an ordinary one
+LOUDNESS = 10.0  # the read-out's size, as a multiple of the backbone's last hidden state
+
+
+def require_calibratable(model: MoNe) -> None:
+    if model.settings.lookback:
+        lookback_layer(model)
+    if "o_proj" not in model.adapters[str(last := model.layers[-1])].up:
+        raise UserError(
+            "memory.init=calibrated reads out through the adapters of the last memory layer.",
+            f"Add {last} to memory.adapted_layers, or set that to null.",
+        )
+    if model.settings.early_exit and (top := model.trained_layers()[-1]) > last:
+        raise UserError(
+            f"With memory.early_exit, the adapters of layer {top} would never train.",
+            f"Keep memory.adapted_layers at or below {last}.",
+        )
+
+
+@torch.no_grad()
+def calibrate(model: MoNe, moments: Moments) -> None:
+    """Set the trained parts, and move them into the coordinates in which they train."""
+    backbone = model.backbone
+    for index in model.trained_layers():
+        layer, adapters = Layer(backbone, index, moments), model.adapters[str(index)]
+        is_last = index == model.layers[-1]
+        for name in adapters.up:
+            if name != "o_proj":
+                layer.adapter(adapters, name, layer.size_of(name))
+            elif not is_last:
+                layer.adapter(adapters, name, layer.stream_size, "values")
+        if index in model.layers:
+            memory = model.memories[str(index)]
+            _start_addresses(memory, layer)
+            _start_rates(memory, layer)
+            code, said = _token_code(layer, backbone, memory)
+            gather = _start_values(memory, layer, code)
+            if is_last:
+                size = LOUDNESS * float(moments["output.size"][0, -1])
+                layer.adapter(adapters, "o_proj", size, "values", gather, said)
+
+
+def _start_addresses(memory: Any, layer: Layer) -> None:
+    heads, _, dim, _ = memory.start.shape
+    hidden, pairs = layer.hidden, layer.moments["pairs"]
+    mean = pairs[-1, :-1]
+    covariance = pairs[:-1, :-1] - mean.outer(mean)
+    written, asked = slice(hidden), slice(hidden, 2 * hidden)
+    # Some of the layer's own covariance is the ridge, so that a few pairs cannot be fitted exactly.
+    roots = [inverse_root(covariance[s, s] + 0.1 * layer.second) for s in (written, asked)]
+    left, correlations, right = torch.linalg.svd(roots[0] @ covariance[written, asked] @ roots[1])
+    rank = min(memory.settings.rank, hidden)
+    # Each head sees the same code through its own rotation.
+    spread = torch.cat([orthogonal(dim, rank) for _ in range(heads)]) * correlations[:rank] ** 4
+    spread /= spread.square().sum(1).mean().sqrt()
+    for side, root, turn, where in zip("kq", roots, (left.T, right), (written, asked), strict=True):
+        name, down = f"{side}_proj", turn[:rank] @ root
+        size = DROWN * layer.size_of(name)
+        layer.adapter(memory.own, name, size, "inputs", down, spread)
+        place(memory, f"{side}_scale", torch.full((hidden,), LINEAR / size), 0.1 * LINEAR / size)
+        place(memory, f"{side}_shift", -LINEAR * spread @ down @ mean[where], LINEAR)
+    start = torch.stack([orthogonal(dim, dim) for _ in range(3 * heads)]).view(heads, 3, dim, dim)
+    start[:, 2] = 0
+    place(memory, "start", start, 1 / math.sqrt(dim))
+
+
+def _start_rates(memory: Any, layer: Layer) -> None:
+    hidden, heads, moment = layer.hidden, memory.settings.heads, layer.moments["rates"]
+    inputs = [*range(hidden), hidden + 1]
+    root = inverse_root(moment[inputs][:, inputs])
+    classifier = RATE_LOGIT * root @ root @ moment[inputs, hidden]
+    weight, bias = torch.zeros(heads, 3, hidden).double(), torch.full((heads, 3), SHUT).double()
+    weight[:, 2], bias[:, 2] = classifier[:-1], classifier[-1]
+    layer.linear(memory.rate, weight.flatten(0, 1), bias.flatten(), RATE_LOGIT)
+    for module in (memory.momentum, memory.token_gate):
+        if module is not None:
+            layer.linear(module, module.weight, module.bias, 1.0)
+    place(memory, "gate", torch.ones(hidden), 0.1)
+
+
+def _token_code(layer: Layer, backbone: Any, memory: Any) -> tuple[Tensor, Tensor]:
+    """Return the maps from the layer's input to a code, and from that to a last hidden state."""
+    heads, _, dim, _ = memory.start.shape
+    hidden = layer.hidden
+    rank = min(memory.settings.rank, layer.attention.v_proj.out_features, heads * (dim // 2))
+    # x, e and 1, half from the answers and half from all tokens
+    own = [*range(hidden), *range(2 * hidden, 3 * hidden + 1)]
+    moment = (layer.moments["pairs"][own][:, own] + layer.moments["tokens"]) / 2
+    # Whitened over the vocabulary, a token's embedding is nearest to itself.
+    table = backbone.lm_head.weight.cpu().float()
+    whiten, root = inverse_root(table.T.cov().double()), inverse_root(moment[:hidden, :hidden])
+    cross = moment[hidden:-1, :hidden] - table.mean(0).double().outer(moment[-1, :hidden])
+    left, strengths, right = torch.linalg.svd(whiten @ cross @ root)
+    level = (strengths[:rank] / strengths[:rank].mean()).sqrt()
+    # The final norm's weights scale each channel on its way to the logits.
+    scales = backbone.model.norm.weight.cpu().double()
+    undo = scales / (scales.square() + 1e-3 * scales.square().mean())
+    said = undo[:, None] * whiten @ left[:, :rank] * level
+    return level[:, None] * right[:rank] @ root, said / said.square().sum(1).mean().sqrt()
+
+
+def _start_values(memory: Any, layer: Layer, code: Tensor) -> Tensor:
+    """Carry `code` through the memory and its entries. Return the map from the attention to it."""
+    heads, _, dim, _ = memory.start.shape
+    attention, rank, half = layer.attention, len(code), dim // 2
+    # silu(z) - silu(-z) = z, so each channel of the code is written twice.
+    halves = orthogonal(heads * half, rank).view(heads, half, rank) * math.sqrt(heads * half / rank)
+    pairs = torch.cat([halves, -halves, halves.new_zeros(heads, dim % 2, rank)], 1).flatten(0, 1)
+    size, wide = layer.size_of("v_proj"), attention.v_proj.out_features
+    layer.adapter(memory.own, "v_proj", DROWN * size, "inputs", code, pairs)
+    into_values = orthogonal(wide, rank) * math.sqrt(wide / rank)
+    decode = pairs.T * rank / layer.hidden * math.sqrt(2)
+    layer.adapter(memory.entries, "v_proj", ENTRY * size, "entries", decode, into_values)
+    layer.adapter(memory.entries, "k_proj", layer.size_of("k_proj"), "entries")
+    sharing = attention.o_proj.in_features // wide
+    by_head = into_values.view(-1, attention.head_dim, rank).repeat_interleave(sharing, 0)
+    return by_head.flatten(0, 1).T * rank / (wide * sharing * size)

@@ -1,0 +1,121 @@
+"""The statistics of the frozen backbone from which a memory is calibrated.
+
+Each is a sum of outer products of a vector that ends in a 1, so that it also holds the vector's sum
+and count. With x a layer's normed input and e a token's output embedding, the vectors are:
+
+    {layer}.inputs     x of every token
+    {layer}.size       the root mean square of the residual stream, before the norm
+    {layer}.pairs      x at an answer's token in the context, x where it is predicted, and e
+    {layer}.tokens     x and e of every token of the context
+    {layer}.rates      x, and 1 for an answer or -1 for filler
+    {layer}.common     x of the tokens that many examples hold, weighted by nearness to an answer
+    {layer}.rare       x of the other tokens
+    {layer}.locality   for each attention head, its mean weight on the last few tokens
+    output.size        the size of the last layer's output
+"""
+
+import torch
+from torch import Tensor
+
+from common.data.source import Sample
+from common.loss import IGNORED
+from mone.model.attention import rotate
+from mone.model.network import MoNe
+from mone.training.addressing import FILLER_WEIGHT
+from mone.training.answers import AnswerFinder
+
+Moments = dict[str, Tensor]
+LAGS = 3
+NEAR = 10.0  # tokens
+
+
+@torch.no_grad()
+def add_for_lookback(
+    moments: Moments, model: MoNe, finder: AnswerFinder, sample: Sample, is_common: Tensor
+) -> None:
+    """Add one example to the statistics of the layer below the first memory.
+
+    Args:
+        is_common: bool [vocabulary].
+    """
+    question, targets, context = _tensors(model, sample)
+    index, segment = model.layers[0] - 1, model.settings.segment
+    layer, in_context = model.backbone.model.layers[index], finder(context[None], targets[None])
+    texts = zip(context.split(segment), in_context.in_context(1)[0].split(segment), strict=True)
+    for tokens, is_answer in (*texts, (question, targets != IGNORED)):
+        stream = _streams(model, tokens, index, adapted=False)[index]
+        x, common = layer.input_layernorm(stream), is_common.to(tokens.device)[tokens]
+        _add(moments, f"{index}.inputs", x)
+        _add(moments, f"{index}.rare", x[~common])
+        _add(moments, f"{index}.common", x[common], weights=_nearness(is_answer)[common])
+        _add(moments, f"{index}.size", _median_size(stream))
+        _add(moments, f"{index}.locality", _locality(model, index, x)[None])
+
+
+@torch.no_grad()
+def add_for_memory(moments: Moments, model: MoNe, finder: AnswerFinder, sample: Sample) -> None:
+    """Add one example to the statistics of every layer with trained parts."""
+    question, targets, context = _tensors(model, sample)
+    places = finder(context[None], targets[None])
+    # Of a word that the context repeats, each example takes the middle occurrence.
+    occurrence = places.found.cumsum(1)
+    sources = (2 * occurrence >= occurrence[:, -1:]).byte().argmax(1)
+    is_answer, layers = places.in_context(1)[0], model.backbone.model.layers
+    trained, adapted = model.trained_layers(), model.settings.adapt_while_writing
+    segments = context.split(model.settings.segment)
+    pieces = [_streams(model, piece, trained[-1], adapted) for piece in segments]
+    asked, embedded = _streams(model, question, trained[-1]), model.backbone.lm_head.weight[context]
+    for index in trained:
+        norm = layers[index].input_layernorm
+        x, y = norm(torch.cat([piece[index] for piece in pieces])), norm(asked[index])
+        _add(moments, f"{index}.inputs", torch.cat([x, y]))
+        _add(moments, f"{index}.size", _median_size(asked[index]))
+        if index in model.layers:
+            _add(moments, f"{index}.pairs", x[sources], y[places.columns], embedded[sources])
+            _add(moments, f"{index}.tokens", x, embedded)
+            sign, weights = 2.0 * is_answer - 1, torch.where(is_answer, 1, FILLER_WEIGHT)
+            _add(moments, f"{index}.rates", x, sign[:, None], weights=weights)
+    if "output.size" not in moments:  # one example is enough, and this takes every layer
+        output = _streams(model, question, len(layers))[len(layers)]
+        _add(moments, "output.size", _median_size(output))
+
+
+def _add(moments: Moments, name: str, *parts: Tensor, weights: Tensor | None = None) -> None:
+    rows = torch.cat([*parts, parts[0].new_ones(len(parts[0]), 1)], 1).float()
+    outer = rows.T @ (rows if weights is None else rows * weights[:, None])
+    moments[name] = moments.get(name, 0) + outer.cpu().double()
+
+
+def _tensors(model: MoNe, sample: Sample) -> list[Tensor]:
+    return [torch.as_tensor(part, device=model.backbone.device).long() for part in sample]
+
+
+def _streams(model: MoNe, tokens: Tensor, depth: int, adapted: bool = True) -> dict[int, Tensor]:
+    positions = torch.arange(len(tokens), device=tokens.device)[None]
+    attachments = model.attachments(None) if adapted else {}
+    inputs = model.run_layers(tokens[None], positions, attachments, depth)
+    return {index: x[0] for index, x in inputs.items()}
+
+
+def _nearness(is_answer: Tensor) -> Tensor:
+    """Return each token's weight by its distance to the next answer, whose heads must skip it."""
+    positions = torch.arange(len(is_answer), device=is_answer.device).float()
+    following = positions.where(is_answer, torch.inf).flip(0).cummin(0).values.flip(0)
+    return ((positions - following) / NEAR).exp()
+
+
+def _median_size(stream: Tensor) -> Tensor:
+    """The median, since a pretrained model's first token can be a hundred times as large."""
+    return stream.float().square().mean(1).sqrt().median().view(1, 1)
+
+
+def _locality(model: MoNe, index: int, x: Tensor) -> Tensor:
+    """Return [heads], from a layer's normed input x [T, hidden]."""
+    decoder, positions = model.backbone.model, torch.arange(len(x), device=x.device)
+    wrapper, rotary = decoder.layers[index].self_attn, decoder.rotary_emb(x, positions[None])
+    q = rotate(wrapper.heads(wrapper.frozen.q_proj(x[None]), "q_norm"), *rotary)[0]
+    k = rotate(wrapper.heads(wrapper.frozen.k_proj(x[None]), "k_norm"), *rotary)[0]
+    distance = positions[:, None] - positions
+    logits = wrapper.frozen.scaling * q @ k.repeat_interleave(len(q) // len(k), 0).mT
+    weights = logits.masked_fill(distance < 0, -torch.inf).softmax(-1)
+    return (weights * (distance <= LAGS)).sum(-1).mean(-1)
