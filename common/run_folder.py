@@ -23,7 +23,7 @@ from common.files import (
     writing,
 )
 
-__all__ = ["RUN_FORMAT", "RunFolder", "flatten"]
+__all__ = ["RUN_FORMAT", "RunFolder", "flatten", "run_of_checkpoint"]
 
 RUN_FORMAT = 1
 
@@ -32,7 +32,7 @@ class RunFolder:
     def __init__(self, path: str | Path) -> None:
         self.path = Path(path).expanduser()
         self.model, self.checkpoints = self.path / "model", self.path / "checkpoints"
-        self._config, self._record = self.path / "config.yaml", self.path / "run.json"
+        self.config_file, self._record = self.path / "config.yaml", self.path / "run.json"
         self.backbone = self.path / "backbone"
         self._metrics = self.path / "metrics.jsonl"
 
@@ -73,7 +73,7 @@ class RunFolder:
         write_json(self._record, {"format": RUN_FORMAT} | self.record() | changes)
 
     def config(self) -> Values:
-        return read_config(self._config)
+        return read_config(self.config_file)
 
     def training(self) -> TrainingConfig:
         """Return its config as typed sections, which check a key when it is read."""
@@ -81,7 +81,7 @@ class RunFolder:
 
     def require_same_run(self, config: Values) -> None:
         """Refuse a folder that holds anything that a run of `config` would overwrite."""
-        ours = (self._config, self._metrics, self.model, self.checkpoints)
+        ours = (self.config_file, self._metrics, self.model, self.checkpoints)
         taken = [path.name for path in ours if os.path.lexists(path)]
         if taken and not self.record():
             raise UserError(
@@ -123,11 +123,17 @@ class RunFolder:
         finally:
             lock.release()
 
-    def begin(self, config: Values, step: int, **record: Any) -> None:
-        """Mark the run as running from `step`, and forget the metrics that came after it."""
+    def begin(
+        self, config: Values, step: int, history: "RunFolder | None" = None, **record: Any
+    ) -> None:
+        """Mark the run as running from `step`, and forget the metrics that came after it.
+
+        Args:
+            history: the run whose metrics lead up to that step, if it is another.
+        """
         self.update_record(status="running", error=None, **record)
-        write_text(self._config, yaml.safe_dump(config, sort_keys=False, allow_unicode=True))
-        rows = [row for row in self.metrics() if row["step"] <= step]
+        write_text(self.config_file, yaml.safe_dump(config, sort_keys=False, allow_unicode=True))
+        rows = [row for row in (history or self).metrics() if row["step"] <= step]
         write_text(self._metrics, "".join(json.dumps(row) + "\n" for row in rows))
         self.checkpoints.mkdir(exist_ok=True)
 
@@ -137,3 +143,25 @@ class RunFolder:
     def log(self, row: dict[str, Any]) -> None:
         with self._metrics.open("a", encoding="utf-8") as file:
             file.write(json.dumps(row) + "\n")
+
+
+def run_of_checkpoint(path: str | Path, must_exist: bool = True) -> RunFolder | None:
+    """Return the run that a checkpoint lies in, or None if `path` names no checkpoint."""
+    file = Path(path).expanduser()
+    if file.suffix != ".ckpt" or os.path.isdir(file):  # noqa: PTH112, as above
+        return None
+    run = RunFolder(file.absolute().parent.parent)
+    if not run.record():
+        run = RunFolder(file.resolve().parent.parent)
+    if must_exist and not os.path.isfile(file):  # noqa: PTH113
+        kept = ", ".join(each.name for each in sorted(file.parent.glob("step-*.ckpt"))) or "none"
+        raise UserError(
+            f"{file} does not exist. That folder's checkpoints are: {kept}.",
+            "A run keeps its last two, and those of checkpoint.keep_every.",
+        )
+    if must_exist and not run.record():
+        raise UserError(
+            f"{file} does not lie in a run, whose config.yaml and run.json it needs.",
+            "Put it back into the checkpoints/ of its run.",
+        )
+    return run

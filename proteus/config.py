@@ -1,16 +1,22 @@
 """Everything that defines a model, as saved in its `config.json`."""
 
+from dataclasses import fields
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from transformers import PreTrainedConfig
 
+from common.config.values import Values
 from common.errors import UserError
 from common.files import read_json, require_format
 from common.plugins import as_saved
 from common.versions import require_transformers
 from proteus.ops.kernels import require_kernel
 from proteus.schema.model import Model
+from proteus.schema.training import TrainConfig
+
+if TYPE_CHECKING:
+    from common.data.tokenizer import Tokenizer
 
 MODEL_FORMAT = 1
 HARNESS_WINDOW = 2048  # what lm_eval gives a model that states no limit
@@ -130,3 +136,20 @@ def require_used(model: Model) -> None:
             ignored.add(key)
     if unused := model.arguments().keys() & ignored:
         raise UserError(f"model.{min(unused)} has no effect on this model.", "Leave it out.")
+
+
+def model_config(config: TrainConfig, tokenizer: "Tokenizer") -> ProteusConfig:
+    """Return that of a `proteus train` config. Keys that `ProteusConfig` lacks go to the mixer."""
+    settings = config.model.arguments()
+    known = {field.name for field in fields(ProteusConfig)}
+    derived: Values = {
+        "mixer_options": {key: settings.pop(key) for key in list(settings) if key not in known},
+        "schedule": config.schedule.given(),
+        "kernel": config.kernel,
+        "max_position_embeddings": config.data.context,
+        "vocab_size": tokenizer.vocab_size,
+        **dict.fromkeys(("bos_token_id", "eos_token_id", "pad_token_id"), tokenizer.end_id),
+    }
+    if clash := settings.keys() & derived.keys():
+        raise UserError(f"model.{min(clash)} follows from other keys.", "Leave it out.")
+    return ProteusConfig(**settings, **derived)

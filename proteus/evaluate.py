@@ -17,9 +17,9 @@ from common.eval.evaluation import evaluate, open_results
 from common.eval.language_model import LanguageModel
 from common.eval.ranks import Ranks
 from common.plugins import build
-from common.run_folder import RunFolder
+from common.run_folder import RunFolder, run_of_checkpoint
 from common.tasks.prompts import Prompts
-from proteus.loading import load, model_folder
+from proteus.loading import load, load_tokenizer
 from proteus.schema.evaluation import EvalConfig
 from proteus.schema.training import TrainConfig
 
@@ -43,11 +43,12 @@ def _open_model(config: EvalConfig, device: torch.device) -> LanguageModel:
     if config.hf is not None:
         opened = LanguageModel.from_hub(config.hf, device, chat)
     else:
-        run = RunFolder(str(config.run))
-        model, tokenizer = load(run.path)
+        path = str(config.run)
+        model, tokenizer = load(path)
+        run = run_of_checkpoint(path) or RunFolder(path)
         trained = run.training().data if run.record() else Data.view({})
         chat = trained.task_keys(config.eval.target).uses_chat if config.chat is None else chat
-        prompts = Prompts(Tokenizer.saved_in(model_folder(run.path)), chat)
+        prompts = Prompts(load_tokenizer(path), chat)
         context = model.config.max_position_embeddings
         # Special tokens that a benchmark's text spells out stay text, as in training.
         tokenizer.split_special_tokens = True

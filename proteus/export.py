@@ -3,10 +3,12 @@
 from pathlib import Path
 
 from common.cards import CARD_FILE, run_of, table_lines, table_rows
+from common.checkpoints import read_checkpoint
 from common.config.data import Data
 from common.config.values import Values
 from common.config.verbs import ExportConfig
 from common.files import new_folder
+from common.run_folder import run_of_checkpoint
 from proteus.loading import load, model_folder
 from proteus.model import ProteusForCausalLM
 
@@ -51,7 +53,7 @@ def command(config: ExportConfig | Values) -> None:
 def export(run: str | Path, out: str | Path) -> Path:
     """Write the model of `run` to the new or empty folder `out`, and return its path."""
     model, tokenizer = load(run)
-    card = _model_card(model, model_folder(run))
+    card = _model_card(model, Path(run).expanduser())
     with new_folder(out, last="config.json") as folder:
         model.save_pretrained(folder)
         tokenizer.save_pretrained(folder)
@@ -59,7 +61,7 @@ def export(run: str | Path, out: str | Path) -> Path:
     return Path(out)
 
 
-def _model_card(model: ProteusForCausalLM, folder: Path) -> str:
+def _model_card(model: ProteusForCausalLM, source: Path) -> str:
     config, schedule = model.config, model.model.schedule
     name = "hope" if config.periods else config.mixer.removeprefix("stable_")
     unit = "training steps" if config.periods else "positions"
@@ -71,7 +73,7 @@ def _model_card(model: ProteusForCausalLM, folder: Path) -> str:
         "Training context": f"{config.max_position_embeddings:,} tokens",
         "Vocabulary": f"{config.vocab_size:,} tokens",
     }
-    facts |= _training_facts(folder)
+    facts |= _training_facts(source)
     return CARD.format(
         title=f"{name} with Proteus" if schedule.blocks > 1 else name,
         purpose=_purpose(facts.get("Data source")),
@@ -79,10 +81,16 @@ def _model_card(model: ProteusForCausalLM, folder: Path) -> str:
     )
 
 
-def _training_facts(folder: Path) -> dict[str, str]:
-    if (run := run_of(folder)) is None:
+def _training_facts(source: Path) -> dict[str, str]:
+    if run := run_of_checkpoint(source):
+        saved = read_checkpoint(source)
+        rows = (row for row in run.metrics() if row["step"] == saved["global_step"])
+        last = next(rows, {"tokens": saved["tokens"]})
+    elif run := run_of(folder := model_folder(source)):
+        last = (run.metrics() or [{}])[-1]
+    else:
         return {row[0]: row[1] for row in table_rows(folder) if row[1:] and row[0] in OF_THE_RUN}
-    data, last = run.training().data, (run.metrics() or [{}])[-1]
+    data = run.training().data
     facts = {"Data source": data.card_name()}
     if "tokens" in last:
         facts["Trained on"] = f"{last['tokens']:,} tokens"

@@ -6,24 +6,31 @@ from typing import Any
 import torch
 from safetensors import SafetensorError, safe_open
 
-from common.data.tokenizer import load_saved
+from common.checkpoints import read_checkpoint, weights_in
+from common.data.shards import DATA_VERSION
+from common.data.tokenizer import Tokenizer, load_saved
 from common.errors import UserError, first_line
 from common.files import read_json
-from common.run_folder import RunFolder
-from proteus.config import ProteusConfig
+from common.plugins import trusting_saved_names
+from common.run_folder import RunFolder, run_of_checkpoint
+from proteus.config import ProteusConfig, model_config
 from proteus.model import ProteusForCausalLM
+from proteus.schema.training import TrainConfig
 
 RESTORE = "Copy the folder again. In a run, delete model/ and repeat its `proteus train` command."
 
 
 def load(run: str | Path, trust_remote_code: bool = False) -> tuple[ProteusForCausalLM, Any]:
-    """Return the float32 model and the tokenizer of a finished run, or of an export.
+    """Return the float32 model and the tokenizer of a finished run, an export or a checkpoint.
 
     Unlike `from_pretrained`, it refuses incomplete weights rather than filling them at random.
 
     Args:
         trust_remote_code: import the module of a mixer or schedule that the folder names.
     """
+    if trained_in := run_of_checkpoint(run):
+        with trusting_saved_names(trust_remote_code):
+            return _load_checkpoint(Path(run).expanduser(), trained_in)
     folder = model_folder(run)
     settings = read_json(folder / "config.json")
     if settings.get("model_type") != ProteusConfig.model_type:
@@ -51,6 +58,38 @@ def load(run: str | Path, trust_remote_code: bool = False) -> tuple[ProteusForCa
     if any(report[key] for key in ("missing_keys", "mismatched_keys", "unexpected_keys")):
         raise UserError(f"The weights in {folder} do not fit its config.json.", RESTORE)
     return model, load_saved(folder)
+
+
+def load_tokenizer(run: str | Path) -> Tokenizer:
+    """Return the tokenizer of what `load` takes. An unfinished run has only its name."""
+    trained_in = run_of_checkpoint(run)
+    if trained_in is None or trained_in.is_finished():
+        return Tokenizer.saved_in(model_folder(trained_in.path if trained_in else run))
+    tokenizer = Tokenizer(_config_of(trained_in).tokenizer.name)
+    if trained_in.data_version(DATA_VERSION) == 1:
+        tokenizer.prompt_format = 1
+    return tokenizer
+
+
+def _load_checkpoint(path: Path, run: RunFolder) -> tuple[ProteusForCausalLM, Any]:
+    weights, tokenizer = weights_in(read_checkpoint(path)), load_tokenizer(path)
+    settings = model_config(_config_of(run), tokenizer).to_dict() | {"kernel": "auto"}
+    with torch.random.fork_rng([]):
+        model = ProteusForCausalLM(ProteusConfig.from_dict(settings))
+    try:
+        model.load_state_dict(weights)
+    except RuntimeError:
+        raise UserError(
+            f"The weights in {path} do not fit {run.config_file}.",
+            "Put the checkpoint back into the run that wrote it.",
+        ) from None
+    return model.eval(), tokenizer.to_transformers(prompt_format=tokenizer.prompt_format)
+
+
+def _config_of(run: RunFolder) -> TrainConfig:
+    if "tokenizer" not in (values := run.config()):
+        raise UserError(f"{run.path} is not a run of proteus.", "Give one of `proteus train`.")
+    return TrainConfig.view(values)
 
 
 def model_folder(run: str | Path) -> Path:

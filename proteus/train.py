@@ -1,7 +1,7 @@
 """`proteus train`: this package's models on the common training loop."""
 
 import sys
-from dataclasses import fields, replace
+from dataclasses import replace
 from types import SimpleNamespace
 from typing import Any
 
@@ -11,19 +11,31 @@ from common.config.values import Values
 from common.data.tokenizer import Tokenizer
 from common.device import require_memory
 from common.errors import UserError
+from common.parents import Parent, tokenizer_facts
 from common.plugins import find_subclass
 from common.run_folder import RunFolder
 from common.train.command import run_command
 from common.train.loop import ModelHooks
 from common.train.parallelize import parallelize
-from proteus.config import ProteusConfig, require_used
+from proteus.config import model_config, require_used
 from proteus.footprint import activation_bytes, sample_block
 from proteus.hope import GatedAdamW
+from proteus.loading import load, load_tokenizer
 from proteus.model import ProteusForCausalLM
 from proteus.ops.kernels import FUSED
 from proteus.schema.training import TrainConfig
 
 NORMED_TITANS_CONTEXT = 1024
+ARCHITECTURE = (
+    "mixer",
+    "hidden_size",
+    "num_hidden_layers",
+    "num_heads",
+    "intermediate_size",
+    "memory_expansion",
+    "conv_size",
+    "tie_word_embeddings",
+)
 VOCABULARIES = {"meta-llama/Llama-2-7b-hf": 32000, "openai-community/gpt2": 50257}
 
 
@@ -41,20 +53,34 @@ def build_model(config: TrainConfig | Values, tokenizer: Tokenizer) -> ProteusFo
 
 
 def _plain_model(config: TrainConfig, tokenizer: Tokenizer) -> ProteusForCausalLM:
-    """Keys that `ProteusConfig` lacks go to the mixer."""
-    settings = config.model.arguments()
-    known = {field.name for field in fields(ProteusConfig)}
-    derived: Values = {
-        "mixer_options": {key: settings.pop(key) for key in list(settings) if key not in known},
-        "schedule": config.schedule.given(),
-        "kernel": config.kernel,
-        "max_position_embeddings": config.data.context,
-        "vocab_size": tokenizer.vocab_size,
-        **dict.fromkeys(("bos_token_id", "eos_token_id", "pad_token_id"), tokenizer.end_id),
-    }
-    if clash := settings.keys() & derived.keys():
-        raise UserError(f"model.{min(clash)} follows from other keys.", "Leave it out.")
-    return ProteusForCausalLM(ProteusConfig(**settings, **derived))
+    return ProteusForCausalLM(model_config(config, tokenizer))
+
+
+def forward_flops(config: TrainConfig, length: int) -> float:
+    """Return the FLOPs of one forward pass over `length` tokens."""
+    with torch.device("meta"):
+        return length * _plain_model(config, sized_tokenizer(config)).flops_per_token(length) / 3
+
+
+def _take_weights(model: ProteusForCausalLM, parent: Parent, tokenizer: Tokenizer) -> None:
+    """The context and the schedule may differ. Learned openings carry over if they fit."""
+    with torch.device("cpu"), torch.random.fork_rng([]):
+        theirs = load(parent.path)[0]
+    parent.require_fit(_facts(theirs, load_tokenizer(parent.path)), _facts(model, tokenizer))
+    parent.require_fit(_shapes(theirs), _shapes(model))
+    if model.device.type != "meta":
+        ours, weights = model.state_dict(), theirs.state_dict().items()
+        fitting = {k: x for k, x in weights if k in ours and x.shape == ours[k].shape}
+        model.load_state_dict(fitting, strict=False)
+
+
+def _facts(model: ProteusForCausalLM, tokenizer: Tokenizer) -> Values:
+    facts = {f"model.{key}": getattr(model.config, key) for key in ARCHITECTURE}
+    return facts | {"model.periods": len(model.config.periods or ()), **tokenizer_facts(tokenizer)}
+
+
+def _shapes(model: ProteusForCausalLM) -> Values:
+    return {k: list(x.shape) for k, x in model.state_dict().items() if not k.endswith(".gaps")}
 
 
 def command(config: TrainConfig | Values) -> None:
@@ -75,6 +101,8 @@ def command(config: TrainConfig | Values) -> None:
         activation_bytes=activation_bytes,
         try_device=_try_kernel,
         instability=_instability,
+        take_weights=_take_weights,
+        flops=lambda config: 3 * config.samples * forward_flops(config, config.data.context),
     )
     if config.dry_run:
         hooks = replace(hooks, load_tokenizer=sized_tokenizer)

@@ -21,6 +21,7 @@ from omegaconf.errors import OmegaConfBaseException
 
 from common.cli.arguments import is_for_launcher, key_of
 from common.cli.defaults import earlier_values, version_of
+from common.cli.inheritance import inherited, inherits_from
 from common.config import stored
 from common.config.catalog import CONFIGS, is_group, schema_of
 from common.config.command import CommandConfig
@@ -57,7 +58,7 @@ class Composer:
         """Return the config, unless a key is unknown. `schema.parse` checks its values."""
         literal, overrides = self._split_literal(arguments)
         with self._hydra(overrides):
-            composed = self._compose(overrides)
+            composed = self._compose(overrides, literal)
             config = _resolved(composed)
         for key, value in literal.items():
             if key not in (*dotted(config), *self.schema.known_keys(config)):
@@ -123,7 +124,7 @@ class Composer:
             raise unknown_key(self.schema, key, config)
         print(f"{key} is ignored: there is no such key.", file=sys.stderr)
 
-    def _compose(self, overrides: list[str]) -> DictConfig:
+    def _compose(self, overrides: list[str], literal: Values) -> DictConfig:
         if deleted := [override for override in overrides if override.startswith("~")]:
             raise UserError(f"`{deleted[0]}` would delete a key.", "Give it a value instead.")
         for key in map(key_of, overrides):
@@ -137,9 +138,26 @@ class Composer:
         ]
         if self.saved is not None:
             return self._compose_saved(Path(self.saved).expanduser(), overrides)
+        groups = [o for o in overrides if is_group(key_of(o))]
+        if self.schema.trains and (parent := inherits_from(literal, list(map(key_of, groups)))):
+            return self._compose_child(parent, groups, [o for o in overrides if o not in groups])
         return hydra.compose(self.name, [*self._search_path(), *overrides])
 
-    def _compose_saved(self, path: Path, overrides: list[str]) -> DictConfig:
+    def _compose_child(self, parent: RunFolder, groups: list[str], keys: list[str]) -> DictConfig:
+        search_path, chosen = self._search_path(), set(map(key_of, groups))
+        ours: Any
+        usual: Any
+        ours, usual = (
+            OmegaConf.to_container(hydra.compose(self.name, [*search_path, *given]))
+            for given in (groups, [])
+        )
+        saved = self._read_saved(parent.config_file)
+        kept = {key: value for key, value in saved.items() if key not in chosen}
+        self._require_trusted(kept, set(map(key_of, keys)))
+        ConfigStore.instance().store("saved", inherited(_escaped(saved), ours, usual, chosen))
+        return hydra.compose("saved", [*search_path, *keys])
+
+    def _read_saved(self, path: Path) -> Values:
         read = stored.read_config(path, self._marked(Mark.TEXT) | self._marked(Mark.PATH))
         saved = {"dry_run": False} | read if "dry_run" in self.schema.model_fields else dict(read)
         if missing := self.schema.missing_keys(saved):
@@ -148,6 +166,10 @@ class Composer:
         if unused := self.schema.unknown_keys(saved) + sorted(saved.keys() & {"defaults", "hydra"}):
             fix = nearest(unused[0], self.schema.known_keys(saved))
             raise UserError(f"{path} has the unknown key {unused[0]}.", fix)
+        return saved
+
+    def _compose_saved(self, path: Path, overrides: list[str]) -> DictConfig:
+        saved = self._read_saved(path)
         # A saved config is resolved, so nothing in it follows a change to another key.
         sources = {"data.context", "trainer.max_steps"} if "schedule" in saved else set()
         keys = set(map(key_of, overrides))
@@ -159,13 +181,16 @@ class Composer:
                     f"With --config, schedule.horizon does not follow {key}.", "Give it as well."
                 )
         search_path = self._search_path()
+        self._require_trusted(saved, keys)
+        ConfigStore.instance().store("saved", _escaped(saved))
+        return hydra.compose("saved", [*search_path, *overrides])
+
+    def _require_trusted(self, saved: Values, overridden: set[str]) -> None:
         trust_folder(CONFIGS)
         imported = self._marked(Mark.IMPORTED)
         for key, name in dotted(saved).items():
-            if key not in keys and (key in imported or key.endswith("._target_")):
+            if key not in overridden and (key in imported or key.endswith("._target_")):
                 require_trusted(key, name)
-        ConfigStore.instance().store("saved", _escaped(saved))
-        return hydra.compose("saved", [*search_path, *overrides])
 
     def _search_path(self) -> list[str]:
         if self.config_dir is None:

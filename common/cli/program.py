@@ -14,10 +14,12 @@ import yaml
 
 from common.cli.arguments import is_for_launcher, is_setting, key_of
 from common.cli.config import Composer
+from common.cli.folders import jobs_below
 from common.cli.jobs import Job, Launcher
 from common.cli.verb import Verb
 from common.cli.worker import STOPPED, tell_parent
 from common.config.catalog import is_group, schema_of
+from common.config.evaluation import EvalConfig
 from common.config.reference import keys_help, nearest, offered_groups
 from common.errors import RunFailedError, RunStoppedError, UserError
 from common.files import NO_ROOM, error_number, rereadable, writing
@@ -86,8 +88,6 @@ class Program:
         if options.multirun and not verb.sweeps:
             raise UserError(f"{options.verb} does not sweep.", "Leave out -m.")
         cluster = list(filter(is_for_launcher, options.overrides))
-        if cluster and not (options.multirun or verb.reads_arguments):
-            raise UserError("A launcher takes the jobs of a sweep.", "Add -m.")
         arguments = [argument for argument in options.overrides if argument not in cluster]
         launcher = Launcher(
             self.name, self.verbs, options.config_dir, options.config, cluster, inline
@@ -103,11 +103,13 @@ class Program:
             configs = map(launcher.config, jobs)
             print(yaml.safe_dump_all(configs, sort_keys=False, allow_unicode=True), end="")
             return []
-        for job in jobs:
-            launcher.checked(job)
+        split = [each for job in jobs for each in _for_each_run(launcher, job)]
+        is_folder, jobs = split != jobs, split
+        if cluster and not (options.multirun or is_folder):
+            raise UserError("A launcher takes the jobs of a sweep.", "Add -m.")
         _set_up_transformers()
-        if options.multirun or (inline and not launcher.is_on_one_device(jobs[0])):
-            launcher.run(jobs, out)
+        if options.multirun or is_folder or (inline and not launcher.is_on_one_device(jobs[0])):
+            launcher.run(jobs, out, inline=is_folder)
         else:
             pkgutil.resolve_name(verb.function)(launcher.config(jobs[0]))
         return launcher.folders(jobs)
@@ -165,6 +167,11 @@ def _set_up_transformers() -> None:
 
     # It draws bars for loading and saving weights, which take a moment.
     set_tqdm_hook(lambda bar, args, options: bar(*args, **options | {"disable": True}))
+
+
+def _for_each_run(launcher: Launcher, job: Job) -> list[Job]:
+    config = launcher.checked(job)
+    return (jobs_below(job, config) if isinstance(config, EvalConfig) else []) or [job]
 
 
 def _sweep(launcher: Launcher, whole: Job) -> tuple[list[Job], Path | None]:

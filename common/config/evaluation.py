@@ -59,9 +59,9 @@ class Harness(Evaluation, when="common.eval.harness_tasks.harness"):
 
 class EvalConfig(CommandConfig):
     run: Location | None
-    """A finished run, or an export."""
+    """A finished run, an export, a checkpoint, or a folder of runs or of checkpoints."""
     out: Location | None
-    """The folder for the results. Null puts them into the run."""
+    """The folder for the results. Null puts them into the run, or beside a checkpoint."""
     device: Device
     """Where one process runs. `trainer=ddp` takes several devices."""
     eval: Evaluation
@@ -70,7 +70,11 @@ class EvalConfig(CommandConfig):
 
     @property
     def results_folder(self) -> str:
-        return str(self.out or self.run)
+        return str(self.out or str(self.run).removesuffix(".ckpt"))
+
+    @property
+    def destination(self) -> str:
+        return self.results_folder
 
     @classmethod
     def unknown_keys(cls, values: Values) -> list[str]:

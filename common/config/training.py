@@ -2,16 +2,17 @@
 
 import math
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
-from common.config.command import CommandConfig
 from common.config.data import Data, NiahFwe
+from common.config.estimate import Estimated
 from common.config.fields import (
     AS_LIST,
     AS_TEXT,
     FREE,
+    LATER,
     Advice,
     Count,
     Flag,
@@ -26,6 +27,7 @@ from common.config.fields import (
     Positive,
     Seed,
     Several,
+    Whole,
 )
 from common.config.section import Section
 from common.config.values import Values
@@ -34,6 +36,8 @@ from common.plugins import find_subclass
 
 if TYPE_CHECKING:
     import torch
+
+WSD_WARMUP_STEPS = 100
 
 
 class Optimizer(Section):
@@ -48,9 +52,17 @@ class Optimizer(Section):
     weight_decay: NonNegative
     """AdamW's weight decay."""
     warmup: Fraction
-    """The fraction of the steps over which the learning rate rises from zero."""
+    """The fraction of the steps over which the learning rate rises from zero, for `cosine`."""
     final_lr_share: Fraction
-    """Where the cosine ends, as a fraction of `optimizer.lr`."""
+    """Where the learning rate ends, as a fraction of `optimizer.lr`."""
+    schedule: Annotated[Literal["cosine", "wsd"], LATER] = "cosine"
+    """What follows the warm-up: a cosine, or for [`wsd`](training.md#continuing-a-run) a constant
+    and then a linear decay."""
+    warmup_steps: Annotated[Whole | None, LATER] = None
+    """The warm-up in steps. Null is `optimizer.warmup` for `cosine`, and 100 for `wsd`, whose start
+    must not depend on the run's length."""
+    decay: Annotated[Fraction, LATER] = 0.2
+    """The fraction of the steps, at the end, over which `wsd` decays."""
 
     def find_class(self) -> "type[torch.optim.AdamW]":
         from torch.optim import AdamW
@@ -68,8 +80,13 @@ class Optimizer(Section):
         )
 
     def learning_rate(self, step: int, steps: int) -> float:
-        """Return the rate of step `step` of `steps`, counted from 1: a line up, a cosine down."""
-        warmup = round(self.warmup * steps)
+        """Return the rate of step `step` of `steps`, counted from 1."""
+        warmup = self.warmup_steps
+        if self.schedule == "wsd":
+            rise = min(1, step / max(1, WSD_WARMUP_STEPS if warmup is None else warmup))
+            left = min(1, (steps - step + 1) / (round(self.decay * steps) + 1))
+            return self.lr * rise * (1 - (1 - self.final_lr_share) * (1 - left))
+        warmup = round(self.warmup * steps) if warmup is None else warmup
         if step <= warmup:
             return self.lr * step / warmup
         cosine = (1 + math.cos(math.pi * (step - 1 - warmup) / (steps - warmup))) / 2
@@ -124,7 +141,9 @@ class Trainer(Devices):
 
 class Checkpoint(Section):
     every: Count
-    """The optimizer steps between checkpoints."""
+    """The optimizer steps between checkpoints, of which the last two are kept."""
+    keep_every: Count | None = None
+    """The optimizer steps between checkpoints that are never removed."""
 
 
 class Logger(Section):
@@ -143,7 +162,7 @@ class Wandb(Logger, when="wandb"):
     """`auto` is the mode in wandb's own settings, or `offline` if there is no key."""
 
 
-class TrainingConfig(CommandConfig):
+class TrainingConfig(Estimated):
     """What the loop reads. Each command adds the keys of its model."""
 
     trains = True
@@ -153,7 +172,13 @@ class TrainingConfig(CommandConfig):
     seed: Seed
     """The seed of the initialization and of the data order."""
     dry_run: Annotated[bool, FREE] = False
-    """[Estimate the memory](cluster.md#sizing-a-job) per device, and train nothing."""
+    """[Estimate the memory and the time](cluster.md#sizing-a-job), and train nothing."""
+    init_from: Annotated[Location | None, LATER] = None
+    """A run, export or checkpoint whose weights this run
+    [starts from](training.md#continuing-a-run)."""
+    resume_from: Annotated[Location | None, LATER] = None
+    """A checkpoint, or a run for its newest one, that this run goes on from: with its weights,
+    optimizer, step and position in the data."""
     compile: Annotated[bool, FREE]
     """Compile each block."""
     activation_checkpointing: Annotated[bool, FREE]
@@ -168,6 +193,17 @@ class TrainingConfig(CommandConfig):
     def samples(self) -> int:
         """The sequences of the whole run."""
         return self.trainer.max_steps * self.data.batch_size
+
+    @property
+    def milestones(self) -> int:
+        every = self.checkpoint.keep_every
+        return self.trainer.max_steps // every if every else 0
+
+    @model_validator(mode="after")
+    def _has_one_parent(self) -> Self:
+        if self.init_from and self.resume_from:
+            raise UserError("A run has one parent.", "Give init_from= or resume_from=.")
+        return self
 
     @classmethod
     def instead_of(cls, key: str, values: Values) -> UserError | None:

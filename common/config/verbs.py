@@ -5,6 +5,7 @@ from typing import Annotated
 from pydantic import BeforeValidator, Field, model_validator
 
 from common.config.command import CommandConfig
+from common.config.estimate import Estimated
 from common.config.fields import Location, Name, Several, Some, Text, Whole
 from common.config.section import Section
 from common.config.values import Values
@@ -18,7 +19,7 @@ FreeText = Annotated[
 
 class ExportConfig(CommandConfig):
     run: Location
-    """A finished run."""
+    """A finished run, or a checkpoint."""
     out: Location
     """A new or empty folder."""
 
@@ -47,13 +48,13 @@ class Scale(Section):
     """Overrides for every `eval` job."""
 
 
-class ReproduceConfig(CommandConfig):
+class ReproduceConfig(Estimated):
     scale: Name
     """The name of the chosen `scale=`."""
     out: Location | None
     """The folder, in which targets share their runs. Null is `runs/<command>-<scale>`."""
     dry_run: bool
-    """List the jobs, with their tokens, FLOPs and disk, and run none."""
+    """List the jobs, with their tokens, FLOPs, GPU hours and disk, and run none."""
     inline: bool
     """Run the jobs that take one device in this process, which spares each the imports."""
 

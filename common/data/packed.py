@@ -4,7 +4,7 @@ import hashlib
 import math
 import sys
 from abc import abstractmethod
-from bisect import bisect_right
+from bisect import bisect_left, bisect_right
 from itertools import accumulate
 from pathlib import Path
 from typing import Any
@@ -79,6 +79,8 @@ class PackedText(Source):
     reads_on_demand = False
     version = DATA_VERSION
     workers = 1
+    # Where, in sequences, a part of the stream begins that is shuffled by itself.
+    stages: tuple[int, ...] = (0,)
 
     def __init__(
         self,
@@ -115,7 +117,7 @@ class PackedText(Source):
             enough = max(train_samples, for_validation) * self.context + 1
         cached = TokenCache(self.cache_dir, tokenizer, holdout).load(shards, enough, self.workers)
 
-        self.train = TokenStream([shard.kept for shard in cached])
+        self.train = by_shard = TokenStream([shard.kept for shard in cached])
         held = TokenStream([shard.held for shard in cached])
         self.validation = TokenStream([shard.kept for shard in given]) if given else held
         too_few = not (self.train.sequences(self.context) and held.sequences(self.context))
@@ -125,6 +127,9 @@ class PackedText(Source):
             self._hold_out_the_end(TokenStream(self.train.parts + held.parts))
         elif not given and self.version > 1:
             digests += self._correct_the_share(cached, holdout, tokenizer.end_id)
+        self.stages = (0,)
+        if self.reads_on_demand and self.version > 1 and self.train is by_shard:
+            self._ignore_the_length(has_own_validation=bool(given))
         self._require_a_sequence(
             self.train,
             "The corpus, less what is also in data.validation_path," if held else "The corpus",
@@ -147,7 +152,10 @@ class PackedText(Source):
     def train_sample(self, seed: int, index: int) -> Sample:
         size = self.train.sequences(self.context)
         epoch, index = divmod(index, size)
-        return self.train.sample(shuffled(index, size, f"{seed}/{epoch}"), self.context)
+        stage = bisect_right(self.stages, index)
+        first, end = (*self.stages, size)[stage - 1 : stage + 1]
+        key = f"{seed}/{epoch}/{first}" if first else f"{seed}/{epoch}"
+        return self.train.sample(first + shuffled(index - first, end - first, key), self.context)
 
     def validation_sample(self, index: int) -> Sample:
         """Spread the samples evenly, so that a few of them still cover many documents."""
@@ -156,6 +164,13 @@ class PackedText(Source):
 
     def target_count(self, seed: int, index: int) -> int:
         return self.context
+
+    def _ignore_the_length(self, has_own_validation: bool) -> None:
+        """Have a longer run begin with the same samples, and validate on the same ones."""
+        self.stages = tuple(max(0, at - 1) // self.context for at in self.train.starts[:-1])
+        if not has_own_validation:
+            starts, wanted = self.validation.starts, self.validation_samples * self.context + 1
+            self.validation = TokenStream(self.validation.parts[: bisect_left(starts, wanted)])
 
     def _find_validation_files(self) -> list[Path]:
         if self.validation_path is None:

@@ -183,13 +183,13 @@ class Tokenizer:
 
     def save(self, folder: Path) -> None:
         """Write files from which `AutoTokenizer` tokenizes as the model expects."""
-        self._to_transformers(prompt_format=self.prompt_format).save_pretrained(folder)
+        self.to_transformers(prompt_format=self.prompt_format).save_pretrained(folder)
 
     @cached_property
     def _for_transformers(self) -> Any:
-        return self._to_transformers()
+        return self.to_transformers()
 
-    def _to_transformers(self, **notes: Any) -> Any:
+    def to_transformers(self, **notes: Any) -> Any:
         return PreTrainedTokenizerFast(
             tokenizer_object=self.backend,
             # A document follows an end token in training, so that is also how one begins.

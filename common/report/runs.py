@@ -119,12 +119,15 @@ def _folders(
 
 
 def _name_data_alike(runs: Iterable[Run]) -> None:
-    """The same data under another path is not another setting."""
+    """The same data under another path is not another setting, nor is a parent's other seed."""
     first: dict[tuple[str, str], Any] = {}
     for run in runs:
         for key in ("data.path", "data.validation_path"):
             if run.keys.get(key) and (fingerprint := run.record.get("data_fingerprint")):
                 run.keys[key] = first.setdefault((key, fingerprint), run.keys[key])
+        if (parent := run.record.get("parent") or {}).get("recipe"):
+            key = parent["key"]
+            run.keys[key] = first.setdefault((key, parent["recipe"]), run.keys.get(key))
 
 
 def one_per_seed(runs: Sequence[Run]) -> tuple[list[Run], dict[str, str]]:

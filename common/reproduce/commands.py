@@ -62,7 +62,7 @@ def reproduce(
         offered[target](plan)
     jobs = list(plan.jobs.values())
     if config.dry_run:
-        print(list_jobs(paper, jobs, launcher))
+        print(list_jobs(paper, jobs, launcher, config))
         return []
     _require_inputs(jobs, launcher)
     note_targets(out, program, plan, targets, overrides)

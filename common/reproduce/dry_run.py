@@ -1,41 +1,66 @@
 """The jobs of a reproduction, with what they will take."""
 
 import shlex
+from functools import cache
 
+from common.budget import describe_time, gpu_hours, rounded
 from common.cli.jobs import Job, Launcher
+from common.config.estimate import Estimated
 from common.config.evaluation import EvalConfig
 from common.config.training import TrainingConfig
 from common.report.writing import short
 from common.reproduce.plan import Paper, Size
+from common.reproduce.workloads import sequences_of
 from common.run_folder import RunFolder
 
+NODE = 8  # GPUs
 
-def list_jobs(paper: Paper, jobs: list[Job], launcher: Launcher) -> str:
-    """An evaluation's tokens are known beforehand only where its examples are generated."""
+
+def list_jobs(
+    paper: Paper, jobs: list[Job], launcher: Launcher, keys: Estimated | None = None
+) -> str:
+    keys, trainings = keys or Estimated(), {}
+    recipes: dict[str, TrainingConfig] = {}  # sizing takes seconds, and no seed changes it
+    training_size = cache(lambda recipe: paper.size(recipes[recipe].given()))
+
+    @cache
+    def answering(recipe: str, method: str, length: int) -> float:
+        if paper.answering:
+            return paper.answering(recipes[recipe].given(), method, length)
+        return length * training_size(recipe).flops / training_size(recipe).tokens / 3
+
     sizes: dict[str, Size] = {}
-    by_recipe: dict[str, Size] = {}  # sizing takes seconds, and no seed changes it
     lines, width = [], max(len(job.name) for job in jobs) + 2
     for job in jobs:
         config, state = launcher.checked(job), ""
         if isinstance(config, TrainingConfig) and config.trains:
-            recipe = repr(config.replace(seed=0, out="").given())
-            size = by_recipe.get(recipe) or paper.size(config.given())
-            sizes[job.name] = by_recipe[recipe] = size
+            recipe = trainings[job.name] = repr(config.replace(seed=0, out="").given())
+            recipes[recipe] = config
+            sizes[job.name] = training_size(recipe)
             state = "done" if RunFolder(config.out).is_finished() else ""
-        elif job.needs and isinstance(config, EvalConfig) and config.eval.is_generated:
-            asked, trained = config.eval, sizes[job.needs]
-            tokens = len(asked.tasks) * (asked.samples or 500) * sum(asked.lengths)
-            sizes[job.name] = Size(tokens, tokens * trained.flops / trained.tokens / 3, 0)
-        lines.append(f"{job.name:<{width}}{_columns(sizes.get(job.name))}  {state}".rstrip())
+        elif job.needs and isinstance(config, EvalConfig):
+            recipe = trainings[job.needs]
+            work = sequences_of(config.eval, recipes[recipe].data.context)
+            flops = sum(count * answering(recipe, config.method.name, n) for count, n in work)
+            sizes[job.name] = Size(sum(count * n for count, n in work), flops, 0)
+        lines.append(f"{job.name:<{width}}{_columns(sizes.get(job.name), keys)}  {state}".rstrip())
         lines.append(f"    {launcher.program} {job.verb} {shlex.join(job.arguments)}")
     total = Size(*(sum(size[part] for size in sizes.values()) for part in range(3)))  # type: ignore[arg-type]
-    header = f"{'job':<{width}}{'tokens':>9}{'FLOPs':>10}{'disk':>9}"
-    footer = "These are estimates. The token cache takes 2 bytes per token of the longest run more."
-    return "\n".join([header, *lines, f"{f'{len(jobs)} jobs':<{width}}{_columns(total)}", footer])
+    return "\n".join(
+        [
+            f"{'job':<{width}}{'tokens':>9}{'FLOPs':>10}{'disk':>9}{'GPU hours':>11}",
+            *lines,
+            f"{f'{len(jobs)} jobs':<{width}}{_columns(total, keys)}",
+            describe_time(total.flops, NODE, keys),
+            "These are estimates, and generating an answer is slower than its FLOPs say. The token "
+            "cache takes 2 bytes per token of the longest run more.",
+        ]
+    )
 
 
-def _columns(size: Size | None) -> str:
+def _columns(size: Size | None, keys: Estimated) -> str:
     if size is None:
-        return f"{'-':>9}{'-':>10}{'-':>9}"
+        return f"{'-':>9}{'-':>10}{'-':>9}{'-':>11}"
     disk = f"{short(size.disk, 'KMGT')}B" if size.disk else "-"
-    return f"{short(size.tokens):>9}{size.flops:>10.1e}{disk:>9}"
+    hours = rounded(gpu_hours(size.flops, keys))
+    return f"{short(size.tokens):>9}{size.flops:>10.1e}{disk:>9}{hours:>11}"

@@ -49,6 +49,7 @@ class Paper:
     studies: further targets.
     scale: the section of its keys in configs/scale/.
     wording: for its reports.
+    answering: the FLOPs of one example, from a `train` config, a method's name and a length.
     """
 
     targets: dict[str, Target]
@@ -57,6 +58,7 @@ class Paper:
     studies: dict[str, Target] = field(default_factory=dict)
     scale: type[Scale] = Scale
     wording: Wording = field(default_factory=Wording)
+    answering: Callable[[Values, str, int], float] | None = None
 
 
 class Plan(Generic[Keys]):

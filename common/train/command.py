@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import torch
 
+from common.budget import describe_time
 from common.config.training import TrainingConfig
 from common.errors import UserError
 from common.run_folder import RunFolder
@@ -45,9 +46,13 @@ def _dry_run(config: Config, method: ModelHooks[Config]) -> str:
     )
     activations = method.activation_bytes(model, batches.micro_batch_size, context, mixed)
     shards = batches.world_size if settings.strategy == "fsdp" else 1
+    memory = Footprint.of(model, shards, activations).describe(
+        training.trainer.strategy.root_device
+    )
+    time = [describe_time(method.flops(config), batches.world_size, keys)] if method.flops else []
     return (
         f"{keys.out}: {sum(p.numel() for p in model.parameters()):,} parameters, "
         f"{settings.max_steps:,} steps of {batches.batch_size} x {context:,} tokens\n"
         f"Devices: {batches.world_size}, each with {batches.accumulation} micro-batches of "
         f"{batches.micro_batch_size} per step\n"
-    ) + Footprint.of(model, shards, activations).describe(training.trainer.strategy.root_device)
+    ) + "\n".join([memory, *time])

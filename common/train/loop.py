@@ -4,10 +4,12 @@ import uuid
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Generic, TypeVar
 
 import torch
 
+from common.checkpoints import Checkpoints, read_checkpoint
 from common.cli.defaults import current_version
 from common.config.data import WithTokenizer
 from common.config.training import Trainer, TrainingConfig
@@ -23,10 +25,11 @@ from common.errors import (
 )
 from common.files import error_number, keep_others, written_aside
 from common.moved import renamed
+from common.parents import Parent
 from common.run_folder import RunFolder
 from common.tasks.source import build_source
 from common.train import hardware, provenance
-from common.train.checkpoints import Checkpoints
+from common.train.branching import parents_step, require_same_data, start_of_branch
 from common.train.footprint import require_room
 from common.train.loggers import build_loggers, close_loggers
 from common.train.model import Trainable
@@ -58,6 +61,9 @@ class ModelHooks(Generic[Config]):
         instability: what is known to make the gradient of this config run away, and the fix.
         await_inputs: what the other ranks do while rank 0 runs `make_inputs`.
         initialize: sets what depends on the data, in the model that is to be trained.
+        take_weights: loads the weights of `init_from`, unless they do not fit. It is also called
+            with the model on the meta device, where it only checks.
+        flops: of the whole training, for a dry run.
     """
 
     build_model: Callable[[Config, Tokenizer], Trainable]
@@ -68,6 +74,8 @@ class ModelHooks(Generic[Config]):
     instability: Callable[[Config], str | None] = lambda _: None
     await_inputs: Callable[[Config, Tokenizer], None] | None = None
     initialize: Callable[[Any, Config, Tokenizer], None] | None = None
+    take_weights: Callable[[Any, Parent, Tokenizer], None] | None = None
+    flops: Callable[[Config], float] | None = None
 
 
 __getattr__ = renamed(__name__, Method=ModelHooks)
@@ -85,6 +93,8 @@ def train(config: Config, method: ModelHooks[Config], alone: bool = False) -> Me
     training = Training(config, run, method)
     if not alone:
         require_ranks(training.trainer)
+    if training.parent:
+        training.parent.require_apart(run)
     run.require_same_run(values)
     if not run.is_finished():
         run.require_writable()
@@ -128,9 +138,8 @@ class Training(Generic[Config]):
         self.given, self.run, self.method = config, run, method
         self.config = keys = TrainingConfig.parse(config)
         settings, data = trainer or keys.trainer, keys.data
-        cadence = Cadence(
-            settings.log_every_n_steps, settings.val_check_interval, keys.checkpoint.every
-        )
+        self.parent, saves = Parent.of(keys), (keys.checkpoint.every, keys.checkpoint.keep_every)
+        cadence = Cadence(settings.log_every_n_steps, settings.val_check_interval, *saves)
         limit = settings.gradient_norm_limit
         self.monitor = Monitor(run, cadence, settings.enable_progress_bar, limit, self._advice)
         self.trainer = build_trainer(settings, self.monitor)
@@ -156,23 +165,39 @@ class Training(Generic[Config]):
         self.method.try_device(model, self.trainer.strategy.root_device)
         resumes = Checkpoints(self.run.checkpoints).newest()
         self.data_version = self.run.data_version(DATA_VERSION) if resumes else DATA_VERSION
+        if self.parent and not resumes:  # with a checkpoint of its own, it needs no parent
+            self._check_parent(self.parent, model)
         self.batches.source.use_version(self.data_version)
         self.fingerprint = self.batches.source.prepare(self.tokenizer, self.config.samples)
+
+    def _check_parent(self, parent: Parent, shape: Any) -> None:
+        if parent.is_resumed:
+            step = start_of_branch(parent, self.config)[1]
+            self.data_version = parent.run.data_version(DATA_VERSION)
+            require_same_data(parent, self.config, self.tokenizer, step)
+        elif self.method.take_weights is None:
+            raise UserError("This model cannot start from other weights.", "Leave out init_from=.")
+        else:
+            self.method.take_weights(shape, parent, self.tokenizer)
 
     def fit(self) -> None:
         checkpoints = Checkpoints(self.run.checkpoints)
         first_step, record = checkpoints.newest(), self.run.record()
+        start = checkpoints.path(first_step) if first_step else None
         if first_step and record.get("data_fingerprint") != self.fingerprint:
             raise UserError(
                 f"The corpus or the tokenizer has changed since {self.run.path} began.",
                 "Restore it to resume, or choose another out=.",
             )
+        parent, history = None if first_step else self.parent, None
+        if parent and parent.is_resumed:
+            (start, first_step), history = start_of_branch(parent, self.config), parent.run
         if not self.trainer.is_global_zero:
             if self.method.await_inputs:
                 self.method.await_inputs(self.given, self.tokenizer)
             # Lightning kills rank 0 if another rank exits with an error, so rank 0 reports it.
             with suppress(DivergedError):
-                self._run_steps(self._build_module(first_step), checkpoints)
+                self._run_steps(self._build_module(first_step), start)
             return
 
         if self.method.make_inputs:
@@ -181,6 +206,7 @@ class Training(Generic[Config]):
         self.run.begin(
             self.config.given(),
             first_step,
+            history,
             id=record.get("id") or uuid.uuid4().hex[:16],
             parameters=self.parameters,
             data_fingerprint=self.fingerprint,
@@ -189,10 +215,11 @@ class Training(Generic[Config]):
             versions=provenance.versions(),
             commit=provenance.commit(),
             hardware=hardware.describe(self.trainer.strategy.root_device, self.batches.world_size),
+            **self._lineage(parent, first_step),
         )
         try:
             self.trainer.loggers = build_loggers(self.config, self.run)
-            step = self._run_steps(module, checkpoints)
+            step = self._run_steps(module, start)
             if step == module.steps:
                 with written_aside(self.run.model) as folder:
                     self._whole_model(module, checkpoints).save_pretrained(folder)
@@ -211,6 +238,16 @@ class Training(Generic[Config]):
         if step < module.steps:
             raise RunStoppedError(f"Stopped and saved at step {step}. The same command resumes.")
 
+    def _lineage(self, parent: Parent | None, first_step: int) -> Values:
+        """A milestone stays one if a later launch gives another `keep_every`, or none."""
+        record, every = self.run.record(), self.config.checkpoint.keep_every
+        facts: Values = (
+            {"parent": parent.describe(first_step or parents_step(parent))} if parent else {}
+        )
+        return facts | (
+            {"keep_every": sorted({*record.get("keep_every", ()), every})} if every else {}
+        )
+
     def _advice(self, since: int | None) -> str:
         return self.method.instability(self.given) or general_advice(since)
 
@@ -219,7 +256,7 @@ class Training(Generic[Config]):
         if module.device_mesh is None:
             return module.model
         whole = self._build_module(module.steps)
-        saved = torch.load(checkpoints.path(module.steps), mmap=True, weights_only=True)
+        saved = read_checkpoint(checkpoints.path(module.steps))
         whole.on_load_checkpoint(saved)
         whole.load_state_dict(saved["state_dict"])
         return whole.model
@@ -229,19 +266,20 @@ class Training(Generic[Config]):
         model = self.method.build_model(self.given, self.tokenizer)
         if self.method.initialize:
             self.method.initialize(model, self.given, self.tokenizer)
+        if self.parent and self.method.take_weights and not first_step:
+            self.method.take_weights(model, self.parent, self.tokenizer)
         steps, clip = self.config.trainer.max_steps, self.config.trainer.gradient_clip_val
         how = self.config.activation_checkpointing, self.config.compile
         return TrainingModule(
             model, self.batches, self.config.optimizer, steps, clip, first_step, *how
         )
 
-    def _run_steps(self, module: TrainingModule, checkpoints: Checkpoints) -> int:
+    def _run_steps(self, module: TrainingModule, start: Path | None) -> int:
         """Train until the last step or a signal, and return the step reached."""
         hardware.allow_tf32(self.trainer.precision)
         self.trainer.accumulate_grad_batches = self.batches.accumulation
-        resume_from = checkpoints.path(module.first_step) if module.first_step else None
         try:
-            self.trainer.fit(module, ckpt_path=resume_from, weights_only=True)
+            self.trainer.fit(module, ckpt_path=start, weights_only=True)
         finally:
             self.monitor.close()
         return module.step

@@ -8,6 +8,7 @@ import lightning as L
 import torch
 from torch import Tensor
 
+from common.checkpoints import CHECKPOINT_FORMAT
 from common.config.training import Optimizer
 from common.data.batches import Batch, Batches
 from common.errors import UserError
@@ -17,7 +18,7 @@ from common.train.model import Trainable
 from common.train.parallelize import parallelize
 from common.train.runaway import DivergedError
 
-CHECKPOINT_FORMAT = 1
+__all__ = ["CHECKPOINT_FORMAT", "TrainingModule"]
 
 
 class TrainingModule(L.LightningModule):
@@ -130,6 +131,8 @@ class TrainingModule(L.LightningModule):
         checkpoint.update(format=CHECKPOINT_FORMAT, global_step=self.step, tokens=self.tokens)
         for key in self._frozen():
             checkpoint["state_dict"].pop(key, None)
+        # What else a model needs to be opened from a checkpoint, without its training.
+        checkpoint.update(getattr(self.model, "checkpoint_extras", dict)())
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         require_format("The checkpoint", checkpoint.get("format"), CHECKPOINT_FORMAT)

@@ -11,10 +11,10 @@ import lightning as L
 import torch
 from tqdm import tqdm
 
+from common.checkpoints import Checkpoints
 from common.config.training import Checkpoint, Trainer
 from common.errors import SIGNALLED, STOP_SIGNALS
 from common.run_folder import RunFolder
-from common.train.checkpoints import Checkpoints
 from common.train.hardware import peak_flops
 from common.train.module import TrainingModule
 from common.train.runaway import RunawayWatch, general_advice
@@ -22,11 +22,12 @@ from common.train.runaway import RunawayWatch, general_advice
 
 @dataclass(frozen=True)
 class Cadence:
-    """Every how many optimizer steps each thing happens. All three also happen at the last."""
+    """Every how many optimizer steps each thing happens. All also happen at the last."""
 
     log: int
     validate: int
     checkpoint: int
+    keep: int | None = None
 
     def __post_init__(self) -> None:
         Trainer.check_values(
@@ -98,10 +99,10 @@ class Monitor(L.Callback):
         if warning and trainer.is_global_zero:
             self.run.update_record(warning=warning)
             self.progress.write(f"Warning: {warning} {self.advice(step)}", file=sys.stderr)
-        if due(self.cadence.checkpoint) or stopping:
+        if due(self.cadence.checkpoint) or due(self.cadence.keep or module.steps) or stopping:
             trainer.save_checkpoint(self.checkpoints.path(step), weights_only=False)
             if trainer.is_global_zero:
-                self.checkpoints.prune(step)
+                self.checkpoints.prune(step, self.run.record().get("keep_every", ()))
         trainer.should_stop = bool(stopping)
         self.shown |= {"loss": f"{loss:.3f}", "tokens/s": f"{speed:,.0f}"}
         self.progress.set_postfix(self.shown, refresh=False)

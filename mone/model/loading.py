@@ -3,18 +3,20 @@
 import json
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 
+from common.checkpoints import read_checkpoint, weights_in
+from common.data.shards import DATA_VERSION
 from common.data.tokenizer import Tokenizer
 from common.errors import UserError, first_line
 from common.files import read_json, require_format, write_json
 from common.hashing import weights_fingerprint
 from common.plugins import call
-from common.run_folder import RunFolder
+from common.run_folder import RunFolder, run_of_checkpoint
 from common.tasks.prompts import trained_prompts
 from common.versions import require_transformers
 from mone.model.backbone import TINY, attach, load_backbone
@@ -25,12 +27,26 @@ from mone.model.state import checksum
 
 PARTS_FORMAT = 1
 DESCRIPTION, WEIGHTS = "mone.json", "model.safetensors"
+RESTORE = "Copy the folder again."
+
+
+class Parts(NamedTuple):
+    """A trained model, without its backbone."""
+
+    saved: dict[str, Any]  # what `mone.json` holds
+    tensors: dict[str, torch.Tensor]
+    tokenizer: Tokenizer
+    folder: Path  # where they lie, or for a checkpoint, where its run's will
+
+
+def describe_parts(model: MoNe, description: dict[str, Any]) -> dict[str, Any]:
+    saved: dict[str, Any] = {"format": PARTS_FORMAT, "method": "mone" if model.memories else "lora"}
+    return saved | description | {"memory": asdict(model.settings)}
 
 
 def save_parts(model: MoNe, description: dict[str, Any], folder: Path) -> None:
     tensors = {key: tensor.cpu().contiguous() for key, tensor in model.trained_tensors().items()}
-    saved: dict[str, Any] = {"format": PARTS_FORMAT, "method": "mone" if model.memories else "lora"}
-    saved |= description | {"memory": asdict(model.settings)}
+    saved = describe_parts(model, description)
     folder.mkdir(parents=True, exist_ok=True)
     save_file(tensors, folder / WEIGHTS)
     write_json(folder / DESCRIPTION, saved | {"fingerprint": _fingerprint(tensors, saved)})
@@ -43,30 +59,59 @@ def read_description(folder: Path) -> dict[str, Any]:
         missing := {"method", "backbone", "backbone_fingerprint", "data", "memory", "fingerprint"}
         - saved.keys()
     ):
-        raise UserError(f"{folder / DESCRIPTION} lacks `{min(missing)}`.", "Copy the folder again.")
+        raise UserError(f"{folder / DESCRIPTION} lacks `{min(missing)}`.", RESTORE)
     return saved
+
+
+def open_parts(run: str | Path) -> Parts:
+    """Open a finished `mone train` run, an export or a checkpoint."""
+    if trained_in := run_of_checkpoint(run):
+        return _parts_in_checkpoint(Path(run).expanduser(), trained_in)
+    folder = RunFolder(run).final_model(DESCRIPTION, "mone")
+    saved = read_description(folder)
+    try:
+        tensors = load_file(folder / WEIGHTS)
+    except (SafetensorError, OSError) as error:
+        raise UserError(
+            f"{folder / WEIGHTS} is missing, cut off or damaged: {first_line(error)}.", RESTORE
+        ) from None
+    if _fingerprint(tensors, saved) != saved["fingerprint"]:
+        raise UserError(f"{folder} is damaged: its fingerprint does not match.", RESTORE)
+    return Parts(saved, tensors, Tokenizer.saved_in(folder), folder)
+
+
+def _parts_in_checkpoint(path: Path, run: RunFolder) -> Parts:
+    """One of the first release has no description, which is then that of its finished run."""
+    checkpoint = read_checkpoint(path)
+    if "description" not in checkpoint or run.is_finished():
+        finished = open_parts(run.path)
+        saved, tokenizer = finished.saved, finished.tokenizer
+    else:
+        saved = checkpoint["description"]
+        is_tiny = saved["backbone"] == TINY
+        tokenizer = (
+            Tokenizer.saved_in(run.backbone) if is_tiny else Tokenizer.of_model(saved["backbone"])
+        )
+        if run.data_version(DATA_VERSION) == 1:
+            tokenizer.prompt_format, tokenizer.start = 1, []
+    named = ((key.removeprefix("model."), x) for key, x in weights_in(checkpoint).items())
+    tensors = checkpoint.get("plain_weights") or dict(named)
+    tensors = {key: tensor.clone() for key, tensor in tensors.items()}
+    return Parts(
+        saved | {"fingerprint": _fingerprint(tensors, saved)}, tensors, tokenizer, run.model
+    )
 
 
 def load(
     run: str | Path, device: str | torch.device = "cpu", backbone: str | None = None
 ) -> Reader:
-    """Return the reader of a finished `mone train` run, or of an export.
+    """Return the reader of a finished `mone train` run, an export or a checkpoint.
 
     Args:
         backbone: a Hub id or folder with the backbone's weights, if they have moved.
     """
     require_transformers()
-    folder = RunFolder(run).final_model(DESCRIPTION, "mone")
-    saved = read_description(folder)
-    restore = "Copy the folder again."
-    try:
-        tensors = load_file(folder / WEIGHTS)
-    except (SafetensorError, OSError) as error:
-        raise UserError(
-            f"{folder / WEIGHTS} is missing, cut off or damaged: {first_line(error)}.", restore
-        ) from None
-    if _fingerprint(tensors, saved) != saved["fingerprint"]:
-        raise UserError(f"{folder} is damaged: its fingerprint does not match.", restore)
+    saved, tensors, tokenizer, folder = open_parts(run)
     name = backbone or (
         str(own_backbone(folder)) if saved["backbone"] == TINY else saved["backbone"]
     )
@@ -81,9 +126,9 @@ def load(
         model = attach(frozen, settings, with_memory=saved["method"] == "mone")
     expected = {key: tensor.shape for key, tensor in model.trained_tensors().items()}
     if {key: tensor.shape for key, tensor in tensors.items()} != expected:
-        raise UserError(f"The weights in {folder} do not fit its {DESCRIPTION}.", restore)
+        raise UserError(f"The weights in {folder} do not fit its {DESCRIPTION}.", RESTORE)
     model.load_state_dict(tensors, strict=False)
-    prompts = trained_prompts(Tokenizer.saved_in(folder), saved["data"]["chat"])
+    prompts = trained_prompts(tokenizer, saved["data"]["chat"])
     return Reader(model.to(device).eval(), prompts, saved["fingerprint"], saved["backbone"])
 
 

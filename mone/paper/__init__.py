@@ -6,7 +6,7 @@ from common.report.writing import Wording
 from common.reproduce import commands
 from common.reproduce.plan import Paper
 from mone.paper import studies, targets
-from mone.paper.size import training_size
+from mone.paper.size import answering_flops, training_size
 from mone.schema.verbs import Scale
 
 PAPER = Paper(
@@ -16,6 +16,7 @@ PAPER = Paper(
     studies.STUDIES,
     Scale,
     Wording(names={"mone": "MoNe"}),
+    answering_flops,
 )
 
 reproduce, report = partial(commands.reproduce, PAPER), partial(commands.report, PAPER)

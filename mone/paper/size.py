@@ -1,23 +1,24 @@
-"""What a training takes, with no download for the paper's backbone."""
+"""What a training and an answer take, with no download for the paper's backbone."""
 
-import torch
-
+from common.checkpoints import disk_bytes
 from common.config.values import Values
 from common.reproduce.plan import Size
-from common.train.checkpoints import disk_bytes
 from mone.schema.training import TrainConfig
-from mone.training.building import untrained_model
-from mone.verbs.cost import Counter
+from mone.verbs.cost import Counter, shape_of, training_flops, typical_length
+
+RETRIEVED = 13 * 128  # tokens, over the three values of K
 
 
 def training_size(config: TrainConfig | Values) -> Size:
-    """Training costs about three times the writing of its contexts."""
     config = TrainConfig.view(config)
-    with torch.device("meta"):
-        model = untrained_model(config)
-    data = config.data
-    length = (min(data.shortest_context, data.context) + data.context) // 2
-    examples = config.samples
-    forward = Counter(model, 1, 1).count("total", "mone" if model.memories else "icl", length)
-    trained = sum(tensor.numel() for tensor in model.trained_tensors().values())
-    return Size(examples * length, 3 * 2 * forward * examples, disk_bytes(trained))
+    trained = sum(tensor.numel() for tensor in shape_of(config).trained_tensors().values())
+    tokens = config.samples * typical_length(config)
+    return Size(tokens, training_flops(config), disk_bytes(trained, config.milestones))
+
+
+def answering_flops(config: Values, method: str, length: int) -> float:
+    """RAG's encoder is counted as a backbone that reads the context in chunks of 128 tokens."""
+    counter = Counter(shape_of(TrainConfig.view(config)), 1, 1)
+    if method == "rag":
+        return 2 * counter.count("total", "icl", 128) * (length + RETRIEVED) / 128
+    return 2 * counter.count("total", "icl" if method in ("icl", "lora") else "mone", length)

@@ -25,7 +25,7 @@ class EvalConfig(evaluation.EvalConfig):
     options: ClassVar = {"eval": ("niah", "fwe", "niah_fwe", "longbench", "recall_qa", "serving")}
 
     run: Annotated[Location, Needed("the out= of a `mone train`")]
-    """A finished run, or an export."""
+    """A finished run, an export, a checkpoint, or a folder of runs or of checkpoints."""
     data: EvalData
 
     @classmethod

@@ -9,6 +9,7 @@ from common.config.values import Values
 from common.data.tokenizer import Tokenizer
 from common.errors import UserError
 from common.hashing import weights_fingerprint
+from common.parents import Parent
 from common.plugins import call
 from common.run_folder import RunFolder
 from common.tasks.niah_fwe import NiahFwe
@@ -42,6 +43,14 @@ def load_tokenizer(config: TrainConfig | Values) -> Tokenizer:
     return Tokenizer.of_model(backbone.name)
 
 
+def parents_backbone(config: TrainConfig) -> Path | None:
+    """A run that goes on from another takes that one's tiny backbone."""
+    parent = Parent.of(config)
+    folders = [parent.run.backbone, parent.run.path.parent / "backbone"] if parent else []
+    is_model = parent is not None and parent.path.name == "model"
+    return next(filter(Path.is_dir, folders[: 1 + is_model]), None)
+
+
 def build_model(config: TrainConfig, tokenizer: Tokenizer) -> TrainableMoNe:
     """Under the meta device, this builds the shape alone. Otherwise a tiny backbone must exist."""
     settings, name = _memory_settings(config), config.backbone.name
@@ -54,7 +63,9 @@ def build_model(config: TrainConfig, tokenizer: Tokenizer) -> TrainableMoNe:
         else:  # another rank may be here before rank 0 has put the copy into the run
             copy = RunFolder(config.out).backbone
             backbone = load_backbone(
-                copy if copy.exists() else pretrained_folder(config, tokenizer)
+                copy
+                if copy.exists()
+                else parents_backbone(config) or pretrained_folder(config, tokenizer)
             )
     model = attach(backbone, settings, with_memory=config.has_memory)
     folder = Path(name).expanduser()
@@ -66,6 +77,8 @@ def build_model(config: TrainConfig, tokenizer: Tokenizer) -> TrainableMoNe:
     }
     if model.memories and settings.init == "calibrated":
         require_calibratable(model)
+        if config.trainer.strategy == "fsdp":
+            raise UserError("A calibrated memory cannot be sharded.", "Use trainer=ddp.")
     steps, share = config.trainer.max_steps, config.adapter_lr_share
     return TrainableMoNe(model, description, steps, share, AnswerFinder(tokenizer))
 

@@ -10,11 +10,11 @@ from torch.nn.utils import parametrize
 from common.data.batches import NO_TOKEN
 from common.loss import IGNORED, Score, score_targets
 from common.measure import peak_bytes
-from mone.model.loading import save_parts
+from mone.model.loading import describe_parts, save_parts
 from mone.model.network import MoNe, Segments
 from mone.training.addressing import addressing_loss
 from mone.training.answers import AnswerFinder
-from mone.training.coordinates import fold_coordinates
+from mone.training.coordinates import fold_coordinates, plain_weights
 
 
 class TrainableMoNe(nn.Module):
@@ -92,6 +92,15 @@ class TrainableMoNe(nn.Module):
 
     def repeated_blocks(self) -> list[nn.Module]:
         return list(self.model.backbone.model.layers)
+
+    def checkpoint_extras(self) -> dict[str, Any]:
+        extras = {"description": describe_parts(self.model, self.description)}
+        if plain := plain_weights(self.model):
+            others = self.model.trained_tensors().items()
+            extras["plain_weights"] = plain | {
+                k: x for k, x in others if "parametrizations" not in k
+            }
+        return extras
 
     @torch.no_grad()
     def save_pretrained(self, save_directory: Path) -> None:

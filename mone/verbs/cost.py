@@ -21,7 +21,7 @@ from common.tasks.prompts import Prompts
 from mone.model.decoding import greedy
 from mone.model.network import MoNe
 from mone.model.reader import Reader
-from mone.schema.training import CostConfig
+from mone.schema.training import CostConfig, TrainConfig
 from mone.training.building import untrained_model
 
 PHASES = {"write": ("mone",), "answer": ("mone",), "total": ("mone", "icl")}
@@ -108,13 +108,29 @@ class Meter:
         return torch.randint(256, (count,), generator=torch.Generator().manual_seed(0)).tolist()
 
 
+def shape_of(config: TrainConfig) -> MoNe:
+    with torch.device("meta"):
+        return untrained_model(config)
+
+
+def typical_length(config: TrainConfig) -> int:
+    return (min(config.data.shortest_context, config.data.context) + config.data.context) // 2
+
+
+def training_flops(config: TrainConfig) -> float:
+    """Training costs about three times the writing of its contexts."""
+    model = shape_of(config)
+    method = "mone" if model.memories else "icl"
+    return (
+        3 * 2 * config.samples * Counter(model, 1, 1).count("total", method, typical_length(config))
+    )
+
+
 def command(config: CostConfig | Values) -> None:
     config = CostConfig.parse(config)
     lengths, sizes = config.lengths, (config.question_tokens, config.answer_tokens)
     results, device = open_results(config.out), choose_device(config.trainer.accelerator)
-    with torch.device("meta"):
-        shape = untrained_model(config)
-    counter = Counter(shape, *sizes)
+    counter = Counter(shape_of(config), *sizes)
     meter = cache(lambda: Meter(untrained_model(config).to(device).eval(), *sizes))
 
     def count(phase: str, method: str, length: int) -> Row:

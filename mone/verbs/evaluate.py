@@ -7,9 +7,8 @@ from common.config.values import Values
 from common.eval.command import build_method, cells_of, find_evaluation
 from common.eval.evaluation import evaluate, open_results
 from common.eval.ranks import Ranks
-from common.run_folder import RunFolder
 from common.tasks.task import require_read
-from mone.model.loading import DESCRIPTION, load, read_description
+from mone.model.loading import load, open_parts
 from mone.schema.evaluation import EvalConfig
 
 PAPERS_NEEDLES = ("niah_single_2", "niah_multikey_1")
@@ -21,7 +20,7 @@ def command(config: EvalConfig | Values) -> None:
     ranks = Ranks(config.device, config.trainer)
     reader = load(config.run, ranks.device)
     results = open_results(config.results_folder)
-    trained = read_description(RunFolder(config.run).final_model(DESCRIPTION, "mone"))["data"]
+    trained = open_parts(config.run).saved["data"]
     changes = config.data.chosen()
     require_read(evaluation, changes.keys() - trained.keys())
     data = trained | changes

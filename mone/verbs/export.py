@@ -5,15 +5,17 @@ from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
+from safetensors.torch import save_file
+
 from common.cards import CARD_FILE, run_of, table_lines, table_rows
 from common.config.data import Data, NiahFwe
 from common.config.values import Values
 from common.config.verbs import ExportConfig
 from common.eval.results import Results, Row
 from common.files import new_folder, write_json
-from common.run_folder import RunFolder
+from common.run_folder import run_of_checkpoint
 from common.tasks.ruler import Ruler
-from mone.model.loading import DESCRIPTION, TINY, load, own_backbone, read_description
+from mone.model.loading import DESCRIPTION, TINY, WEIGHTS, load, open_parts, own_backbone
 
 CARD = """\
 ---
@@ -66,9 +68,9 @@ def command(config: ExportConfig | Values) -> None:
 
 def export(run: str | Path, out: str | Path) -> Path:
     """Write the trained parts of `run` to the new or empty folder `out`, and return its path."""
-    reader, source = load(run), RunFolder(run).final_model(DESCRIPTION, "mone")
+    reader, (saved, tensors, tokenizer, source) = load(run), open_parts(run)
     model, is_tiny = reader.model, reader.backbone == TINY
-    saved, trained_in = read_description(source), run_of(source)
+    trained_in, is_checkpoint = run_of(source), bool(run_of_checkpoint(run))
     if trained_in:  # older runs name their data source in the config alone
         saved.setdefault("source", trained_in.training().data.target)
     card = (CARD if model.memories else BASELINE_CARD).format(
@@ -79,10 +81,14 @@ def export(run: str | Path, out: str | Path) -> Path:
         segment=model.settings.segment,
         where="The backbone is in `backbone/`." if is_tiny else "`mone.json` names the backbone.",
     )
-    if rows := _scores(source, saved):
+    if rows := _scores(Path(run).expanduser().with_suffix("") if is_checkpoint else source, saved):
         card += SCORES.format(rows=table_lines(rows))
     with new_folder(out, last=DESCRIPTION) as folder:
-        _copy(source, folder, leaving=(CARD_FILE, DESCRIPTION))
+        if is_checkpoint:
+            tokenizer.save(folder)
+            save_file(tensors, folder / WEIGHTS)
+        else:
+            _copy(source, folder, leaving=(CARD_FILE, DESCRIPTION))
         if is_tiny and not (folder / "backbone").exists():
             _copy(own_backbone(source), folder / "backbone")
         write_json(folder / DESCRIPTION, saved)

@@ -13,8 +13,9 @@ from common.config.values import Values
 from common.data.tokenizer import Tokenizer
 from common.device import choose_device
 from common.errors import UserError
-from common.files import new_folder, writing
+from common.files import new_folder, writing, written_aside
 from common.hashing import digest
+from common.parents import Parent
 from common.run_folder import RunFolder
 from common.tasks.source import TaskSource
 from common.train.command import run_command
@@ -24,9 +25,11 @@ from mone.model.network import MoNe
 from mone.schema.training import TrainConfig
 from mone.tiny.pretraining import pretrain, pretrained_folder
 from mone.training import building
-from mone.training.building import load_tokenizer, task_source, untrained_model
+from mone.training.building import load_tokenizer, parents_backbone, task_source, untrained_model
 from mone.training.calibrating import FILE, Statistics, run_calibration
+from mone.training.continuing import take_weights
 from mone.training.trainable import TrainableMoNe, activation_bytes
+from mone.verbs.cost import training_flops
 
 __all__ = [
     "build_model",
@@ -51,6 +54,8 @@ def command(config: TrainConfig | Values) -> None:
         activation_bytes,
         await_inputs=_await_backbone,
         initialize=_initialize,
+        take_weights=take_weights,
+        flops=training_flops,
     )
     run_command(config, hooks)
 
@@ -73,7 +78,7 @@ def make_backbone(config: TrainConfig | Values, tokenizer: Tokenizer) -> None:
     config = TrainConfig.view(config)
     run = RunFolder(config.out)
     if config.backbone.is_tiny and not os.path.lexists(run.backbone):
-        pretrained = pretrain(config, tokenizer)
+        pretrained = parents_backbone(config) or pretrain(config, tokenizer)
         with new_folder(run.backbone) as folder:
             shutil.copytree(pretrained, folder)
 
@@ -81,7 +86,7 @@ def make_backbone(config: TrainConfig | Values, tokenizer: Tokenizer) -> None:
 def _await_backbone(config: TrainConfig, tokenizer: Tokenizer) -> None:
     """One process pretrains, under a lock, and the others then find it done."""
     if config.backbone.is_tiny and not RunFolder(config.out).backbone.exists():
-        pretrain(config, tokenizer)
+        _ = parents_backbone(config) or pretrain(config, tokenizer)
 
 
 def _initialize(trainable: TrainableMoNe, config: TrainConfig, tokenizer: Tokenizer) -> None:
@@ -95,8 +100,14 @@ def _initialize(trainable: TrainableMoNe, config: TrainConfig, tokenizer: Tokeni
         return
     # The ranks share one file: the first computes it, and the others then find it done.
     run, weights = RunFolder(config.out), trainable.description["backbone_fingerprint"]
-    identity = digest([flatten(config.given()), weights, source.prepare(tokenizer, 0)])
+    keys = flatten(config.given_only("memory", "data", "seed"))
+    identity = digest([keys, weights, source.prepare(tokenizer, 0)])
     with writing(run.path), FileLock(run.path / ".calibration.lock"):
+        parent = Parent.of(config)
+        # A branch must train in its parent's coordinates, to the last bit.
+        if parent and parent.is_resumed and (theirs := parent.run.path / FILE).is_file():
+            with written_aside(run.path / FILE) as aside:
+                shutil.copyfile(theirs, aside)
         statistics = Statistics(run.path / FILE, identity, config.trainer.enable_progress_bar)
         accelerator = choose_accelerator(config.trainer.accelerator).replace("gpu", "cuda")
         run_calibration(model, source, statistics, choose_device(accelerator))
@@ -117,7 +128,7 @@ def _require_own_backbone(config: TrainConfig) -> None:
     run = RunFolder(config.out)
     if not config.backbone.is_tiny or run.record() or not os.path.lexists(run.backbone):
         return
-    ours = pretrained_folder(config, load_tokenizer(config))
+    ours = parents_backbone(config) or pretrained_folder(config, load_tokenizer(config))
     names = [file.name for file in ours.glob("*")]
     if not names or filecmp.cmpfiles(ours, run.backbone, names, shallow=False)[0] != names:
         raise UserError(

@@ -8,7 +8,7 @@ from common.reproduce import commands
 from common.reproduce.plan import Paper
 from common.tasks.ruler import Ruler
 from proteus.paper import studies, targets
-from proteus.paper.size import training_size
+from proteus.paper.size import answering_flops, training_size
 from proteus.schema.verbs import Scale
 
 PAPER = Paper(
@@ -18,6 +18,7 @@ PAPER = Paper(
     studies.STUDIES,
     Scale,
     Wording("Proteus"),
+    answering_flops,
 )
 
 reproduce, report = partial(commands.reproduce, PAPER), partial(commands.report, PAPER)

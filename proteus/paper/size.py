@@ -2,11 +2,11 @@
 
 import torch
 
+from common.checkpoints import disk_bytes
 from common.config.values import Values
 from common.reproduce.plan import Size
-from common.train.checkpoints import disk_bytes
 from proteus.schema.training import TrainConfig
-from proteus.train import build_model, sized_tokenizer
+from proteus.train import build_model, forward_flops, sized_tokenizer
 
 
 def training_size(config: TrainConfig | Values) -> Size:
@@ -16,4 +16,8 @@ def training_size(config: TrainConfig | Values) -> Size:
         model = build_model(config, tokenizer)
     tokens = config.samples * data.context
     flops = tokens * model.flops_per_token(data.context)
-    return Size(tokens, flops, disk_bytes(model.num_parameters()))
+    return Size(tokens, flops, disk_bytes(model.num_parameters(), config.milestones))
+
+
+def answering_flops(config: Values, method: str, length: int) -> float:
+    return forward_flops(TrainConfig.view(config), length)

@@ -1,0 +1,90 @@
+"""A run's checkpoints, of which the last two and the milestones are kept."""
+
+import pickle
+import shutil
+import sys
+import zipfile
+from collections.abc import Collection
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from common.errors import UserError
+from common.files import require_format
+
+KEPT = 2
+CHECKPOINT_FORMAT = 1
+
+
+def disk_bytes(trained: int, milestones: int = 0) -> int:
+    """Return what a run stores: checkpoints with two moments per weight, and the final model."""
+    return ((KEPT + milestones) * 12 + 4) * trained
+
+
+class Checkpoints:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+
+    def path(self, step: int) -> Path:
+        return self.folder / f"step-{step:08d}.ckpt"
+
+    def steps(self) -> list[int]:
+        names = (path.stem.removeprefix("step-") for path in self.folder.glob("step-*.ckpt"))
+        return sorted(
+            int(name) for name in names if name.isdecimal() and name == f"{int(name):08d}"
+        )
+
+    def newest(self) -> int:
+        """Return the step of the newest whole checkpoint, or 0 for a run that has none yet."""
+        steps = self.steps()
+        for step in reversed(steps):
+            if _is_whole(self.path(step)):
+                return step
+            print(f"{self.path(step)} is damaged, and is passed over.", file=sys.stderr)
+        if steps:
+            raise UserError(
+                f"Every checkpoint in {self.folder} is damaged.",
+                "Restore one from a copy, or delete them to train from the start.",
+            )
+        return 0
+
+    def prune(self, step: int, keep_every: Collection[int] = ()) -> None:
+        """Delete old checkpoints, once that of `step` is safely written."""
+        for old in [s for s in self.steps() if s <= step][:-KEPT]:
+            if all(old % every for every in keep_every):
+                self.path(old).unlink()
+        for leftover in self.folder.glob(".step-*.ckpt*.partial"):  # of a save that was killed
+            if leftover.is_dir():
+                shutil.rmtree(leftover)
+            else:
+                leftover.unlink()
+
+
+def read_checkpoint(path: Path) -> dict[str, Any]:
+    """It may hold tensors and plain values only, so that reading one runs no code."""
+    try:
+        saved = _is_whole(path) and torch.load(path, "cpu", weights_only=True, mmap=True)
+    except (pickle.UnpicklingError, RuntimeError):
+        saved = None
+    if not isinstance(saved, dict) or not {"state_dict", "global_step"} <= saved.keys():
+        raise UserError(
+            f"{path} is damaged, or is not a checkpoint of ours.",
+            "Restore it from a copy, or choose another.",
+        )
+    require_format(path, saved.get("format"), CHECKPOINT_FORMAT)
+    return saved
+
+
+def weights_in(checkpoint: dict[str, Any]) -> dict[str, torch.Tensor]:
+    """Return its trained weights, under the names that they have in the model."""
+    weights = checkpoint["state_dict"]
+    return {key.removeprefix("model."): tensor for key, tensor in weights.items()}
+
+
+def _is_whole(path: Path) -> bool:
+    try:
+        with zipfile.ZipFile(path) as archive:
+            return archive.testzip() is None
+    except (zipfile.BadZipFile, OSError, EOFError, ValueError, NotImplementedError):
+        return False

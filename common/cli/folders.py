@@ -1,0 +1,43 @@
+"""`eval run=` a folder: a job for each run below it, or for each of a run's checkpoints."""
+
+import os
+from pathlib import Path
+
+from common.cli.arguments import key_of
+from common.cli.jobs import Job
+from common.config.evaluation import EvalConfig
+from common.run_folder import RunFolder
+
+
+def jobs_below(job: Job, config: EvalConfig) -> list[Job]:
+    """Return nothing if `run` is itself a model, or holds none."""
+    if config.run is None:
+        return []
+    root = Path(config.run).expanduser()
+    others = tuple(each for each in job.arguments if key_of(each) not in ("run", "out"))
+    jobs = []
+    for path in _models_below(root):
+        name = path.relative_to(root).as_posix().removesuffix(".ckpt")
+        out = (f"out={Path(config.out, name)}",) if config.out else ()
+        label = ": ".join(filter(None, [job.name, name]))
+        jobs.append(Job(label, job.verb, (*others, f"run={path}", *out)))
+    return jobs
+
+
+def _models_below(root: Path) -> list[Path]:
+    """A run that links lead to is taken once."""
+    if RunFolder(root.parent).checkpoints == root and (found := sorted(root.glob("step-*.ckpt"))):
+        return found
+    runs, seen = [], set()
+    for parent, folders, files in os.walk(root, followlinks=True):
+        real = (path := Path(parent)).resolve()
+        if real in seen or real in root.resolve().parents:
+            folders.clear()
+            continue
+        seen.add(real)
+        if "run.json" in files or any(file.endswith(".safetensors") for file in files):
+            if path == root:
+                return []
+            runs += [path] if "run.json" in files else []
+        folders[:] = sorted(folder for folder in folders if not folder.startswith("."))
+    return runs

@@ -1,0 +1,28 @@
+"""The keys by which a dry run turns FLOPs into time."""
+
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from common.config.command import CommandConfig
+from common.config.fields import FREE
+
+# The makers' rates for dense products in 16 bits, of the SXM boards where there are several.
+PEAK_FLOPS = {
+    "v100": 125e12,
+    "a100": 312e12,
+    "h100": 989.4e12,
+    "h200": 989.4e12,
+    "b200": 2250e12,
+    "l40s": 362e12,
+    "rtx4090": 165.2e12,
+}
+
+
+class Estimated(CommandConfig):
+    gpu: Annotated[Literal["v100", "a100", "h100", "h200", "b200", "l40s", "rtx4090"], FREE] = (
+        "h100"
+    )
+    """The GPU for which `dry_run` estimates the time."""
+    mfu: Annotated[float, Field(gt=0, le=1), FREE] = 0.2
+    """The fraction of its peak FLOP/s that `dry_run` assumes. A run on a GPU logs its own."""

@@ -1,0 +1,67 @@
+"""`resume_from`: where a branch starts, and the check that its data goes on from there."""
+
+from pathlib import Path
+
+import numpy as np
+
+from common.checkpoints import Checkpoints, read_checkpoint
+from common.config.training import TrainingConfig
+from common.data.shards import DATA_VERSION
+from common.data.source import Sample
+from common.data.tokenizer import Tokenizer
+from common.errors import UserError
+from common.parents import Parent
+from common.run_folder import run_of_checkpoint
+from common.tasks.source import build_source
+
+PROBES = 16  # of the samples that the parent has trained on
+
+
+def start_of_branch(parent: Parent, config: TrainingConfig) -> tuple[Path, int]:
+    """Return the checkpoint, and its step."""
+    parent.require_branch(config)
+    path, checkpoints = parent.path, Checkpoints(parent.run.checkpoints)
+    if not run_of_checkpoint(path):
+        if not (newest := checkpoints.newest()):
+            raise UserError(f"{parent} has no checkpoint.", "Take its weights with init_from=.")
+        path = checkpoints.path(newest)
+    if (step := read_checkpoint(path)["global_step"]) >= config.trainer.max_steps:
+        raise UserError(
+            f"{parent} is at step {step}, and trainer.max_steps={config.trainer.max_steps}.",
+            "Raise trainer.max_steps, which counts the parent's steps too.",
+        )
+    return path, step
+
+
+def parents_step(parent: Parent) -> int | None:
+    """Return the step of the weights that `init_from` takes. An export does not record it."""
+    if run_of_checkpoint(parent.path):
+        return int(read_checkpoint(parent.path)["global_step"])
+    return parent.run.training().trainer.max_steps if parent.run.record() else None
+
+
+def require_same_data(
+    parent: Parent, config: TrainingConfig, tokenizer: Tokenizer, step: int
+) -> None:
+    """A corpus that is read on demand grows with the run, so both plans are compared."""
+    run, plans = parent.run, []
+    indices = np.linspace(0, step * config.data.batch_size - 1, PROBES).round().astype(int).tolist()
+    for samples in dict.fromkeys([run.training().samples, config.samples]):
+        source = build_source(config.data.source_keys())
+        source.use_version(run.data_version(DATA_VERSION))
+        fingerprint = source.prepare(tokenizer, samples)
+        if not plans and fingerprint != run.record().get("data_fingerprint"):
+            raise UserError(
+                f"The corpus or the tokenizer has changed since {run.path} began.",
+                "Restore it, or take only the weights with init_from=.",
+            )
+        plans.append([_values(source.train_sample(config.seed, index)) for index in indices])
+    if plans[0] != plans[-1]:
+        raise UserError(
+            f"With another trainer.max_steps, the data of {run.path} comes in another order.",
+            "Keep its number of steps, or take only the weights with init_from=.",
+        )
+
+
+def _values(sample: Sample) -> list[object]:
+    return [None if part is None else np.asarray(part).tolist() for part in sample]

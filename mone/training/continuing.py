@@ -1,0 +1,54 @@
+"""`init_from`: a parent's trained parts, in a new model on the same backbone."""
+
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from common.config.values import Values
+from common.data.tokenizer import Tokenizer
+from common.parents import Parent, tokenizer_facts
+from common.plugins import call
+from mone.model.loading import describe_parts, open_parts
+from mone.model.settings import MemorySettings
+from mone.training.coordinates import load_plain_weights
+from mone.training.trainable import TrainableMoNe
+
+# The keys that say what the weights are. The others, such as the segment's size, may change.
+ARCHITECTURE = (
+    "heads",
+    "layers",
+    "adapted_layers",
+    "rank",
+    "alpha",
+    "own_adapters",
+    "token_gate",
+    "momentum",
+)
+
+
+def take_weights(trainable: TrainableMoNe, parent: Parent, tokenizer: Tokenizer) -> None:
+    model, parts = trainable.model, open_parts(parent.path)
+    saved, ours = parts.saved, describe_parts(model, trainable.description)
+    if model.backbone.device.type == "meta":
+        parent.require_fit(_facts(saved, parts.tokenizer), _facts(ours, tokenizer))
+        shapes = (
+            {key: list(tensor.shape) for key, tensor in tensors.items()}
+            for tensors in (parts.tensors, model.trained_tensors())
+        )
+        parent.require_fit(*shapes)
+        return
+    weights = (
+        {"backbone.name": f"{Path(each['backbone']).name} ({each['backbone_fingerprint'][:8]})"}
+        for each in (saved, ours)
+    )
+    if saved["backbone_fingerprint"] != ours["backbone_fingerprint"]:
+        parent.require_fit(*weights)
+    load_plain_weights(model, parts.tensors)
+
+
+def _facts(saved: dict[str, Any], tokenizer: Tokenizer) -> Values:
+    settings = call("memory", MemorySettings, saved["memory"])
+    facts = {
+        f"memory.{key}": value for key, value in asdict(settings).items() if key in ARCHITECTURE
+    }
+    return {"method": saved["method"], **tokenizer_facts(tokenizer), **facts}
