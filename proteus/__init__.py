@@ -3,6 +3,7 @@
 from typing import TYPE_CHECKING
 
 from common import lazy
+from common.moved import keep_importable
 from common.versions import __version__
 
 _OF_MODELS = ["ProteusCache", "ProteusConfig", "ProteusForCausalLM", "ProteusModel", "load"]
@@ -47,5 +48,9 @@ else:
         return __all__
 
 
+_NORMED = "chunks fused piece soft triton triton.backward_pass triton.forward_pass triton.tiles"
+keep_importable(
+    {f"proteus.ops.titans_{name}": f"proteus.ops.titans.normed.{name}" for name in _NORMED.split()}
+)
 # That registers the model with transformers' Auto classes.
 lazy.import_with_transformers("proteus.model")

@@ -22,8 +22,8 @@ from common.plugins import find
 from common.schedule import Schedule
 from proteus.ops import Draw, Rule
 from proteus.ops.state import merge_rows, select_rows, state_tensors
-from proteus.ops.titans import Titans
-from proteus.ops.titans_soft import SoftTitans
+from proteus.ops.titans.normed.rule import Titans
+from proteus.ops.titans.normed.soft import SoftTitans
 
 TOLERANCE = 1e-9
 # Kept for the models that were saved with them. A subclass of theirs is checked, and fails.

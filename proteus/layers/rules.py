@@ -13,9 +13,9 @@ from proteus.layers.parts import Gate
 from proteus.layers.recurrent import RecurrentMixer
 from proteus.ops.kernels import FUSED
 from proteus.ops.rule import Rule
-from proteus.ops.stable_titans import SoftStableTitans, StableTitans
-from proteus.ops.titans import Titans
-from proteus.ops.titans_soft import SoftTitans
+from proteus.ops.titans.normed.rule import Titans
+from proteus.ops.titans.normed.soft import SoftTitans
+from proteus.ops.titans.stable.rule import SoftStableTitans, StableTitans
 from proteus.schema import model as schema
 
 # Heads start with memories from about 8 to about 1,100 tokens long.

@@ -17,9 +17,8 @@ from proteus.ops.deltanet import deltanet, gated_deltanet
 from proteus.ops.kernels import KERNELS
 from proteus.ops.retnet import retnet
 from proteus.ops.rule import Draw, MatrixRule, Rule
-from proteus.ops.stable_titans import stable_titans
 from proteus.ops.swla import SWLAState, swla
-from proteus.ops.titans import TitansState, titans
+from proteus.ops.titans import TitansState, stable_titans, titans
 
 __all__ = [
     "KERNELS",

@@ -1,9 +1,11 @@
+from importlib import import_module
+
 import pytest
 import torch
 
 from proteus import contract
-from proteus.ops.stable_titans import StableTitans
-from proteus.ops.titans import Titans
+from proteus.ops.titans.normed.rule import Titans
+from proteus.ops.titans.stable.rule import StableTitans
 from proteus.workloads import OPS, Workload
 
 
@@ -35,8 +37,8 @@ def fused(name, device):
 @pytest.mark.parametrize("name", OPS)
 def test_float32_matches_the_definition(name, device, monkeypatch):
     """Blocks open inside chunks, the length is no multiple of one, and Titans has two spans."""
-    monkeypatch.setattr("proteus.ops.titans_triton.SPAN", 3)
-    monkeypatch.setattr("proteus.ops.stable_titans_triton.SPAN", 3)
+    for form in ("normed", "stable"):
+        monkeypatch.setattr(import_module(f"proteus.ops.titans.{form}.triton"), "SPAN", 3)
     size = {"length": 83, "heads": 2, "dim": 32, "batch": 1 + (device == "cuda")}
     kernel = fused(name, device)
     limit = 1e-2 if (device, kernel) == ("cuda", "fla") else 1e-4  # fla takes TF32

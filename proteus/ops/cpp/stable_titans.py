@@ -1,4 +1,4 @@
-"""The two passes of `stable_titans_fused`, through stable_titans.cpp."""
+"""The two passes of `stable.fused`, through stable_titans.cpp."""
 
 from collections.abc import Sequence
 
@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from proteus.ops.cpp import call, library, padded
-from proteus.ops.stable_titans_fused import Problem
+from proteus.ops.titans.stable.fused import Problem
 
 __all__ = ["backward", "forward", "padded"]
 

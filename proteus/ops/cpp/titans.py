@@ -1,10 +1,10 @@
-"""The two passes of `titans_fused`, through titans.cpp."""
+"""The two passes of `normed.fused`, through titans.cpp."""
 
 import torch
 from torch import Tensor
 
 from proteus.ops.cpp import call, library, padded
-from proteus.ops.titans_fused import Problem
+from proteus.ops.titans.normed.fused import Problem
 
 __all__ = ["backward", "forward", "padded"]
 

@@ -2,11 +2,12 @@ import pytest
 import torch
 
 from proteus import contract
-from proteus.ops import stable_titans_chunks, titans_chunks
 from proteus.ops.comba import Comba
 from proteus.ops.matrix import chunked_delta
-from proteus.ops.stable_titans import StableTitans
-from proteus.ops.titans import Titans
+from proteus.ops.titans.normed import chunks as normed_chunks
+from proteus.ops.titans.normed.rule import Titans
+from proteus.ops.titans.stable import chunks as stable_chunks
+from proteus.ops.titans.stable.rule import StableTitans
 from tests.helpers import RECURRENT, compose, python
 
 OURS = [rule for rule in contract.all_rules() if rule.__module__.startswith("proteus.")]
@@ -29,7 +30,7 @@ def test_every_recurrent_model_has_a_rule_under_contract():
 @pytest.mark.parametrize("check", contract.CHECKS[:2])
 @pytest.mark.parametrize("rule", [Titans, StableTitans])
 def test_titans_keeps_the_contract_when_it_recomputes_spans(monkeypatch, rule, check):
-    for module in (titans_chunks, stable_titans_chunks):
+    for module in (normed_chunks, stable_chunks):
         monkeypatch.setattr(module, "STATE_BUDGET", 1)
     check(rule)
 

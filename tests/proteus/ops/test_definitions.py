@@ -13,9 +13,9 @@ from proteus.contract import Case
 from proteus.ops.comba import Comba
 from proteus.ops.deltanet import DeltaNet, GatedDeltaNet
 from proteus.ops.retnet import RetNet
-from proteus.ops.stable_titans import StableTitans
 from proteus.ops.swla import SWLA
-from proteus.ops.titans import Titans
+from proteus.ops.titans.normed.rule import Titans
+from proteus.ops.titans.stable.rule import StableTitans
 
 LENGTH = 41
 

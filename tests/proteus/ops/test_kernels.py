@@ -14,7 +14,7 @@ from proteus.contract import Case
 from proteus.layers.attention import flash_attention
 from proteus.ops import cpp, kernels
 from proteus.ops.comba import Comba
-from proteus.ops.titans import Titans
+from proteus.ops.titans.normed.rule import Titans
 from proteus.workloads import OPS
 from tests.gpu.test_kernels import errors
 from tests.helpers import ROOT
@@ -115,7 +115,7 @@ def test_the_triton_kernels_compile_for_an_h100(exact):
     triton = pytest.importorskip("triton")
     from triton.backends.compiler import GPUTarget
 
-    from proteus.ops import titans_triton as ours
+    from proteus.ops.titans.normed import triton as ours
     from tests.helpers import compose
 
     (shape,) = {

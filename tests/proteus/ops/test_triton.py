@@ -55,7 +55,7 @@ def barriers_per_chunk(code, tiles, serial):
     "name", ["write", "write_backward", "read", "read_backward", "write_gradients"]
 )
 def test_the_kernels_compile_for_an_h100(name, tmp_path):
-    from proteus.ops import stable_titans_triton as ours
+    from proteus.ops.titans.stable import triton as ours
 
     kernel, settings = getattr(ours, name), ours.settings(64, 256, 16, exact=False)
     assert compile_for_h100(kernel, settings, tmp_path, kernel in ours.SERIAL).shared <= 227 * 1024

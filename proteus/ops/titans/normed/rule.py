@@ -19,12 +19,12 @@ from common.errors import UserError
 from proteus.ops.arguments import require_tensor
 from proteus.ops.matrix import outer
 from proteus.ops.rule import Draw
-from proteus.ops.titans_base import MLPRule, TitansState
-from proteus.ops.titans_chunks import plan_cuts, run_cuts
-from proteus.ops.titans_fused import run_fused
-from proteus.ops.titans_piece import NORM_EPS
+from proteus.ops.titans.base import MLPRule, TitansState
+from proteus.ops.titans.normed.chunks import plan_cuts, run_cuts
+from proteus.ops.titans.normed.fused import run_fused
+from proteus.ops.titans.normed.piece import NORM_EPS
 
-BACKENDS = {"cpp": "proteus.ops.cpp.titans", "triton": "proteus.ops.titans_triton"}
+BACKENDS = {"cpp": "proteus.ops.cpp.titans", "triton": "proteus.ops.titans.normed.triton"}
 
 
 class Titans(MLPRule):

@@ -1,4 +1,4 @@
-"""The two passes of `titans_fused`, in Triton.
+"""The two passes of `normed.fused`, in Triton.
 
 One program runs one head. Its state, 256 KB at the paper's shapes, is more than a multiprocessor
 holds, so it stays in global memory and passes through in tiles of units. Locked tiles are skipped.
@@ -11,9 +11,9 @@ import torch
 import triton
 from torch import Tensor
 
-from proteus.ops.titans_fused import Problem
-from proteus.ops.titans_triton.backward_pass import backward_kernel
-from proteus.ops.titans_triton.forward_pass import forward_kernel
+from proteus.ops.titans.normed.fused import Problem
+from proteus.ops.titans.normed.triton.backward_pass import backward_kernel
+from proteus.ops.titans.normed.triton.forward_pass import forward_kernel
 
 TILE = 32  # units
 SPAN = 32  # chunks between the states that are kept for the backward pass

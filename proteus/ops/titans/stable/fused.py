@@ -1,6 +1,6 @@
 """`stable_titans`' whole chunks in one kernel, forward and backward: in C++ or in Triton.
 
-`stable_titans_chunks` has the mathematics. The coefficients come from the gates here, under
+`stable.chunks` has the mathematics. The coefficients come from the gates here, under
 autograd, and a kernel takes them as rows of C numbers:
 
     1 row   kept[t]         1 row  carried[t]                       1 row  u[s]'s in the last Z
@@ -18,9 +18,9 @@ from torch import Tensor
 
 from proteus.ops.chunks import zero_padded
 from proteus.ops.first_order import first_order_only
-from proteus.ops.stable_titans_chunks import ERROR_WEIGHT, FLOOR, unit_scale
-from proteus.ops.titans_base import TitansState
-from proteus.ops.titans_fused import chunk_shares
+from proteus.ops.titans.base import TitansState
+from proteus.ops.titans.normed.fused import chunk_shares
+from proteus.ops.titans.stable.chunks import ERROR_WEIGHT, FLOOR, unit_scale
 
 
 class Problem(NamedTuple):

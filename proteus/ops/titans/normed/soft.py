@@ -13,9 +13,10 @@ from torch import Tensor
 
 from proteus.ops.chunks import decay_from_start
 from proteus.ops.rule import Draw
-from proteus.ops.titans import Titans, TitansState
-from proteus.ops.titans_fused import chunk_shares
-from proteus.ops.titans_piece import NORM_EPS
+from proteus.ops.titans.base import TitansState
+from proteus.ops.titans.normed.fused import chunk_shares
+from proteus.ops.titans.normed.piece import NORM_EPS
+from proteus.ops.titans.normed.rule import Titans
 
 
 class SoftTitans(Titans):

@@ -19,7 +19,7 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from proteus.ops.chunks import decay_between, decay_from_start, join_chunks, split_chunks
-from proteus.ops.titans_piece import NORM_EPS, Piece
+from proteus.ops.titans.normed.piece import NORM_EPS, Piece
 
 # The backward pass needs every piece's state. Past this many elements (256 MB in float32), only
 # a span of that size is held at a time, and recomputed.

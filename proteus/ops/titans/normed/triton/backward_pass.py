@@ -5,7 +5,7 @@
 import triton
 import triton.language as tl
 
-from proteus.ops.titans_triton.tiles import (
+from proteus.ops.titans.normed.triton.tiles import (
     dot,
     inner_error,
     load_kept,

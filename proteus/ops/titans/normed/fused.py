@@ -22,7 +22,7 @@ from torch import Tensor
 
 from proteus.ops.chunks import LOG_FLOOR, zero_padded
 from proteus.ops.first_order import first_order_only
-from proteus.ops.titans_piece import NORM_EPS
+from proteus.ops.titans.normed.piece import NORM_EPS
 
 
 class Problem(NamedTuple):

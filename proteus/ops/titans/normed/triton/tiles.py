@@ -5,7 +5,7 @@
 import triton
 import triton.language as tl
 
-from proteus.ops.titans_piece import NORM_EPS
+from proteus.ops.titans.normed.piece import NORM_EPS
 
 EPS = tl.constexpr(NORM_EPS)
 

@@ -26,12 +26,12 @@ from torch import Tensor
 
 from proteus.ops.matrix import outer
 from proteus.ops.rule import Draw, nonzero_coordinates
-from proteus.ops.stable_titans_chunks import inner_step, run_chunks, unit_scale
-from proteus.ops.stable_titans_fused import run_fused
-from proteus.ops.titans_base import MLPRule, TitansState
+from proteus.ops.titans.base import MLPRule, TitansState
+from proteus.ops.titans.stable.chunks import inner_step, run_chunks, unit_scale
+from proteus.ops.titans.stable.fused import run_fused
 
 MAX_MOMENTUM = 0.9
-BACKENDS = {"cpp": "proteus.ops.cpp.stable_titans", "triton": "proteus.ops.stable_titans_triton"}
+BACKENDS = {"cpp": "proteus.ops.cpp.stable_titans", "triton": "proteus.ops.titans.stable.triton"}
 
 
 def max_rate(chunk: int) -> float:

@@ -1,4 +1,4 @@
-"""The two passes of `stable_titans_fused`, in Triton, a span of chunks at a time.
+"""The two passes of `stable.fused`, in Triton, a span of chunks at a time.
 
 Only the keys' path is serial, with one program per head. It leaves each chunk's state in a
 workspace, where the other kernels run one program per head and chunk. The state, 256 KB at the
@@ -13,10 +13,10 @@ import torch
 import triton
 from torch import Tensor
 
-from proteus.ops.stable_titans_fused import Problem
-from proteus.ops.stable_titans_triton.fragments import from_fragments, to_fragments
-from proteus.ops.stable_titans_triton.keys import write, write_backward, write_gradients
-from proteus.ops.stable_titans_triton.queries import read, read_backward
+from proteus.ops.titans.stable.fused import Problem
+from proteus.ops.titans.stable.triton.fragments import from_fragments, to_fragments
+from proteus.ops.titans.stable.triton.keys import write, write_backward, write_gradients
+from proteus.ops.titans.stable.triton.queries import read, read_backward
 
 SPAN = 32  # chunks between the states that are kept for the backward pass
 TILE = 128  # units, of which each warp takes 16

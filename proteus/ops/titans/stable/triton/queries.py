@@ -4,14 +4,14 @@
 
 import triton.language as tl
 
-from proteus.ops.stable_titans_triton.fragments import (
+from proteus.ops.titans.stable.triton.fragments import (
     add_across,
     dot,
     load_tile,
     no_sums,
     store_tile,
 )
-from proteus.ops.stable_titans_triton.tiles import (
+from proteus.ops.titans.stable.triton.tiles import (
     D_ACTIVE_READ,
     D_DELTA_READ,
     D_Q_HIDDEN,

@@ -1,0 +1,1 @@
+"""The form that `model=titans` trains, whose inner loop cannot run away."""
