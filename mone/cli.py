@@ -13,6 +13,7 @@ PROGRAM = Program(
             "train the memory of a backbone, or resume a run",
             (
                 "backbone=tiny out=runs/m",
+                "recipe=cpu-ruler data.haystack=corpus/ out=runs/ruler",
                 "-m memory.segment=128,256,512 out=runs/segments",
                 "method=lora out=runs/l",
             ),
@@ -32,6 +33,12 @@ PROGRAM = Program(
             "mone.verbs.write_ask:ask",
             "answer a question from a memory file",
             ('run=runs/m memory_file=book.safetensors question="Who ...?"',),
+        ),
+        "inspect": Verb(
+            "inspect",
+            "mone.verbs.inspection:command",
+            "make a page that shows how strongly each token of a text is written",
+            ("run=runs/m context=book.txt out=book.html",),
         ),
         "eval": Verb(
             "mone_eval",

@@ -84,6 +84,10 @@ class Plan(Generic[Keys]):
             o for o in overrides if o not in self._for_training or key_of(o) in DEVICE_KEYS
         ]
 
+    def is_given(self, beginning: str) -> bool:
+        """Return whether the user has set a key of the training that begins so."""
+        return any(key_of(override).startswith(beginning) for override in self._for_training)
+
     def train(
         self,
         name: str,

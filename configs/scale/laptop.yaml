@@ -1,5 +1,5 @@
 # @package _global_
-# Up to two hours per target on two cores. docs/config.md explains the keys.
+# Up to a few hours per target on two cores. docs/config.md explains the keys.
 scale: laptop
 inline: true
 
@@ -27,7 +27,10 @@ mone:
   eval: [eval.samples=50]
   rag: [method.encoder=intfloat/e5-small-v2, method.pooling=mean, method.chunk=32,
         "method.query_prefix=query: ", "method.passage_prefix=passage: "]
-  lengths: [136, 1088, 4352]
+  table1_recipe: [backbone=smollm2-135m, recipe=cpu-ruler]
+  table1_lengths: [4096, 32768]
+  table1_baselines_up_to: 8192  # SmolLM2's window. At 32K, one answer in context takes minutes.
+  lengths: [136, 1088, 4352]  # the other targets train many models, so they use the tiny backbone
   layers: [1, 2]
   segments: [32, 16, 64]
   study_seeds: [0, 1, 2]

@@ -26,7 +26,7 @@ mone:
   train: [backbone=qwen2.5-0.5b, trainer=ddp]
   eval: [trainer=ddp]
   rag: []  # overrides for method=rag
-  lengths: [4096, 8192, 16384, 32768, 65536, 131072]
+  lengths: [4096, 8192, 16384, 32768, 49152, 65536, 98304, 131072]
   layers: [24, 16, 8]  # Figure 4's; the first of each is the main model's
   segments: [512, 256, 128]
   study_seeds: [0, 1, 2]  # the keys from here on are the studies'

@@ -42,6 +42,8 @@ class MoNe(nn.Module):
         if not with_memory:  # the baseline would otherwise have nothing to train
             self.layers = adapted = adapted or self.layers
         self.checkpointing = False
+        # Stands in for running the backbone over segments: (that function, tokens, positions).
+        self.segment_cache: Callable[..., dict[int, Tensor]] | None = None
         mean_word = backbone.model.embed_tokens.weight.mean(0) if settings.key_lags else None
         self.register_buffer("mean_word", mean_word, persistent=False)
         self.adapters: Any = nn.ModuleDict()
@@ -188,8 +190,9 @@ class MoNe(nn.Module):
             attachments = self.attachments(None)
         tokens = segments[rows, columns].clamp(min=0)
         # Nothing past the input of the last memory layer is needed.
-        inputs = self.run_layers(tokens, positions[columns], attachments, self.layers[-1])
-
+        run = partial(self.run_layers, attachments=attachments, depth=self.layers[-1])
+        run = partial(self.segment_cache, run) if self.segment_cache else run
+        inputs = run(tokens, positions[columns])
         rotary = self.backbone.model.rotary_emb(inputs[self.layers[-1]], positions)
 
         def spread(x: Tensor) -> Tensor:

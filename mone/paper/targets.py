@@ -14,7 +14,7 @@ published = partial(plans.published, "mone.paper")
 
 TASKS = {"s_niah": "niah_single_2", "mk_niah": "niah_multikey_1", "fwe": "fwe"}
 RAG = ("rag@1", "rag@4", "rag@8")
-PAPERS_LENGTHS = (4096, 8192, 16384, 32768, 65536, 131072)
+PAPERS_LENGTHS = (4096, 8192, 16384, 32768, 49152, 65536, 98304, 131072)
 CONVENTION = (
     "As in the paper's in-context figures, a FLOP is one multiply-add, and attention counts as its "
     "full square."
@@ -51,12 +51,10 @@ def table1(plan: Plan[Scale]) -> list[Exhibit]:
     title = "Table 1: needles and frequent words"
     table = Exhibit("table1", title, note, ("task", "length", "source"), "method", plot)
     table.best = Best(("method",))
-    runs, tasks = trained(plan), list(TASKS.values())
-    evaluate(plan, runs, "mone", tasks, "eval.controls=true")
-    for method in ("icl", "rag", "echo"):
-        evaluate(plan, runs, method, tasks)
+    runs_of = _table1_runs(plan)
     for name, task in TASKS.items():
-        for length in plan.keys.lengths:
+        runs, lengths = runs_of[task]
+        for length in lengths:
             score = partial(result, runs, task, "match", length=length)
             by_k = [found for method in RAG if (found := score(method=method))]
             best = max(by_k, key=lambda found: found.value) if len(by_k) == len(RAG) else None
@@ -67,7 +65,28 @@ def table1(plan: Plan[Scale]) -> list[Exhibit]:
             for method in ("icl", "rag", "mone"):
                 labels = {"task": name, "length": int(row["length"]), "method": method}
                 table.add_published(float(row[method]) if row[method] else None, **labels)
-    return [with_provenance(table, plan, tasks)]
+    return [with_provenance(table, plan, list(TASKS.values()))]
+
+
+def _table1_runs(plan: Plan[Scale]) -> dict[str, tuple[list[Run], list[int]]]:
+    """Return by task its runs, and the lengths at which they are scored."""
+    keys, (*needles, words) = plan.keys, TASKS.values()
+    if keys.table1_recipe and not plan.is_given("backbone"):
+        lengths, limit = keys.table1_lengths, keys.table1_baselines_up_to
+        # A calibrated memory learns to write either a needle's value or every word, and not both.
+        models = [
+            (plan.train("needles", defaults=keys.table1_recipe), needles),
+            (plan.train("words", f"data.tasks=[{words}]", defaults=keys.table1_recipe), [words]),
+        ]
+    else:
+        models, lengths, limit = [(trained(plan), [*needles, words])], keys.lengths, None
+    short = [length for length in lengths if length <= (limit or length)]
+    for runs, tasks in models:
+        evaluate(plan, runs, "mone", tasks, "eval.controls=true", lengths=lengths)
+        for method in ("icl", "rag") if short else ():
+            evaluate(plan, runs, method, tasks, lengths=short)
+        evaluate(plan, runs, "echo", tasks, lengths=lengths)
+    return {task: (runs, lengths) for runs, tasks in models for task in tasks}
 
 
 def table2(plan: Plan[Scale]) -> list[Exhibit]:

@@ -5,7 +5,7 @@ from typing import Annotated, ClassVar, Literal, Self
 from pydantic import model_validator
 
 from common.config import training
-from common.config.fields import Count, Length, Limit, NonNegative, Several, Some
+from common.config.fields import FREE, Count, Length, Limit, NonNegative, Several, Some
 from common.config.methods import MethodKeys
 from common.errors import UserError
 from mone.schema.model import Backbone, MemoryKeys
@@ -24,6 +24,9 @@ class TrainConfig(training.TrainingConfig):
 
     adapter_lr_share: NonNegative
     """The adapters' learning rate, as a multiple of `optimizer.lr`."""
+    activation_cache_gb: Annotated[NonNegative, FREE] = 0
+    """The disk that a [cache of the backbone's activations](mone.md#caching-activations) may take.
+    0 is no cache."""
     backbone: Backbone
     memory: MemoryKeys
     method: MethodKeys

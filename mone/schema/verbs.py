@@ -1,8 +1,8 @@
-"""The keys of `mone write`, `mone ask` and `mone reproduce`."""
+"""The keys of `mone write`, `mone ask`, `mone inspect` and `mone reproduce`."""
 
 from typing import Annotated
 
-from pydantic import field_validator
+from pydantic import Field, field_validator
 
 from common.config import verbs
 from common.config.command import CommandConfig
@@ -24,7 +24,7 @@ from common.errors import require_text
 
 class ReaderConfig(CommandConfig):
     run: Annotated[Location, Needed("the out= of a `mone train`")]
-    """A finished run, or an export."""
+    """A finished run, an export or a checkpoint."""
     device: Device
     """A torch device. `auto` is `cuda` if there is a GPU, and otherwise `cpu`."""
 
@@ -36,6 +36,13 @@ class WriteConfig(ReaderConfig):
     """The memory file to make, or to replace."""
     memory_file: Location | None
     """An earlier memory to write on."""
+
+
+class InspectConfig(ReaderConfig):
+    context: Annotated[Location, Needed("a text file")]
+    """The text file to write, of at most 2,097,152 characters."""
+    out: Annotated[Location, Needed("an HTML file to make")]
+    """The page to make, or to replace."""
 
 
 class AskConfig(ReaderConfig):
@@ -59,6 +66,13 @@ class Scale(verbs.Scale):
     """Further overrides for `method=rag`."""
     lengths: Some[Count]
     """The lengths to evaluate at, in tokens."""
+    table1_recipe: Several[Name] = Field(default_factory=list)
+    """Overrides that give Table 1 a model of its own for the needles, and another for FWE. They are
+    dropped if the command gives a `backbone` key."""
+    table1_lengths: Several[Count] = Field(default_factory=list)
+    """The lengths for those models."""
+    table1_baselines_up_to: Count | None = None
+    """The longest of those lengths at which `icl` and `rag` are scored too. Null is all."""
     layers: Some[Count]
     """Figure 4's numbers of layers with a memory. The first is the main model's."""
     segments: Some[Count]

@@ -1,7 +1,8 @@
 """`backbone=tiny`: a small Qwen2, pretrained on the spot so that MoNe runs with no download.
 
 A pretrained model can recall in context, and MoNe builds on that. From a random start, a small one
-takes far longer than minutes to learn it. So this one starts with the circuit for it.
+takes far longer than minutes to learn it. So this one starts with the circuit for it, unless
+`backbone.circuit` is false.
 """
 
 from typing import Any
@@ -65,8 +66,9 @@ def tiny_model(settings: Backbone | Values, tokenizer: Tokenizer) -> Qwen2ForCau
         eos_token_id=tokenizer.end_id,
     )
     model = Qwen2ForCausalLM(config)
-    _start_embeddings(model.model.embed_tokens.weight, tokenizer)
-    _start_as_induction_circuit(model.model)
+    if settings.circuit:
+        _start_embeddings(model.model.embed_tokens.weight, tokenizer)
+        _start_as_induction_circuit(model.model)
     return model
 
 

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import torch
 
+from common.cache import cache_folder
 from common.config.values import Values
 from common.data.tokenizer import Tokenizer
 from common.errors import UserError
@@ -20,6 +21,7 @@ from mone.model.settings import MemorySettings
 from mone.schema.training import TrainConfig
 from mone.tiny.architecture import tiny_model, tiny_tokenizer
 from mone.tiny.pretraining import pretrained_folder
+from mone.training.activations import ActivationCache, require_cacheable
 from mone.training.answers import AnswerFinder
 from mone.training.calibration import require_calibratable
 from mone.training.trainable import TrainableMoNe
@@ -79,6 +81,11 @@ def build_model(config: TrainConfig, tokenizer: Tokenizer) -> TrainableMoNe:
         require_calibratable(model)
         if config.trainer.strategy == "fsdp":
             raise UserError("A calibrated memory cannot be sharded.", "Use trainer=ddp.")
+    if config.activation_cache_gb and model.memories:
+        require_cacheable(model)
+        where = cache_folder() / "activations", 1e9 * config.activation_cache_gb
+        if not shape_only:
+            model.segment_cache = ActivationCache(model, weights_fingerprint(backbone), *where)
     steps, share = config.trainer.max_steps, config.adapter_lr_share
     return TrainableMoNe(model, description, steps, share, AnswerFinder(tokenizer))
 

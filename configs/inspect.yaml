@@ -1,0 +1,6 @@
+# @schema mone.schema.verbs:InspectConfig
+# `mone inspect`
+run: null
+context: null
+out: null
+device: auto

@@ -1,0 +1,120 @@
+"""`mone inspect`: a page that shows how strongly each token of a text was written."""
+
+import os
+from collections import defaultdict
+from importlib import resources
+from itertools import pairwise
+from pathlib import Path
+from typing import NamedTuple
+
+import jinja2
+import torch
+import torch.nn.functional as F
+from tqdm import tqdm
+
+from common.config.values import Values
+from common.data.documents import read_text
+from common.device import mixed_precision
+from common.errors import UserError
+from common.files import write_text, writing
+from common.run_folder import RunFolder
+from mone.model.network import Segments
+from mone.model.reader import OverflowedError, Reader
+from mone.schema.verbs import InspectConfig
+from mone.verbs.write_ask import open_reader
+
+MOST_CHARACTERS = 2**21  # about 500K tokens, past which a browser no longer shows the page
+SIGNATURE = b'<meta name="generator" content="mone inspect">'
+
+
+class Piece(NamedTuple):
+    text: str
+    rate: float
+
+
+class Segment(NamedTuple):
+    pieces: list[Piece]
+    norms: dict[int, float]  # by layer: the fast weights' distance from their initial values
+
+
+def command(config: InspectConfig | Values) -> None:
+    config = InspectConfig.parse(config)
+    out, source = Path(config.out).expanduser(), Path(config.context).expanduser()
+    RunFolder(out.parent).require_writable()
+    _require_replaceable(out)
+    text, reader = _read(source), open_reader(config)
+    segments = trace(reader, text)
+    with writing(out):
+        out.parent.mkdir(parents=True, exist_ok=True)
+        write_text(out, page(segments, source.name, Path(reader.backbone).name))
+    print(out)
+
+
+@torch.no_grad()
+def trace(reader: Reader, text: str) -> list[Segment]:
+    """Write `text` a segment at a time. A token's rate is the mean over layers, heads and matrices."""
+    model, unwritten, start = reader.model, reader.unwritten().state, reader.prompts.start
+    tokens = torch.tensor([*start, *reader.tokenizer.encode(text)], device=reader.device)
+    offsets = [*[0] * (len(start) + 1), *reader.tokenizer.token_starts(text)[1:], len(text)]
+    state, size, segments = unwritten, model.settings.segment, []
+    for number, part in enumerate(tqdm(tokens.split(size), "Writing", unit="segment", delay=2)):
+        seen: list[Segments] = []
+        with mixed_precision(reader.device):
+            state, _ = model.write(state, part[None], number * size, number, seen)
+            logits = [model.memories[str(i)].rate(x[0, 0]) for i, x in seen[0].inputs.items()]
+        norms = {i: float((state[i].weights - unwritten[i].weights).norm()) for i in state}
+        if not torch.tensor(list(norms.values())).isfinite().all():
+            raise OverflowedError(
+                f"The memory overflowed in segment {number + 1}. Train with memory.renormalize=true."
+            )
+        rates = F.softplus(torch.cat(logits, 1).float()).mean(1).tolist()
+        bounds = offsets[number * size : number * size + len(part) + 1]
+        segments.append(Segment(_pieces(text, bounds, rates), norms))
+    return segments
+
+
+def page(segments: list[Segment], title: str, backbone: str) -> str:
+    template = (resources.files("mone.verbs") / "inspection.html").read_text("utf-8")
+    environment = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True)
+    rates = [piece.rate for segment in segments for piece in segment.pieces]
+    norms = [float(torch.tensor(list(segment.norms.values())).norm()) for segment in segments]
+    return environment.from_string(template).render(
+        title=title,
+        backbone=backbone,
+        segments=segments,
+        norms=norms,
+        top_rate=max(rates) or 1.0,
+        top_norm=max(norms) or 1.0,
+    )
+
+
+def _pieces(text: str, bounds: list[int], rates: list[float]) -> list[Piece]:
+    """A character of several tokens takes their highest rate."""
+    highest: dict[int, float] = defaultdict(float)
+    for begin, rate in zip(bounds, rates, strict=False):
+        highest[begin] = max(highest[begin], rate)
+    return [Piece(text[a:b], highest[a]) for a, b in pairwise(bounds) if a < b]
+
+
+def _read(path: Path) -> str:
+    text = ""
+    for piece in read_text(path):
+        if len(text := text + piece) > MOST_CHARACTERS:
+            raise UserError(
+                f"{path} has more than {MOST_CHARACTERS:,} characters.", "Inspect a part of it."
+            )
+    if not text.strip():
+        raise UserError(f"The context {path} is empty.", "Give a file that holds text.")
+    return text
+
+
+def _require_replaceable(out: Path) -> None:
+    if not os.path.lexists(out):
+        return
+    if out.is_file():
+        with writing(out), out.open("rb") as file:
+            if not (head := file.read(200)) or SIGNATURE in head:
+                return
+    raise UserError(
+        f"{out} exists, and is not a page of `mone inspect`.", "Choose another out=, or delete it."
+    )
