@@ -44,7 +44,7 @@ class Parent:
     @property
     def run(self) -> RunFolder:
         """An export is a folder with no record."""
-        return run_of_checkpoint(self.path) or RunFolder(self.path)
+        return run_of_checkpoint(self.path, must_exist=False) or RunFolder(self.path)
 
     def require_apart(self, out: RunFolder) -> None:
         folder, run = out.path.resolve(), self.run

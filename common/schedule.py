@@ -39,7 +39,7 @@ def constant(position: int, blocks: int, horizon: int, fraction: float) -> int:
 
 
 def learned(position: int, blocks: int, horizon: int, ramp: float, lr_share: float) -> int:
-    """About where learned openings start. Each layer has its own: see `proteus.layers.openings`."""
+    """About where learned openings start. Each layer of a model learns its own."""
     require_number("schedule.ramp", ramp, above=0)
     require_number("schedule.lr_share", lr_share, at_least=0)
     return uniform(position, blocks, horizon)

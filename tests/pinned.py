@@ -52,7 +52,8 @@ ON_LLAMA = (
     f"backbone.name={LLAMA} data.context=200 data.min_context=170 data.length_step=10 "
     "data.wording=bare data.haystack=words data.room=6 data.fwe_vocabulary=8 data.questions=2 "
     "data.easy_samples=1 data.easy_context=120 memory.segment=64 memory.heads=2 memory.rank=2 "
-    "memory.alpha=2 optimizer.lr=0.02"
+    "memory.alpha=2 optimizer.lr=0.02 memory.token_gate=false memory.rope=false "
+    "memory.own_adapters=false memory.adapted_layers=null"
 )
 TRAININGS = {
     "tiny": ("backbone=tiny backbone.hidden_size=16 backbone.steps=2", "mone"),

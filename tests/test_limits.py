@@ -19,6 +19,8 @@ COMMANDS = [
     (proteus_main, "proteus", "train model=swla"),
     (proteus_main, "proteus_bench", "bench"),
     (proteus_main, "proteus_eval", "eval run=absent"),
+    (proteus_main, "proteus_eval", "eval run=absent eval=harness eval.shots=0"),
+    (proteus_main, "proteus_prepare", "prepare workers=1"),
     (proteus_main, "generate", "generate run=absent"),
     (mone_main, "mone", "train backbone=tiny"),
     (mone_main, "mone_bench", "bench backbone=tiny"),

@@ -2,6 +2,7 @@
 
 import csv
 import json
+import re
 import shlex
 import shutil
 import socket
@@ -85,6 +86,7 @@ def test_mone_at_smoke_scale(tmp_path, run_command):
     assert "Run `mone report`" in run_command(proteus, ["report", tmp_path], 2).err
 
 
+@pytest.mark.slow
 def test_proteus_studies_at_smoke_scale(tmp_path, run_command, corpus):
     text = ("data=local", f"data.path={corpus}")  # which the runs on generated facts must ignore
     run_command(proteus, ["reproduce", "studies", *SMOKE, *text, f"out={tmp_path}"], 0)
@@ -111,6 +113,7 @@ def test_proteus_studies_at_smoke_scale(tmp_path, run_command, corpus):
 
 
 @pytest.mark.filterwarnings("ignore:A memory overflowed")
+@pytest.mark.slow
 def test_mone_studies_at_smoke_scale(tmp_path, run_command):
     run_command(mone, ["reproduce", "studies", *SMOKE, f"out={tmp_path}"], 0)
     parts = ("capacity-retention", "capacity-correction", "fairness-switches", "serving-break-even")
@@ -126,6 +129,7 @@ def test_mone_studies_at_smoke_scale(tmp_path, run_command):
 
 
 @pytest.mark.parametrize(("program", "trainings"), [(proteus, 11), (mone, 10)])
+@pytest.mark.slow
 def test_the_studies_compose_at_the_papers_scale(program, trainings, run_command):
     one_seed = f"{program.__self__.name}.study_seeds=[0]"
     arguments = ["reproduce", "studies", "scale=paper", "dry_run=true", one_seed]
@@ -143,6 +147,8 @@ def test_the_papers_scale_composes_the_papers_recipes(tmp_path, run_command):
     listing = run_command(proteus, arguments, 0).out
     count, config = recipes(listing, "proteus")
     assert count == 2 * 11 + 4 and " 50B " in listing and " 100B " in listing
+    evaluations = [line.split() for line in listing.splitlines() if re.match(r"runs/\S+: ", line)]
+    assert all(float(line[-1]) > 0 for line in evaluations) and "MFU of 20%" in listing
     assert (config["data"]["context"], config["data"]["batch_size"]) == (8192, 64)
     assert (config["optimizer"]["lr"], config["data"]["path"]) == (4e-4, "HuggingFaceFW/fineweb")
 

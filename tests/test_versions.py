@@ -10,7 +10,7 @@ for use in ("proteus.load", "mone.load"):
         eval(use)
     except ValueError as error:
         print(error)
-print(proteus.cli.main(["train"]), mone.cli.main(["eval", "method=icl"]))
+print(proteus.cli.main(["train"]), mone.cli.main(["eval", "run=a"]))
 """
 
 

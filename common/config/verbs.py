@@ -34,7 +34,7 @@ class ExportConfig(CommandConfig):
 class ReportConfig(CommandConfig):
     best_over: Name | None
     """A config key, such as `optimizer.lr`. Each arm is then compared at its own
-    [best value](reproducing.md#reports) of it."""
+    [best value](evaluation.md#reports) of it."""
 
 
 class Scale(Section):

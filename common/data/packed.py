@@ -4,7 +4,7 @@ import hashlib
 import math
 import sys
 from abc import abstractmethod
-from bisect import bisect_left, bisect_right
+from bisect import bisect_right
 from itertools import accumulate
 from pathlib import Path
 from typing import Any
@@ -64,6 +64,15 @@ def shuffled(index: int, size: int, key: str) -> int:
             return index
 
 
+def window_of(index: int) -> range:
+    """Return the sequences that are shuffled together with this one, whatever comes after them.
+
+    A window is at most a quarter of what precedes it, so a run reads little more than it needs.
+    """
+    size = min(2**15, 2 ** max(4, index.bit_length() - 3))
+    return range(index // size * size, (index // size + 1) * size)
+
+
 class PackedText(Source):
     """A corpus with an end token after each document, in a new order of sequences each epoch.
 
@@ -79,8 +88,6 @@ class PackedText(Source):
     reads_on_demand = False
     version = DATA_VERSION
     workers = 1
-    # Where, in sequences, a part of the stream begins that is shuffled by itself.
-    stages: tuple[int, ...] = (0,)
 
     def __init__(
         self,
@@ -103,6 +110,11 @@ class PackedText(Source):
             self.version = version
             self.validation_files = self._find_validation_files()
 
+    @property
+    def is_growing(self) -> bool:
+        """A longer run reads more of it, but begins with the same samples and validates alike."""
+        return self.reads_on_demand and self.version > 1
+
     @abstractmethod
     def shards(self) -> list[Shard]:
         """Return the corpus, in order."""
@@ -114,10 +126,11 @@ class PackedText(Source):
         holdout = holdout if given else Holdout(self.validation_share)
         if self.reads_on_demand:
             for_validation = 0 if given else math.ceil(self.validation_samples / holdout.share)
-            enough = max(train_samples, for_validation) * self.context + 1
+            needed = window_of(train_samples - 1).stop if self.is_growing else train_samples
+            enough = max(needed, for_validation) * self.context + 1
         cached = TokenCache(self.cache_dir, tokenizer, holdout).load(shards, enough, self.workers)
 
-        self.train = by_shard = TokenStream([shard.kept for shard in cached])
+        self.train = TokenStream([shard.kept for shard in cached])
         held = TokenStream([shard.held for shard in cached])
         self.validation = TokenStream([shard.kept for shard in given]) if given else held
         too_few = not (self.train.sequences(self.context) and held.sequences(self.context))
@@ -125,11 +138,8 @@ class PackedText(Source):
         digests = [shard.digest for shard in cached + given]
         if not given and (too_few or too_many):
             self._hold_out_the_end(TokenStream(self.train.parts + held.parts))
-        elif not given and self.version > 1:
+        elif not given and self.version > 1 and not self.is_growing:
             digests += self._correct_the_share(cached, holdout, tokenizer.end_id)
-        self.stages = (0,)
-        if self.reads_on_demand and self.version > 1 and self.train is by_shard:
-            self._ignore_the_length(has_own_validation=bool(given))
         self._require_a_sequence(
             self.train,
             "The corpus, less what is also in data.validation_path," if held else "The corpus",
@@ -152,25 +162,19 @@ class PackedText(Source):
     def train_sample(self, seed: int, index: int) -> Sample:
         size = self.train.sequences(self.context)
         epoch, index = divmod(index, size)
-        stage = bisect_right(self.stages, index)
-        first, end = (*self.stages, size)[stage - 1 : stage + 1]
+        window = window_of(index) if self.is_growing and not epoch else range(size)
+        first, end = window.start, min(size, window.stop)
         key = f"{seed}/{epoch}/{first}" if first else f"{seed}/{epoch}"
         return self.train.sample(first + shuffled(index - first, end - first, key), self.context)
 
     def validation_sample(self, index: int) -> Sample:
         """Spread the samples evenly, so that a few of them still cover many documents."""
         spread = index * self.validation.sequences(self.context) // self.validation_samples
-        return self.validation.sample(spread, self.context)
+        is_held_out = self.is_growing and not self.validation_files
+        return self.validation.sample(index if is_held_out else spread, self.context)
 
     def target_count(self, seed: int, index: int) -> int:
         return self.context
-
-    def _ignore_the_length(self, has_own_validation: bool) -> None:
-        """Have a longer run begin with the same samples, and validate on the same ones."""
-        self.stages = tuple(max(0, at - 1) // self.context for at in self.train.starts[:-1])
-        if not has_own_validation:
-            starts, wanted = self.validation.starts, self.validation_samples * self.context + 1
-            self.validation = TokenStream(self.validation.parts[: bisect_left(starts, wanted)])
 
     def _find_validation_files(self) -> list[Path]:
         if self.validation_path is None:

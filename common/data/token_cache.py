@@ -127,6 +127,8 @@ class TokenCache:
                         break
                     if not (found := self._find(shard, enough)):
                         sure = index + _sure_to_be_needed(cached, enough, len(shards) - index)
+                        if sure > index + 1 and self._longer(self._key(shard), enough):
+                            sure = index  # this one is known to suffice
                         is_working = self._begin(pool, shards[max(begun, index + 1) : sure])
                         begun = max(begun, sure) if is_working else len(shards)
                         found = self._build(shard, enough)

@@ -107,7 +107,7 @@ class Tokenizer:
         except (TemplateError, ValueError) as error:
             raise UserError(
                 f"The chat template of {self.name} fails: {first_line(error)}.",
-                "Do without it: chat=false, or for MoNe data.chat=false.",
+                "Do without it: chat=false, or in training data.chat=false.",
             ) from None
 
     def token_starts(self, text: str) -> list[int]:

@@ -19,9 +19,10 @@ PROBES = 16  # of the samples that the parent has trained on
 
 def start_of_branch(parent: Parent, config: TrainingConfig) -> tuple[Path, int]:
     """Return the checkpoint, and its step."""
-    parent.require_branch(config)
     path, checkpoints = parent.path, Checkpoints(parent.run.checkpoints)
-    if not run_of_checkpoint(path):
+    is_checkpoint = run_of_checkpoint(path) is not None
+    parent.require_branch(config)
+    if not is_checkpoint:
         if not (newest := checkpoints.newest()):
             raise UserError(f"{parent} has no checkpoint.", "Take its weights with init_from=.")
         path = checkpoints.path(newest)
@@ -44,7 +45,8 @@ def require_same_data(
     parent: Parent, config: TrainingConfig, tokenizer: Tokenizer, step: int
 ) -> None:
     """A corpus that is read on demand grows with the run, so both plans are compared."""
-    run, plans = parent.run, []
+    run = parent.run
+    plans: list[object] = []
     indices = np.linspace(0, step * config.data.batch_size - 1, PROBES).round().astype(int).tolist()
     for samples in dict.fromkeys([run.training().samples, config.samples]):
         source = build_source(config.data.source_keys())

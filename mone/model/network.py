@@ -204,7 +204,8 @@ class MoNe(nn.Module):
             projected = [adapters(layer.self_attn.frozen, name, x) for name in ("k_proj", "v_proj")]
             x, *others = (spread(t) for t in (x, *projected, self.words(tokens)) if t is not None)
             write = partial(self.memories[str(index)].write, before=before, rotary=rotary)
-            return *write(FastWeights(*fast), real, live, x, *others), x
+            written, log_rates = write(FastWeights(*fast), real, live, x, *others)
+            return written, log_rates, x
 
         results = {
             index: self._maybe_recomputed(partial(write_layer, index), inputs[index], *state[index])

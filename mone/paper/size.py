@@ -4,21 +4,21 @@ from common.checkpoints import disk_bytes
 from common.config.values import Values
 from common.reproduce.plan import Size
 from mone.schema.training import TrainConfig
-from mone.verbs.cost import Counter, shape_of, training_flops, typical_length
+from mone.verbs.cost import counter_of, training_flops, typical_length
 
 RETRIEVED = 13 * 128  # tokens, over the three values of K
 
 
 def training_size(config: TrainConfig | Values) -> Size:
     config = TrainConfig.view(config)
-    trained = sum(tensor.numel() for tensor in shape_of(config).trained_tensors().values())
+    trained = sum(tensor.numel() for tensor in counter_of(config).model.trained_tensors().values())
     tokens = config.samples * typical_length(config)
     return Size(tokens, training_flops(config), disk_bytes(trained, config.milestones))
 
 
 def answering_flops(config: Values, method: str, length: int) -> float:
     """RAG's encoder is counted as a backbone that reads the context in chunks of 128 tokens."""
-    counter = Counter(shape_of(TrainConfig.view(config)), 1, 1)
+    counter = counter_of(TrainConfig.view(config))
     if method == "rag":
         return 2 * counter.count("total", "icl", 128) * (length + RETRIEVED) / 128
     return 2 * counter.count("total", "icl" if method in ("icl", "lora") else "mone", length)

@@ -121,7 +121,7 @@ class MemoryKeys(Section):
     calibration_samples: Annotated[Count, Limit(10**6), LATER] = 256
     """The number of those examples."""
     lookback: Annotated[bool, LATER] = False
-    """Calibration also sets five attention heads below the first memory to show earlier tokens."""
+    """Calibration also sets attention heads below the first memory to show earlier tokens."""
     addressing: Annotated[NonNegative, LATER] = 0.0
     """The weight of the [addressing loss](mone.md#calibration)."""
     early_exit: Annotated[bool, LATER] = False

@@ -50,7 +50,7 @@ class ActivationCache:
     def __call__(
         self, compute: Callable[[Tensor, Tensor], Inputs], tokens: Tensor, positions: Tensor
     ) -> Inputs:
-        """Return `compute(tokens, positions)`, both [segments, T], computing only what is missing."""
+        """Return `compute(tokens, positions)`, both [segments, T], from the cache if it can."""
         device, rows = tokens.device, zip(tokens.tolist(), positions[:, 0].tolist(), strict=True)
         how = [self._identity(), device.type, torch.is_autocast_enabled(device.type)]
         paths = [self.folder / f"{digest([how, *row])}.safetensors" for row in rows]

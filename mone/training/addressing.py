@@ -19,7 +19,6 @@ SHARPNESS = 12.0  # the logit of a token that is all that a query recalls
 # Rate logits are drawn to this for an answer, and below its negative for filler. Softplus then
 # leaves 128K tokens of filler less weight than one answer, even if they miss the mark by half.
 RATE_LOGIT = 24.0
-FILLER_WEIGHT = 0.25  # beside an answer's token: some filler answers other questions
 
 
 def addressing_loss(
@@ -91,9 +90,9 @@ def recall_loss(queries: Tensor, keys: Tensor, context: Tensor, places: Places) 
 def rate_loss(logits: Tensor, is_answer: Tensor, real: Tensor) -> Tensor:
     """logits [B, N, H]; the others are bool [B, N]."""
     level = logits / RATE_LOGIT
-    answers = (level - 1).square().mean(-1) * is_answer
+    answers = F.leaky_relu(1 - level, 0.3).square().mean(-1) * is_answer  # too high matters less
     filler = (level + 1).relu().square().mean(-1) * (real & ~is_answer)
-    return answers.sum() + FILLER_WEIGHT * filler.sum()
+    return answers.sum() + filler.sum()
 
 
 def _addresses(model: MoNe, index: int, name: str, x: Tensor, positions: Tensor) -> Tensor:

@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -56,7 +57,11 @@ class Statistics:
 
     def gather(self, name: str, count: int, add: Callable[[Moments, int], None]) -> None:
         first = self.done.get(name, 0)
-        looks = {"desc": f"Calibrating the {name}", "unit": "example", "leave": False}
+        looks: dict[str, Any] = {
+            "desc": f"Calibrating the {name}",
+            "unit": "example",
+            "leave": False,
+        }
         for index in trange(
             first, count, initial=first, total=count, disable=not self.bar, **looks
         ):
@@ -88,9 +93,7 @@ def run_calibration(
         )
 
     if model.settings.lookback:
-        holding = Counter(
-            token for s in map(sample, range(count)) for token in {*s.input_ids, *s.context}
-        )
+        holding = Counter(token for s in map(sample, range(count)) for token in _tokens_of(s))
         is_common = torch.zeros(model.backbone.config.vocab_size, dtype=torch.bool)
         is_common[[token for token, n in holding.items() if n > COMMON * count]] = True
         gather("lookback", partial(add_for_lookback, is_common=is_common))
@@ -102,3 +105,7 @@ def run_calibration(
             "Calibration needs such answers. Set memory.init=random and memory.addressing=0.",
         )
     calibrate(model, statistics.moments)
+
+
+def _tokens_of(sample: Sample) -> set[int]:
+    return {*sample.input_ids, *(() if sample.context is None else sample.context)}

@@ -25,6 +25,7 @@ from mone.training.moments import Moments
 
 LINEAR = 0.3  # the size of a key's channels before their SiLU, which is nearly linear there
 SHUT = -40.0  # the logit of a rate that writes nothing
+RATE_SPEED = 16.0  # filler that looks like an answer is rare, so the rates take large steps
 ENTRY = 4.0  # the size of a memory entry's value, as a multiple of an ordinary one
 LOUDNESS = 10.0  # the read-out's size, as a multiple of the backbone's last hidden state
 
@@ -98,7 +99,7 @@ def _start_rates(memory: Any, layer: Layer) -> None:
     classifier = RATE_LOGIT * root @ root @ moment[inputs, hidden]
     weight, bias = torch.zeros(heads, 3, hidden).double(), torch.full((heads, 3), SHUT).double()
     weight[:, 2], bias[:, 2] = classifier[:-1], classifier[-1]
-    layer.linear(memory.rate, weight.flatten(0, 1), bias.flatten(), RATE_LOGIT)
+    layer.linear(memory.rate, weight.flatten(0, 1), bias.flatten(), RATE_LOGIT * RATE_SPEED)
     for module in (memory.momentum, memory.token_gate):
         if module is not None:
             layer.linear(module, module.weight, module.bias, 1.0)

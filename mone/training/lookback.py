@@ -1,11 +1,12 @@
 """`memory.lookback`: attention heads that show each token what came before it.
 
 An early layer of a pretrained model keeps little of a word that lies a few tokens back, so an
-answer's tokens cannot be addressed by their subject. Calibration therefore turns five heads of the
+answer's tokens cannot be addressed by their subject. Calibration therefore turns up to eight heads of the
 layer below the first memory, through that layer's adapters, into:
 
     two heads    a mean of the last rare tokens, past any common ones: one fades fast, one slowly
-    three heads  the tokens 1, 2 and 3 back
+    one head     a cue: how much the last ten or so tokens look like the lead to an answer
+    five heads   the tokens 1 to 5 back
 
 A token is common if many training examples hold it, as they do a task's wording.
 """
@@ -20,9 +21,10 @@ from common.errors import UserError
 from mone.model.adapters import Adapters
 from mone.model.network import MoNe
 from mone.training.coordinates import DROWN, Layer, inverse_root, orthogonal
-from mone.training.moments import LAGS, Moments
+from mone.training.moments import CUE_FADE, LAGS, Moments
 
 FADES = (0.5, 0.2)  # what a token loses per token of distance, in logits
+CUE_SIZE = 4.0  # beside a channel of the means
 COMMON_COST = 14.0  # what a common token loses
 FLOOR = 20.0  # the most that distance costs
 
@@ -60,8 +62,9 @@ def set_lookback(model: MoNe, moments: Moments) -> None:
     # Give up the key-value groups whose heads look least at the last few tokens.
     order = layer.moments["locality"][-1, :-1].view(groups, sharing).amax(1).argsort().tolist()
     free = [group * sharing + head for group in order for head in range(sharing)]
-    count = min(len(FADES), sharing, model.settings.rank // width)
-    means, lags, first = free[:count], free[count : count + LAGS], order[0]
+    count = min(len(FADES), max(1, sharing - 1), model.settings.rank // width)
+    means, cues, first = free[:count], free[count:sharing][:1], order[0]
+    lags = free[count + len(cues) :][:LAGS]
 
     # The projections may have no bias, so a constant is read from the input, as is commonness.
     rare, common = (moments[f"{index}.{kind}"] for kind in ("rare", "common"))
@@ -84,16 +87,28 @@ def set_lookback(model: MoNe, moments: Moments) -> None:
         query = _fading_query(frequencies, fade, model.settings.segment)
         query[slowest] = -COMMON_COST
         queries[head, :, 0] = query / (small * scaling)
+    queries[cues, :, 0] = _fading_query(frequencies, CUE_FADE, model.settings.segment) / (
+        small * scaling
+    )
     for lag, head in enumerate(lags, 1):
         turned = torch.stack([(lag * frequencies).cos(), -(lag * frequencies).sin()])
         size = max(DROWN * layer.size_of("q_proj"), 10 / (small * scaling))
         queries[head, :, 0] = size * (turned * (frequencies > 0.03)).flatten()
     _set(adapters, "q_proj", constant[None], queries)
 
+    # The group's last value channel is replaced by one whose fading mean is the cue.
+    kept, last, cue = values[first, :-1], values[first, -1], layer.moments["cues"]
+    root, scale = inverse_root(cue[:-2, :-2], ridge=1e-3), layer.size_of("v_proj")
+    change = scale * root @ root @ cue[:-2, -2] - (last[:-1] + last[-1] * constant)
+    channel = torch.zeros(groups, width, 1).double()
+    channel[first, -1] = 1
+    _set(adapters, "v_proj", change[None], channel)
+
     # The means go into the residual stream whitened, so that every rare token is distinct there.
     down = torch.zeros(count, width, heads, width).double()
     for code, head in zip(down, means, strict=True):
-        code[:, head] = inverse_root(values[first] @ (rare / rare[-1, -1]) @ values[first].T)
+        code[:-1, head, :-1] = inverse_root(kept @ (rare / rare[-1, -1]) @ kept.T)
+    down[0, -1, cues, -1] = CUE_SIZE / scale
     size = 0.5 * layer.stream_size * math.sqrt(layer.hidden / width)
     up = size * orthogonal(layer.hidden, count * width)
     _set(adapters, "o_proj", down.view(count * width, -1), up)

@@ -10,6 +10,7 @@ and count. With x a layer's normed input and e a token's output embedding, the v
     {layer}.rates      x, and 1 for an answer or -1 for filler
     {layer}.common     x of the tokens that many examples hold, weighted by nearness to an answer
     {layer}.rare       x of the other tokens
+    {layer}.cues       a fading mean of x, and 1 for an answer or 0 for filler
     {layer}.locality   for each attention head, its mean weight on the last few tokens
     output.size        the size of the last layer's output
 """
@@ -21,12 +22,15 @@ from common.data.source import Sample
 from common.loss import IGNORED
 from mone.model.attention import rotate
 from mone.model.network import MoNe
-from mone.training.addressing import FILLER_WEIGHT
 from mone.training.answers import AnswerFinder
 
 Moments = dict[str, Tensor]
-LAGS = 3
+LAGS = 5
 NEAR = 10.0  # tokens
+CUE_FADE = 0.1  # per token of distance, in logits
+# Beside an answer's token. Filler that has an answer's tokens, such as a year among needles of
+# digits, is rare in a training example, and would swamp the memory of a long context.
+FILLER_WEIGHT, LOOKALIKE_WEIGHT = 0.25, 30.0
 
 
 @torch.no_grad()
@@ -41,13 +45,17 @@ def add_for_lookback(
     question, targets, context = _tensors(model, sample)
     index, segment = model.layers[0] - 1, model.settings.segment
     layer, in_context = model.backbone.model.layers[index], finder(context[None], targets[None])
-    texts = zip(context.split(segment), in_context.in_context(1)[0].split(segment), strict=True)
+    is_answers = in_context.in_context(1)[0]
+    answers = context[is_answers]
+    texts = zip(context.split(segment), is_answers.split(segment), strict=True)
     for tokens, is_answer in (*texts, (question, targets != IGNORED)):
         stream = _streams(model, tokens, index, adapted=False)[index]
         x, common = layer.input_layernorm(stream), is_common.to(tokens.device)[tokens]
         _add(moments, f"{index}.inputs", x)
         _add(moments, f"{index}.rare", x[~common])
         _add(moments, f"{index}.common", x[common], weights=_nearness(is_answer)[common])
+        if tokens is not question:
+            _add_cues(moments, f"{index}.cues", x, is_answer, torch.isin(tokens, answers))
         _add(moments, f"{index}.size", _median_size(stream))
         _add(moments, f"{index}.locality", _locality(model, index, x)[None])
 
@@ -65,6 +73,8 @@ def add_for_memory(moments: Moments, model: MoNe, finder: AnswerFinder, sample: 
     segments = context.split(model.settings.segment)
     pieces = [_streams(model, piece, trained[-1], adapted) for piece in segments]
     asked, embedded = _streams(model, question, trained[-1]), model.backbone.lm_head.weight[context]
+    weights = torch.where(torch.isin(context, context[is_answer]), LOOKALIKE_WEIGHT, FILLER_WEIGHT)
+    weights[is_answer] = 1
     for index in trained:
         norm = layers[index].input_layernorm
         x, y = norm(torch.cat([piece[index] for piece in pieces])), norm(asked[index])
@@ -73,8 +83,7 @@ def add_for_memory(moments: Moments, model: MoNe, finder: AnswerFinder, sample: 
         if index in model.layers:
             _add(moments, f"{index}.pairs", x[sources], y[places.columns], embedded[sources])
             _add(moments, f"{index}.tokens", x, embedded)
-            sign, weights = 2.0 * is_answer - 1, torch.where(is_answer, 1, FILLER_WEIGHT)
-            _add(moments, f"{index}.rates", x, sign[:, None], weights=weights)
+            _add(moments, f"{index}.rates", x, 2.0 * is_answer[:, None] - 1, weights=weights)
     if "output.size" not in moments:  # one example is enough, and this takes every layer
         output = _streams(model, question, len(layers))[len(layers)]
         _add(moments, "output.size", _median_size(output))
@@ -84,6 +93,16 @@ def _add(moments: Moments, name: str, *parts: Tensor, weights: Tensor | None = N
     rows = torch.cat([*parts, parts[0].new_ones(len(parts[0]), 1)], 1).float()
     outer = rows.T @ (rows if weights is None else rows * weights[:, None])
     moments[name] = moments.get(name, 0) + outer.cpu().double()
+
+
+def _add_cues(moments: Moments, name: str, x: Tensor, is_answer: Tensor, alike: Tensor) -> None:
+    """Filler near an answer is left out, as its mean is nearly the answer's."""
+    positions = torch.arange(len(x), device=x.device)
+    distance = positions[:, None] - positions
+    means = (-CUE_FADE * distance).masked_fill(distance < 0, -torch.inf).softmax(1) @ x
+    near = torch.maximum(_nearness(is_answer), _nearness(is_answer.flip(0)).flip(0)) > 0.1
+    weights = torch.where(alike, LOOKALIKE_WEIGHT, FILLER_WEIGHT / 10 * ~near)
+    _add(moments, name, means, is_answer[:, None].float(), weights=weights.where(~is_answer, 1))
 
 
 def _tensors(model: MoNe, sample: Sample) -> list[Tensor]:

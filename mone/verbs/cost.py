@@ -25,6 +25,7 @@ from mone.schema.training import CostConfig, TrainConfig
 from mone.training.building import untrained_model
 
 PHASES = {"write": ("mone",), "answer": ("mone",), "total": ("mone", "icl")}
+_counters: dict[str, "Counter"] = {}
 
 
 class Counter:
@@ -113,17 +114,23 @@ def shape_of(config: TrainConfig) -> MoNe:
         return untrained_model(config)
 
 
+def counter_of(config: TrainConfig) -> Counter:
+    """Counting takes seconds, so the configs of one model share a counter."""
+    key = repr([config.given_only("backbone", "memory"), config.has_memory, config.data.given()])
+    if key not in _counters:
+        _counters[key] = Counter(shape_of(config), 1, 1)
+    return _counters[key]
+
+
 def typical_length(config: TrainConfig) -> int:
     return (min(config.data.shortest_context, config.data.context) + config.data.context) // 2
 
 
 def training_flops(config: TrainConfig) -> float:
     """Training costs about three times the writing of its contexts."""
-    model = shape_of(config)
-    method = "mone" if model.memories else "icl"
-    return (
-        3 * 2 * config.samples * Counter(model, 1, 1).count("total", method, typical_length(config))
-    )
+    counter = counter_of(config)
+    method = "mone" if counter.model.memories else "icl"
+    return 3 * 2 * config.samples * counter.count("total", method, typical_length(config))
 
 
 def command(config: CostConfig | Values) -> None:

@@ -52,7 +52,7 @@ def command(config: InspectConfig | Values) -> None:
 
 @torch.no_grad()
 def trace(reader: Reader, text: str) -> list[Segment]:
-    """Write `text` a segment at a time. A token's rate is the mean over layers, heads and matrices."""
+    """Write `text` by segments. A token's rate is the mean over layers, heads and matrices."""
     model, unwritten, start = reader.model, reader.unwritten().state, reader.prompts.start
     tokens = torch.tensor([*start, *reader.tokenizer.encode(text)], device=reader.device)
     offsets = [*[0] * (len(start) + 1), *reader.tokenizer.token_starts(text)[1:], len(text)]
@@ -65,7 +65,8 @@ def trace(reader: Reader, text: str) -> list[Segment]:
         norms = {i: float((state[i].weights - unwritten[i].weights).norm()) for i in state}
         if not torch.tensor(list(norms.values())).isfinite().all():
             raise OverflowedError(
-                f"The memory overflowed in segment {number + 1}. Train with memory.renormalize=true."
+                f"The memory overflowed in segment {number + 1}. "
+                "Train with memory.renormalize=true."
             )
         rates = F.softplus(torch.cat(logits, 1).float()).mean(1).tolist()
         bounds = offsets[number * size : number * size + len(part) + 1]

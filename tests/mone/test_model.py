@@ -3,6 +3,7 @@ import torch
 import torch.nn.functional as F
 from transformers import AutoConfig, AutoModelForCausalLM, DynamicCache
 
+from common.cli.config import Composer
 from common.data.batches import NO_TOKEN
 from common.errors import UserError
 from common.measure import multiply_adds
@@ -10,6 +11,7 @@ from mone import ops
 from mone.model.backbone import PAPERS_SHAPE, attach
 from mone.model.decoding import greedy
 from mone.model.settings import MemorySettings
+from mone.training.building import untrained_model
 from mone.training.trainable import TrainableMoNe
 from tests.helpers import random_ids
 
@@ -22,6 +24,7 @@ SWITCHES = [
     {"blocks": 3},
     {"blocks": 2, "horizon": 4, "read_while_writing": False},
     {"read_while_writing": False, "adapt_while_writing": False, "layers": [0, 2]},
+    {"token_gate": True, "rope": True, "own_adapters": True, "adapted_layers": []},
     {"momentum": False, "renormalize": False, "local_positions": False, "layers": 2},
 ]
 
@@ -56,13 +59,45 @@ def test_qwens_shape_has_the_papers_overhead_and_takes_a_training_step():
     assert not torch.equal(model.memories["0"].start, start)
 
 
+def test_the_default_recipe_has_the_papers_parameters_per_layer():
+    with torch.device("meta"):
+        model = untrained_model(Composer("mone").compose(["memory.layers=8"]))
+    assert round(sum(x.numel() for x in model.trained_tensors().values()) / 1e6, 1) == 12.6
+
+
+@torch.no_grad()
+def test_the_papers_read_is_its_formula():
+    """With its own adapter for q, rotary positions, and a gate from the token."""
+    model = trained(**SWITCHES[-2])
+    memory, frozen = model.memories["1"], model.backbone.model.layers[1].self_attn.frozen
+    x, weights = torch.randn(1, 5, 32), torch.randn(1, 2, 3, 16, 16)
+    rotary = model.backbone.model.rotary_emb(x, torch.arange(5)[None])
+    actual = memory.read(weights, frozen.q_proj(x), None, x, rotary)[0]
+    up, down = memory.own.up["q_proj"].weight, memory.own.down["q_proj"].weight
+    frequencies = model.backbone.model.rotary_emb.inv_freq.repeat(2)
+    for t, token in enumerate(x[0]):
+        q = F.silu((frozen.q_proj(token) + up @ down @ token) * memory.q_scale + memory.q_shift)
+        for head, (unit, (w_in, w_gate, w_out)) in enumerate(
+            zip(q.view(2, 16), weights[0], strict=True)
+        ):
+            turned = (
+                torch.complex(*F.normalize(unit, dim=0).chunk(2)) * (1j * t * frequencies).exp()
+            )
+            turned = torch.cat([turned.real, turned.imag])
+            read = w_out @ (F.silu(w_in @ turned) * (w_gate @ turned))
+            read = read / read.square().mean().sqrt() * F.silu(memory.token_gate(token))[head]
+            expected = read * memory.gate.view(2, 16)[head]
+            torch.testing.assert_close(actual[t].view(2, 16)[head], expected, rtol=1e-3, atol=1e-4)
+
+
 @pytest.mark.parametrize(
-    ("kind", "shape"), [("llama", {}), ("qwen2", {}), ("qwen3", {"head_dim": 16})]
+    ("kind", "shape", "switches"),
+    [("llama", {}, {}), ("qwen2", {}, SWITCHES[-2]), ("qwen3", {"head_dim": 16}, {})],
 )
 @torch.no_grad()
-def test_attaching_by_architecture(kind, shape, monkeypatch):
+def test_attaching_by_architecture(kind, shape, switches, monkeypatch):
     monkeypatch.setattr("mone.model.attention.QUERIES_AT_ONCE", 5)
-    model, ids = trained(kind, shape), random_ids(2, 12)
+    model, ids = trained(kind, shape, **switches), random_ids(2, 12)
     assert torch.equal(model.backbone(ids).logits, backbone(kind, **shape)(ids).logits)
 
     state, _ = model.write(model.unwritten(2), random_ids(2, 20, seed=1))

@@ -57,7 +57,7 @@ def test_both_bench_commands(proteus_command, mone_command):
         (mone_command(*quick, "backbone=tiny").out, ("write", "answer", "training step")),
     ):
         assert [table.count(f"\n{name} ") for name in names] == [2, 2, 2]
-    assert "no benchmark named" in proteus_command("bench", "what=all", status=2).err
+    assert "Give a list of op, step" in proteus_command("bench", "what=all", status=2).err
 
 
 @pytest.mark.parametrize("name", ["titans", "comba", "hope", "mone"])

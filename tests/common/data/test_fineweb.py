@@ -4,8 +4,9 @@ import shutil
 
 import pytest
 
+from common.run_folder import RunFolder
 from tests.fake_hub import fake_hub
-from tests.helpers import python
+from tests.helpers import history, python
 
 # 12,800 tokens, of which one file holds about 9,000.
 TRAIN = ("train", "size=micro", "model=comba", "data=fineweb", "trainer.max_steps=50")
@@ -52,3 +53,15 @@ def test_nested_subsets_are_not_read_together(fineweb, tmp_path, proteus_command
     arguments = (*TRAIN, f"data.path={fineweb}", f"out={tmp_path / 'run'}")
     assert "data.subset=" in proteus_command(*arguments, status=2).err
     proteus_command(*arguments, "data.subset=sample-10BT")
+
+
+def test_a_branch_that_needs_more_shards_is_the_run_that_was_planned_so(
+    fineweb, tmp_path, proteus_command
+):
+    keys = (*TRAIN, f"data.path={fineweb}", "optimizer.schedule=wsd", "optimizer.warmup_steps=2")
+    short, branch, planned = (tmp_path / name for name in ("short", "branch", "planned"))
+    proteus_command(*keys, "trainer.max_steps=20", "checkpoint.keep_every=10", f"out={short}")
+    proteus_command(*keys, f"resume_from={short}/checkpoints/step-00000010.ckpt", f"out={branch}")
+    proteus_command(*keys, f"out={planned}")
+    assert len({RunFolder(run).record()["data_fingerprint"] for run in (short, branch)}) == 2
+    assert history(branch) == history(planned)

@@ -1,4 +1,6 @@
 import csv
+import itertools
+import re
 import shutil
 from html.parser import HTMLParser
 
@@ -95,7 +97,7 @@ def test_runs_are_paired_by_seed_and_what_is_lacking_is_missing(tmp_path, proteu
     rows = {(r["measure"], r["figure"]): r for r in table(tmp_path / "report/paired.csv")}
     assert [rows["needle match at 64", key]["value"] for key in ("difference", "p")] == [
         "0.5",
-        "1.000",
+        "1.0",
     ]
     assert (tmp_path / "report/notes.txt").read_text() == "mine"
 
@@ -117,7 +119,7 @@ def test_a_damaged_run_is_named_and_a_users_folder_is_left_alone(tmp_path, prote
 @pytest.fixture
 def report(monkeypatch, proteus_command):
     """Report without the plots, and return a function that reads a table."""
-    monkeypatch.setattr("common.report.writing.draw", lambda _: None)
+    monkeypatch.setattr("common.report.writing.images", lambda _: {})
 
     def run(folder):
         proteus_command("report", folder)
@@ -188,3 +190,41 @@ def test_counts_are_numbers_in_the_csv_and_a_users_table_stays(tmp_path, report,
     fake_run(tmp_path / "b", 1, 1, 2.0, [1, 0])
     assert "scores.csv is not from a report" in proteus_command("report", tmp_path, status=2).err
     assert (tmp_path / "report/scores.csv").read_text() == "mine"
+
+
+@pytest.fixture
+def rates(tmp_path):
+    """One block is best at the middle rate, and four at the highest."""
+    losses = {1: {0.1: 2.5, 0.2: 2.0, 0.4: 2.2}, 4: {0.1: 2.6, 0.2: 2.4, 0.4: 1.9}}
+    for blocks, by_rate in losses.items():
+        for (lr, loss), seed in itertools.product(by_rate.items(), (0, 1)):
+            folder = tmp_path / f"{blocks}-{lr}-{seed}"
+            fake_run(folder, blocks, seed, loss + seed / 10, optimizer={"lr": lr})
+    return tmp_path
+
+
+def test_each_arm_is_shown_at_its_own_best_rate(rates, proteus_command):
+    told = proteus_command("report", rates, "best_over=optimizer.lr").err
+    assert "the highest value tried" in told
+    rows = table(rates / "report/best.csv")
+    best = {(row["schedule.blocks"], row["optimizer.lr"]): float(row["value"]) for row in rows}
+    assert best == pytest.approx({("1", "0.2"): 2.05, ("4", "0.4"): 1.95})
+    latex = (rates / "report/best.tex").read_text()
+    assert r"\label{" in latex and re.findall(r"\\textbf\{([\d.]+)", latex)[0].startswith("1.95")
+    assert (rates / "report/best.pdf").read_bytes().startswith(b"%PDF")
+    assert "best.pdf" in (rates / "report/best-figure.tex").read_text()
+
+
+@pytest.mark.parametrize(
+    ("key", "message"),
+    [("seed", "luckiest"), ("lr", "Choose from"), ("data.context", "same value")],
+)
+def test_a_key_that_cannot_be_chosen_over_is_refused(key, message, rates, proteus_command):
+    assert message in proteus_command("report", rates, f"best_over={key}", status=2).err
+
+
+def test_children_of_one_recipes_seeds_are_seeds(tmp_path, report):
+    for seed, blocks in itertools.product((0, 1), (1, 4)):
+        fake_run(run := tmp_path / f"{blocks}-{seed}", blocks, seed, 2.0, init_from=f"a/{seed}")
+        RunFolder(run).update_record(parent={"key": "init_from", "recipe": "the same"})
+    assert [row["seeds"] for row in report(tmp_path)("sweep-schedule.blocks")] == ["2", "2"]

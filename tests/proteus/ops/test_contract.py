@@ -57,8 +57,8 @@ def peeks_ahead(self, state, mask, v, **inputs):
     return chunked_delta(state, v=v + 1e-6 * v.roll(-1, 1), **inputs)
 
 
-def forgets_its_state(self, state, mask, **inputs):
-    return chunked_delta(torch.zeros_like(state), **inputs)
+def forgets_its_state(self, state, mask, sound=Comba.chunked, **inputs):
+    return sound(self, torch.zeros_like(state), mask, **inputs)
 
 
 def blows_up(self, state, mask, beta, **inputs):

@@ -1,0 +1,146 @@
+"""`memory.init=calibrated`, its losses, the activation cache, and the memory that we ship."""
+
+import shutil
+
+import pytest
+import torch
+
+import mone
+from common.checkpoints import Checkpoints
+from common.data.tokenizer import Tokenizer
+from common.eval.results import Results
+from common.loss import IGNORED
+from mone.cli import main
+from mone.model.network import MoNe
+from mone.training import calibrating
+from mone.training.addressing import PLACE_SHARPNESS, place_loss
+from mone.training.answers import AnswerFinder
+from tests.helpers import FIXTURES, ROOT, downloaded, history, weights
+from tests.small_models import save_model, small_tokenizer
+
+SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+@pytest.fixture(scope="module")
+def calibrated(tmp_path_factory):
+    """The recipe on a small random Llama."""
+    folder = tmp_path_factory.mktemp("llama")
+    shape = {"hidden_size": 48, "num_hidden_layers": 4, "num_attention_heads": 6}
+    save_model(folder, small_tokenizer("byte_level", False), **shape)
+    memory = ("memory.rank=16", "memory.alpha=16", "memory.calibration_samples=6")
+    data = ("data.haystack=manual", "data.wording=short", "data.room=16", "data.batch_size=2")
+    data += ("data.context=256", "data.min_context=256", "data.validation_samples=2")
+    steps = ("trainer.max_steps=4", "trainer.accelerator=cpu", "checkpoint.keep_every=2")
+    return ("train", "recipe=calibrated", f"backbone.name={folder}", *memory, *data, *steps)
+
+
+@pytest.fixture(scope="module")
+def run(calibrated, tmp_path_factory):
+    out = tmp_path_factory.mktemp("calibrated") / "run"
+    assert main([*calibrated, f"out={out}"]) == 0
+    return out
+
+
+def test_an_answer_is_found_word_by_word_and_only_whole():
+    tokenizer = Tokenizer("bytes")
+    context = torch.tensor([tokenizer.encode("14 cat, 41 cab")])
+    targets = torch.tensor([[IGNORED, *tokenizer.encode(" cab 41 dog")]])
+    places = AnswerFinder(tokenizer)(context, targets)
+    assert places.columns.tolist() == [2, 3, 4, 6, 7]
+    assert places.found.nonzero()[:, 1].tolist() == [11, 12, 13, 8, 9]
+
+    queries, keys = torch.randn(5, 2, 3), torch.randn(1, 14, 2, 3)
+    logits = PLACE_SHARPNESS * torch.einsum("ahd,nhd->an", queries, keys[0]) / 2
+    expected = torch.nn.functional.cross_entropy(logits, torch.tensor([11, 12, 13, 8, 9]))
+    torch.testing.assert_close(place_loss(queries, keys, context >= 0, places), 5 * expected)
+
+
+def test_a_cut_off_calibration_goes_on(calibrated, run, tmp_path, mone_command, monkeypatch):
+    added, add = [], calibrating.add_for_memory
+
+    def counted(*arguments):
+        added.append(None)
+        if len(added) == 4:
+            raise KeyboardInterrupt
+        add(*arguments)
+
+    monkeypatch.setattr(calibrating, "SAVE_EVERY", 2)
+    monkeypatch.setattr(calibrating, "add_for_memory", counted)
+    mone_command(*calibrated, f"out={tmp_path}", status=130)
+    mone_command(*calibrated, f"out={tmp_path}")
+    assert len(added) == 4 + 4
+    torch.testing.assert_close(weights(tmp_path), weights(run), rtol=0, atol=0)
+
+
+def test_a_stored_calibration_opens():
+    stored = calibrating.Statistics(FIXTURES / "calibration.safetensors", "fixture")
+    assert stored.done == {"memory": 3} and stored.moments["2.size"].tolist() == [[12, 6], [6, 3]]
+
+
+def test_its_checkpoints_are_models_and_parents(calibrated, run, tmp_path, mone_command):
+    halfway, last = map(Checkpoints(run / "checkpoints").path, (2, 4))
+    mone_command(*calibrated, f"resume_from={halfway}", f"out={tmp_path / 'branch'}")
+    torch.testing.assert_close(weights(tmp_path / "branch"), weights(run), rtol=0, atol=0)
+    shutil.rmtree(tmp_path / "branch/model")
+    unfinished = mone.load(tmp_path / "branch/checkpoints" / last.name)
+    assert unfinished.fingerprint == mone.load(run).fingerprint
+    frozen = (f"init_from={run}", "optimizer.lr=1e-30", "seed=1", f"out={tmp_path / 'child'}")
+    mone_command(*calibrated, *frozen)
+    for key, expected in weights(run).items():
+        assert (weights(tmp_path / "child")[key] - expected).norm() <= 1e-4 * expected.norm()
+
+
+def test_cached_activations_train_the_same_and_stay_within_their_limit(
+    calibrated, run, tmp_path, mone_command, monkeypatch
+):
+    monkeypatch.setenv("PROTEUS_MONE_CACHE", str(tmp_path / "cache"))
+    computed, run_layers = [], MoNe.run_layers
+
+    def counted(model, tokens, *arguments, **options):
+        computed.extend(tokens if "depth" in options else ())  # as writing calls it
+        return run_layers(model, tokens, *arguments, **options)
+
+    monkeypatch.setattr(MoNe, "run_layers", counted)
+    for name, segments in (("first", 10), ("second", 0)):
+        computed.clear()
+        mone_command(*calibrated, "activation_cache_gb=1", f"out={tmp_path / name}")
+        assert len(computed) == segments
+        assert history(tmp_path / name) == [pytest.approx(row, rel=1e-3) for row in history(run)]
+    mone_command(*calibrated, "activation_cache_gb=1e-4", "seed=1", f"out={tmp_path / 'small'}")
+    assert 0 < sum(f.stat().st_size for f in (tmp_path / "cache/activations").iterdir()) <= 1e5
+
+
+@pytest.mark.parametrize(
+    ("keys", "message"),
+    [
+        ("memory.read_while_writing=true activation_cache_gb=1", "cannot be cached"),
+        ("memory.own_adapters=false", "needs memory.own_adapters=true"),
+        ("memory.adapted_layers=[2]", "the layer below the first memory"),
+        ("memory.adapted_layers=[1,2,3]", "would never train"),
+        ("memory.key_lags=[0,1,2,3]", "no addresses to calibrate"),
+    ],
+)
+def test_what_cannot_work_is_refused(keys, message, calibrated, tmp_path, mone_command):
+    assert message in mone_command(*calibrated, *keys.split(), f"out={tmp_path}", status=2).err
+
+
+def test_a_few_calibrated_steps_of_the_real_recipe(tmp_path, mone_command):
+    keys = ("memory.calibration_samples=8", "data.batch_size=1", "data.validation_samples=1")
+    keys += ("trainer.max_steps=6", "trainer.log_every_n_steps=1", "trainer.accelerator=cpu")
+    backbone = f"backbone.name={downloaded(SMOLLM2)}"
+    mone_command(
+        "train", "recipe=cpu-ruler", backbone, "data.haystack=manual", *keys, f"out={tmp_path}"
+    )
+    first, *_, last = history(tmp_path)
+    assert last["train/loss"] < first["train/loss"]
+
+
+def test_the_shipped_memory_answers_a_multi_key_question(tmp_path, mone_command):
+    downloaded(SMOLLM2)
+    asked = ("eval.tasks=niah_multikey_1", "eval.lengths=1024", "eval.samples=4", "data.room=12")
+    asked += ("data.haystack=manual", "eval.controls=true", f"out={tmp_path}")
+    mone_command("eval", f"run={ROOT / 'pretrained/smollm2-135m-ruler'}", *asked)
+    scores = {
+        row["method"]: row["value"] for row in Results(tmp_path).rows() if row["metric"] == "match"
+    }
+    assert scores["mone"] >= 0.75 and scores["unwritten"] == scores["swapped"] == 0
