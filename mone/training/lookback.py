@@ -24,7 +24,7 @@ from mone.training.coordinates import DROWN, Layer, inverse_root, orthogonal
 from mone.training.moments import CUE_FADE, LAGS, Moments
 
 FADES = (0.5, 0.2)  # what a token loses per token of distance, in logits
-CUE_SIZE = 4.0  # beside a channel of the means
+CUE_SIZE = 18.0  # beside a channel of the means. At 4, the rest of the stream blurs the cue.
 COMMON_COST = 14.0  # what a common token loses
 FLOOR = 20.0  # the most that distance costs
 
