@@ -58,7 +58,7 @@ class Parent:
         if not self.run.record():
             raise UserError(
                 f"{self} is neither a run nor one of its checkpoints.",
-                "An export has only weights: give it as init_from=.",
+                "Give a run, or a file in its checkpoints/. For an export, give it as init_from=.",
             )
         changed = differences(self.run.config(), config.given())
         if changed := [line for line in changed if line.partition(":")[0] not in BRANCH_KEYS]:

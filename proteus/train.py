@@ -71,6 +71,8 @@ def _take_weights(model: ProteusForCausalLM, parent: Parent, tokenizer: Tokenize
     if model.device.type != "meta":
         ours, weights = model.state_dict(), theirs.state_dict().items()
         fitting = {k: x for k, x in weights if k in ours and x.shape == ours[k].shape}
+        # Hope's open units follow the new run's own steps.
+        fitting = {k: x for k, x in fitting.items() if not k.endswith(".open_units")}
         model.load_state_dict(fitting, strict=False)
 
 
@@ -80,7 +82,11 @@ def _facts(model: ProteusForCausalLM, tokenizer: Tokenizer) -> Values:
 
 
 def _shapes(model: ProteusForCausalLM) -> Values:
-    return {k: list(x.shape) for k, x in model.state_dict().items() if not k.endswith(".gaps")}
+    return {
+        k: list(x.shape)
+        for k, x in model.state_dict().items()
+        if not k.endswith((".gaps", ".open_units"))
+    }
 
 
 def command(config: TrainConfig | Values) -> None:

@@ -21,7 +21,7 @@ from omegaconf.errors import OmegaConfBaseException
 
 from common.cli.arguments import is_for_launcher, key_of
 from common.cli.defaults import earlier_values, version_of
-from common.cli.inheritance import inherited, inherits_from
+from common.cli.inheritance import choices_of, inherited, inherits_from
 from common.config import stored
 from common.config.catalog import CONFIGS, is_group, schema_of
 from common.config.command import CommandConfig
@@ -138,23 +138,35 @@ class Composer:
         ]
         if self.saved is not None:
             return self._compose_saved(Path(self.saved).expanduser(), overrides)
-        groups = [o for o in overrides if is_group(key_of(o))]
-        if self.schema.trains and (parent := inherits_from(literal, list(map(key_of, groups)))):
-            return self._compose_child(parent, groups, [o for o in overrides if o not in groups])
+        if self.schema.trains and (parent := inherits_from(literal, set(map(key_of, overrides)))):
+            return self._compose_child(parent, overrides, bool(literal.get("resume_from")))
         return hydra.compose(self.name, [*self._search_path(), *overrides])
 
-    def _compose_child(self, parent: RunFolder, groups: list[str], keys: list[str]) -> DictConfig:
-        search_path, chosen = self._search_path(), set(map(key_of, groups))
+    def _compose_child(
+        self, parent: RunFolder, overrides: list[str], is_branch: bool
+    ) -> DictConfig:
+        if self.schema.missing_keys(parent.config()):
+            raise UserError(
+                f"{parent.config_file} is not a whole config of this command.",
+                "Give a parent that the same command has trained.",
+            )
+        search_path, saved = self._search_path(), self._read_saved(parent.config_file)
+        groups = {key_of(o): o for o in overrides if is_group(key_of(o))}
+        keys = [o for o in overrides if key_of(o) not in groups]
+        before = {
+            group: f"{group}={name}" for group, name in choices_of(saved, self.groups()).items()
+        }
         ours: Any
         usual: Any
         ours, usual = (
-            OmegaConf.to_container(hydra.compose(self.name, [*search_path, *given]))
-            for given in (groups, [])
+            OmegaConf.to_container(hydra.compose(self.name, [*search_path, *given.values()]))
+            for given in (before | groups, before)
         )
-        saved = self._read_saved(parent.config_file)
-        kept = {key: value for key, value in saved.items() if key not in chosen}
+        kept = {key: value for key, value in saved.items() if key not in groups}
         self._require_trusted(kept, set(map(key_of, keys)))
-        ConfigStore.instance().store("saved", inherited(_escaped(saved), ours, usual, chosen))
+        ConfigStore.instance().store(
+            "saved", inherited(_escaped(saved), ours, usual, groups, is_branch)
+        )
         return hydra.compose("saved", [*search_path, *keys])
 
     def _read_saved(self, path: Path) -> Values:

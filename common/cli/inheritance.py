@@ -1,55 +1,74 @@
 """A command with `init_from` or `resume_from` takes the keys that it leaves out from its parent."""
 
 import copy
-from collections.abc import Collection
+import os
+from collections.abc import Collection, Mapping
 from pathlib import Path
 
 from omegaconf import OmegaConf
 
 from common.config.values import Values, assign, dotted
+from common.errors import UserError
 from common.run_folder import RunFolder, run_of_checkpoint
 
-RECIPES = ("size", "recipe", "backbone")  # each brings its own value of nearly every key
+RECIPES = ("size", "recipe", "backbone", "tuned")  # each brings its own value of many keys
 OF_THE_LAUNCH = ("out", "dry_run", "init_from", "resume_from", "logger")
 DEVICE_KEYS = ("accelerator", "devices", "num_nodes", "strategy")
-DATA_SIZES = ("context", "batch_size", "micro_batch_size", "validation_samples")
+# What stays the parent's when a group replaces a section, unless the chosen option sets it.
+SIZES = (
+    *(f"data.{key}" for key in ("context", "batch_size", "micro_batch_size", "validation_samples")),
+    *(f"model.{key}" for key in ("hidden_size", "num_hidden_layers", "num_heads")),
+    *("model.intermediate_size", "model.tie_word_embeddings", "schedule.blocks"),
+)
 
 
 def inherits_from(literal: Values, groups: Collection[str]) -> RunFolder | None:
     """Return the run whose config a command starts from, given its paths and chosen groups."""
-    parent = literal.get("resume_from") or literal.get("init_from")
-    if parent is None or any(group in RECIPES for group in groups):
+    key = "resume_from" if literal.get("resume_from") else "init_from"
+    if literal.get(key) is None:
         return None
-    path = Path(parent).expanduser()
-    if (run := run_of_checkpoint(path, must_exist=False) or RunFolder(path)).record():
-        return run
-    # A run that has begun no longer needs its parent.
-    begun = RunFolder(literal.get("out") or path)
-    return begun if not path.exists() and begun.record() else None
+    path, out = Path(literal[key]).expanduser(), literal.get("out")
+    if out and RunFolder(out).record().get("parent"):  # once begun, it does not need its parent
+        run = RunFolder(out)
+    else:
+        run = run_of_checkpoint(path) or RunFolder(path)
+        if not os.path.lexists(path):
+            raise UserError(
+                f"{key}={path} does not exist.",
+                "Give one run, export or checkpoint. A path cannot be swept.",
+            )
+    return run if run.record() and not any(group in RECIPES for group in groups) else None
 
 
-def inherited(parent: Values, ours: Values, usual: Values, groups: Collection[str]) -> Values:
+def choices_of(parent: Values, offered: Mapping[str, Collection[str]]) -> Values:
+    """Return the options that the parent records of having chosen, and no tuned keys."""
+    names = {"size": parent.get("size"), "model": parent.get("model", {}).get("name")}
+    chosen = {group: name for group, name in names.items() if name in offered.get(group, ())}
+    return chosen | ({"tuned": "[]"} if "size" in offered else {})
+
+
+def inherited(
+    parent: Values, ours: Values, usual: Values, groups: Collection[str], is_branch: bool
+) -> Values:
     """Return the parent's config, with what the command's groups have chosen.
 
     Args:
-        ours, usual: unresolved, composed with those groups and with none.
+        ours, usual: unresolved, from the parent's choices with and without those groups.
     """
     kept = {key: value for key, value in parent.items() if key not in OF_THE_LAUNCH}
     config = copy.deepcopy(ours | kept)
-    defaults = dotted(usual)
-    for key, value in dotted(ours).items():  # a group may also set keys outside its section
-        if key.partition(".")[0] not in groups and defaults.get(key) != value:
-            assign(config, key, value)
-    config |= {group: copy.deepcopy(ours[group]) for group in groups if group != "trainer"}
+    config |= {
+        group: copy.deepcopy(ours[group]) for group in groups if group in ours.keys() - {"trainer"}
+    }
     config["trainer"] |= {key: ours["trainer"][key] for key in DEVICE_KEYS}
-    for key in DATA_SIZES:
-        if ours["data"][key] == usual["data"][key] and key in parent.get("data", ()):
-            config["data"][key] = parent["data"][key]
-    # What followed another key in the parent, as the horizon does the context, goes on doing so.
-    resolved = dotted(parent)
+    theirs, defaults = dotted(kept), dotted(usual)
     for key, value in dotted(ours).items():
-        if key in resolved and OmegaConf.is_interpolation(OmegaConf.create([value]), 0):
-            followed = value.removeprefix("${").removesuffix("}")
-            if resolved.get(followed) == resolved[key] and key not in OF_THE_LAUNCH:
-                assign(config, key, value)
+        if defaults.get(key) != value:  # a group may also set keys outside its section
+            assign(config, key, value)
+        elif key in SIZES and key in theirs:
+            assign(config, key, theirs[key])
+        elif key in theirs and OmegaConf.is_interpolation(OmegaConf.create([value]), 0):
+            # What followed another key, as a horizon does the context, goes on doing so.
+            followed = theirs.get(value.removeprefix("${").removesuffix("}")) == theirs[key]
+            assign(config, key, value if followed and not is_branch else theirs[key])
     return config

@@ -77,6 +77,6 @@ def differences(before: Values, now: Values) -> list[str]:
 
 
 def _comparable(key: str, value: object) -> object:
-    if key.endswith("path") and isinstance(value, str):
+    if key.endswith(("path", "_from")) and isinstance(value, str):
         return Path(value).expanduser().resolve()
     return value

@@ -7,6 +7,7 @@ import pandas as pd
 
 from common.errors import UserError
 from common.report.runs import Run, find_runs, one_per_seed
+from common.run_folder import run_of_checkpoint
 
 COLUMNS = ["run", "task", "method", "length", "metric", "value", "low", "high", "n"]
 
@@ -15,7 +16,9 @@ def results(folder: str | Path) -> pd.DataFrame:
     """Return the results of every run below `folder`, with each run's config keys as columns.
 
     A finished run also has its last validation loss, as the task `validation` and the metric
-    `loss`. What an evaluation's score depends on is in the columns `settings.*`. A copy of a run
+    `loss`. A checkpoint's rows also have its `step`.
+
+    What an evaluation's score depends on is in the columns `settings.*`. A copy of a run
     counts once, and a run that is left out or unfinished is named in a warning.
     """
     if not (root := Path(folder).expanduser()).is_dir():
@@ -36,4 +39,8 @@ def _rows(run: Run) -> list[dict[str, object]]:
     ]
     if loss := run.validation_loss():
         rows.append({"task": "validation", "metric": "loss", "value": loss.value})
-    return [run.keys | row | {"run": run.name} for row in rows]
+    keys, checkpoint = run.keys, Path(f"{run.folder.path}.ckpt")
+    step = checkpoint.stem.removeprefix("step-")
+    if step.isdecimal() and (trained := run_of_checkpoint(checkpoint, must_exist=False)):
+        keys = Run(trained.path, run.name).keys | {"step": int(step)}
+    return [keys | row | {"run": run.name} for row in rows]

@@ -6,8 +6,10 @@ import torch
 
 from common.budget import describe_time
 from common.config.training import TrainingConfig
+from common.data.tokenizer import Tokenizer
 from common.errors import UserError
 from common.run_folder import RunFolder
+from common.train.branching import start_of_branch
 from common.train.footprint import Footprint
 from common.train.loop import Config, Metrics, ModelHooks, Training, train
 
@@ -49,7 +51,13 @@ def _dry_run(config: Config, method: ModelHooks[Config]) -> str:
     memory = Footprint.of(model, shards, activations).describe(
         training.trainer.strategy.root_device
     )
-    time = [describe_time(method.flops(config), batches.world_size, keys)] if method.flops else []
+    left, parent = 1.0, training.parent
+    if parent and parent.is_resumed:
+        left -= start_of_branch(parent, training.config)[1] / settings.max_steps
+    elif parent and method.take_weights and isinstance(training.tokenizer, Tokenizer):
+        method.take_weights(model, parent, training.tokenizer)
+    flops = left * method.flops(config) if method.flops else 0
+    time = [describe_time(flops, batches.world_size, keys)] if flops else []
     return (
         f"{keys.out}: {sum(p.numel() for p in model.parameters()):,} parameters, "
         f"{settings.max_steps:,} steps of {batches.batch_size} x {context:,} tokens\n"

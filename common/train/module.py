@@ -142,6 +142,7 @@ class TrainingModule(L.LightningModule):
                 f"{checkpoint['global_step']}.",
                 "Give it back its name.",
             )
+        getattr(self.model, "require_resumable", bool)(checkpoint)
         self.tokens = checkpoint["tokens"]
         checkpoint["state_dict"].update(self._frozen())
 

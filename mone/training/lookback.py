@@ -1,8 +1,8 @@
 """`memory.lookback`: attention heads that show each token what came before it.
 
 An early layer of a pretrained model keeps little of a word that lies a few tokens back, so an
-answer's tokens cannot be addressed by their subject. Calibration therefore turns up to eight heads of the
-layer below the first memory, through that layer's adapters, into:
+answer's tokens cannot be addressed by their subject. Calibration therefore turns up to eight heads
+of the layer below the first memory, through that layer's adapters, into:
 
     two heads    a mean of the last rare tokens, past any common ones: one fades fast, one slowly
     one head     a cue: how much the last ten or so tokens look like the lead to an answer

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
 from common.data.batches import NO_TOKEN
+from common.errors import UserError
 from common.loss import IGNORED, Score, score_targets
 from common.measure import peak_bytes
 from mone.model.loading import describe_parts, save_parts
@@ -101,6 +102,14 @@ class TrainableMoNe(nn.Module):
                 k: x for k, x in others if "parametrizations" not in k
             }
         return extras
+
+    def require_resumable(self, checkpoint: dict[str, Any]) -> None:
+        saved = checkpoint.get("description", self.description)
+        if saved["backbone_fingerprint"] != self.description["backbone_fingerprint"]:
+            raise UserError(
+                f"The weights of {saved['backbone']} have changed since the checkpoint.",
+                "Restore them, or train from the start in a new out=.",
+            )
 
     @torch.no_grad()
     def save_pretrained(self, save_directory: Path) -> None:

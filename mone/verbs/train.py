@@ -45,6 +45,7 @@ def command(config: TrainConfig | Values) -> None:
     config = TrainConfig.parse(config)
     task_source(config)
     config = config.replace(data=config.data.replace(in_context=not config.has_memory))
+    _require_parents_backbone(config)
     if not config.dry_run:
         _require_own_backbone(config)
     hooks = ModelHooks[TrainConfig](
@@ -121,6 +122,22 @@ def _standardize(model: MoNe, source: TaskSource) -> None:
     tokens = chain.from_iterable(context.tolist() for context in contexts if context is not None)
     typical = torch.tensor(list(islice(tokens, segment * max(1, 1024 // segment))))
     model.standardize(typical.view(-1, segment))
+
+
+def _require_parents_backbone(config: TrainConfig) -> None:
+    """A child takes its parent's tiny backbone, so other `backbone` keys would have no effect."""
+    parent = Parent.of(config)
+    if (
+        parent
+        and config.backbone.is_tiny
+        and parent.run.record()
+        and not RunFolder(config.out).record()
+    ):
+        theirs, ours = (
+            flatten({"backbone": keys.backbone.given() | {"seed": None}})
+            for keys in (TrainConfig.view(parent.run.config()), config)
+        )
+        parent.require_fit(theirs, ours)
 
 
 def _require_own_backbone(config: TrainConfig) -> None:

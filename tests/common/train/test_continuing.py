@@ -5,6 +5,7 @@ import shutil
 
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 
 import mone
 import proteus
@@ -103,6 +104,21 @@ def test_a_child_takes_from_its_parent_what_its_command_leaves_out(parent):
     assert "path" not in config["data"] and config["data"]["context"] == 64
     assert (config["schedule"]["name"], config["schedule"]["horizon"]) == ("power", 64)
     assert (config["trainer"]["strategy"], config["trainer"]["max_steps"]) == ("ddp", 10)
+    assert config["schedule"]["blocks"] == 4
+    for group in ("data=recall", "model=comba"):  # neither brings the default size's keys
+        config = compose(f"init_from={parent}", group)
+        assert (config["model"], config["optimizer"]) == (ours["model"], ours["optimizer"])
+
+
+def test_hopes_blocks_open_over_a_childs_steps_and_as_before_in_a_branch(
+    micro, tmp_path, proteus_command
+):
+    proteus_command(
+        *micro, "model=hope", "schedule.blocks=4", "trainer.max_steps=40", f"out={tmp_path}"
+    )
+    commands = {"init_from={} trainer.max_steps=8": 8, "init_from={} schedule=power": 40}
+    for command, horizon in (commands | {"resume_from={} trainer.max_steps=80": 40}).items():
+        assert compose(*command.format(tmp_path).split())["schedule"]["horizon"] == horizon
 
 
 @pytest.mark.parametrize("source", ["export", "checkpoint", "released"])
@@ -126,6 +142,8 @@ def test_init_from_takes_the_weights(source, parent, wsd, tmp_path, proteus_comm
         ("init_from={run} model.num_heads=1", "model.num_heads: 2 there, 1 here"),
         ("init_from={run} size=micro model=swla", "model.mixer: comba there, swla here"),
         ("init_from={run} tokenizer.name={other}", "tokenizer: 257 tokens"),
+        ("init_from={run} model.num_heads=1 dry_run=true", "2 there, 1 here"),
+        ("resume_from={run}/nothing", "does not exist"),
         ("init_from={run}/nothing", "does not exist"),
         ("init_from={run} out={run}", "would change the parent"),
         ("init_from={run} resume_from={run}", "one parent"),
@@ -170,6 +188,7 @@ def test_a_checkpoint_is_the_model_of_its_step(parent, tmp_path, proteus_command
     proteus_command("eval", f"run={run / 'checkpoints'}", "eval=perplexity", "eval.samples=4")
     scores = [Results(checkpoint(run, s).with_suffix("")).rows()[0]["value"] for s in (4, 10)]
     assert scores[0] > scores[1]
+    assert set(proteus.results(run / "checkpoints").query("seed == 0")["step"]) == {4, 8, 9, 10}
 
 
 def test_a_folder_of_runs_is_evaluated_past_one_that_is_unfinished(
@@ -210,6 +229,14 @@ def test_mone_branches_and_starts_from_a_parent(quick, tmp_path, mone_command):
         *on_cpu, f"init_from={run}", "memory.rank=8", f"out={tmp_path / 'x'}", status=2
     )
     assert "memory.rank: 64 there, 8 here" in refused.err
+    other = (f"init_from={run}", "backbone.steps=5", f"out={tmp_path / 'x'}")
+    assert "backbone.steps: 3 there" in mone_command(*on_cpu, *other, status=2).err
+
+    file = run / "backbone/model.safetensors"
+    changed = {key: 2 * x for key, x in load_file(file).items()}
+    save_file(changed, file, {"format": "pt"})
+    other = (f"resume_from={checkpoint(run, 2)}", f"out={tmp_path / 'x'}")
+    assert "have changed" in mone_command(*on_cpu, *other, status=2).err
 
 
 def test_a_dry_run_gives_the_time_at_the_stated_mfu(proteus_command):
