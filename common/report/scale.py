@@ -46,7 +46,7 @@ def corpus(run: Run) -> str:
     paths = run.keys.get("data.paths") or run.keys.get("data.path")
     if source in CORPORA or not paths:
         return CORPORA.get(source, source)
-    is_list = isinstance(run.config["data"].get("paths"), list)
+    is_list = bool(run.keys.get("data.paths")) and str(paths).startswith("[")
     return " + ".join(_last_part(str(path)) for path in (json.loads(paths) if is_list else [paths]))
 
 

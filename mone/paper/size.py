@@ -18,6 +18,8 @@ def training_size(config: TrainConfig | Values) -> Size:
 
 def answering_flops(config: Values, method: str, length: int) -> float:
     """RAG's encoder is counted as a backbone that reads the context in chunks of 128 tokens."""
+    if method == "echo":
+        return 0
     counter = counter_of(TrainConfig.view(config))
     if method == "rag":
         return 2 * counter.count("total", "icl", 128) * (length + RETRIEVED) / 128
