@@ -28,8 +28,10 @@ def inherits_from(literal: Values, groups: Collection[str]) -> RunFolder | None:
     if literal.get(key) is None:
         return None
     path, out = Path(literal[key]).expanduser(), literal.get("out")
-    if out and RunFolder(out).record().get("parent"):  # once begun, it does not need its parent
+    if out and (record := RunFolder(out).record()):  # once begun, it does not need its parent
         run = RunFolder(out)
+        if "parent" not in record:  # the first release ignored `+init_from=`
+            return None
     else:
         run = run_of_checkpoint(path) or RunFolder(path)
         if not os.path.lexists(path):

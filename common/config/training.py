@@ -201,6 +201,8 @@ class TrainingConfig(Estimated):
 
     @model_validator(mode="after")
     def _has_one_parent(self) -> Self:
+        if not self.trains and (self.init_from or self.resume_from):
+            raise UserError("This command trains nothing, and takes no parent.", "Leave it out.")
         if self.init_from and self.resume_from:
             raise UserError("A run has one parent.", "Give init_from= or resume_from=.")
         return self

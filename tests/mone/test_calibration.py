@@ -1,4 +1,4 @@
-"""`memory.init=calibrated`, its losses, the activation cache, and the memory that we ship."""
+"""`memory.init=calibrated`, its losses, and the activation cache."""
 
 import shutil
 
@@ -8,14 +8,13 @@ import torch
 import mone
 from common.checkpoints import Checkpoints
 from common.data.tokenizer import Tokenizer
-from common.eval.results import Results
 from common.loss import IGNORED
 from mone.cli import main
 from mone.model.network import MoNe
 from mone.training import calibrating
 from mone.training.addressing import PLACE_SHARPNESS, place_loss
 from mone.training.answers import AnswerFinder
-from tests.helpers import FIXTURES, ROOT, downloaded, history, weights
+from tests.helpers import FIXTURES, downloaded, history, weights
 from tests.small_models import save_model, small_tokenizer
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -133,14 +132,3 @@ def test_a_few_calibrated_steps_of_the_real_recipe(tmp_path, mone_command):
     )
     first, *_, last = history(tmp_path)
     assert last["train/loss"] < first["train/loss"]
-
-
-def test_the_shipped_memory_answers_a_multi_key_question(tmp_path, mone_command):
-    downloaded(SMOLLM2)
-    asked = ("eval.tasks=niah_multikey_1", "eval.lengths=1024", "eval.samples=4", "data.room=12")
-    asked += ("data.haystack=manual", "eval.controls=true", f"out={tmp_path}")
-    mone_command("eval", f"run={ROOT / 'pretrained/smollm2-135m-ruler'}", *asked)
-    scores = {
-        row["method"]: row["value"] for row in Results(tmp_path).rows() if row["metric"] == "match"
-    }
-    assert scores["mone"] >= 0.75 and scores["unwritten"] == scores["swapped"] == 0

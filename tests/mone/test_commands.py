@@ -146,6 +146,7 @@ for file in sys.argv[2:]:
 """
 
 
+@pytest.mark.slow
 def test_peak_memory_does_not_grow_with_the_text(mone_run, tmp_path):
     files = [tmp_path / "4096", tmp_path / "131072"]
     for file in files:

@@ -35,8 +35,12 @@ def edited(finished_run, tmp_path):
 @pytest.mark.parametrize(("program", "verb"), VERBS, ids=[f"{p.name}-{v}" for p, v in VERBS])
 def test_every_verb_refuses_a_key_that_it_would_ignore(program, verb, run_command, tmp_path):
     target = ["table2", "scale=smoke", f"out={tmp_path}"] if verb == "reproduce" else []
-    result = run_command(program.main, [verb, *target, "+init_from=runs/a"], 2)
-    assert "There is no key init_from." in result.err
+    result = run_command(program.main, [verb, *target, "+load_from=runs/a"], 2)
+    assert "There is no key load_from." in result.err
+
+
+def test_only_a_training_takes_a_parent(proteus_command):
+    assert "takes no parent" in proteus_command("bench", "init_from=runs/a", status=2).err
 
 
 @pytest.mark.parametrize(
@@ -84,10 +88,14 @@ def test_added_keys_that_are_used_stay():
     assert own_task["data"]["own"] == 1
 
 
-def test_a_run_that_was_begun_with_an_unused_key_keeps_its_command(edited, micro, proteus_command):
-    run = edited("seed: 0\n", "seed: 0\ninit_from: a\n").parent
-    result = proteus_command(*micro, "schedule.blocks=4", "+init_from=a", f"out={run}")
-    assert "init_from is ignored" in result.err and "val/loss" in result.out
+@pytest.mark.parametrize("key", ["load_from", "init_from"])  # the first release ignored both
+def test_a_run_that_was_begun_with_an_unused_key_keeps_its_command(
+    key, edited, micro, proteus_command
+):
+    run = edited("seed: 0\n", f"seed: 0\n{key}: a\n").parent
+    result = proteus_command(*micro, "schedule.blocks=4", f"+{key}=a", f"out={run}")
+    assert ("load_from is ignored" in result.err) == (key == "load_from")
+    assert "val/loss" in result.out
 
 
 def test_an_exponent_is_a_number_and_a_path_stays_text(edited, micro, proteus_command):

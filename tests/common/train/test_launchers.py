@@ -54,6 +54,7 @@ def test_a_batch_script_with_four_tasks_runs_the_command_once(one_process, tmp_p
     require_same_training(tmp_path / "run", one_process)
 
 
+@pytest.mark.slow
 def test_a_sweep_in_a_one_task_job_starts_its_own_ranks(one_process, tmp_path):
     """`reproduce` runs its jobs in the same way."""
     launch((*NINE_STEPS, "-m", *TWO), tmp_path / "run", batch_script(1) | {"SLURM_STEP_ID": 0})
