@@ -7,13 +7,13 @@ from pathlib import Path
 
 from omegaconf import OmegaConf
 
+from common.config.training import Devices
 from common.config.values import Values, assign, dotted
 from common.errors import UserError
 from common.run_folder import RunFolder, run_of_checkpoint
 
 RECIPES = ("size", "recipe", "backbone", "tuned")  # each brings its own value of many keys
 OF_THE_LAUNCH = ("out", "dry_run", "init_from", "resume_from", "logger")
-DEVICE_KEYS = ("accelerator", "devices", "num_nodes", "strategy")
 # What stays the parent's when a group replaces a section, unless the chosen option sets it.
 SIZES = (
     *(f"data.{key}" for key in ("context", "batch_size", "micro_batch_size", "validation_samples")),
@@ -62,7 +62,7 @@ def inherited(
     config |= {
         group: copy.deepcopy(ours[group]) for group in groups if group in ours.keys() - {"trainer"}
     }
-    config["trainer"] |= {key: ours["trainer"][key] for key in DEVICE_KEYS}
+    config["trainer"] |= {key: ours["trainer"][key] for key in Devices.model_fields}
     theirs, defaults = dotted(kept), dotted(usual)
     for key, value in dotted(ours).items():
         if defaults.get(key) != value:  # a group may also set keys outside its section

@@ -16,6 +16,7 @@ from common.run_folder import RunFolder
 from common.tasks.niah_fwe import NiahFwe
 from common.tasks.source import TaskSource, build_task_source
 from mone.model.backbone import attach, load_backbone, untrained_backbone
+from mone.model.loading import own_backbone
 from mone.model.network import MoNe
 from mone.model.settings import MemorySettings
 from mone.schema.training import TrainConfig
@@ -47,10 +48,10 @@ def load_tokenizer(config: TrainConfig | Values) -> Tokenizer:
 
 def parents_backbone(config: TrainConfig) -> Path | None:
     """A run that goes on from another takes that one's tiny backbone."""
-    parent = Parent.of(config)
-    folders = [parent.run.backbone, parent.run.path.parent / "backbone"] if parent else []
-    is_model = parent is not None and parent.path.name == "model"
-    return next(filter(Path.is_dir, folders[: 1 + is_model]), None)
+    if (parent := Parent.of(config)) is None:
+        return None
+    folder = own_backbone(parent.path) if parent.path.name == "model" else parent.run.backbone
+    return folder if folder.is_dir() else None
 
 
 def build_model(config: TrainConfig, tokenizer: Tokenizer) -> TrainableMoNe:
@@ -71,9 +72,10 @@ def build_model(config: TrainConfig, tokenizer: Tokenizer) -> TrainableMoNe:
             )
     model = attach(backbone, settings, with_memory=config.has_memory)
     folder = Path(name).expanduser()
+    fingerprint = None if shape_only else weights_fingerprint(backbone)
     description = {
         "backbone": str(folder.resolve()) if not is_tiny and folder.is_dir() else name,
-        "backbone_fingerprint": None if shape_only else weights_fingerprint(backbone),
+        "backbone_fingerprint": fingerprint,
         "source": config.data.target,  # for the model card; it is never imported
         "data": config.data.arguments() | {"chat": task_source(config).chat},
     }
@@ -84,8 +86,8 @@ def build_model(config: TrainConfig, tokenizer: Tokenizer) -> TrainableMoNe:
     if config.activation_cache_gb and model.memories:
         require_cacheable(model)
         where = cache_folder() / "activations", 1e9 * config.activation_cache_gb
-        if not shape_only:
-            model.segment_cache = ActivationCache(model, weights_fingerprint(backbone), *where)
+        if fingerprint:
+            model.segment_cache = ActivationCache(model, fingerprint, *where)
     steps, share = config.trainer.max_steps, config.adapter_lr_share
     return TrainableMoNe(model, description, steps, share, AnswerFinder(tokenizer))
 

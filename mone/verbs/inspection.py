@@ -23,7 +23,7 @@ from mone.model.reader import OverflowedError, Reader
 from mone.schema.verbs import InspectConfig
 from mone.verbs.write_ask import open_reader
 
-MOST_CHARACTERS = 2**21  # about 500K tokens, past which a browser no longer shows the page
+MOST_CHARACTERS = 2**21  # about 500K tokens, each of which is an element of the page
 SIGNATURE = b'<meta name="generator" content="mone inspect">'
 
 

@@ -86,8 +86,9 @@ def make_backbone(config: TrainConfig | Values, tokenizer: Tokenizer) -> None:
 
 def _await_backbone(config: TrainConfig, tokenizer: Tokenizer) -> None:
     """One process pretrains, under a lock, and the others then find it done."""
-    if config.backbone.is_tiny and not RunFolder(config.out).backbone.exists():
-        _ = parents_backbone(config) or pretrain(config, tokenizer)
+    is_made = RunFolder(config.out).backbone.exists() or parents_backbone(config)
+    if config.backbone.is_tiny and not is_made:
+        pretrain(config, tokenizer)
 
 
 def _initialize(trainable: TrainableMoNe, config: TrainConfig, tokenizer: Tokenizer) -> None:
