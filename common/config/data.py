@@ -27,7 +27,7 @@ from common.config.values import Values
 
 class TokenizerKeys(Section):
     name: Location
-    """`bytes`, or a Hub id or folder."""
+    """The tokenizer: `bytes`, `bpe` (trained on the corpus), a Hub id or a folder."""
 
 
 class WithTokenizer(Section):
@@ -36,9 +36,10 @@ class WithTokenizer(Section):
 
 class OtherText(Section):
     path: Location | None = None
-    """The text for `perplexity` and `position`. Null is what the run held out."""
+    """The text to score with `perplexity` and `position`, or the data of `qa` and `quotes`. Null
+    uses the run's held-out text."""
     column: Location = "text"
-    """The column or field that holds that text."""
+    """The column or field of `data.path` that holds the text."""
 
 
 class Data(Section):
@@ -49,14 +50,16 @@ class Data(Section):
     is_text: ClassVar[bool | None] = False
 
     target: ImportPath = Field(alias="_target_")
-    """The `Source` that gives the samples, which may be [your own](extending.md)."""
+    """The `Source` class that produces the samples. `data=` sets it, and it can be
+    [your own](extending.md)."""
     context: Length
-    """Tokens per sequence. With examples of several lengths, the longest."""
+    """The sequence length in tokens. If examples vary in length, this is the maximum."""
     batch_size: Annotated[Count, Limit(2**20)]
-    """Sequences per optimizer step, over all devices."""
+    """The global batch size, in sequences per optimizer step. It must be a multiple of the total
+    number of devices."""
     micro_batch_limit: Annotated[Count | Literal["auto"], FREE] = Field(alias="micro_batch_size")
-    """The most sequences that one device takes at once. `auto` is as many as
-    [fit a GPU's memory](cluster.md#fitting-the-memory)."""
+    """The most sequences that one device processes at once. `auto` picks the largest size that
+    [fits in GPU memory](cluster.md#fitting-the-memory), and 1 on a CPU."""
     validation_samples: Annotated[Count, Limit(10**6)]
     """The number of sequences to validate on."""
 
@@ -106,12 +109,13 @@ class Corpus(Data):
     column: Location = "text"
     """The column or field that holds the text."""
     validation_path: Location | None = None
-    """A file, folder or glob to [validate](data.md#validation) on. Null holds out a fraction."""
+    """A file, folder or glob to [validate](data.md#validation) on. Null holds out
+    `data.validation_share` of the corpus."""
     validation_share: Annotated[float, Field(gt=0, le=0.5)] = 0.02
-    """The fraction of the documents that is held out."""
+    """The fraction of the documents held out for validation."""
     cache_dir: Annotated[Location | None, FREE] = None
-    """The [token cache](data.md#the-token-cache). Null uses `$PROTEUS_MONE_CACHE`, or
-    `~/.cache/proteus-mone`."""
+    """The folder of the [token cache](data.md#the-token-cache). Null uses `$PROTEUS_MONE_CACHE`, or
+    `~/.cache/proteus-mone` if that is unset."""
 
 
 class Stdlib(Corpus, when="common.data.local.Stdlib"):
@@ -131,9 +135,10 @@ class FineWeb(Corpus, when="common.data.fineweb.FineWeb"):
     path: Location | None = None
     """[FineWeb's](data.md#fineweb) Hub id, or a folder with its layout."""
     subset: Name | None = None
-    """`sample-10BT`, `sample-350BT` or a dump's name. Null is `sample-100BT`."""
+    """The subset, such as `sample-10BT`, `sample-350BT` or a dump's name. Null uses
+    `sample-100BT`."""
     revision: Name | None = None
-    """The commit on the Hub."""
+    """The dataset's commit or branch on the Hub."""
 
     def card_name(self) -> str:
         return self.titles[self.path != "HuggingFaceFW/fineweb"]
@@ -152,98 +157,113 @@ class Recall(Pairs, when="common.data.recall.Recall"):
     pairs: Count
     """Key-value pairs per sequence."""
     gap: Whole
-    """The least filler between the pairs and the questions. A longer context adds more."""
+    """The minimum number of filler tokens between the pairs and the questions. A longer context
+    adds more."""
 
 
 class Interference(Pairs, when="common.data.interference.Interference"):
     titles = ("Interference",)
 
     questions: Count
-    """The questions that each quarter of the context asks about itself, and about each earlier
-    quarter."""
+    """The number of questions that each quarter of the context asks about itself, and about each
+    earlier quarter."""
 
 
 class Mqar(Pairs, when="common.data.mqar.Mqar"):
     titles = ("Multi-query associative recall",)
 
     loads: Annotated[Several[Count], Field(min_length=1)]
-    """The numbers of pairs, of which each sequence has one. Each is a multiple of 4."""
+    """The possible numbers of key-value pairs per sequence. Each sequence draws one of them. Each
+    must be a multiple of 4."""
     questions: Count
-    """The most pairs that a sequence asks for, at its end. It is a multiple of 4."""
+    """The maximum number of questions at the end of a sequence. It must be a multiple of 4."""
 
 
 class RulerKeys(Section):
     """What shapes the needle tasks and FWE."""
 
     wording: Literal["ruler", "distant", "short", "bare"] | None = None
-    """The wording of the prompts and needles. RULER's is `ruler`."""
+    """The wording of the prompts and needles. `ruler` is the benchmark's own."""
     haystack: Location | None = None
-    """`essays` (RULER's), `noise`, `words`, `manual`, or a file or folder of prose."""
+    """The text that hides the needles: `essays` (RULER's), `noise`, `words` (random nouns),
+    `manual` (Python's help), or a file or folder with at least 100 words of prose."""
     any_offset: Flag | None = None
-    """Put needles between any two words. RULER puts them at 40 depths between sentences."""
+    """Allow needles between any two words. RULER puts them between sentences, at 40 fixed
+    depths."""
     keys: Annotated[int, Field(ge=64)] | None = None
-    """Draw the keys from this many nouns. RULER takes any adjective and noun."""
+    """Draw the needles' keys from this many nouns. RULER uses any adjective-noun pair."""
     values: Pair[Whole] | None = None
-    """The least and the greatest value. RULER's have seven digits."""
+    """The smallest and largest value of a needle. RULER's values have seven digits."""
     room: Annotated[Count | None, Limit(2**20)] = None
-    """The tokens kept for the answer. RULER keeps 128, and 50 for FWE."""
+    """The token budget of the answer (`max_new_tokens`), which counts toward the example's length.
+    RULER uses 128, or 50 for FWE."""
     fwe_vocabulary: Annotated[Annotated[int, Field(ge=5)] | None, Limit(10**6)] = None
-    """The number of different words in an FWE example. RULER has one per 50 tokens."""
+    """The number of distinct words in an FWE example. RULER uses one per 50 tokens."""
     fwe_pool: Annotated[int, Field(ge=5)] | None = None
-    """Draw FWE's words from this many nouns. RULER makes them of random letters."""
+    """Draw FWE's words from this many nouns. RULER builds them from random letters."""
 
 
 class NiahFwe(Data, RulerKeys, when="common.data.niah_fwe.NiahFwe"):
     tasks: Annotated[list[str], Field(min_length=1)]
-    """The tasks, taken in turn. One that is named twice gets twice the samples."""
+    """The tasks to train on, in rotation. A task that is listed twice gets twice as many
+    samples."""
     min_context: Length
-    """The shortest example, in tokens."""
+    """The minimum example length, in tokens."""
     length_step: Count
-    """Lengths go down from `data.context` to `data.min_context` in steps of this size."""
+    """The spacing of the example lengths between `data.context` and `data.min_context`, in
+    tokens."""
     easy_samples: Whole = 0
-    """Training begins with this many samples of the first task, at `data.easy_context`."""
+    """A curriculum: training starts with this many samples of the first task, at the length
+    `data.easy_context`."""
     easy_context: Length = 1024
-    """The length of those first samples, in tokens."""
+    """The length of the `data.easy_samples`, in tokens."""
     decoys: Annotated[Fraction, LATER] = 0.0
-    """In training, this fraction of the haystack's words get a number that is no needle."""
+    """The fraction of haystack words at which training inserts a distractor number that is not a
+    needle."""
     questions: Count = 1
-    """How many of an example's needles training asks for."""
+    """The number of needles that each training example asks about."""
     chat: Flag = True
-    """Put the questions into the tokenizer's chat template."""
+    """Format the questions with the tokenizer's chat template."""
     in_context: Annotated[bool | None, FREE] = None
-    """Whether the context goes before the question. The command sets it."""
+    """Whether the prompt includes the context before the question. The command sets this for
+    you."""
 
 
 class QaKeys(Section):
     """Where rows of a context, a question and its answers come from."""
 
     path: Location | None = None
-    """[The rows](own-text.md#your-own-questions): a file, folder or glob, or a Hub id."""
+    """The [question-answering data](own-text.md#your-own-questions): a file, folder, glob or Hub
+    dataset id."""
     subset: Name | None = None
-    """The configuration of a dataset on the Hub."""
+    """The configuration name of a Hub dataset. It is refused for local files."""
     split: Name | None = None
-    """Its split. Null is `train`, or `validation` in an evaluation that gives `data.path`."""
+    """The split of a Hub dataset. It is refused for local files. Null uses `train`, or `validation`
+    in an evaluation that sets `data.path`."""
     context_column: Location | None = None
-    """The column or field that holds the context. Null is `context`."""
+    """The column or field that holds the context. Null uses `context`."""
     question_column: Location | None = None
-    """The one that holds the question. Null is `question`."""
+    """The column or field that holds the question. Null uses `question`."""
     answers_column: Location | None = None
-    """The one that holds the answer, or a list of alternatives. Null is `answers` or `answer`."""
+    """The column or field that holds the answer, or a list of alternative answers. Null uses
+    `answers` or `answer`."""
 
 
 class Spans(Data):
     """Tasks whose answers are passages of their contexts."""
 
     validation_path: Location | None = None
-    """Other files to validate on. Null holds out a fraction of `data.path`."""
+    """Separate files to validate on. Null holds out `data.validation_share` of `data.path`."""
     validation_share: Annotated[float, Field(gt=0, le=0.5)] = 0.02
-    """The fraction of the contexts that is held out."""
+    """The fraction of the contexts (or, for quotations, the sentences) held out for validation."""
     min_context: Length | None = None
-    """Lengths are drawn between this and `data.context`. Null takes `data.context` alone."""
+    """The minimum example length, in tokens. Lengths are drawn between this and `data.context`.
+    Null always uses `data.context`."""
     chat: Flag = False
-    """Put the questions into the tokenizer's chat template."""
+    """Format the questions with the tokenizer's chat template."""
     in_context: Annotated[bool | None, FREE] = None
-    """Whether the context goes before the question. The command sets it."""
+    """Whether the prompt includes the context before the question. The command sets this for
+    you."""
 
 
 class Qa(Spans, QaKeys, when="common.tasks.qa.Qa"):
@@ -252,23 +272,26 @@ class Qa(Spans, QaKeys, when="common.tasks.qa.Qa"):
     tasks: Annotated[
         list[Literal["qa_sentence", "qa_paragraph", "qa_document"]], Field(min_length=1)
     ]
-    """The context is the answer's sentence, the row's whole text, or that among other rows' texts.
-    The tasks are taken in turn."""
+    """The tasks to train on, in rotation. They differ in the context: the answer's sentence, the
+    row's whole text, or that text among other rows' texts."""
     questions: Count = 1
-    """Training asks up to this many questions that share their context."""
+    """The maximum number of questions about one context in a training example."""
     train_rows: Count | None = None
-    """Train on only this many rows, so that more epochs reuse cached activations."""
+    """Train on only this many rows, so that later epochs reuse cached activations. Null uses all
+    rows."""
     question_prefix: Text = "Question:"
-    """What stands before each question. The trained model puts it there too."""
+    """The text placed before each question, both in training and when the trained model is
+    asked."""
     answer_prefix: Text = "Answer:"
-    """What stands before each answer, likewise."""
+    """The text placed before each answer, both in training and when the trained model is asked."""
 
 
 class Quotes(Spans, when="common.tasks.quotes.Quotes"):
     titles = ("Quotes",)
 
     path: Location | None = None
-    """Plain text: a file, folder or glob."""
+    """The plain text to quote from: a file, folder or glob. Only its first million sentences are
+    used."""
     column: Location = "text"
     """The column or field that holds the text."""
 
@@ -280,11 +303,14 @@ class Mix(Corpus, when="common.tasks.mix.Mix"):
     paths: Several[Name] = Field(default_factory=list)
     """The corpora of a [mixture](data.md#mixtures), each a file, folder or glob."""
     sources: dict[str, Values] | None = None
-    """Its further parts by name. `+data@data.sources.<name>=<option>` adds one."""
+    """Additional parts of the mixture, by name. Add one with
+    `+data@data.sources.<name>=<option>`."""
     weights: list[NonNegative] | None = None
-    """Each part's fraction of the sequences: the paths', then the sources'. Null is equal."""
+    """Each part's relative number of sequences: first one weight per path, then one per source.
+    Null weights the parts equally."""
     in_context: Annotated[bool | None, FREE] = None
-    """Whether the tasks' contexts go before their questions. `mone train` sets it."""
+    """Whether the tasks' prompts include the context before the question. `mone train` sets this
+    for you."""
 
     @model_validator(mode="after")
     def _has_valid_parts(self) -> Self:

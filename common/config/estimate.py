@@ -25,6 +25,7 @@ class Estimated(CommandConfig):
     gpu: Annotated[Literal["v100", "a100", "h100", "h200", "b200", "l40s", "rtx4090"], FREE] = (
         "h100"
     )
-    """The GPU for which `dry_run` estimates the time, and fits `auto` to the memory."""
+    """The GPU that `dry_run` assumes when it estimates the time and resolves `auto` settings."""
     mfu: Annotated[float, Field(gt=0, le=1), FREE] = 0.2
-    """The fraction of its peak FLOP/s that `dry_run` assumes. A run on a GPU logs its own."""
+    """The fraction of the GPU's peak FLOP/s that `dry_run` assumes. A run on a GPU logs its
+    measured `mfu`."""

@@ -29,23 +29,28 @@ class Evaluation(Section):
     is_generated: ClassVar[bool] = False
 
     target: ImportPath = Field(alias="_target_")
-    """The task or suite, which may be [your own](extending.md). `eval=` sets it."""
+    """The task or suite. `eval=` sets it, and it can be [your own](extending.md)."""
     tasks: Several[Name]
-    """[The tasks to score](evaluation.md). Null takes those of the chosen `eval=`."""
+    """[The tasks to score](evaluation.md). Null uses the default tasks of the chosen `eval=`."""
     lengths: Several[Length]
-    """The lengths to score at, in tokens. Null follows the training context."""
+    """The lengths to evaluate at, in tokens. Null uses the task's default, which is usually the
+    training context."""
     samples: Annotated[Count | None, Limit(10**6)]
-    """Score the first this many examples. Null takes all rows, 500 needles or 256 texts."""
+    """The maximum number of examples per task. Null uses all rows of a benchmark, 500 generated
+    examples, or 256 sequences."""
     batch_size: Annotated[Count | None, Limit(2**16)]
-    """The examples that run at once. Null takes about 32K tokens at once."""
+    """The number of examples per batch. Null uses about 32K tokens per batch, and at most 32
+    examples."""
     seed: Whole
-    """The seed of generated examples."""
+    """The seed for generating and sampling examples."""
     controls: bool
-    """Also score what must fail: an echo of the context, or a wrong memory."""
+    """Also score the controls, which should fail: `unwritten` and `swapped` for `method=mone`, and
+    `echo` for the other methods."""
     data_dir: Location | None
-    """A folder of [local benchmarks](evaluation.md#local-data), in place of the Hub."""
+    """A folder of [local benchmark data](evaluation.md#local-data) to use instead of the Hub."""
     stand_ins: Literal["never", "missing", "always"] = "never"
-    """When generated rows take the place of a benchmark."""
+    """When to replace a benchmark's data with generated rows. Such scores only test the
+    pipeline."""
 
 
 class Needles(Evaluation, when="common.tasks.needles.RulerTask"):
@@ -54,16 +59,17 @@ class Needles(Evaluation, when="common.tasks.needles.RulerTask"):
 
 class Harness(Evaluation, when="common.eval.harness_tasks.harness"):
     shots: Annotated[Whole | None, Limit(2**16)] = None
-    """The solved examples before each question. Null takes the task's own number."""
+    """The number of few-shot examples. Null uses the task's own number."""
 
 
 class EvalConfig(CommandConfig):
     run: Location | None
     """A finished run, an export, a checkpoint, or a folder of runs or of checkpoints."""
     out: Location | None
-    """The folder for the results. Null puts them into the run, or beside a checkpoint."""
+    """The folder for the results. Null writes them into the run folder, or beside the
+    checkpoint."""
     device: Device
-    """Where one process runs. `trainer=ddp` takes several devices."""
+    """The device of a single-process evaluation. For several devices, use `trainer=ddp`."""
     eval: Evaluation
     method: MethodKeys = Field(default_factory=MethodKeys.in_context)
     trainer: Devices

@@ -13,9 +13,9 @@ class MethodKeys(Section):
     is_open = True
 
     target: ImportPath = Field(alias="_target_")
-    """The `Method` that answers, which may be your own. `method=` sets it."""
+    """The `Method` class that answers the questions. `method=` sets it, and it can be your own."""
     name: Annotated[Name, Field(pattern=r"^[\w.-]{1,64}$"), Advice("Give a plain word.")]
-    """A plain word that labels its results."""
+    """The label of the method's results, as a single word."""
 
     @staticmethod
     def in_context() -> "MethodKeys":
@@ -28,7 +28,7 @@ class Plain(MethodKeys, when=("common.eval.method.InContext", "common.eval.metho
 
 class Rag(MethodKeys, when="common.eval.retrieval.Retrieval"):
     encoder: Location
-    """The encoder's Hub id or folder."""
+    """The retrieval encoder's Hub id or folder."""
     pooling: Literal["cls", "mean"]
     """The pooling that the encoder was trained with."""
     query_prefix: Text
@@ -36,6 +36,6 @@ class Rag(MethodKeys, when="common.eval.retrieval.Retrieval"):
     passage_prefix: Text
     """The text that the encoder expects before a chunk."""
     chunk: Count
-    """The backbone's tokens per chunk."""
+    """The chunk size, in tokens of the model that answers."""
     k: Some[Count]
-    """The numbers of chunks to retrieve. Each gets its own rows, as `rag@k`."""
+    """The numbers of chunks to retrieve. Each is reported separately, as `rag@k`."""

@@ -42,7 +42,7 @@ WSD_WARMUP_STEPS = 100
 
 class Optimizer(Section):
     target: ImportPath = Field(alias="_target_")
-    """`torch.optim.AdamW`, or a subclass of it."""
+    """The optimizer class: `torch.optim.AdamW` or a subclass of it."""
     lr: Positive
     """The peak learning rate."""
     betas: Pair[Annotated[float, Field(ge=0, le=0.999999)]]
@@ -52,17 +52,18 @@ class Optimizer(Section):
     weight_decay: NonNegative
     """AdamW's weight decay."""
     warmup: Fraction
-    """The fraction of the steps over which the learning rate rises from zero, for `cosine`."""
+    """The fraction of the steps used for linear warm-up. It applies only to `cosine`, and
+    `optimizer.warmup_steps` overrides it."""
     final_lr_share: Fraction
-    """Where the learning rate ends, as a fraction of `optimizer.lr`."""
+    """The final learning rate, as a fraction of `optimizer.lr`."""
     schedule: Annotated[Literal["cosine", "wsd"], LATER] = "cosine"
-    """What follows the warm-up: a cosine, or for [`wsd`](training.md#continuing-a-run) a constant
-    and then a linear decay."""
+    """The learning-rate schedule after warm-up: cosine decay, or
+    [`wsd`](training.md#continuing-a-run), which stays constant and then decays linearly."""
     warmup_steps: Annotated[Whole | None, LATER] = None
-    """The warm-up in steps. Null is `optimizer.warmup` for `cosine`, and 100 for `wsd`, whose start
-    must not depend on the run's length."""
+    """The number of warm-up steps. Null uses `optimizer.warmup` for `cosine`, and 100 for `wsd`,
+    whose warm-up must not depend on the run's length."""
     decay: Annotated[Fraction, LATER] = 0.2
-    """The fraction of the steps, at the end, over which `wsd` decays."""
+    """The final fraction of the steps, over which `wsd` decays the learning rate."""
 
     def find_class(self) -> "type[torch.optim.AdamW]":
         from torch.optim import AdamW
@@ -105,10 +106,10 @@ class Devices(Section):
         FREE,
         Advice("Use trainer=ddp or trainer=fsdp."),
     ]
-    """[How devices share the work](cluster.md#strategies). `trainer=ddp` and `trainer=fsdp`
-    set it."""
+    """The [distributed strategy](cluster.md#strategies). Set it with `trainer=ddp` or
+    `trainer=fsdp`."""
     timeout_minutes: Annotated[Annotated[float, Field(gt=0, le=10**6)] | None, FREE] = None
-    """How long a process waits for the others before it fails. Null is Lightning's 30 minutes."""
+    """How many minutes a process waits for the others before it fails. Null uses Lightning's 30."""
 
     @property
     def is_single(self) -> bool:
@@ -121,16 +122,17 @@ class Trainer(Devices):
     precision: Annotated[
         Literal["auto", "32-true", "bf16-mixed", "64-true", "32", "bf16", "64"], AS_TEXT
     ]
-    """`auto` is `bf16-mixed` on a GPU that has it, and otherwise `32-true`."""
+    """The training precision. `auto` uses `bf16-mixed` on a GPU that supports it, and otherwise
+    `32-true`."""
     gradient_clip_val: NonNegative | None
-    """The norm to which the gradient is clipped. Null or 0 does not clip."""
+    """The norm to which the gradient is clipped. Null or 0 disables clipping."""
     gradient_norm_limit: Annotated[NonNegative | None, FREE] = None
-    """Ten steps in a row with a larger gradient norm
-    [stop the run](cluster.md#what-a-run-survives). Null never stops it."""
+    """The run [stops](cluster.md#what-a-run-survives) if the gradient norm exceeds this limit for
+    ten consecutive steps. Null disables the check."""
     log_every_n_steps: Annotated[Count, FREE]
-    """The optimizer steps between rows of `metrics.jsonl`."""
+    """The number of optimizer steps between rows of `metrics.jsonl`."""
     val_check_interval: Annotated[Count, FREE]
-    """The optimizer steps between validations."""
+    """The number of optimizer steps between validations."""
     enable_progress_bar: Annotated[Flag, FREE]
     """Show a progress bar."""
     deterministic: bool | Literal["warn"] | None = None
@@ -143,16 +145,16 @@ class Trainer(Devices):
 
 class Checkpoint(Section):
     every: Count
-    """The optimizer steps between checkpoints, of which the last two are kept."""
+    """The number of optimizer steps between checkpoints. Only the last two are kept."""
     keep_every: Count | None = None
-    """The optimizer steps between checkpoints that are never removed."""
+    """Also save a permanent checkpoint at every multiple of this many steps. Null saves none."""
 
 
 class Logger(Section):
     chosen_by = "name"
 
     name: Literal["local", "wandb"]
-    """Where the metrics go besides `metrics.jsonl`. `logger=` sets it."""
+    """Where metrics are logged in addition to `metrics.jsonl`. Set it with `logger=`."""
 
 
 class Wandb(Logger, when="wandb"):
@@ -161,7 +163,8 @@ class Wandb(Logger, when="wandb"):
     entity: Name | None
     """The wandb user or team."""
     mode: Literal["auto", "online", "offline"]
-    """`auto` is the mode in wandb's own settings, or `offline` if there is no key."""
+    """The wandb mode. `auto` follows wandb's own settings. Without an API key, the run logs
+    offline."""
 
 
 class TrainingConfig(Estimated):
@@ -174,18 +177,18 @@ class TrainingConfig(Estimated):
     seed: Seed
     """The seed of the initialization and of the data order."""
     dry_run: Annotated[bool, FREE] = False
-    """[Estimate the memory and the time](cluster.md#sizing-a-job), and train nothing."""
+    """[Estimate memory and time](cluster.md#sizing-a-job) without training."""
     init_from: Annotated[Location | None, LATER] = None
-    """A run, export or checkpoint whose weights this run
-    [starts from](training.md#continuing-a-run)."""
+    """A run, export or checkpoint whose weights
+    [initialize this run](training.md#continuing-a-run)."""
     resume_from: Annotated[Location | None, LATER] = None
-    """A checkpoint, or a run for its newest one, that this run goes on from: with its weights,
-    optimizer, step and position in the data."""
+    """A checkpoint to branch from, with its weights, optimizer state, step and data position. A run
+    folder means its newest checkpoint."""
     compile: Annotated[bool, FREE]
-    """Compile each block."""
+    """Compile each layer with `torch.compile`."""
     checkpointing: Annotated[bool | Literal["auto"], FREE] = Field(alias="activation_checkpointing")
-    """Recompute each block in the backward pass, to save memory. `auto` does so unless the
-    activations [fit a GPU's memory](cluster.md#fitting-the-memory)."""
+    """Recompute each layer in the backward pass to save memory. `auto` does so unless the
+    activations [fit in GPU memory](cluster.md#fitting-the-memory)."""
     data: Data
     optimizer: Optimizer
     trainer: Trainer
@@ -239,8 +242,8 @@ class BenchConfig(TrainingConfig):
     trains = False
 
     what: Annotated[Sequence[str], AS_LIST]
-    """What to time. Each command narrows it to its own names."""
+    """The operations to time. The choices depend on the command."""
     lengths: Several[Length]
-    """The lengths to time, in tokens. Null is `data.context`."""
+    """The sequence lengths to time, in tokens. Null uses `data.context`."""
     repeats: Annotated[Count, Limit(10**6)]
-    """The number of timings, of which the best is shown."""
+    """The number of timing repeats. The fastest is reported."""

@@ -19,9 +19,9 @@ FreeText = Annotated[
 
 class ExportConfig(CommandConfig):
     run: Location
-    """A finished run, or a checkpoint."""
+    """The finished run, export or checkpoint to export."""
     out: Location
-    """A new or empty folder."""
+    """The folder to write, which must be new or empty."""
 
     @model_validator(mode="before")
     @classmethod
@@ -33,15 +33,15 @@ class ExportConfig(CommandConfig):
 
 class ReportConfig(CommandConfig):
     best_over: Name | None
-    """A config key, such as `optimizer.lr`. Each arm is then compared at its own
-    [best value](evaluation.md#reports) of it."""
+    """A swept config key, such as `optimizer.lr`. The report compares each arm at its own
+    [best value](evaluation.md#reports) of that key."""
 
 
 class Scale(Section):
     """A paper's part of a file in configs/scale/."""
 
     seeds: Some[Whole]
-    """The seeds of the paper's tables."""
+    """The training seeds for the paper's tables."""
     train: Several[Name]
     """Overrides for every `train` job."""
     eval: Several[Name] = Field(default_factory=list)
@@ -52,11 +52,12 @@ class ReproduceConfig(Estimated):
     scale: Name
     """The name of the chosen `scale=`."""
     out: Location | None
-    """The folder, in which targets share their runs. Null is `runs/<command>-<scale>`."""
+    """The output folder. Targets in the same folder share their runs. Null uses
+    `runs/<command>-<scale>`."""
     dry_run: bool
-    """List the jobs, with their tokens, FLOPs, GPU hours and disk, and run none."""
+    """List the jobs with their tokens, FLOPs, GPU hours and disk space, without running them."""
     inline: bool
-    """Run the jobs that take one device in this process, which spares each the imports."""
+    """Run single-device jobs in this process, which saves each job's import time."""
 
     @classmethod
     def passes_on(cls, key: str) -> bool:

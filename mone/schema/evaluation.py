@@ -9,7 +9,7 @@ from common.config.fields import Count, Length, Limit, Location, Needed, Some
 
 class Serving(evaluation.Evaluation, when="mone.verbs.serving.Serving"):
     questions: Annotated[Some[Count], Limit(10**6)]
-    """The counts of questions at which time and memory are taken."""
+    """The numbers of questions for which total time and peak memory are measured."""
 
 
 class EvalData(RulerKeys, QaKeys):
@@ -18,7 +18,7 @@ class EvalData(RulerKeys, QaKeys):
     column: Location | None = None
     """For `eval=quotes`, the column or field that holds the text."""
     context: Length | None = None
-    """The length to score at if `eval.lengths` is null. Null is the run's."""
+    """The length to evaluate at if `eval.lengths` is null. Null uses the run's training context."""
 
 
 class EvalConfig(evaluation.EvalConfig):
@@ -33,5 +33,6 @@ class EvalConfig(evaluation.EvalConfig):
     """A finished run, an export, a checkpoint, or a folder of runs or of checkpoints."""
     data: EvalData
     precision: Literal["auto", "bf16-mixed"] = "auto"
-    """`auto` is bfloat16 on a GPU that has it, and float32 on a CPU. `bf16-mixed` is two to three
-    times as fast on a CPU with bfloat16 units, and far slower on others."""
+    """The evaluation precision. `auto` uses bfloat16 on a GPU that supports it, and float32 on a
+    CPU. `bf16-mixed` is two to three times as fast on a CPU with bfloat16 units, and far slower on
+    other CPUs."""

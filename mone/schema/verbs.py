@@ -31,32 +31,33 @@ class ReaderConfig(CommandConfig):
 
 class WriteConfig(ReaderConfig):
     context: Annotated[Location, Needed("a text file")]
-    """The text file to write."""
+    """The text file to write to the memory."""
     out: Annotated[Location, Needed("a memory file to make")]
-    """The memory file to make, or to replace."""
+    """The memory file to create. An existing file is replaced only if it is a memory file or
+    empty."""
     memory_file: Location | None
-    """An earlier memory to write on."""
+    """An existing memory file to add the text to. Null starts from an empty memory."""
 
 
 class InspectConfig(ReaderConfig):
     context: Annotated[Location, Needed("a text file")]
-    """The text file to write, of at most 2,097,152 characters."""
+    """The text file to write to the memory. It may have at most 2,097,152 characters."""
     out: Annotated[Location, Needed("an HTML file to make")]
-    """The page to make, or to replace."""
+    """The HTML file to create or replace."""
 
 
 class AskConfig(ReaderConfig):
     memory_file: Annotated[Location, Needed("a file from `mone write`")]
-    """The memory to answer from."""
+    """The memory file to answer from."""
     question: FreeText | None
-    """The question."""
+    """The question. Give either this or `questions`."""
     questions: Location | None = None
-    """In its place, a text file with a question on each line. Each answer is printed as a line of
-    JSON, with its question."""
+    """A text file with one question per line, instead of `question`. Each question and its answer
+    are printed as a line of JSON."""
     prefix: Text
     """The start of the answer, which the model continues."""
     max_new_tokens: Annotated[Count, Limit(2**20)]
-    """The most tokens to generate."""
+    """The maximum number of tokens to generate."""
 
     @field_validator("prefix")
     @classmethod
@@ -75,32 +76,33 @@ class AskConfig(ReaderConfig):
 
 class Scale(verbs.Scale):
     rag: Several[Name]
-    """Further overrides for `method=rag`."""
+    """Additional overrides for `method=rag`."""
     lengths: Some[Count]
     """The lengths to evaluate at, in tokens."""
     table1_recipe: Several[Name] = Field(default_factory=list)
-    """Overrides that give Table 1 a model of its own for the needles, and another for FWE. They are
-    dropped if the command gives a `backbone` key."""
+    """Overrides that train dedicated models for Table 1: one for the needle tasks and one for FWE.
+    They are ignored if the command sets a `backbone` key."""
     table1_words_recipe: Several[Name] = Field(default_factory=list)
-    """What takes their place for frequent words, if anything."""
+    """Overrides for Table 1's FWE model. If empty, it uses `mone.table1_recipe`."""
     table1_lengths: Several[Count] = Field(default_factory=list)
-    """The lengths for those models."""
+    """The evaluation lengths for Table 1's dedicated models, in tokens."""
     table1_baselines_up_to: Count | None = None
-    """The longest of those lengths at which `icl` and `rag` are scored too. Null is all."""
+    """The longest of `mone.table1_lengths` at which `icl` and `rag` are also scored. Null scores
+    them at every length."""
     layers: Some[Count]
-    """Figure 4's numbers of layers with a memory. The first is the main model's."""
+    """The numbers of memory layers in Figure 4. The main model uses the first."""
     segments: Some[Count]
-    """Figure 4's segment lengths. The first is the main model's."""
+    """The segment lengths in Figure 4. The main model uses the first."""
     study_seeds: Some[Whole]
-    """The studies' seeds."""
+    """The training seeds for the studies."""
     study_recipe: Several[Name]
     """Overrides for the studies' `mone train` jobs."""
     facts: Some[Count]
     """The numbers of facts in the `capacity` study, each a power of two up to 256."""
     facts_length: Count
-    """The length of the context that holds those facts, in tokens."""
+    """The context length of the `capacity` study, in tokens."""
     switches: Several[Name]
-    """The variants of the `fairness` study, each as its overrides."""
+    """The variants of the `fairness` study, each given as its overrides."""
     blocks: Some[Count]
     """The numbers of blocks in the `proteus` study."""
     serving_lengths: Some[Count]
@@ -110,13 +112,14 @@ class Scale(verbs.Scale):
     questions_recipe: Several[Name] = Field(default_factory=list)
     """Overrides for the `questions` study's `mone train` jobs."""
     questions_lora: Several[Name] = Field(default_factory=list)
-    """Further overrides for its `lora` baseline."""
+    """Additional overrides for the `questions` study's `lora` baseline."""
     questions_path: Location | None = None
-    """The rows that it scores, as files or a Hub id. Null takes those that training held out."""
+    """The test data of the `questions` study, as files or a Hub id. Null uses the rows held out
+    from training."""
     questions_lengths: Several[Count] = Field(default_factory=list)
-    """The lengths of its documents, in tokens."""
+    """The document lengths of the `questions` study, in tokens."""
     questions_longbench: Several[Name] = Field(default_factory=list)
-    """The tasks of LongBench that it scores too."""
+    """The LongBench tasks that the `questions` study also scores."""
 
 
 class ReproduceConfig(verbs.ReproduceConfig):

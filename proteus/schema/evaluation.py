@@ -23,9 +23,10 @@ class EvalConfig(evaluation.EvalConfig):
     }
 
     hf: Location | None
-    """In place of `run`, any Hub id or folder."""
+    """A Hugging Face model to score instead of `run`, as a Hub id or folder. It requires `out`."""
     chat: bool | None
-    """Use the tokenizer's chat template, if it has one. Null uses it only with `hf`."""
+    """Use the tokenizer's chat template, if it has one. Null uses it with `hf`, and for a run that
+    was trained with it."""
     schedule: Stretch
     data: EvalData
 

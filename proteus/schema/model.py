@@ -26,47 +26,49 @@ class Model(Section):
     name: Name
     """The name of the chosen `model=`."""
     mixer: ImportPath
-    """A built-in rule's name, `attention`, `window`, `titans_mag`, or `module.Class` for
-    [your own](extending.md)."""
+    """The sequence mixer: a built-in rule's name, `attention`, `window`, `titans_mag`, or
+    `module.Class` for [your own](extending.md)."""
     pattern: Annotated[Annotated[list[str], Field(min_length=1)] | None, LATER] = None
-    """The mixers of a [hybrid](models.md#hybrids), repeated over the depth, such as
-    `[comba,window]`. Null gives every layer `model.mixer`."""
+    """The mixers of a [hybrid](models.md#hybrids), such as `[comba,window]`. The pattern repeats
+    over the layers. Null uses `model.mixer` in every layer."""
     attention_window: Annotated[Count | None, Limit(2**24), LATER] = None
-    """The tokens that sliding-window attention sees, with the current one. Null is a quarter of
-    the training context."""
+    """The size of the sliding attention window in tokens, including the current token. Null uses a
+    quarter of the training context."""
     hidden_size: Annotated[Count, Limit(2**16)]
     """The model's width."""
     num_hidden_layers: Annotated[Count, Limit(2**12)]
     """The number of layers."""
     num_heads: Count
-    """The number of heads. Without `model.head_dim`, it must divide the width."""
+    """The number of heads. It must divide `model.hidden_size`, unless you set `model.head_dim`."""
     head_dim: Annotated[Count | None, Limit(2**16), LATER] = None
-    """The width of a head. Null is the model's width divided by the number of heads."""
+    """The width of a head. Null uses `model.hidden_size` divided by `model.num_heads`."""
     value_expansion: Annotated[Positive, Limit(2**10), LATER] = 1
     """The width of a matrix memory's values, as a multiple of `model.head_dim`."""
     intermediate_size: Annotated[Count | None, Limit(2**20)]
-    """The MLP's width. Null gives each layer 12 x width² parameters, whatever its mixer."""
+    """The MLP's width. Null chooses it so that each layer has 12 x `hidden_size`² parameters, for
+    any mixer."""
     tie_word_embeddings: bool
-    """Use one matrix for the input and the output."""
+    """Share one matrix between the input embedding and the output head."""
     start_as_lookup: bool
-    """Initialize a recurrent mixer's keys as its queries, which also see the previous token."""
+    """Initialize a recurrent mixer as a lookup: a query matches the key that follows an earlier
+    occurrence of its own token, and so retrieves what came next."""
     conv_size: Annotated[Count, Limit(2**16)] = 4
-    """The width of a recurrent mixer's convolution."""
+    """The kernel size of a recurrent mixer's convolution."""
     memory_expansion: Annotated[Count, Limit(2**10)] = 1
-    """A multiplier of the keys' width, or of Titans' hidden units."""
+    """A multiplier for the width of the keys, or for the number of Titans' hidden units."""
     write: bool = True
-    """False never writes the memory, as a control."""
+    """Write to the memory. Set it to false for a control run whose memory is never written."""
     periods: Annotated[list[Count], Field(min_length=1)] | None = None
-    """[Hope's](models.md#hope-attention) chain of MLPs, by the optimizer steps between the
-    updates of each."""
+    """The update period of each MLP in [Hope's](models.md#hope-attention) chain, in optimizer
+    steps."""
     decay_locked: bool = False
     """Apply weight decay to Hope's locked units, as the paper's formula does."""
     restart_bias_correction: bool = True
-    """Count Adam's bias correction from the opening of each of Hope's blocks."""
+    """Restart Adam's bias correction for each of Hope's blocks when that block opens."""
     mask_forward: bool = False
     """Leave Hope's locked units out of the forward pass."""
     rms_norm_eps: Positive = 1e-6
-    """The norms' epsilon."""
+    """The epsilon of the RMS norms."""
     use_cache: bool | None = None
     """Whether a forward pass returns a cache, as in transformers."""
     output_hidden_states: bool | None = False
@@ -85,19 +87,20 @@ class MatrixMemory(Model, when=("comba", "deltanet", "gated_deltanet", "retnet")
 
 class Swla(Model, when="swla"):
     window: Annotated[Count, Limit(2**12)] = 2
-    """The key-value pairs that each token writes."""
+    """The number of key-value pairs that each token writes."""
 
 
 class Titans(Model, when=("stable_titans", "titans", "titans_mag")):
     chunk: Count = 16
-    """The tokens between the points at which the memory takes its gradients."""
+    """The chunk size in tokens. The memory's gradients are evaluated at the weights from the start
+    of each chunk."""
     hidden_ratio: Annotated[Count, Limit(2**10)] = 4
-    """The memory's hidden units per coordinate of a key."""
+    """The memory's hidden width, as a multiple of the key width."""
 
 
 class Attention(Model, when=("attention", "window")):
     rope_theta: Positive = 10000.0
-    """The rotary base."""
+    """The base of the rotary position embeddings."""
 
 
 class ScheduleKeys(Section):
@@ -107,16 +110,18 @@ class ScheduleKeys(Section):
     name: ImportPath
     """A built-in [schedule](models.md#schedules), or `module.function` for your own."""
     blocks: Count
-    """The number of blocks that the memory is cut into. 1 is the base model."""
+    """The number of blocks that the memory is divided into. 1 gives the baseline without
+    Proteus."""
     horizon: Length
-    """The positions over which the blocks open. For Hope, the training steps."""
+    """The number of token positions over which the blocks open. For Hope, it counts training
+    steps."""
     start: Fraction
     """The fraction of the blocks that is open from the first position."""
     axis: Annotated[Literal["keys", "values", "heads"], LATER] = "keys"
-    """[What the blocks divide](models.md#what-a-block-is). For Titans, `keys` means its hidden
-    units."""
+    """The [axis that is divided into blocks](models.md#what-a-block-is). For Titans, `keys` means
+    the hidden units."""
     renormalize: Annotated[bool, LATER] = False
-    """Scale the open part to the size of the whole."""
+    """Rescale the open part of the memory to match the magnitude of the whole."""
 
 
 class Uniform(ScheduleKeys, when="uniform"):
@@ -125,21 +130,24 @@ class Uniform(ScheduleKeys, when="uniform"):
 
 class Power(ScheduleKeys, when="power"):
     exponent: Positive
-    """Below 1 opens the blocks sooner than `uniform` does, and above 1 later."""
+    """The exponent of the schedule. Values below 1 open the blocks earlier than `uniform`, and
+    values above 1 open them later."""
 
 
 class Constant(ScheduleKeys, when="constant"):
     fraction: Annotated[float, Field(gt=0, le=1)]
-    """The fraction of the blocks that is open throughout."""
+    """The fraction of the blocks that is open at every position."""
 
 
 class Learned(ScheduleKeys, when="learned"):
     ramp: Positive
-    """In training, a block fades in over this many times `horizon / blocks` positions."""
+    """The length of a block's fade-in during training, as a multiple of `horizon / blocks`
+    positions."""
     lr_share: NonNegative
-    """The openings' learning rate, as a multiple of `optimizer.lr`."""
+    """The learning rate of the blocks' opening positions, as a multiple of `optimizer.lr`."""
 
 
 class Stretch(Section):
     horizon: Length | None
-    """Stretch a trained model's openings over this many positions."""
+    """Stretch a trained model's block schedule over this many positions. Null keeps the trained
+    horizon."""

@@ -12,8 +12,8 @@ from proteus.schema.model import Model, ScheduleKeys
 
 class Vocabulary(TokenizerKeys):
     vocab_size: Annotated[Annotated[int, Field(ge=257)] | None, Limit(2**20), LATER] = None
-    """The number of tokens that `tokenizer=bpe` [learns from the corpus](data.md#tokenizers), or
-    that `tokenizer=bytes` is filled up to."""
+    """The vocabulary size. `tokenizer=bpe` [learns this many tokens](data.md#tokenizers) from the
+    corpus, and `tokenizer=bytes` is padded to this size."""
 
 
 class TrainConfig(training.TrainingConfig):
@@ -22,7 +22,7 @@ class TrainConfig(training.TrainingConfig):
     size: Name | None = None
     """The name of the chosen `size=`."""
     kernel: Annotated[Literal["auto", "torch", "reference", "fla", "triton", "cpp"], FREE]
-    """The [form of the rule](kernels.md) that runs."""
+    """The [implementation of the memory rule](kernels.md) to run."""
     model: Model
     schedule: ScheduleKeys
     tokenizer: Vocabulary
@@ -30,10 +30,10 @@ class TrainConfig(training.TrainingConfig):
 
 class PrepareConfig(TrainConfig):
     dry_run: bool = False
-    """Print the number of tokens that the run takes, and fetch nothing."""
+    """Print the number of tokens that the run needs, without downloading anything."""
     workers: Annotated[Count | None, Limit(2**10)] = None
-    """The processes that [tokenize](data.md#preparing-ahead), a shard each. Null is one for every
-    four cores, and at most 16."""
+    """The number of [tokenizer processes](data.md#preparing-ahead), each working on one shard. Null
+    uses one per four cores, up to 16."""
 
     @property
     def destination(self) -> None:
@@ -46,4 +46,4 @@ class PrepareConfig(TrainConfig):
 
 class BenchConfig(training.BenchConfig, TrainConfig):
     what: Several[Literal["op", "step", "decode"]]
-    """What to time. Null times all."""
+    """The operations to time. Null times all of them."""
