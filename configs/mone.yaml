@@ -12,6 +12,7 @@ defaults:
 
 out: runs/${method.name}-segment${memory.segment}-seed${seed}
 activation_checkpointing: true
+workers: auto  # processes that build samples ahead; auto: 2 for a GPU, and none on a CPU
 distillation: 0.0
 separate_questions: false
 adapter_lr_share: 0.05  # the adapters' learning rate, as a fraction of optimizer.lr
@@ -47,6 +48,7 @@ memory:
   lookback: false
   addressing: 0.0
   silence_filler: true
+  copy_suppression: false
   token_values: false
   earlier_entries: true
   early_exit: false

@@ -12,7 +12,7 @@ from common.eval.method import Answers, Echo, InContext, Method, Server, TextMod
 from common.eval.retrieval import Retrieval
 from common.tasks.example import Example
 from mone.model.backbone import window_of
-from mone.model.reader import OverflowedError, Reader
+from mone.model.reader import Reader
 from mone.model.state import Memory, checksum
 
 __all__ = ["Adapted", "Echo", "FromMemory", "InContext", "Method", "Retrieval"]
@@ -57,7 +57,7 @@ class FromMemory(Method[Reader]):
         if len(examples) % self.group:
             raise UserError("Memories are swapped in pairs.", "Give an even number of examples.")
         unwritten: list[Memory | None] = [self.unwritten] * len(examples)
-        own = unwritten if self.names == ["unwritten"] else [self._write(e) for e in examples]
+        own = unwritten if self.names == ["unwritten"] else self._write(examples)
         answers = []
         for name in self.names:
             memories = unwritten if name == "unwritten" else own
@@ -90,12 +90,15 @@ class FromMemory(Method[Reader]):
         memory = self.reader.write(context)
         return lambda question: self.reader.ask(memory, question.text, room, question.prefix)
 
-    def _write(self, example: Example) -> Memory | None:
-        try:
-            return self.reader.write(example.context) if example.context.strip() else self.unwritten
-        except OverflowedError:
+    def _write(self, examples: Sequence[Example]) -> list[Memory | None]:
+        texts = [example.context for example in examples if example.context.strip()]
+        # One context keeps a CPU busy, and a batch would only add padding.
+        batches = [[text] for text in texts] if self.reader.device.type == "cpu" else [texts]
+        written = [memory for batch in batches for memory in self.reader.write_many(batch)]
+        if not all(written):
             warnings.warn("A memory overflowed. Such examples count as wrong.", stacklevel=1)
-            return None
+        memories = iter(written)
+        return [next(memories) if each.context.strip() else self.unwritten for each in examples]
 
     def _ask(
         self, memories: list[Memory | None], examples: Sequence[Example], room: int

@@ -117,10 +117,9 @@ class Cases:
 
     def answer(self, length: int) -> Figures:
         """Reading `length` tokens and answering one question, by MoNe and in context."""
-        from mone.training.building import untrained_model
         from mone.verbs.cost import Meter
 
-        meter = Meter(untrained_model(self._mone_config()).to(self.device).eval(), 64, 16)
+        meter = Meter.of_untrained(self._mone_config(), self.device, 64, 16)
         mone, icl = (meter.measure("total", method, length) for method in ("mone", "icl"))
         theirs = {f"in_context_{key}": value for key, value in icl.items()}
         return mone | theirs | {"speedup": icl["seconds"] / mone["seconds"]}

@@ -24,6 +24,7 @@ class Batch(NamedTuple):
     targets: Tensor  # [B, T]
     context: Tensor | None = None  # [B, N], padded with NO_TOKEN
     step_targets: int = 0  # in training: the targets of the whole step, over all ranks
+    arguments: dict[str, Tensor] | None = None  # for `score`, from the model's `host_arguments`
 
     @property
     def tensors(self) -> list[Tensor]:

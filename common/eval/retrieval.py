@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from transformers import AutoModel
 
+from common.device import mixed_precision
 from common.errors import UserError, first_line, require_number
 from common.eval.language_model import LanguageModel
 from common.eval.method import Answers, InContext, Method, Model, Server
@@ -117,7 +118,8 @@ class Retrieval(InContext[Model]):
         vectors, stream = [], iter(texts)
         while texts := list(islice(stream, 32)):
             batch = self.tokenizer(texts, padding=True, truncation=True, return_tensors="pt")
-            hidden = self.encoder(**batch.to(self.encoder.device)).last_hidden_state
+            with mixed_precision(self.encoder.device):
+                hidden = self.encoder(**batch.to(self.encoder.device)).last_hidden_state.float()
             mask = batch.attention_mask[..., None]
             vectors.append(hidden[:, 0] if self.pooling == "cls" else (hidden * mask).sum(1))
         return F.normalize(torch.cat(vectors), dim=-1)

@@ -67,6 +67,7 @@ class ModelHooks(Generic[Config]):
         take_weights: loads the weights of `init_from`, unless they do not fit. It is also called
             with the model on the meta device, where it only checks.
         flops: of the whole training, for a dry run.
+        workers: how many processes build the samples ahead.
     """
 
     build_model: Callable[[Config, Tokenizer], Trainable]
@@ -79,6 +80,7 @@ class ModelHooks(Generic[Config]):
     initialize: Callable[[Any, Config, Tokenizer], None] | None = None
     take_weights: Callable[[Any, Parent, Tokenizer], None] | None = None
     flops: Callable[[Config], float] | None = None
+    workers: Callable[[Config], int] = lambda _: 0
 
 
 __getattr__ = renamed(__name__, Method=ModelHooks)
@@ -307,7 +309,7 @@ class Training(Generic[Config]):
         if self.parent and self.method.take_weights and not first_step:
             self.method.take_weights(model, self.parent, self.tokenizer)
         steps, clip = self.config.trainer.max_steps, self.config.trainer.gradient_clip_val
-        how = self.checkpointing, self.config.compile
+        how = self.checkpointing, self.config.compile, self.method.workers(self.given)
         return TrainingModule(
             model, self.batches, self.config.optimizer, steps, clip, first_step, *how
         )
@@ -319,5 +321,6 @@ class Training(Generic[Config]):
         try:
             self.trainer.fit(module, ckpt_path=start, weights_only=True)
         finally:
+            module.close()
             self.monitor.close()
         return module.step

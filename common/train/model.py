@@ -13,7 +13,9 @@ class Trainable(Protocol):
 
     It may also have `autocast_weights()`: those of its blocks' parameters that it uses only in
     products under autocast, which FSDP then gathers in bfloat16. And `filling_batch()`: the
-    sequences that it needs at once to keep a GPU busy, if that is more than one.
+    sequences that it needs at once to keep a GPU busy, if that is more than one. And
+    `host_arguments()`, which takes `score`'s tensors before they go to the device, and returns
+    further keywords for it: whatever would make the host wait if it were computed there.
     """
 
     def score(self, input_ids: Tensor, targets: Tensor) -> Score:

@@ -1,6 +1,7 @@
 """The LightningModule: what happens in a step, and in a validation."""
 
 from collections.abc import Iterator
+from contextlib import ExitStack, closing
 from dataclasses import replace
 from typing import Any
 
@@ -12,6 +13,7 @@ from torch.utils._pytree import tree_map_only
 from common.checkpoints import CHECKPOINT_FORMAT
 from common.config.training import Optimizer
 from common.data.batches import Batch, Batches
+from common.data.prefetch import built_ahead
 from common.device import gpu_memory, memory_of
 from common.errors import UserError
 from common.files import require_format
@@ -42,11 +44,13 @@ class TrainingModule(L.LightningModule):
         first_step: int = 0,
         checkpointing: bool = False,
         compile: bool = False,
+        workers: int = 0,
     ) -> None:
         super().__init__()
         self.checkpointing, self.compiled = checkpointing, compile
         self.model, self.batches, self.settings = model, batches, settings
         self.steps, self.clip, self.first_step = steps, clip, first_step
+        self.workers, self.loaders = workers, ExitStack()
         self.learning_rate = 0.0
         self.tokens = 0  # over all steps and ranks
         self.batch_tokens = 0
@@ -68,7 +72,11 @@ class TrainingModule(L.LightningModule):
         parallelize(self.model, self.checkpointing, self.compiled, mesh, mixed)
 
     def train_dataloader(self) -> Iterator[Batch]:
-        return self.batches.training(range(self.first_step, self.steps))
+        batches = built_ahead(self.batches, range(self.first_step, self.steps), self.workers)
+        return self.loaders.enter_context(closing(batches))
+
+    def close(self) -> None:
+        self.loaders.close()
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
         return self.settings.build(self.model.parameter_groups())
@@ -76,6 +84,8 @@ class TrainingModule(L.LightningModule):
     def on_before_batch_transfer(self, batch: Batch, dataloader_idx: int) -> Batch:
         """Count on the host, and pin, so that neither the count nor the copy waits for a GPU."""
         self.batch_tokens = batch.tokens
+        if prepare := getattr(self.model, "host_arguments", None):
+            batch = batch._replace(arguments=prepare(*batch.tensors))
         if self.device.type != "cuda":
             return batch
         return tree_map_only(Tensor, Tensor.pin_memory, batch)
@@ -92,7 +102,8 @@ class TrainingModule(L.LightningModule):
             self.loss_share, self.tokens_share = torch.zeros((), device=self.device), 0
 
     def training_step(self, batch: Batch) -> Tensor:
-        score, count = self.model.score(*batch.tensors), max(1, batch.step_targets)
+        score = self.model.score(*batch.tensors, **batch.arguments or {})
+        count = max(1, batch.step_targets)
         self.loss_share += score.loss.detach() / count
         self.tokens_share += self.batch_tokens
         objective = score.loss if score.penalty is None else score.loss + score.penalty

@@ -5,12 +5,19 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import Cache, GenerationConfig, GenerationMixin, PreTrainedModel
+from transformers import Cache, DynamicCache, GenerationConfig, GenerationMixin, PreTrainedModel
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
 from mone.model.attention import Attachment
 
 Words = Callable[[Tensor, Tensor | None], Tensor | None]
+
+
+class NarrowCache(DynamicCache):
+    """Under autocast the rotary positions make the keys float32, and with them the whole cache."""
+
+    def update(self, keys: Tensor, values: Tensor, *args: Any, **kwargs: Any) -> Any:
+        return super().update(keys.to(values.dtype), values, *args, **kwargs)
 
 
 class Attached(PreTrainedModel, GenerationMixin):
@@ -47,6 +54,8 @@ class Attached(PreTrainedModel, GenerationMixin):
         **options: Any,
     ) -> CausalLMOutputWithPast:
         """`text` [B, N] is all tokens so far, where `cache` holds some: lagged heads look back."""
+        if cache is None and options.get("use_cache"):
+            cache = NarrowCache(config=self.config)
         if position_ids is None:
             cached = 0 if cache is None else cache.get_seq_length()
             position_ids = cached + torch.arange(input_ids.shape[1], device=input_ids.device)[None]
@@ -61,6 +70,12 @@ class Attached(PreTrainedModel, GenerationMixin):
             logits_to_keep=logits_to_keep,
             **options,
         )
+
+    def generate(self, *args: Any, **options: Any) -> Any:
+        has_cache = options.keys() & {"cache", "past_key_values", "cache_implementation"}
+        if options.get("use_cache") and not has_cache and "generation_config" not in options:
+            options["cache"] = NarrowCache(config=self.config)
+        return GenerationMixin.generate(self, *args, **options)
 
     def prepare_inputs_for_generation(self, input_ids: Any, *args: Any, **kwargs: Any) -> Any:
         inputs = GenerationMixin.prepare_inputs_for_generation(self, input_ids, *args, **kwargs)

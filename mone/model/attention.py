@@ -20,6 +20,7 @@ class Attachment(NamedTuple):
     read: Callable[..., Tensor] | None  # `LayerMemory.read`, with its weights
     entries: Adapters | None = None  # for the memory entries' k and v, if they have their own
     earlier_entries: bool = True
+    noted: dict[str, Tensor] | None = None  # gets the normed input and its k and v, for the write
 
 
 class MemoryAttention(nn.Module):
@@ -56,17 +57,17 @@ class MemoryAttention(nn.Module):
                 cache=cache,
                 **kwargs,
             )
-        adapters, read, entries, earlier_entries = attachment
-        q = adapters(frozen, "q_proj", hidden_states)
-        # A memory entry has its token's position and visibility, so it travels as further heads.
-        sources = [(adapters, hidden_states)]
+        adapters, read, entries, earlier_entries, noted = attachment
+        q, k, v = (adapters(frozen, name, hidden_states) for name in ("q_proj", "k_proj", "v_proj"))
+        if noted is not None:
+            noted.update(x=hidden_states, k=k, v=v)
         if read is not None:
-            recalled = read(q, words, hidden_states, position_embeddings)
-            sources.append((entries or adapters, recalled.to(hidden_states.dtype)))
-        k, v = (
-            torch.cat([project(frozen, name, x) for project, x in sources], -1)
-            for name in ("k_proj", "v_proj")
-        )
+            recalled = read(q, words, hidden_states, position_embeddings).to(hidden_states.dtype)
+            # A memory entry has its token's position and visibility, so it travels as more heads.
+            k, v = (
+                torch.cat([own, (entries or adapters)(frozen, name, recalled)], -1)
+                for name, own in (("k_proj", k), ("v_proj", v))
+            )
         q = rotate(self.heads(q, "q_norm"), *position_embeddings)
         k, v = rotate(self.heads(k, "k_norm"), *position_embeddings), self.heads(v)
         if cache is not None:
@@ -75,7 +76,7 @@ class MemoryAttention(nn.Module):
         if read is not None:  # each entry goes right after its token
             k, v = (x.unflatten(1, (2, -1)).movedim(1, 3).flatten(2, 3) for x in (k, v))
         if read is None or earlier_entries:
-            mixed = _attend(q, k, v, attention_mask, len(sources), frozen.scaling)
+            mixed = _attend(q, k, v, attention_mask, 1 if read is None else 2, frozen.scaling)
         else:
             mixed = _attend_to_own_entry(q, k, v, attention_mask, frozen.scaling)
         return adapters(frozen, "o_proj", mixed.transpose(1, 2).flatten(2)), None

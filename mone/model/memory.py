@@ -1,6 +1,7 @@
 """What drives one layer's fast weights: its keys, values, queries, rates and gates."""
 
 import math
+from bisect import bisect_left, bisect_right
 from typing import Any, NamedTuple
 
 import torch
@@ -80,7 +81,7 @@ class LayerMemory(nn.Module):
         """Return the unit queries or keys [..., T, H, D] for the attention's projection `name`."""
         is_query = name == "q_proj"
         scale, shift = (self.q_scale, self.q_shift) if is_query else (self.k_scale, self.k_shift)
-        active = F.silu(self._with_own_adapter(name, projected, x) * scale + shift)
+        active = F.silu(torch.addcmul(shift, self._with_own_adapter(name, projected, x), scale))
         unit = F.normalize(self._heads(active), dim=-1)
         if not self.settings.rope:
             return unit
@@ -127,7 +128,7 @@ class LayerMemory(nn.Module):
 
         Args:
             real: bool [B, S, T].
-            live: bool [B, S], on the CPU: which segments have a real token. Others write nothing.
+            live: bool [B, S]: which segments have a real token. Others write nothing.
             x, k, v: [B, S, T, ...]: the layer's normed input, and its k and v projections.
             words: the same shape, for `key_lags`.
             before: the segments written so far, for `blocks`.
@@ -150,25 +151,22 @@ class LayerMemory(nn.Module):
             by_token = self.momentum(x).to(k.dtype).sigmoid() * real[..., None]
             momentum = by_token.sum(2) / real.sum(2, keepdim=True).clamp(min=1)
         norms = self.settings.renormalize, self.settings.renormalize_output
+        live = live.to(k.device)[..., None, None, None, None]
         segments = zip(*(t.unbind(1) for t in (k, v, rates, momentum, live)), strict=True)
         for number, (keys, values, its_rates, its_momentum, rows) in enumerate(
             segments, before + 1
         ):
             weights = state.weights
             if number > 1 and number in self.openings:
-                weights = weights + self._opened_by(number)
-            written = ops.write(
+                weights = weights + rows * self._opened_by(number)
+            weights, velocity = ops.write(
                 weights, state.velocity, keys, values, its_rates, its_momentum, *norms
             )
-            if rows.all():
-                state = FastWeights(*written)
-            else:
-                mask, pairs = (
-                    rows.to(k.device).view(-1, 1, 1, 1, 1),
-                    zip(written, state, strict=True),
-                )
-                state = FastWeights(*(torch.where(mask, *pair) for pair in pairs))
+            # A segment of padding has no rates and no momentum, so it leaves the weights alone.
+            state = FastWeights(weights, torch.where(rows, velocity, state.velocity))
         return state, log_rates
+
+    forward = write  # which `functional_call` runs
 
     def _opened_by(self, segment: int) -> Tensor:
         """Return the start weights of the hidden units that this segment opens, and zero elsewhere.
@@ -176,8 +174,9 @@ class LayerMemory(nn.Module):
         A unit whose weights are all zero is locked: it adds nothing to a read or to a row's norm,
         and has no gradient. So neither the ops nor a memory file need a mask.
         """
-        units = self.start.new_tensor([opening == segment for opening in self.openings])
-        rows = units[:, None].expand(-1, len(units))
+        first, end = bisect_left(self.openings, segment), bisect_right(self.openings, segment)
+        units = torch.arange(len(self.openings), device=self.start.device)
+        rows = ((first <= units) & (units < end))[:, None].expand(-1, len(units))
         return self.start * torch.stack([rows, rows, rows.T])
 
     def _with_own_adapter(self, name: str, projected: Tensor, x: Tensor | None) -> Tensor:
@@ -201,10 +200,11 @@ class LayerMemory(nn.Module):
 def _rotated(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     """Turn x [..., T, H, D]. A wider head than the attention's repeats the frequencies."""
     half = x.shape[-1] // 2
-    frequency = torch.arange(half, device=x.device) % (cos.shape[-1] // 2)
-    cos, sin = (t[..., None, frequency].to(x.dtype) for t in (cos, sin))
+    repeats = math.ceil(half / cos.shape[-1])  # each holds its frequencies twice
+    cos, sin = (t.tile(repeats)[..., None, :half].to(x.dtype) for t in (cos, sin))
     first, second, odd = x.split([half, half, x.shape[-1] % 2], -1)
-    return torch.cat([first * cos - second * sin, second * cos + first * sin, odd], -1)
+    turned = (first * cos).addcmul(second, sin, value=-1), (second * cos).addcmul(first, sin)
+    return torch.cat([*turned, odd], -1)
 
 
 def _constant(inputs: int, outputs: int, bias: float) -> nn.Linear:

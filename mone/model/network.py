@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.nn.utils.parametrize import is_parametrized
 from torch.utils.checkpoint import checkpoint
 
 from common.data.batches import NO_TOKEN
@@ -15,6 +16,7 @@ from mone.model.attention import Attachment, MemoryAttention
 from mone.model.lags import centred_words
 from mone.model.memory import FastWeights, LayerMemory
 from mone.model.settings import MemorySettings
+from mone.model.stacking import LayerInput, write_layers
 
 State = dict[int, FastWeights]  # by layer
 
@@ -42,6 +44,7 @@ class MoNe(nn.Module):
         if not with_memory:  # the baseline would otherwise have nothing to train
             self.layers = adapted = adapted or self.layers
         self.checkpointing = False
+        self.stacks: bool | None = None  # write all layers as one batch; None: except on a CPU
         ends = backbone.config.eos_token_id or 0
         self._opening: int = ends[0] if isinstance(ends, list) else ends  # stands before a text
         # Stands in for the frozen layers: see `ActivationCache`.
@@ -158,9 +161,13 @@ class MoNe(nn.Module):
         """
         size, overlap = min(self.settings.segment, context.shape[1]), self.settings.overlap
         if lead is None:
-            lead = context.new_full((len(context), overlap), self._opening)
+            lead = self.first_lead(len(context), context.device).to(context.dtype)
         padded = F.pad(context, (0, -context.shape[1] % size), value=NO_TOKEN)
         return torch.cat([lead, padded], 1).unfold(1, overlap + size, size)
+
+    def first_lead(self, batch: int, device: torch.device) -> Tensor:
+        """Return what stands before the first segment of a text, [B, overlap]."""
+        return torch.full((batch, self.settings.overlap), self._opening, device=device)
 
     def hidden_states(self, tokens: Tensor, state: State | None, first: Tensor | int = 0) -> Tensor:
         """Run whole sequences [B, T], padded on the right, whose positions begin at `first`."""
@@ -233,53 +240,61 @@ class MoNe(nn.Module):
         seen: list[Segments] | None,
     ) -> tuple[State, Tensor]:
         """windows [B, S, overlap + T], positions [S, T]."""
-        overlap = self.settings.overlap
-        real = windows[..., overlap:] != NO_TOKEN
-        # On the CPU, so that a GPU is waited for once. Counting FLOPs has shapes alone.
-        live = (
-            torch.ones(real.shape[:2], device="cpu").bool() if real.is_meta else real.any(2).cpu()
-        )
-        rows, columns = live.nonzero(as_tuple=True)
+        (batch, count, width), overlap = windows.shape, self.settings.overlap
         attachments = {}
-        if self.settings.read_while_writing:
-            attachments = self.attachments(
-                {index: FastWeights(*(x[rows] for x in fast)) for index, fast in state.items()}
-            )
-        elif self.settings.adapt_while_writing:
-            attachments = self.attachments(None)
-        tokens = windows[rows, columns]
-        places = positions[:, :1] + torch.arange(tokens.shape[1], device=tokens.device)
+        if self.settings.adapt_while_writing:
+            attachments = self.attachments(state if self.settings.read_while_writing else None)
+        # A layer's attention has already computed what its memory is written from.
+        noted: dict[int, dict[str, Tensor]] = {index: {} for index in self.layers}
+        if not self.segment_cache:  # which runs the layers on some of the rows
+            attachments = {i: own._replace(noted=noted.get(i)) for i, own in attachments.items()}
+        places = (positions[:, :1] + torch.arange(width, device=windows.device)).repeat(batch, 1)
         # Nothing past the input of the last memory layer is needed.
-        streams = self._run_cached(tokens, places[columns], attachments, self.layers[-1], True)
-        inputs = {index: streams[index][:, overlap:] for index in self.layers}
-        tokens = tokens[:, overlap:].clamp(min=0)
-        rotary = self.backbone.model.rotary_emb(inputs[self.layers[-1]], positions)
+        streams = self._run_cached(
+            windows.flatten(0, 1), places, attachments, self.layers[-1], True
+        )
+        real, tokens = windows[..., overlap:] != NO_TOKEN, windows[..., overlap:].clamp(min=0)
+        shared = {"real": real, "live": real.any(2), "before": before, "words": self.words(tokens)}
+        shared["rotary"] = self.backbone.model.rotary_emb(streams[self.layers[-1]], positions)
+        shared["embedded"] = embedded = self.embedded(tokens)
 
-        def spread(x: Tensor) -> Tensor:
-            return x.new_zeros(*real.shape, x.shape[-1]).index_put((rows, columns), x)
+        def input_of(index: int, known: dict[str, Tensor]) -> LayerInput:
+            layer = self.backbone.model.layers[index]
+            project = partial(self.adapters[str(index)], layer.self_attn.frozen)
+            own = {name: x[:, overlap:].unflatten(0, (batch, count)) for name, x in known.items()}
+            x = own["x"] if "x" in own else layer.input_layernorm(own["stream"])
+            k = own["k"] if "k" in own else project("k_proj", x)
+            if embedded is not None:
+                return LayerInput(state[index], x, k, project("v_proj", embedded))
+            return LayerInput(state[index], x, k, own["v"] if "v" in own else project("v_proj", x))
 
-        def write_layer(index: int, x: Tensor, *fast: Tensor) -> tuple[FastWeights, Tensor, Tensor]:
-            layer, adapters = self.backbone.model.layers[index], self.adapters[str(index)]
-            x, embedded = layer.input_layernorm(x), self.embedded(tokens)
-            k = adapters(layer.self_attn.frozen, "k_proj", x)
-            v = adapters(layer.self_attn.frozen, "v_proj", x if embedded is None else embedded)
-            x, k, v = map(spread, (x, k, v))
-            words, embedded = (
-                t if t is None else spread(t) for t in (self.words(tokens), embedded)
-            )
-            written, log_rates = self.memories[str(index)].write(
-                FastWeights(*fast), real, live, x, k, v, words, before, rotary, embedded
-            )
-            return written, log_rates, x
+        def write(known: dict[int, dict[str, Tensor]]) -> tuple[State, Tensor, dict[int, Tensor]]:
+            inputs = {index: input_of(index, own) for index, own in known.items()}
+            memories = [self.memories[str(index)] for index in known]
+            states, log_rates = write_layers(memories, list(inputs.values()), **shared)
+            normed = {index: own.x for index, own in inputs.items()}
+            return dict(zip(known, states, strict=True)), log_rates, normed
 
-        results = {
-            index: self._maybe_recomputed(partial(write_layer, index), inputs[index], *state[index])
-            for index in self.layers
-        }
+        written: State = {}
+        normed, log_rates = {}, []
+        for group in self._written_together():
+            # Copied, as recomputing a layer notes its tensors again.
+            known = {index: dict(noted[index]) or {"stream": streams[index]} for index in group}
+            states, its_rates, its_inputs = self._maybe_recomputed(partial(write, known))
+            written |= states
+            normed |= its_inputs
+            log_rates.append(its_rates)
         if seen is not None:
-            seen.append(Segments({i: result[2] for i, result in results.items()}, positions))
-        log_rates = torch.stack([result[1] for result in results.values()]).sum(0)
-        return {index: result[0] for index, result in results.items()}, log_rates
+            seen.append(Segments(normed, positions))
+        return written, torch.stack(log_rates).sum(0)
+
+    def _written_together(self) -> list[list[int]]:
+        """A CPU is faster on one layer's tensors, which fit its cache."""
+        stacks = self.backbone.device.type != "cpu" if self.stacks is None else self.stacks
+        # In calibration's coordinates, each layer's weights are another function of its parameters.
+        if stacks and not is_parametrized(self.memories[str(self.layers[0])]):
+            return [self.layers]
+        return [[index] for index in self.layers]
 
     def _maybe_recomputed(self, function: Callable[..., Any], *arguments: Tensor) -> Any:
         if self.checkpointing and torch.is_grad_enabled():

@@ -4,7 +4,7 @@ import math
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
-from itertools import chain, islice
+from itertools import chain
 from pathlib import Path
 from typing import overload
 
@@ -13,7 +13,6 @@ from tqdm import tqdm
 
 from common.data.documents import read_text
 from common.data.tokenizer import PROMPT_FORMAT, Tokenizer
-from common.device import mixed_precision
 from common.errors import RunFailedError, UserError, require_text
 from common.eval.decoding import Decoder
 from common.eval.results import Row, corrections
@@ -22,12 +21,12 @@ from common.tasks.prompts import Prompts
 from mone.model.attached import Attached
 from mone.model.backbone import TINY, window_of
 from mone.model.memory import FastWeights
-from mone.model.network import MoNe
+from mone.model.network import MoNe, State
 from mone.model.state import Memory
+from mone.model.writing import TOKENS_AT_ONCE as TOKENS_AT_ONCE
+from mone.model.writing import Writer, finite_rows
 from mone.schema.verbs import AskConfig
 
-# Independent segments run together, up to this many tokens.
-TOKENS_AT_ONCE = 2048
 QUESTIONS_AT_ONCE = 16
 
 
@@ -53,7 +52,7 @@ class Reader:
         self.question_prefix, self.answer_prefix = prefixes
         self.model, self.prompts, self.tokenizer = model, prompts, prompts.tokenizer
         self.fingerprint, self.backbone = fingerprint, backbone
-        self.device = model.backbone.device
+        self.device, self._writer = model.backbone.device, Writer(model)
         ends = model.backbone.generation_config.eos_token_id
         self.stop = {self.tokenizer.end_id, *(ends if isinstance(ends, list) else [ends])} - {None}
 
@@ -72,11 +71,7 @@ class Reader:
 
     def write(self, text: str, memory: Memory | None = None) -> Memory:
         """Return `memory`, or an unwritten one, with `text` written to it as new segments."""
-        if not text.strip():
-            raise UserError("The context is empty.", "Give some text.")
-        # The same text gives the same memory from a string as from a file.
-        text = re.sub(r"\r\n?", "\n", require_text("context", text.removeprefix("\ufeff")))
-        return self._write_text([text], memory)
+        return self.write_tokens(self._tokens([_as_in_a_file(text)], memory), memory)
 
     def write_file(self, path: str | Path, memory: Memory | None = None) -> Memory:
         """Like `write`, for a text file or pipe of any size, with a progress bar."""
@@ -97,32 +92,46 @@ class Reader:
                     yield piece
                     progress.update(len(piece))
 
-            return self._write_text(pieces(), memory)
+            return self.write_tokens(self._tokens(pieces(), memory), memory)
 
-    def _write_text(self, pieces: Iterable[str], memory: Memory | None) -> Memory:
+    def _tokens(self, pieces: Iterable[str], memory: Memory | None) -> Iterable[Sequence[int]]:
         """The tokenizer's start token begins a memory's first text."""
         start = [] if memory and memory.tokens else self.prompts.start
-        return self.write_tokens(chain([start], self.tokenizer.encode_stream(pieces)), memory)
+        return chain([start], self.tokenizer.encode_stream(pieces))
 
-    @torch.no_grad()
     def write_tokens(self, blocks: Iterable[Sequence[int]], memory: Memory | None = None) -> Memory:
         """Write a stream of tokens. How it is cut into `blocks` makes no difference."""
         memory = self._require_ours(memory or self.unwritten(), "The memory")
-        state, tokens, segments = memory.state, memory.tokens, memory.segments
-        size, stream = self.model.settings.segment, chain.from_iterable(blocks)
-        overlap, lead = self.model.settings.overlap, None
-        while batch := list(islice(stream, size * max(1, TOKENS_AT_ONCE // size))):
-            context = torch.tensor([batch], device=self.device)
-            with mixed_precision(self.device):
-                state, _ = self.model.write(state, context, tokens, segments, lead=lead)
-            lead = context[:, len(batch) - overlap :]
-            tokens, segments = tokens + len(batch), segments + math.ceil(len(batch) / size)
-            if not all(fast.weights.isfinite().all() for fast in state.values()):
-                raise OverflowedError(
-                    f"The memory overflowed within {tokens:,} tokens, and is not kept. "
-                    "Train with memory.renormalize=true."
-                )
-        return Memory(state, tokens, segments, self.fingerprint, self.backbone)
+        stream, place = chain.from_iterable(blocks), (memory.tokens, memory.segments)
+        state, (length,) = self._writer.write(memory.state, [stream], *place)
+        memory = self._after(memory, state, length)
+        if not all(finite_rows(state)):
+            raise OverflowedError(
+                f"The memory overflowed within {memory.tokens:,} tokens, and is not kept. "
+                "Train with memory.renormalize=true."
+            )
+        return memory
+
+    def write_many(self, texts: Sequence[str]) -> list[Memory | None]:
+        """Write each text to a memory of its own, as one batch. One that overflows gives None."""
+        blank = self.unwritten()
+        if not texts:
+            return []
+        streams = [chain.from_iterable(self._tokens([_as_in_a_file(t)], None)) for t in texts]
+        with torch.no_grad():
+            state, lengths = self._writer.write(self.model.unwritten(len(texts)), streams)
+        rows = (
+            {i: FastWeights(*(x[row, None] for x in fast)) for i, fast in state.items()}
+            for row in range(len(texts))
+        )
+        return [
+            self._after(blank, own, length) if is_finite else None
+            for own, length, is_finite in zip(rows, lengths, finite_rows(state), strict=True)
+        ]
+
+    def _after(self, memory: Memory, state: State, length: int) -> Memory:
+        segments = memory.segments + math.ceil(length / self.model.settings.segment)
+        return Memory(state, memory.tokens + length, segments, self.fingerprint, self.backbone)
 
     @overload
     def ask(
@@ -245,3 +254,10 @@ class Reader:
                 "Use the run that wrote it, or write the text again.",
             )
         return memory
+
+
+def _as_in_a_file(text: str) -> str:
+    """The same text gives the same memory from a string as from a file."""
+    if not text.strip():
+        raise UserError("The context is empty.", "Give some text.")
+    return re.sub(r"\r\n?", "\n", require_text("context", text.removeprefix("\ufeff")))

@@ -44,6 +44,7 @@ class MemorySettings:
     token_values: bool = False
     silence_filler: bool = True
     earlier_entries: bool = True
+    copy_suppression: bool = False
 
     def __post_init__(self) -> None:
         MemoryKeys.check_values("memory.", **vars(self))
@@ -69,9 +70,10 @@ class MemorySettings:
             )
         if self.init == "calibrated":
             self._require_calibratable()
-        elif self.lookback or self.early_exit:
-            key = "lookback" if self.lookback else "early_exit"
-            raise UserError(f"memory.{key} needs memory.init=calibrated.", "Set that too.")
+            return
+        for key in ("lookback", "early_exit", "copy_suppression"):
+            if getattr(self, key):
+                raise UserError(f"memory.{key} needs memory.init=calibrated.", "Set that too.")
 
     def _require_calibratable(self) -> None:
         for key, value in {"own_adapters": True, "standardize": False, "blocks": 1}.items():

@@ -26,7 +26,7 @@ class Backbone(Section):
     chosen_by = "name"
 
     name: Location
-    """A Hub id or folder, or `tiny`, which is made and pretrained on the spot."""
+    """The frozen backbone: a Hub id, a folder, or `tiny`, which is built and pretrained locally."""
 
     @property
     def is_tiny(self) -> bool:
@@ -43,21 +43,22 @@ class TinyBackbone(Backbone, when=TINY):
     hidden_size: Annotated[Count, Limit(2**14)]
     """The backbone's width."""
     num_hidden_layers: Annotated[Count, Limit(2**10)]
-    """Its number of layers."""
+    """The backbone's number of layers."""
     num_heads: Count
-    """Its number of attention heads."""
+    """The backbone's number of attention heads. The width must be a multiple of twice this
+    number."""
     steps: Count
-    """The optimizer steps of its pretraining."""
+    """The number of optimizer steps for pretraining the backbone."""
     batch_size: Annotated[Count, Limit(2**16)]
-    """The batch size of its pretraining."""
+    """The batch size for pretraining the backbone."""
     lr: Positive
-    """The peak learning rate of its pretraining."""
+    """The peak learning rate for pretraining the backbone."""
     seed: Seed
-    """The seed of its pretraining."""
+    """The seed for pretraining the backbone."""
     circuit: Annotated[bool, LATER] = True
-    """Its weights start as an induction circuit. False starts them at random."""
+    """Initialize the backbone as an induction circuit. False initializes it randomly."""
     pairs: Annotated[bool, LATER] = False
-    """It is pretrained on repeated pairs of tokens, in place of copies of long runs."""
+    """Pretrain the backbone on repeated token pairs instead of on copying long spans."""
 
     def require_even_heads(self) -> None:
         """Rotary positions turn pairs of coordinates."""
@@ -69,33 +70,37 @@ class TinyBackbone(Backbone, when=TINY):
 
 class MemoryKeys(Section):
     segment: Annotated[Count, Limit(2**17)]
-    """Tokens per update of the fast weights."""
+    """The segment length in tokens. The fast weights are updated once per segment."""
     overlap: Annotated[Whole, LATER] = 0
-    """The backbone sees this many earlier tokens before a segment. They are not written again."""
+    """The number of preceding tokens that the backbone sees before each segment. They are not
+    written again. The maximum is `memory.segment` or 512, whichever is larger."""
     heads: Annotated[Count, Limit(2**10)]
-    """Fast-weight networks per layer."""
+    """The number of fast-weight networks per layer."""
     layers: Count | Annotated[list[Whole], Field(min_length=1)] | None
-    """The layers with a memory: the last this many, a list of indices, or null for all."""
+    """The layers that get a memory. A number `n` means the last `n` layers, a list gives their
+    indices, and null means all."""
     rank: Annotated[Count, Limit(2**14)]
     """The rank of the adapters (LoRA) on q, k, v and o."""
     alpha: Positive
-    """The adapters' alpha."""
+    """The LoRA alpha of the adapters."""
     read_while_writing: bool
-    """A segment's tokens read what earlier segments wrote. See the [switches](mone.md#switches)."""
+    """Let a segment's tokens read what earlier segments wrote. It needs
+    `memory.adapt_while_writing=true`. See the [switches](mone.md#switches)."""
     adapt_while_writing: bool
-    """False runs segments through the backbone without the adapters."""
+    """Apply the adapters while writing. False runs segments through the plain backbone."""
     momentum: bool
     """Update the fast weights with momentum."""
     renormalize: bool
-    """Each row of the fast weights keeps its norm. Without this, they can overflow."""
+    """Rescale each row of the fast weights to its previous norm after an update. Without this, the
+    weights can overflow."""
     renormalize_output: bool
-    """False exempts the output matrix, which then adds up its writes."""
+    """Renormalize the output matrix too. If false, that matrix accumulates its writes."""
     local_positions: bool
-    """Positions start at 0 in every segment and in the question."""
+    """Restart positions at 0 in every segment and in the question."""
     sparsity: NonNegative
-    """The weight of the mean log write rate in the loss, which silences filler."""
+    """The loss weight of the mean log write rate, which discourages writing filler tokens."""
     sparsity_after: Fraction
-    """The fraction of the steps before that term begins."""
+    """The fraction of the training steps after which the sparsity loss starts."""
     start_rate: Positive
     """The initial write rate."""
     start_momentum: Annotated[float, Field(gt=0, le=0.999)]
@@ -106,34 +111,46 @@ class MemoryKeys(Section):
     """Initialize the scales and shifts on training text, so that q and k have mean 0 and
     variance 1."""
     key_lags: Annotated[list[Whole] | None, Limit(2**17)] = None
-    """A [lag](mone.md#lagged-heads) per head: it stores each value under the word that many tokens
-    back."""
+    """One [lag](mone.md#lagged-heads) per head. A head with lag `n` stores each value under the
+    token `n` positions earlier. Lags cannot be combined with calibration or the addressing loss."""
     blocks: Annotated[Count, Limit(2**20), LATER] = 1
-    """The hidden units open in this many [blocks](mone.md#blocks), as segments are written."""
+    """The number of [blocks](mone.md#blocks) in which the hidden units unlock as segments are
+    written. With 1, all units are open from the start."""
     horizon: Annotated[Count | None, Limit(2**20)] = None
-    """The segments over which the blocks open. Null takes those of `data.context`."""
+    """The number of segments over which the blocks open. Null uses the number of segments in
+    `data.context`."""
     token_gate: Annotated[bool, LATER] = False
-    """Each head's read is scaled by the SiLU of a linear map of the token."""
+    """Scale each head's output by a gate, which is the SiLU of a linear map of the token."""
     rope: Annotated[bool, LATER] = False
-    """Rotate the memory's keys and queries by their positions."""
+    """Apply rotary position embeddings to the memory's keys and queries."""
     own_adapters: Annotated[bool, LATER] = False
-    """The memory has its own full-width adapters for q, k and v, and its entries for k and v."""
+    """Give the memory its own full-width adapters for q, k and v, and give its attention entries
+    their own for k and v. False shares the attention's adapters."""
     adapted_layers: list[Whole] | None = None
-    """The layers whose attention has adapters. Null takes those with a memory."""
+    """The indices of the layers whose attention gets adapters. Null uses the layers with a
+    memory."""
     init: Annotated[Literal["random", "calibrated"], LATER] = "random"
-    """`calibrated` [computes the initialization](mone.md#calibration) from training examples."""
+    """The memory's initialization. `calibrated` [computes it](mone.md#calibration) from training
+    examples, and needs `memory.own_adapters=true`, `memory.standardize=false` and
+    `memory.blocks=1`."""
     calibration_samples: Annotated[Count, Limit(10**6), LATER] = 256
-    """The number of those examples."""
+    """The number of training examples used for calibration."""
     lookback: Annotated[bool, LATER] = False
-    """Calibration also sets attention heads below the first memory to show earlier tokens."""
+    """Also calibrate attention heads below the first memory layer to expose earlier tokens. It
+    needs `memory.init=calibrated`."""
     addressing: Annotated[NonNegative, LATER] = 0.0
     """The weight of the [addressing loss](mone.md#calibration)."""
     silence_filler: Annotated[bool, LATER] = True
-    """Calibration and the addressing loss let only answers be written. False starts every token
-    at `memory.start_rate`."""
+    """Make calibration and the addressing loss suppress writes of everything except answers. False
+    initializes every token's write rate to `memory.start_rate`."""
+    copy_suppression: Annotated[bool, LATER] = False
+    """Calibration lets the last memory layer's attention cancel the tokens that have been said, so
+    that an answer can go on to the next most frequent word."""
     token_values: Annotated[bool, LATER] = False
-    """The memory's values are computed from each token's embedding, not from the layer's input."""
+    """Compute the memory's values from each token's embedding instead of from the layer's input."""
     earlier_entries: Annotated[bool, LATER] = True
-    """A token also attends to the memory entries of earlier tokens. False leaves it its own."""
+    """Let a token also attend to the memory entries of earlier tokens. If false, it attends only to
+    its own entry."""
     early_exit: Annotated[bool, LATER] = False
-    """Training predicts from the last memory layer's attention, and skips the later layers."""
+    """In training, predict from the last memory layer's attention and skip the later layers. It
+    needs `memory.init=calibrated`."""

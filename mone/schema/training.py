@@ -2,7 +2,7 @@
 
 from typing import Annotated, ClassVar, Literal, Self
 
-from pydantic import model_validator
+from pydantic import Field, model_validator
 
 from common.config import training
 from common.config.fields import FREE, LATER, Count, Length, Limit, NonNegative, Several, Some
@@ -14,7 +14,7 @@ from mone.schema.model import Backbone, MemoryKeys
 class TrainConfig(training.TrainingConfig):
     options: ClassVar = {
         "method": ("mone", "lora"),
-        "data": ("niah_fwe", "qa", "quotes", "mix"),
+        "data": ("niah_fwe", "qa", "squad", "quotes", "mix"),
         "recipe": ("calibrated", "cpu-ruler", "cpu-fwe", "squad", "cpu-squad", "tiny-paper"),
     }
     other_method: ClassVar[tuple[str, str]] = (
@@ -24,14 +24,18 @@ class TrainConfig(training.TrainingConfig):
 
     adapter_lr_share: NonNegative
     """The adapters' learning rate, as a multiple of `optimizer.lr`."""
+    workers: Annotated[Annotated[int, Field(ge=0, le=64)] | Literal["auto"], FREE] = "auto"
+    """The number of processes that build training samples ahead, per device. `auto` is 2 for a
+    GPU and 0 on a CPU."""
     activation_cache_gb: Annotated[NonNegative, FREE] = 0
-    """The disk that a [cache of the backbone's activations](mone.md#caching-activations) may take.
-    0 is no cache."""
+    """The disk budget, in GB, for
+    [caching the backbone's activations](mone.md#caching-activations). 0 disables the cache."""
     distillation: Annotated[NonNegative, LATER] = 0.0
-    """The weight of a [KL loss](mone.md#distillation) to the backbone with the context in its
-    prompt."""
+    """The weight of a [KL distillation loss](mone.md#distillation). The teacher is the backbone
+    with the context in its prompt."""
     separate_questions: Annotated[bool, LATER] = False
-    """Each of an example's `data.questions` is asked by itself, and sees no earlier one."""
+    """Ask each of an example's `data.questions` independently, so that it cannot see the earlier
+    ones."""
     backbone: Backbone
     memory: MemoryKeys
     method: MethodKeys
@@ -54,7 +58,7 @@ class BenchConfig(training.BenchConfig, TrainConfig):
     other_method = ("Only MoNe itself is timed.", "Leave out method=; `mone cost` also has icl.")
 
     what: Several[Literal["write", "answer", "step"]]
-    """What to time. Null times all."""
+    """The operations to time. Null times all of them."""
 
 
 class CostConfig(TrainConfig):
@@ -63,12 +67,12 @@ class CostConfig(TrainConfig):
     other_method = ("The cost is that of MoNe beside icl.", "Leave out method=.")
 
     lengths: Some[Length]
-    """The lengths of the context, in tokens."""
+    """The context lengths, in tokens."""
     question_tokens: Annotated[Count, Limit(2**20)]
     """The length of the question, in tokens."""
     answer_tokens: Annotated[Count, Limit(2**20)]
     """The length of the answer, in tokens."""
     measure: bool
-    """Also run the model, to add time and peak memory to the FLOPs."""
+    """Also run the model, to measure time and peak memory in addition to counting FLOPs."""
     repeats: Annotated[Count, Limit(10**6)]
     """The number of measurements."""

@@ -59,7 +59,8 @@ class ActivationCache:
             tokens: [rows, T], padded on the right with `NO_TOKEN`, whose activations are zero.
         """
         device, layers = tokens.device, layers or self.model.layers
-        rows = [[token for token in row if token != NO_TOKEN] for row in tokens.tolist()]
+        # A row of nothing but padding is run as one token.
+        rows = [[token for token in row if token != NO_TOKEN] or [0] for row in tokens.tolist()]
         how = [self._identity(layers), device.type, torch.is_autocast_enabled(device.type)]
         names = (digest([how, *row]) for row in zip(rows, positions[:, 0].tolist(), strict=True))
         paths = [self.folder / f"{name}.safetensors" for name in names]

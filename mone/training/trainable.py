@@ -49,13 +49,27 @@ class TrainableMoNe(nn.Module):
         self.model.backbone.eval()
         return self
 
+    def host_arguments(self, input_ids: Tensor, targets: Tensor, *_: Tensor) -> dict[str, Tensor]:
+        return {"scored": (targets.flatten() != IGNORED).nonzero()[:, 0]}
+
     @parametrize.cached()
-    def score(self, input_ids: Tensor, targets: Tensor, context: Tensor | None = None) -> Score:
-        """Validation runs every layer, also with `memory.early_exit`."""
+    def score(
+        self,
+        input_ids: Tensor,
+        targets: Tensor,
+        context: Tensor | None = None,
+        scored: Tensor | None = None,
+    ) -> Score:
+        """Validation runs every layer, also with `memory.early_exit`.
+
+        Args:
+            scored: the flat indices of the targets that count, since only those need logits.
+        """
+        scored = self.host_arguments(input_ids, targets)["scored"] if scored is None else scored
         model, settings, asked = self.model, self.model.settings, targets != IGNORED
         positions = torch.arange(targets.shape[1], device=targets.device)[None]
         if context is None:
-            return self._score(model.ask(input_ids, positions, None)[0][asked], targets[asked])
+            return self._score(model.ask(input_ids, positions, None)[0], targets, scored)
         seen: list[Segments] | None = [] if settings.addressing and self.training else None
         state, log_rates = model.write(model.unwritten(len(context)), context, seen=seen)
         first = (context != NO_TOKEN).sum(1, keepdim=True) * (not settings.local_positions)
@@ -76,9 +90,10 @@ class TrainableMoNe(nn.Module):
             penalty = penalty + settings.addressing * missed
         if self.distillation and self.training:
             penalty = penalty + self.distillation(model, hidden[asked], input_ids, asked, context)
-        return self._score(hidden[asked], targets[asked])._replace(penalty=penalty)
+        return self._score(hidden, targets, scored)._replace(penalty=penalty)
 
-    def _score(self, hidden: Tensor, targets: Tensor) -> Score:
+    def _score(self, hidden: Tensor, targets: Tensor, scored: Tensor) -> Score:
+        hidden, targets = hidden.flatten(0, 1)[scored], targets.flatten()[scored]
         return score_targets(hidden[None], self.model.backbone.lm_head, targets[None])
 
     def begin_step(self, step: int) -> None:

@@ -12,12 +12,13 @@ import torch
 
 from common.config.values import Values
 from common.data.tokenizer import Tokenizer
-from common.device import choose_device
+from common.device import choose_device, has_bfloat16
 from common.eval.evaluation import Cell, Output, evaluate, open_results
 from common.eval.ranks import Ranks
 from common.eval.results import Row
 from common.measure import describe_timing, multiply_adds, peak_bytes, seconds
 from common.tasks.prompts import Prompts
+from mone.model.backbone import round_to_bfloat16
 from mone.model.decoding import greedy
 from mone.model.network import MoNe
 from mone.model.reader import Reader
@@ -74,6 +75,14 @@ class Meter:
     def __init__(self, model: MoNe, question: int, answer: int) -> None:
         self.model, self.question, self.answer = model, self._tokens(question), answer
         self.reader = Reader(model, Prompts(Tokenizer("bytes"), chat=False), "", "")
+
+    @classmethod
+    def of_untrained(cls, config: TrainConfig, device: torch.device, *sizes: int) -> "Meter":
+        """With random weights, whose backbone has the precision that `mone eval` gives it."""
+        model = untrained_model(config).to(device).eval()
+        if has_bfloat16(device):
+            round_to_bfloat16(model.backbone)
+        return cls(model, *sizes)
 
     def measure(self, phase: str, method: str, length: int) -> Row:
         function, device = self.task(phase, method, length), self.reader.device
@@ -138,7 +147,7 @@ def command(config: CostConfig | Values) -> None:
     lengths, sizes = config.lengths, (config.question_tokens, config.answer_tokens)
     results, device = open_results(config.out), choose_device(config.trainer.accelerator)
     counter = Counter(shape_of(config), *sizes)
-    meter = cache(lambda: Meter(untrained_model(config).to(device).eval(), *sizes))
+    meter = cache(lambda: Meter.of_untrained(config, device, *sizes))
 
     def count(phase: str, method: str, length: int) -> Row:
         return {"tflops": counter.count(phase, method, length) / 1e12}

@@ -8,6 +8,7 @@ import torch
 from common.config.data import Data, QaKeys
 from common.config.evaluation import Needles
 from common.config.values import Values
+from common.device import has_bfloat16
 from common.errors import UserError
 from common.eval.command import build_method, cells_of, find_evaluation
 from common.eval.evaluation import evaluate, open_results
@@ -42,9 +43,10 @@ def command(config: EvalConfig | Values) -> None:
         preferred=PAPERS_NEEDLES,
         whole_documents=True,
     )
-    if is_mixed := config.precision == "bf16-mixed" and ranks.device.type == "cpu":
+    on_cpu = ranks.device.type == "cpu"
+    if is_mixed := config.precision == "bf16-mixed" if on_cpu else has_bfloat16(ranks.device):
         round_to_bfloat16(reader.model.backbone)
-    with torch.autocast("cpu", torch.bfloat16, enabled=is_mixed):
+    with torch.autocast(ranks.device.type if is_mixed else "cpu", torch.bfloat16, enabled=is_mixed):
         evaluate(cells_of(evaluation, build_method(config.method, reader), request), results, ranks)
 
 

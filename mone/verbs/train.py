@@ -20,7 +20,7 @@ from common.run_folder import RunFolder
 from common.tasks.mix import TaskMix
 from common.tasks.source import TaskSource
 from common.train.command import run_command
-from common.train.hardware import choose_accelerator
+from common.train.hardware import choose_accelerator, choose_precision
 from common.train.loop import ModelHooks
 from mone.model.backbone import round_to_bfloat16
 from mone.model.network import MoNe
@@ -42,6 +42,8 @@ __all__ = [
     "untrained_model",
 ]
 
+GPU_WORKERS = 2
+
 
 def command(config: TrainConfig | Values) -> None:
     config = TrainConfig.parse(config)
@@ -59,6 +61,7 @@ def command(config: TrainConfig | Values) -> None:
         initialize=_make_ready,
         take_weights=take_weights,
         flops=training_flops,
+        workers=_workers,
     )
     run_command(config, hooks)
 
@@ -86,6 +89,12 @@ def make_backbone(config: TrainConfig | Values, tokenizer: Tokenizer) -> None:
             shutil.copytree(pretrained, folder)
 
 
+def _workers(config: TrainConfig) -> int:
+    if config.workers != "auto":
+        return config.workers
+    return 0 if choose_accelerator(config.trainer.accelerator) == "cpu" else GPU_WORKERS
+
+
 def _await_backbone(config: TrainConfig, tokenizer: Tokenizer) -> None:
     """One process pretrains, under a lock, and the others then find it done."""
     is_made = RunFolder(config.out).backbone.exists() or parents_backbone(config)
@@ -96,8 +105,8 @@ def _await_backbone(config: TrainConfig, tokenizer: Tokenizer) -> None:
 def _make_ready(trainable: TrainableMoNe, config: TrainConfig, tokenizer: Tokenizer) -> None:
     _initialize(trainable, config, tokenizer)
     trainer = config.trainer
-    on_cpu = choose_accelerator(trainer.accelerator) == "cpu"
-    if on_cpu and trainer.precision == "bf16-mixed" and trainer.strategy != "fsdp":
+    precision = choose_precision(trainer.precision, choose_accelerator(trainer.accelerator))
+    if precision == "bf16-mixed" and trainer.strategy != "fsdp":
         round_to_bfloat16(trainable.model.backbone)
 
 

@@ -11,10 +11,13 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from common.train.module import TrainingModule
 from common.train.monitor import Monitor
+from mone.model.decoding import greedy
 from tests.helpers import MODELS, ROOT, micro_model, random_ids
+from tests.mone.test_model import SWITCHES, trained
 
 aten = torch.ops.aten
 QUICK = ("titans", "comba", "hope")
+ON_THE_HOST = ("host_arguments",)  # the loop calls it before a batch goes to the device
 DEPENDS_ON_VALUES = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
 
 
@@ -40,9 +43,10 @@ class Transfers(TorchDispatchMode):
         frame = sys._getframe()
         while frame.f_code.co_filename == __file__ or "/torch/" in frame.f_code.co_filename:
             frame = frame.f_back
-        if (file := Path(frame.f_code.co_filename)).is_relative_to(ROOT / "proteus") or (
-            file.is_relative_to(ROOT / "common") and not file.is_relative_to(ROOT / "common/data")
-        ):
+        file = Path(frame.f_code.co_filename)
+        is_ours = any(file.is_relative_to(ROOT / name) for name in ("proteus", "mone", "common"))
+        on_host = file.is_relative_to(ROOT / "common/data") or frame.f_code.co_name in ON_THE_HOST
+        if is_ours and not on_host:
             self.found.append(f"{func} at {file.name}:{frame.f_lineno}")
 
 
@@ -89,13 +93,41 @@ def test_a_model_trains_and_decodes_with_no_transfer(keys):
     assert len(seen) == 3 and transfers.found == []
 
 
-@pytest.mark.parametrize("keys", ["model=titans", "model=hope model.mask_forward=true"])
+@pytest.mark.parametrize("switches", SWITCHES)
+def test_mone_writes_and_decodes_with_no_transfer(switches):
+    model, context = trained(**switches), random_ids(2, 29)
+    model.stacks, context[1, 9:] = True, -1
+    with counting() as transfers:
+        state, _ = model.write(model.unwritten(2), context)
+        sum(fast.weights.sum() for fast in state.values()).backward()
+    assert transfers.found == []
+
+    counts = []
+    for tokens in (1, 4):  # the prompts go to the device, and the answers come back
+        with counting() as transfers:
+            attachments = model.attachments(state)
+            greedy(model.backbone, [[1, 2], [3]], tokens, set(), attachments, 0, model.words)
+        counts.append(len(transfers.found))
+    assert counts[0] == counts[1] > 0
+
+
+@pytest.mark.parametrize(
+    "keys",
+    [
+        "model=titans",
+        "model=hope model.mask_forward=true",
+        "memory.layers=2 memory.read_while_writing=true memory.adapt_while_writing=true",
+        "method=lora",
+    ],
+)
 def test_the_loop_reads_from_the_device_only_between_steps(
-    keys, micro, tmp_path, proteus_command, monkeypatch
+    keys, micro, quick, tmp_path, proteus_command, mone_command, monkeypatch
 ):
     start, end, steps = TrainingModule.on_train_batch_start, Monitor.on_train_batch_end, {}
 
     def starting(module, batch, index):
+        # Else `score` would call `host_arguments` itself, on the device.
+        assert batch.arguments or not hasattr(module.model, "host_arguments")
         if index % 2 == 0:
             transfers.found = steps[module.step] = []
             # An optimizer that is not fused keeps its count of steps on the host.
@@ -112,5 +144,9 @@ def test_the_loop_reads_from_the_device_only_between_steps(
     monkeypatch.setattr(Monitor, "on_train_batch_end", ending)
     sizes = ("trainer.max_steps=2", "data.micro_batch_size=2", "activation_checkpointing=true")
     with counting() as transfers:
-        proteus_command(*micro, *keys.split(), *sizes, f"out={tmp_path}")
-    assert steps[0] and steps[1] == []
+        if keys.startswith("model="):
+            proteus_command(*micro, *keys.split(), *sizes, f"out={tmp_path}")
+        else:
+            mone_command(*quick, *keys.split(), *sizes, "data.batch_size=4", f"out={tmp_path}")
+    assert steps[1] == []
+    assert steps[0] or not keys.startswith("model=")  # the schedule's table goes there once

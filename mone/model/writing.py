@@ -1,0 +1,124 @@
+"""Streams of tokens into memories, piece by piece, without waiting for the device."""
+
+import threading
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import nullcontext
+from itertools import count, islice
+
+import torch
+from torch import Tensor
+
+from common.data.batches import NO_TOKEN
+from common.device import mixed_precision
+from common.errors import first_line
+from mone.model.memory import FastWeights
+from mone.model.network import MoNe, State
+
+TOKENS_AT_ONCE = 2048  # independent segments run together, up to this many tokens
+CHECK_EVERY = 16  # pieces between checks for overflow, each of which waits for the device
+RECORD_AFTER = 4  # pieces of one shape; recording a CUDA graph costs about as much as three
+GRAPH_DEVICES = ("cuda",)
+GRAPH_TOLERANCE = 1e-2  # of the change that a piece makes
+
+_graphs_in_use = threading.Lock()  # a graph has one set of buffers, whichever thread replays it
+
+Step = Callable[..., tuple[Tensor, ...]]
+
+
+class Writer:
+    """On a GPU, it records the writing of a whole piece as a CUDA graph, and replays that."""
+
+    def __init__(self, model: MoNe) -> None:
+        self.model = model
+        self.key: object = None  # what the graph was recorded for
+        self.pieces = 0
+        self.graph: Step | None = None
+
+    @torch.no_grad()
+    def write(
+        self, state: State, streams: Sequence[Iterator[int]], written: int = 0, before: int = 0
+    ) -> tuple[State, list[int]]:
+        """Write a stream to each row of `state`. Return the state, and each row's new tokens.
+
+        It stops early once every row has overflowed. `MoNe.write` explains the other arguments.
+        """
+        with _graphs_in_use if self._can_replay() else nullcontext():
+            return self._write(state, streams, written, before)
+
+    def _can_replay(self) -> bool:
+        """Whether a piece's operations are the same wherever it stands in the text."""
+        device, settings = self.model.backbone.device, self.model.settings
+        return device.type in GRAPH_DEVICES and settings.local_positions and settings.blocks == 1
+
+    def _write(
+        self, state: State, streams: Sequence[Iterator[int]], written: int, before: int
+    ) -> tuple[State, list[int]]:
+        model, device, settings = self.model, self.model.backbone.device, self.model.settings
+        segments = max(1, TOKENS_AT_ONCE // (settings.segment * len(streams)))
+        width, lengths = segments * settings.segment, [0] * len(streams)
+        lead = model.first_lead(len(streams), device)
+        for piece in count():
+            rows = [list(islice(stream, width)) for stream in streams]
+            if not (longest := max(map(len, rows))):
+                break
+            padded = [row + [NO_TOKEN] * (longest - len(row)) for row in rows]
+            context = torch.tensor(padded).to(device, non_blocking=True)
+            if longest == width and self._can_replay():
+                state = self._replayed(state, context, lead)
+            else:
+                place = written + piece * width, before + piece * segments
+                with mixed_precision(device):
+                    state, _ = model.write(state, context, *place, lead=lead)
+            lead = torch.cat([lead, context], 1)[:, longest:]
+            lengths = [length + len(row) for length, row in zip(lengths, rows, strict=True)]
+            if (piece + 1) % CHECK_EVERY == 0 and not any(finite_rows(state)):
+                break
+        if self.graph is None:
+            return state, lengths
+        # The next replay overwrites the graph's outputs.
+        return _as_state(state, [x.clone() for fast in state.values() for x in fast]), lengths
+
+    def _replayed(self, state: State, context: Tensor, lead: Tensor) -> State:
+        def step(context: Tensor, lead: Tensor, *tensors: Tensor) -> tuple[Tensor, ...]:
+            with mixed_precision(context.device):
+                after, _ = self.model.write(_as_state(state, tensors), context, lead=lead)
+            return tuple(x for layer in state for x in after[layer])
+
+        inputs = context, lead, *(x for fast in state.values() for x in fast)
+        weights = [parameter.data_ptr() for parameter in self.model.parameters()]
+        if (key := (context.shape, torch.is_inference_mode_enabled(), weights)) != self.key:
+            self.key, self.pieces, self.graph = key, 0, None
+        self.pieces += 1
+        outputs = (self.graph or step)(*inputs)
+        if self.pieces == RECORD_AFTER:
+            self.graph = _recorded(step, inputs, outputs)
+        return _as_state(state, outputs)
+
+
+def finite_rows(state: State) -> list[bool]:
+    by_layer = [fast.weights.isfinite().flatten(1).all(1) for fast in state.values()]
+    return torch.stack(by_layer).all(0).tolist()
+
+
+def _recorded(step: Step, inputs: Sequence[Tensor], expected: Sequence[Tensor]) -> Step | None:
+    """Return `step` as a CUDA graph, unless that fails or gives other results."""
+    try:
+        # Autocast's cached copies of the weights would be freed under the graph.
+        with torch.autocast(inputs[0].device.type, enabled=False, cache_enabled=False):
+            # Recorded on other values, so that the check below can tell if any were baked in.
+            blank = tuple(x.new_zeros(x.shape) for x in inputs)
+            graph = torch.cuda.make_graphed_callables(step, blank, num_warmup_iters=1)
+        assert not isinstance(graph, tuple)
+        for actual, after, before in zip(graph(*inputs), expected, inputs[2:], strict=True):
+            error, change = ((x - after).nan_to_num().norm() for x in (actual, before))
+            if error > GRAPH_TOLERANCE * change:
+                raise RuntimeError("its results differ")
+    except RuntimeError as error:
+        warnings.warn(f"Writing runs without a CUDA graph: {first_line(error)}.", stacklevel=1)
+        return None
+    return graph
+
+
+def _as_state(like: State, tensors: Sequence[Tensor]) -> State:
+    return dict(zip(like, map(FastWeights, tensors[::2], tensors[1::2]), strict=True))
