@@ -105,6 +105,15 @@ class CausalConv(nn.Conv1d):
         batch, length, channels = x.shape
         past = x.new_zeros(batch, self.kernel_size[0] - 1, channels) if past is None else past
         x = torch.cat([past, x], 1)
-        # Seen as a channels-last image, [B, T, C] is convolved with no transposing copy.
-        y = F.conv2d(x[:, None].permute(0, 3, 1, 2), self.weight[:, :, None], groups=channels)
-        return y.permute(0, 2, 3, 1).squeeze(1), x[:, length:].clone()
+        if x.is_cpu and x.dtype == torch.bfloat16:  # whose backward pass is 3x as slow there
+            with torch.autocast("cpu", enabled=False):
+                y = _convolve(x.float(), self.weight.float()).to(x.dtype)
+        else:
+            y = _convolve(x, self.weight)
+        return y, x[:, length:].clone()
+
+
+def _convolve(x: Tensor, weight: Tensor) -> Tensor:
+    """Seen as a channels-last image, x [B, T, C] is convolved with no transposing copy."""
+    y = F.conv2d(x[:, None].permute(0, 3, 1, 2), weight[:, :, None], groups=x.shape[-1])
+    return y.permute(0, 2, 3, 1).squeeze(1)
