@@ -7,6 +7,7 @@ defaults:
 memory:
   silence_filler: false  # any word may turn out to be frequent
   token_values: true
+  copy_suppression: true  # or the answer repeats the most frequent word
   calibration_samples: 512
 
 data:
@@ -18,4 +19,4 @@ data:
   batch_size: 8
   micro_batch_size: 8
 
-trainer: {max_steps: 800}
+trainer: {max_steps: 1800}

@@ -5,6 +5,7 @@
     fast weights    W_in and W_gate are random rotations, and only W_out is written, from zero
     values          a least-squares code of the token
     read-out        the last memory layer's o adapter turns that code into the token's logit
+    suppression     with `copy_suppression`, a token's own value there is minus its code
 
 A stored value is then weighed by about the square of its key's cosine with the query, so a key that
 matches in only some respects adds little.
@@ -27,6 +28,7 @@ LINEAR = 0.3  # the size of a key's channels before their SiLU, which is nearly 
 SHUT = -40.0  # the logit of a rate that writes nothing
 RATE_SPEED = 16.0  # filler that looks like an answer is rare, so the rates take large steps
 ENTRY = 4.0  # the size of a memory entry's value, as a multiple of an ordinary one
+SUPPRESSION = 6.0  # likewise, the size of the value that cancels a token which has been said
 ANCHOR = 1e4  # far more than a context adds to a row of W_out
 LOUDNESS = 10.0  # the read-out's size, as a multiple of the backbone's last hidden state
 
@@ -53,7 +55,10 @@ def calibrate(model: MoNe, moments: Moments) -> None:
     for index in model.trained_layers():
         layer, adapters = Layer(backbone, index, moments), model.adapters[str(index)]
         is_last = index == model.layers[-1]
+        suppresses = is_last and model.settings.copy_suppression
         for name in adapters.up:
+            if name == "v_proj" and suppresses:
+                continue
             if name != "o_proj":
                 layer.adapter(adapters, name, layer.size_of(name))
             elif not is_last:
@@ -65,7 +70,12 @@ def calibrate(model: MoNe, moments: Moments) -> None:
             # A lower memory has no read-out yet, and would only disturb the layers above it.
             place(memory, "gate", torch.full((layer.hidden,), float(is_last)), 0.1)
             code, said = _token_code(layer.for_values(), backbone, memory)
-            gather = _start_values(memory, layer, code)
+            into_values, gather = _start_values(memory, layer, code)
+            if suppresses:
+                size = SUPPRESSION * layer.size_of("v_proj")
+                layer.adapter(
+                    adapters, "v_proj", size, "inputs", _of_input(code, layer), -into_values
+                )
             if is_last:
                 size = LOUDNESS * float(moments["output.size"][0, -1])
                 layer.adapter(adapters, "o_proj", size, "values", gather, said)
@@ -138,8 +148,21 @@ def _token_code(layer: Layer, backbone: Any, memory: Any) -> tuple[Tensor, Tenso
     return level[:, None] * right[:rank] @ root, said / said.square().sum(1).mean().sqrt()
 
 
-def _start_values(memory: Any, layer: Layer, code: Tensor) -> Tensor:
-    """Carry `code` through the memory and its entries. Return the map from the attention to it."""
+def _of_input(code: Tensor, layer: Layer) -> Tensor:
+    """Return `code` as a map of the layer's input, where `token_values` made it the embedding's."""
+    if (embedded := layer.moments.get("embedded")) is None:
+        return code
+    x, e, tokens = slice(layer.hidden), slice(layer.hidden, -1), layer.moments["tokens"]
+    of_e, of_x = inverse_root(embedded[e, e], 1e-4), inverse_root(tokens[x, x], 1e-3)
+    return code @ embedded[x, e] @ of_e @ of_e @ tokens[e, x] @ of_x @ of_x
+
+
+def _start_values(memory: Any, layer: Layer, code: Tensor) -> tuple[Tensor, Tensor]:
+    """Carry `code` through the memory and its entries.
+
+    Returns:
+        The map from the code to an entry's value, and that from the attention's output to the code.
+    """
     heads, _, dim, _ = memory.start.shape
     attention, rank, half = layer.attention, len(code), dim // 2
     # silu(z) - silu(-z) = z, so each channel of the code is written twice.
@@ -154,4 +177,4 @@ def _start_values(memory: Any, layer: Layer, code: Tensor) -> Tensor:
     layer.adapter(memory.entries, "k_proj", layer.size_of("k_proj"), "entries")
     sharing = attention.o_proj.in_features // wide
     by_head = into_values.view(-1, attention.head_dim, rank).repeat_interleave(sharing, 0)
-    return by_head.flatten(0, 1).T * rank / (wide * sharing * size)
+    return into_values, by_head.flatten(0, 1).T * rank / (wide * sharing * size)
