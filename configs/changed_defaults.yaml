@@ -1,6 +1,6 @@
 # A run records the version of the defaults that it began with, and its command keeps those.
 # A change with `if` holds only for configs that have one of the listed values of each key.
-version: 3
+version: 4
 changes:
   - {version: 2, key: model.mixer, was: titans, now: stable_titans}
   - {version: 2, key: trainer.gradient_norm_limit, was: null, now: 1.0e+6}
@@ -48,3 +48,16 @@ changes:
   - {version: 3, key: proteus.horizons, was: [512, 1024], now: [2048, 4096], if: {scale: [laptop]}}
   - {version: 3, key: mone.table1_words_recipe, was: [],
      now: [backbone=smollm2-135m, recipe=cpu-fwe]}
+  - {version: 4, key: memory.copy_suppression, was: false, now: true}
+  - {version: 4, key: trainer.max_steps, was: 800, now: 1800, if: {memory.copy_suppression: [true]}}
+  - {version: 4, key: proteus.study_recipe, was: [], if: {scale: [laptop]},
+     now: [model.num_hidden_layers=1, model.start_as_lookup=true, trainer.max_steps=400]}
+  - {version: 4, key: proteus.longer_samples, was: null, now: 24, if: {scale: [laptop]}}
+  - {version: 4, key: proteus.rates, was: [2.5e-3, 5.0e-3, 1.0e-2], now: [1.5e-2, 3.0e-2, 6.0e-2],
+     if: {scale: [laptop]}}
+  - {version: 4, key: proteus.capacity_head_dims, was: [16, 32, 64, 128], now: [16, 32, 64],
+     if: {scale: [laptop]}}
+  - {version: 4, key: proteus.scaling_expansions, was: [2, 4], now: [4], if: {scale: [laptop]}}
+  - {version: 4, key: proteus.scaling_contexts, was: [[256, 8], [2048, 1]], now: [[2048, 1]],
+     if: {scale: [laptop]}}
+  - {version: 4, key: proteus.scaling_steps, was: [300, 2400], now: [800], if: {scale: [laptop]}}

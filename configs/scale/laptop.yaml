@@ -20,7 +20,10 @@ proteus:
   interference: [size=tiny, trainer.max_steps=1200]  # after 400, the base is still learning
   interference_hidden_ratio: 1  # with Titans' usual 4, all is recalled
   tuning_seeds: [100]
-  rates: [2.5e-3, 5.0e-3, 1.0e-2]
+  # Without the lookup, so short a training ends worse than one with no memory at all.
+  study_recipe: [model.num_hidden_layers=1, model.start_as_lookup=true, trainer.max_steps=400]
+  longer_samples: 24
+  rates: [1.5e-2, 3.0e-2, 6.0e-2]
   further_rates: 2
   readings_models: [comba, titans]
   readings: [keys, keys-renormalized, values, values-renormalized, heads, heads-renormalized]
@@ -29,12 +32,12 @@ proteus:
   capacity_models: [comba]
   # One head, and a fixed MLP, so that only the memory grows.
   capacity: [size=tiny, model.num_heads=1, model.intermediate_size=128]
-  capacity_head_dims: [16, 32, 64, 128]
+  capacity_head_dims: [16, 32, 64]
   capacity_rates: [3.0e-3, 1.0e-2, 3.0e-2]
   scaling_models: [comba]
-  scaling_expansions: [2, 4]
-  scaling_contexts: [[256, 8], [2048, 1]]
-  scaling_steps: [300, 2400]
+  scaling_expansions: [4]
+  scaling_contexts: [[2048, 1]]
+  scaling_steps: [800]
 
 mone:
   seeds: [0]

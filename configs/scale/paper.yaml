@@ -22,6 +22,8 @@ proteus:
                  data.questions=64, model.start_as_lookup=true, model.tie_word_embeddings=true]
   interference_hidden_ratio: 4
   tuning_seeds: [100]
+  study_recipe: []
+  longer_samples: null
   rates: [2.0e-4, 4.0e-4, 8.0e-4]
   further_rates: 2
   readings_models: [comba, titans]

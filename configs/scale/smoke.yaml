@@ -20,6 +20,8 @@ proteus:
   interference: [size=micro]
   interference_hidden_ratio: 1
   tuning_seeds: [100]
+  study_recipe: []
+  longer_samples: null
   rates: [3.0e-3, 1.0e-2, 3.0e-2]
   further_rates: 0
   readings_models: [comba]

@@ -57,6 +57,7 @@ def on_text(
         f"model={model}",
         *schedule_keys(plan, reading),
         *(f"{key}={value}" for key, value in changes.items()),
+        defaults=plan.keys.study_recipe,
         ignoring=tuple(changes),
     )
     plan.evaluate(arm.runs, "perplexity", "eval=perplexity")

@@ -16,8 +16,10 @@ def readings(plan: Plan[Scale]) -> list[Exhibit]:
         for model in keys.readings_models or [keys.study_model]
         for reading in (BASE, *keys.readings)
     }
+    fewer = [f"eval.samples={keys.longer_samples}"] if keys.longer_samples else []
     for arm in arms.values():
-        plan.evaluate(arm.runs, "longer perplexity", "eval=perplexity", f"eval.lengths={longer}")
+        asked = "eval=perplexity", f"eval.lengths={longer}"
+        plan.evaluate(arm.runs, "longer perplexity", *asked, defaults=fewer)
     note = (
         "Nats per token of held-out text; lower is better. The difference is a reading minus the "
         f"base. There are {BLOCKS} blocks, or {keys.head_blocks} of heads. {METHOD}"

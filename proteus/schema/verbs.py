@@ -80,6 +80,10 @@ class Scale(verbs.Scale):
     """Overrides for the runs on `data=interference`."""
     interference_hidden_ratio: Count
     """Titans' `model.hidden_ratio` in those runs."""
+    study_recipe: Several[Name] = Field(default_factory=list)
+    """Overrides for the runs of `readings` and `scaling`."""
+    longer_samples: Count | None = None
+    """How many of the longer sequences `readings` scores. Null is as many as of the others."""
     tuning_seeds: Some[Whole] = Field([100])
     """The seeds that choose each arm's learning rate. None may be a study seed."""
     rates: Some[Positive] = Field([2.5e-3, 5e-3, 1e-2])
