@@ -1,4 +1,4 @@
-"""Data, training and command-line machinery that knows neither method."""
+"""Data, training, evaluation and command-line code shared by Proteus and MoNe."""
 
 from common.moved import keep_importable
 

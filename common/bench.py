@@ -18,9 +18,9 @@ ROW = "{:<22}{:>9}{:>11}{:>12}{:>10}{:>7}"
 class Timed(NamedTuple):
     name: str
     length: int
-    tokens: int  # that one call works through
+    tokens: int  # tokens processed per call
     function: Callable[[], object]
-    held: int = 0  # the bytes that exist before the call
+    held: int = 0  # bytes already allocated before the call
     flops_per_token: float | None = None
 
 
@@ -42,10 +42,11 @@ class Bench:
         rated = hardware.peak_flops(self.device, self.precision)
         peak, facts = rated or self._product_flops(), hardware.describe(self.device, 1)
         for number, case in enumerate(cases):
-            if number == 0:  # only now, since bad input is to leave no output
+            if number == 0:  # printed late, so that invalid input produces no output
                 print("{name}, {threads} threads,".format(**facts), self.precision)
                 source = "rated" if rated else "measured"
-                print(f"Best of {self.repeats}. MFU is of {peak / 1e12:.3g} TFLOP/s, as {source}.")
+                tflops = f"{peak / 1e12:.3g} TFLOP/s"
+                print(f"Best of {self.repeats}. MFU is relative to a {source} peak of {tflops}.")
                 print(ROW.format("", "length", "seconds", "tokens/s", "peak MB", "MFU"))
             speed = case.tokens / (taken := race([case.function], self.device, self.repeats)[0])
             memory = (case.held + peak_bytes(case.function, self.device)) / 1e6

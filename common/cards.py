@@ -1,4 +1,4 @@
-"""What the model cards of both exports draw on. Local paths stay out, as a card gets published."""
+"""Helpers for both exports' model cards. Cards get published, so they omit local paths."""
 
 import os
 from contextlib import suppress

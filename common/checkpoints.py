@@ -1,4 +1,4 @@
-"""A run's checkpoints, of which the last two and the milestones are kept."""
+"""A run's checkpoints. The last two are kept, and those of `checkpoint.keep_every`."""
 
 import pickle
 import shutil
@@ -37,12 +37,12 @@ class Checkpoints:
         )
 
     def newest(self) -> int:
-        """Return the step of the newest whole checkpoint, or 0 for a run that has none yet."""
+        """Return the step of the newest intact checkpoint, or 0 if the run has none yet."""
         steps = self.steps()
         for step in reversed(steps):
             if self._is_whole(self.path(step)):
                 return step
-            print(f"{self.path(step)} is damaged, and is passed over.", file=sys.stderr)
+            print(f"{self.path(step)} is damaged, and is skipped.", file=sys.stderr)
         if steps:
             raise UserError(
                 f"Every checkpoint in {self.folder} is damaged.",
@@ -74,14 +74,14 @@ class Checkpoints:
 
 
 def read_checkpoint(path: Path) -> dict[str, Any]:
-    """It may hold tensors and plain values only, so that reading one runs no code."""
+    """Load a checkpoint. Only tensors and plain values are accepted, so no code runs."""
     try:
         saved = _is_whole(path) and torch.load(path, "cpu", weights_only=True, mmap=True)
     except (pickle.UnpicklingError, RuntimeError):
         saved = None
     if not isinstance(saved, dict) or not {"state_dict", "global_step"} <= saved.keys():
         raise UserError(
-            f"{path} is damaged, or is not a checkpoint of ours.",
+            f"{path} is damaged, or is not a proteus-mone checkpoint.",
             "Restore it from a copy, or choose another.",
         )
     require_format(path, saved.get("format"), CHECKPOINT_FORMAT)
@@ -89,7 +89,7 @@ def read_checkpoint(path: Path) -> dict[str, Any]:
 
 
 def weights_in(checkpoint: dict[str, Any]) -> dict[str, torch.Tensor]:
-    """Return its trained weights, under the names that they have in the model."""
+    """Return the checkpoint's trained weights, under their names in the model."""
     weights = checkpoint["state_dict"]
     return {key.removeprefix("model."): tensor for key, tensor in weights.items()}
 

@@ -21,7 +21,7 @@ def choose_device(name: str) -> torch.device:
 
 
 def memory_of(device: torch.device) -> int | None:
-    """Return its bytes, where they can be told."""
+    """Return the device's memory in bytes, or None if it is unknown."""
     if device.type == "cuda":
         return torch.cuda.get_device_properties(device).total_memory
     known = hasattr(os, "sysconf")

@@ -5,12 +5,12 @@ import signal
 import threading
 
 STOP_SIGNALS = [getattr(signal, n) for n in ("SIGTERM", "SIGINT", "SIGUSR1") if hasattr(signal, n)]
-# A run that is signalled in its last step ends as usual, and this tells the jobs after it.
+# Set by a stop signal. A run that gets one in its last step finishes, but later jobs do not start.
 SIGNALLED = threading.Event()
 
 
 class UserError(ValueError):
-    """Wrong input, with its cause and its fix. Exit status 2."""
+    """Invalid input. The message gives the cause and the fix. Exit status 2."""
 
     def __init__(self, cause: str, fix: str = "") -> None:
         super().__init__(f"{cause}\n{fix}".strip())
@@ -25,7 +25,7 @@ class RunStoppedError(RuntimeError):
 
 
 def first_line(error: BaseException) -> str:
-    """Return the gist of a library's error, to quote in one of ours."""
+    """Return the first line of a library's error, to quote in our own message."""
     lines = str(error).strip().splitlines()
     return lines[0].rstrip(".") if lines else type(error).__name__
 

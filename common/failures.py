@@ -21,7 +21,7 @@ def read_failures(folder: Path) -> dict[str, str]:
 
 
 def record_outcome(folder: Path, job: str, cause: str | None) -> None:
-    """Note a job's failure, or with no `cause` take back an earlier one."""
+    """Record a job's failure, or clear an earlier one if `cause` is None."""
     if cause is None and job not in read_failures(folder):
         return
     # A folder that cannot be written is why the job failed, and the job has said so.

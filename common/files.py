@@ -1,4 +1,4 @@
-"""Writing so that a kill at any moment leaves the old or the new, and reading what we wrote."""
+"""Atomic file writes, which a kill cannot leave half done, and the matching readers."""
 
 import errno
 import json
@@ -49,7 +49,7 @@ def new_folder(out: str | Path, last: str | None = None) -> Iterator[Path]:
         target.parent.mkdir(parents=True, exist_ok=True)
         if exists and contents(target) and not any(target.glob(".*.partial")):
             raise taken
-        # Opening a stage takes back what a killed writer had moved in.
+        # Opening a stage also rolls back the partial move of a killed writer.
         with Stage(target, inside=exists).opened() as stage:
             if exists and contents(target):
                 raise taken
@@ -78,7 +78,7 @@ def keep_others(old: Path, new: Path) -> None:
 
 @contextmanager
 def writing(what: object, otherwise: str = "Choose another out=.") -> Iterator[None]:
-    """Turn the system's refusal of a write into its cause, and the fix that suits it."""
+    """Convert an OS error from a write into a `UserError` with its cause and a fix."""
     try:
         yield
     except Exception as error:
@@ -86,7 +86,7 @@ def writing(what: object, otherwise: str = "Choose another out=.") -> Iterator[N
             raise
         fix = otherwise
         if number in NO_ROOM:
-            fix = "Make room on that disk, and run the command again."
+            fix = "Free some space on that disk, and run the command again."
         elif number in (errno.EACCES, errno.EPERM):
             fix = f"Check its permissions. {otherwise}"
         raise UserError(f"{what} cannot be written: {os.strerror(number)}.", fix) from None
@@ -140,7 +140,7 @@ def read_yaml(path: Path) -> dict[str, Any]:
 
 
 def whole_lines(path: Path) -> list[dict[str, Any]]:
-    """Return the objects of a log that we append to, less any line that a kill cut short."""
+    """Return the objects in a JSON Lines log, skipping any line that a kill left incomplete."""
     rows = []
     for line in path.read_bytes().splitlines() if path.is_file() else ():
         with suppress(ValueError, TypeError):

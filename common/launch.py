@@ -41,7 +41,7 @@ def set_timeout(strategy: Any, minutes: float | None) -> None:
 
 
 def require_launched(wanted: int, nodes: int = 1, distributed: bool = False) -> None:
-    """Refuse a device count that is not the launcher's, with which ranks would wait for ever.
+    """Refuse a device count that differs from the launcher's, as the ranks would hang.
 
     Args:
         wanted: the processes that the trainer expects, over all its `nodes`.

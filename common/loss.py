@@ -21,7 +21,7 @@ class Score(NamedTuple):
 
 
 def score_targets(hidden: Tensor, head: nn.Linear, targets: Tensor) -> Score:
-    """Score `targets` [B, T], less the `IGNORED` ones, from `hidden` [B, T, width]."""
+    """Score `targets` [B, T], except the `IGNORED` ones, from `hidden` [B, T, width]."""
     rows = max(1, LOGITS_AT_ONCE // head.out_features)
     hidden, targets = hidden.flatten(0, 1), targets.flatten()
     if len(targets) <= rows:

@@ -28,19 +28,19 @@ def seconds(function: Callable[[], object], device: torch.device) -> float:
 def race(
     functions: Sequence[Callable[[], object]], device: torch.device, rounds: int
 ) -> list[float]:
-    """Return each one's best time, taken in turn after a round to warm up."""
+    """Return each function's best time. They run in turn, after one warm-up round."""
     times = [[seconds(function, device) for function in functions] for _ in range(1 + rounds)]
     return [min(own) for own in zip(*times[1:], strict=True)]
 
 
 def describe_timing(device: torch.device) -> dict[str, Any]:
-    """Return what a time that was taken here depends on."""
+    """Return the device and the thread count, on which a timing depends."""
     name = torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
     return {"device": name, "threads": torch.get_num_threads()}
 
 
 def peak_bytes(function: Callable[[], object], device: torch.device) -> int:
-    """Return the most that the tensors made by `function` hold at once.
+    """Return the peak memory of the tensors that `function` allocates.
 
     A GPU's allocator also counts the workspace inside a kernel; elsewhere that is left out.
     """
@@ -62,7 +62,7 @@ def kept_bytes(function: Callable[[], object]) -> int:
 
 
 def multiply_adds(function: Callable[[], object]) -> int:
-    """Count those of matrix products, with attention as its full square. Meta tensors will do."""
+    """Count the multiply-adds of matmuls, with attention as a full square. Meta tensors work."""
     with sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:
         function()
     return counter.get_total_flops() // 2

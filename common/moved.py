@@ -1,4 +1,4 @@
-"""What has moved or was renamed stays importable under the name that it was released with."""
+"""Keeps moved modules and renamed objects importable under their released names."""
 
 import sys
 from collections.abc import Callable

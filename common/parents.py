@@ -68,7 +68,7 @@ class Parent:
             )
 
     def require_fit(self, theirs: Values, ours: Values) -> None:
-        """Refuse a parent that differs in any of these facts, which both are named by."""
+        """Refuse a parent that differs from this model in any of these named values."""
         changed = [
             f"{name}: {theirs.get(name)} there, {ours.get(name)} here"
             for name in {**ours, **theirs}
@@ -82,7 +82,8 @@ class Parent:
             )
 
     def describe(self, step: int | None) -> Values:
-        """Return the child's record of it. `recipe` is the same for all seeds of a setting."""
+        """Return the child's record of its parent. `recipe` is the same for all seeds of a
+        config."""
         record = self.run.record()
         facts = {"key": self.key, "path": str(self.path), "id": record.get("id"), "step": step}
         if not record:

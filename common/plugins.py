@@ -24,7 +24,7 @@ _trusting = ContextVar("trusting", default=False)
 
 
 class SavedName(str):
-    """An import path that a file gave. The mark goes with the value, through copies of a config."""
+    """An import path that was read from a file. The type survives copies of a config."""
 
 
 def as_saved(name: Any) -> Any:

@@ -14,7 +14,7 @@ from transformers import AutoConfig, AutoTokenizer
 
 from common.data.hub import http_status
 
-# transformers fetches these last and does without them, so a cut-off download would look whole.
+# transformers treats these files as optional, so an interrupted download would look complete.
 TOKENIZER_EXTRAS = ("chat_template.jinja", "special_tokens_map.json", "added_tokens.json")
 MODEL_EXTRAS = ("generation_config.json",)
 VOCABULARIES = ("tokenizer.json", "tokenizer.model", "spiece.model", "vocab.json", "vocab.txt")

@@ -51,7 +51,7 @@ class RunFolder:
         return version
 
     def is_finished(self) -> bool:
-        """A run whose model was deleted is not: training again rebuilds it from its checkpoint."""
+        """A run whose model/ was deleted is unfinished: `train` rebuilds it from a checkpoint."""
         return self.record().get("status") == "done" and self.model.is_dir()
 
     def final_model(self, marker: str, program: str) -> Path:
@@ -105,7 +105,7 @@ class RunFolder:
 
     @contextmanager
     def locked(self) -> Iterator[None]:
-        """Hold the folder against a second launch. The system frees it if the process dies."""
+        """Lock the folder against a second launch. The OS releases the lock if the process dies."""
         lock = FileLock(self.path / ".lock", timeout=0)
         try:
             self.path.mkdir(parents=True, exist_ok=True)
@@ -161,7 +161,7 @@ def run_of_checkpoint(path: str | Path, must_exist: bool = True) -> RunFolder | 
         )
     if must_exist and not run.record():
         raise UserError(
-            f"{file} does not lie in a run, whose config.yaml and run.json it needs.",
+            f"{file} is not inside a run folder, and needs that run's config.yaml and run.json.",
             "Put it back into the checkpoints/ of its run.",
         )
     return run

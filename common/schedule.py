@@ -40,7 +40,7 @@ def constant(position: int, blocks: int, horizon: int, fraction: float) -> int:
 
 
 def learned(position: int, blocks: int, horizon: int, ramp: float, lr_share: float) -> int:
-    """About where learned openings start. Each layer of a model learns its own."""
+    """The approximate initial schedule. Each layer then learns its own opening positions."""
     require_number("schedule.ramp", ramp, above=0)
     require_number("schedule.lr_share", lr_share, at_least=0)
     return uniform(position, blocks, horizon)
@@ -56,9 +56,9 @@ class Schedule:
         name: a key of `SCHEDULES`, or `module.function` for a schedule of your own.
         blocks: how many equal blocks the memory is cut into; 1 is the base model.
         horizon: the positions over which they open.
-        start: the share of blocks open from the first position. The rest follow the function.
-        axis, renormalize: for the memory: what the blocks divide, and whether the open part is
-            scaled to the size of the whole.
+        start: the fraction of blocks open from the first position. The rest follow the function.
+        axis, renormalize: the memory axis that the blocks divide, and whether the open part is
+            rescaled to the magnitude of the whole.
         options: further arguments of the function.
     """
 
@@ -113,12 +113,12 @@ class Schedule:
         return position[..., None] >= self.table(dim, position.device)[1]
 
     def table(self, dim: int, device: torch.device) -> Tensor:
-        """Return `block_of` and `openings` as [2, dim]. It is kept: a copy to a GPU waits."""
+        """Return `block_of` and `openings` as [2, dim]. It is cached, as a GPU copy would sync."""
         if (dim, device) in self._tables:
             return self._tables[dim, device]
         with torch.inference_mode(False):
             table = torch.tensor([self.block_of(dim), self.openings(dim)], device=device)
-        if type(table) is Tensor:  # a tracer's stand-in would be of no use later
+        if type(table) is Tensor:  # do not cache a tracer's fake tensor
             self._tables[dim, device] = table
         return table
 

@@ -22,13 +22,15 @@ from pathlib import Path
 
 from filelock import FileLock
 
-FILLING = "proteus-mone"  # stands for the target's name, in a stage that lies inside its target
+FILLING = "proteus-mone"  # used instead of the target's name when a stage is inside its target
 FILL_LOCK = f".{FILLING}.lock"
 
 
 class Stage:
-    """Args:
-    inside: lie in `target`, which may be a mount point or have a parent that is read-only.
+    """One writer's staging folder.
+
+    Args:
+        inside: stage inside `target`, which may be a mount point or have a read-only parent.
     """
 
     def __init__(self, target: Path, inside: bool = False) -> None:
@@ -108,7 +110,7 @@ class Stage:
                         shutil.rmtree(other)
 
     def _undo(self, stage: Path) -> None:
-        """Take back a move of several steps that did not reach its end."""
+        """Roll back a multi-step move that was interrupted."""
         if not os.path.lexists(stage / "new"):
             return
         for old in stage.glob("old/*"):
@@ -123,7 +125,7 @@ class Stage:
 
 
 def contents(folder: Path) -> list[str]:
-    """Return the names in a folder, without those of its stages and of a new disk's own."""
+    """Return the names in a folder, except staging folders, their lock and lost+found."""
     names = (entry.name for entry in folder.iterdir())
     return sorted(n for n in names if n not in (FILL_LOCK, "lost+found") and not _is_stage(n))
 

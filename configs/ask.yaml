@@ -1,9 +1,9 @@
 # @schema mone.schema.verbs:AskConfig
 # `mone ask`
-run: null  # a finished run, or an export
+run: null  # a finished run, an export or a checkpoint
 memory_file: null
 question: null
-questions: null  # in its place, a text file with a question on each line
+questions: null  # instead of `question`: a text file with one question per line
 prefix: ""  # the start of the answer, which the model continues
 max_new_tokens: 64
 device: auto

@@ -1,6 +1,6 @@
 # @schema proteus.schema.verbs:GenerateConfig
 # `proteus generate`
-run: null  # a finished run, or an export
+run: null  # a finished run, an export or a checkpoint
 prompt: null
 max_new_tokens: 100
 do_sample: null  # null: sample if temperature, top_k or top_p is given, else be greedy

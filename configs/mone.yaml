@@ -21,7 +21,7 @@ memory:
   segment: 512  # tokens per update of the fast weights
   overlap: 0
   heads: 4
-  layers: null  # null: all; a number: the last so many; or a list of indices
+  layers: null  # null: all; a number n: the last n; or a list of indices
   rank: 128  # of the adapters (LoRA) on q, k, v and o
   alpha: 128.0
   read_while_writing: true  # a segment's tokens read what earlier segments wrote
@@ -36,8 +36,8 @@ memory:
   start_momentum: 0.5
   start_gate: 1.0
   standardize: false  # start the scales and shifts so that q and k have mean 0 and variance 1
-  key_lags: null  # per head: store each value under the word so many tokens back; 0: as usual
-  blocks: 1  # as in Proteus: the hidden units open in so many blocks, as segments are written
+  key_lags: null  # per head: store each value under the token this many positions back; 0: no lag
+  blocks: 1  # as in Proteus: the hidden units open in this many blocks, as segments are written
   horizon: null  # the segments over which they open; null: those of data.context
   token_gate: true
   rope: true

@@ -8,10 +8,10 @@ defaults:
   - trainer: single
 
 hf: null  # in place of run: any Hub id or folder
-chat: null  # use the tokenizer's chat template, if it has one; null: only with hf=
+chat: null  # use the chat template; null: with hf=, and for a run that was trained with it
 
 eval:
-  stand_ins: never  # generated rows for the benchmarks that data_dir is `missing`, or `always`
+  stand_ins: never  # replace benchmark data with generated rows: never, missing or always
 
 schedule:
   horizon: null  # stretch the openings of the blocks over this many positions
@@ -19,7 +19,7 @@ schedule:
 data:
   path: null  # the text for perplexity and position; null: what the run held out
   column: text
-  # The needle tasks and FWE; null is RULER's. common/tasks/ruler.py explains each.
+  # The needle tasks and FWE. Null uses the run's training settings, or else RULER's.
   wording: null
   haystack: null
   any_offset: null

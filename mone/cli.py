@@ -5,7 +5,7 @@ from common.cli.verb import Verb
 
 PROGRAM = Program(
     "mone",
-    "Give a frozen language model a memory that reads a long text once, and answers without it.",
+    "Give a frozen language model a memory that reads a long text once and then answers from it.",
     {
         "train": Verb(
             "mone",
@@ -87,8 +87,8 @@ PROGRAM = Program(
         "reproduce": Verb(
             "mone_reproduce",
             "mone.paper:reproduce",
-            "train, evaluate and report table1, table2, figure2 and figure4 (all), or the "
-            "studies capacity, fairness, serving and proteus (studies), or questions",
+            "train, evaluate and report a target: table1, table2, figure2, figure4 or all; "
+            "or a study: capacity, fairness, serving, proteus, studies (those four) or questions",
             ("table1 scale=laptop out=runs/table1", "all scale=paper dry_run=true"),
             reads_arguments=True,
         ),

@@ -27,9 +27,9 @@ def require_reader(model: TextModel, what: str) -> Reader:
 
 
 class FromMemory(Method[Reader]):
-    """MoNe. As `unwritten` it asks the start weights, and as `swapped` its neighbour's memory.
+    """MoNe. `unwritten` answers from the initial memory, and `swapped` from a neighbour's.
 
-    A memory can seem to work through a leak or a guessable answer; those two must be at chance.
+    Those two controls must score at chance, or else answers are leaking or can be guessed.
 
     Args:
         context: a text file, which the memory holds in an evaluation that has no contexts.
@@ -47,7 +47,7 @@ class FromMemory(Method[Reader]):
             self.with_controls()
 
     def with_controls(self) -> list[Method[Reader]]:
-        """It reports its controls itself, so that each context is written once."""
+        """Report the controls from this method too, so that each context is written once."""
         self.names, self.group = list(dict.fromkeys([self.name, *self.CONTROLS])), 2
         return [self]
 

@@ -74,7 +74,7 @@ def write(
 
 
 def _require_shapes(**tensors: Tensor) -> None:
-    """An axis too few would broadcast against the wrong one. The first tensor is [B, T, H, D]."""
+    """Check shapes, as a missing axis would broadcast wrongly. The first tensor is [B, T, H, D]."""
     first = next(iter(tensors.values()))
     batch, length, heads, dim = first.shape if first.ndim == 4 else (-1,) * 4
     state = (batch, heads, 3, dim, dim)

@@ -1,4 +1,4 @@
-"""Those of transformers' arguments to a forward pass that need checking or reading."""
+"""Checking and parsing transformers' arguments to a forward pass."""
 
 from typing import Any
 
@@ -17,7 +17,7 @@ def require_supported(
     cache: Any,
     others: dict[str, Any],
 ) -> None:
-    """Refuse what a Llama would act on and these models cannot. Other keywords pass, as there."""
+    """Refuse arguments that a Llama supports and these models do not. Ignore unknown ones."""
     if input_ids is not None and inputs_embeds is not None:
         raise UserError("Both `input_ids` and `inputs_embeds` are given.", "Give exactly one.")
     inputs = input_ids if inputs_embeds is None else inputs_embeds

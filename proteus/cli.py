@@ -68,8 +68,9 @@ PROGRAM = Program(
         "reproduce": Verb(
             "proteus_reproduce",
             "proteus.paper:reproduce",
-            "train, evaluate and report table1 to table3 and figure2 to figure4 (all), or the "
-            "studies seeds, mechanism, schedules, readings, capacity and scaling (studies)",
+            "train, evaluate and report a target: table1 to table3, figure2 to figure4, or all; "
+            "or a study: seeds, mechanism, schedules, readings, capacity, scaling, or studies "
+            "(those six)",
             (
                 "table1 scale=laptop eval.data_dir=benchmarks/ out=runs/table1",
                 "all scale=paper dry_run=true",

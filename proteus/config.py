@@ -24,7 +24,7 @@ MODEL_FORMAT = 1
 HARNESS_WINDOW = 2048  # what lm_eval gives a model that states no limit
 RECURRENT_KEYS = ("conv_size", "memory_expansion", "value_expansion", "write")
 ATTENTIONS, WINDOWED = {"attention", "window"}, {"window", "titans_mag"}
-# These once went to the mixer, and a user's own that names one as an argument still gets it.
+# A user's own mixer that declares one of these as an argument receives it as a mixer option.
 NEWER_KEYS = ("head_dim", "value_expansion", "pattern", "attention_window")
 HOPE_KEYS = ("decay_locked", "restart_bias_correction", "mask_forward")
 
@@ -57,7 +57,7 @@ class ProteusConfig(PreTrainedConfig):
             whatever its mixer.
         memory_expansion: multiplies the width of the keys, or Titans' hidden units.
         write: False keeps a recurrent memory from being written, as a control.
-        start_as_lookup: start with keys that equal the queries and also see the previous token.
+        start_as_lookup: initialize keys to equal the queries, and to see the previous token too.
         periods: Hope's chain of MLPs, by the optimizer steps between their updates. The schedule
             then runs over training steps and gates these MLPs' hidden units.
         decay_locked: apply weight decay to Hope's locked units.
@@ -102,11 +102,11 @@ class ProteusConfig(PreTrainedConfig):
 
     @classmethod
     def register_for_auto_class(cls, auto_class: Any = None) -> None:
-        """Else transformers would copy this file into every save; see `proteus.remote_code`."""
+        """Do nothing, or transformers would copy this file into every save. See `remote_code`."""
 
     @classmethod
     def from_dict(cls, config_dict: dict[str, Any], **kwargs: Any) -> Any:
-        """`from_pretrained` comes through here, so these names are a file's, and not the user's."""
+        """Mark import paths as read from a file, since `from_pretrained` comes through here."""
         saved = dict(config_dict)
         saved.pop("attn_implementation", None)  # it may name a kernel to fetch, and we use none
         saved["mixer"] = as_saved(saved.get("mixer", "titans"))  # the first release's default
@@ -122,7 +122,7 @@ class ProteusConfig(PreTrainedConfig):
     def n_positions(self) -> int:
         """The length to which lm_eval cuts inputs. It fails on an answer that is longer.
 
-        A memory reads on past its training context, which rotary attention does badly.
+        A recurrent memory works beyond its training context, but rotary attention does not.
         """
         floor = 0 if "attention" in self.mixers else HARNESS_WINDOW
         return max(self.max_position_embeddings, floor)
@@ -190,7 +190,7 @@ def require_used(model: Model) -> None:
 
 
 def model_config(config: TrainConfig, tokenizer: "Tokenizer") -> ProteusConfig:
-    """Return that of a `proteus train` config. Keys that `ProteusConfig` lacks go to the mixer."""
+    """Return the model config of a `proteus train` config. Unknown keys go to the mixer."""
     settings = config.model.arguments()
     known = {field.name for field in fields(ProteusConfig)}
     if "." in (mixer := config.model.mixer) and (newer := settings.keys() & NEWER_KEYS):

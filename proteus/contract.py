@@ -1,4 +1,4 @@
-"""What every memory rule must do, as checks that take the rule's class, and a kernel's name.
+"""The checks that every memory rule must pass. Each takes the rule's class and a kernel's name.
 
 Run them on a rule of your own with `python -m proteus.contract my_module.MyRule`, or give
 `CHECKS` to pytest. `--readings` repeats them for each reading that the rule takes. They need
@@ -28,7 +28,7 @@ from proteus.ops.titans.normed.rule import Titans
 from proteus.ops.titans.normed.soft import SoftTitans
 
 TOLERANCE = 1e-9
-# Kept for the models that were saved with them. A subclass of theirs is checked, and fails.
+# These rules exist only for saved models, so they skip the gradient check. Subclasses do not.
 KNOWN_UNSTABLE = (Titans, SoftTitans)
 
 

@@ -67,7 +67,7 @@ def _corpus(run: RunFolder) -> tuple[PackedText, str]:
     """Prepare a run's corpus as its training did, which finds the same held-out text."""
     config, fix = TrainConfig.view(run.config()), "Give the text to score with data.path=."
     if not isinstance(config.data, Corpus):
-        raise UserError(f"{run.path} was not trained on a corpus that we can read again.", fix)
+        raise UserError(f"{run.path} was not trained on a corpus that can be read again.", fix)
     try:
         source = build("data", config.data.source_keys(), Source)
         source.use_version(run.data_version(DATA_VERSION))

@@ -17,7 +17,7 @@ PROBES = (256, 512)  # tokens
 
 
 def sample_block(model: Any, device: torch.device, index: int = 0) -> Callable[[int], torch.Tensor]:
-    """Return what runs so many tokens through a real block of `model`, which may be a meta one."""
+    """Return a function that runs n tokens through a real copy of a block of a (meta) model."""
     block = Block(model.config, index)
     for module in block.modules():
         model._init_weights(module)
@@ -35,9 +35,10 @@ def sample_block(model: Any, device: torch.device, index: int = 0) -> Callable[[
 
 
 def activation_bytes(model: Any, batch: int, context: int, mixed: bool) -> int:
-    """All blocks count as open."""
+    """Estimate the activation memory of a training step, with all blocks open."""
     config, tokens = model.config, batch * context
-    config.kernel = "auto" if config.kernel in FUSED else config.kernel  # a GPU's cannot run here
+    # A GPU kernel cannot run here.
+    config.kernel = "auto" if config.kernel in FUSED else config.kernel
     runs = [sample_block(model, torch.device("cpu"), i) for i in range(len(config.mixers))]
 
     def kept(length: int) -> int:

@@ -134,7 +134,7 @@ class GatedAdamW(torch.optim.AdamW):
         parameter.copy_(torch.where(is_open, updated, locked))
 
 
-@cache  # a copy to a GPU waits for it
+@cache  # a copy to a GPU would sync
 def _on_device(values: tuple[int, ...], device: torch.device) -> Tensor:
     return torch.tensor(values, device=device)
 

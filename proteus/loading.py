@@ -36,7 +36,7 @@ def load(run: str | Path, trust_remote_code: bool = False) -> tuple[ProteusForCa
     settings = read_json(folder / "config.json")
     if settings.get("model_type") != ProteusConfig.model_type:
         raise UserError(
-            f"{folder} holds a {settings.get('model_type')} model, not one of ours.",
+            f"{folder} holds a {settings.get('model_type')} model, not a Proteus one.",
             "Give the out= of a `proteus train` or `proteus export`.",
         )
     for file in sorted(folder.glob("*.safetensors")) or [folder / "model.safetensors"]:

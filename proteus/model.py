@@ -47,7 +47,7 @@ class ProteusPreTrainedModel(PreTrainedModel):
 
     @classmethod
     def register_for_auto_class(cls, auto_class: Any = None) -> None:
-        """Else transformers would copy this file into every save; see `proteus.remote_code`."""
+        """Do nothing, or transformers would copy this file into every save. See `remote_code`."""
 
     @classmethod
     def from_pretrained(cls, *arguments: Any, **options: Any) -> Any:
@@ -137,11 +137,13 @@ class ProteusModel(ProteusPreTrainedModel):
         return_dict: bool | None = None,
         **kwargs: Any,
     ) -> Any:
-        """Args:
-        attention_mask: [B, T], zero on padding. It may also cover what the cache has seen.
-        cache: continued from and updated.
-        position_ids: [B or 1, T]. Where they start again, a packed sample begins. Positions
-            themselves follow from the mask and the cache.
+        """Run the layers.
+
+        Args:
+            attention_mask: [B, T], zero on padding. It may also cover what the cache has seen.
+            cache: the state to continue from. It is updated in place.
+            position_ids: [B or 1, T]. A restart marks the beginning of a packed sample. The
+                positions themselves come from the mask and the cache.
         """
         require_supported(self.config, input_ids, inputs_embeds, attention_mask, cache, kwargs)
         x = self.embed_tokens(input_ids) if inputs_embeds is None else inputs_embeds
@@ -155,7 +157,7 @@ class ProteusModel(ProteusPreTrainedModel):
         if cache is None and not samples and self._wants_cache(use_cache, return_dict):
             cache = ProteusCache()
         tokens = self._locate(x, real, cache)
-        for layer in self.layers:  # made in a compiled block, a table would compile it again
+        for layer in self.layers:  # building a table inside a compiled block would recompile it
             if (width := layer.mixer.block_width(self.schedule)) is not None:
                 self.schedule.table(width, x.device)
         states = list(cache.states) if cache and cache.states else [None] * len(self.layers)
@@ -241,7 +243,7 @@ class ProteusForCausalLM(ProteusPreTrainedModel, GenerationMixin):
     def prepare_inputs_for_generation(
         self, input_ids: Any, inputs_embeds: Tensor | None = None, **kwargs: Any
     ) -> dict[str, Any]:
-        """A generated token is never padding, and to learn that from its mask would be a wait."""
+        """Drop the mask for generated tokens, which are never padding. Checking it would sync."""
         inputs = super().prepare_inputs_for_generation(
             input_ids, inputs_embeds=inputs_embeds, **kwargs
         )
@@ -287,7 +289,7 @@ class ProteusForCausalLM(ProteusPreTrainedModel, GenerationMixin):
             open_units(self.model.layers, self.model.schedule, step)
 
     def parameter_groups(self) -> list[dict[str, Any]]:
-        """Decay only projections and embeddings: no norms, biases or start weights of a memory."""
+        """Decay only projections and embeddings, not norms, biases or a memory's initial state."""
         groups = chain_groups(self.model.layers, self.model.schedule, self.config)
         if gaps := [m.gaps for m in self.modules() if isinstance(m, LearnedOpenings)]:
             share = self.model.schedule.options["lr_share"]

@@ -1,4 +1,4 @@
-"""`proteus eval eval=openings`: the share of the memory that is open, by position."""
+"""`proteus eval eval=openings`: the fraction of the memory that is open, by position."""
 
 from functools import partial
 from typing import Any

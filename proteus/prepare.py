@@ -39,7 +39,9 @@ def _stoppable() -> Iterator[None]:
     try:
         yield
     except KeyboardInterrupt:
-        raise RunStoppedError("Stopped. The same command goes on from the last shard.") from None
+        raise RunStoppedError(
+            "Stopped. Run the same command to resume from the last shard."
+        ) from None
     finally:
         for stop, handler in before.items():
             signal.signal(stop, handler)

@@ -13,7 +13,7 @@ VOCABULARY = "vocabulary.json"
 
 
 def tokenizer_of(config: TrainConfig) -> Tokenizer:
-    """Return the one to train with. A vocabulary is the run's own, its parent's, or a new one."""
+    """Return the tokenizer to train with. A BPE vocabulary is the run's, its parent's, or new."""
     if not (size := _size_to_train(config)):
         return _named(config)
     parent = Parent.of(config)
@@ -24,18 +24,18 @@ def tokenizer_of(config: TrainConfig) -> Tokenizer:
 
 
 def tokenizer_of_run(run: RunFolder, config: TrainConfig) -> Tokenizer:
-    """Return the one that a run has begun with, wherever its folder is now."""
+    """Return the tokenizer that a run started with, even if its folder has moved."""
     return read_vocabulary(run.path / VOCABULARY) if _size_to_train(config) else _named(config)
 
 
 def keep_vocabulary(config: TrainConfig, tokenizer: Tokenizer) -> None:
-    """Its checkpoints and its children then need neither the corpus nor the cache."""
+    """Save the vocabulary in the run, so that loading it needs neither the corpus nor the cache."""
     if _size_to_train(config):
         write_text(RunFolder(config.out).path / VOCABULARY, tokenizer.backend.to_str())
 
 
 def _size_to_train(config: TrainConfig) -> int | None:
-    """Without a size, `bpe` is a folder of that name. A run of another command has no tokenizer."""
+    """Return the size of the BPE vocabulary to train, if any. With no size, `bpe` is a folder."""
     is_trained = "tokenizer" in config.given() and config.tokenizer.name == BPE
     return config.tokenizer.vocab_size if is_trained else None
 

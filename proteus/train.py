@@ -96,10 +96,12 @@ def _shapes(model: ProteusForCausalLM) -> Values:
 def command(config: TrainConfig | Values) -> None:
     config = TrainConfig.parse(config)
     model, schedule = config.model, config.schedule
-    if not RunFolder(config.out).record():  # a run that has begun keeps its command
+    if not RunFolder(config.out).record():  # an existing run must still accept its original command
         require_used(model)
     if config.data.keeps_context_apart:
-        raise UserError("These models read a context in their prompt.", "Drop data.in_context.")
+        raise UserError(
+            "These models read the context in their prompt.", "Leave out data.in_context."
+        )
     if model.periods:
         find_subclass("optimizer of Hope", config.optimizer.target, {}, GatedAdamW)
     if schedule.blocks == 1 and (schedule.name != "uniform" or schedule.start):
@@ -137,6 +139,6 @@ def _try_kernel(shape: ProteusForCausalLM, device: torch.device) -> None:
     """Refuse a kernel that was asked for by name and cannot run, before any long work."""
     if shape.config.kernel in FUSED:
         with torch.random.fork_rng([]), torch.no_grad():
-            # In training, learned openings may pass a kernel by.
+            # Use eval mode, as learned openings may bypass the kernel in training.
             for index in range(len(shape.config.mixers)):
                 sample_block(shape.eval(), device, index)(2)

@@ -14,23 +14,23 @@ OPENING = """\
 
 # Every config key
 
-Keys are given as `key=value`, and a group such as `size=tiny` sets many at once. `VERB --help`
-lists a verb's groups and keys, and `VERB ... --cfg job` prints the values that a command would run
-with. A size or a backbone brings its own values, so none are repeated here.
+Set a key as `key=value`. A group such as `size=tiny` sets many keys at once. `SUBCOMMAND --help`
+lists a subcommand's groups and keys, and `SUBCOMMAND ... --cfg job` prints the values that it would
+run with. Defaults depend on the size or the backbone, so this page does not list them.
 
-A key that the command would not read is refused with the nearest right one, whether it comes with
-`+`, from a YAML file of your own or from an edited `config.yaml`. `+` adds the arguments of [your
-own classes](extending.md), and keys that others are interpolated from.
+An unknown key is refused, and the error suggests the nearest valid one. This also applies to keys
+added with `+`, in your own YAML files and in an edited `config.yaml`. Use `+` for the arguments of
+[your own classes](extending.md), and for keys that other keys are interpolated from.
 
-A value that is taken literally needs no quoting for Hydra, and is neither swept nor interpolated. A
-list also takes a single value, except pairs, `data.tasks`, `memory.key_lags` and `model.periods`. A
-run resumes only with the values that it began with, except for the keys marked "yes" under "Free".
+A value that is "taken literally" needs no quoting for Hydra, and is neither swept nor interpolated.
+A list also accepts a single value, except for pairs, `data.tasks`, `memory.key_lags` and
+`model.periods`. When you resume a run, you may change only the keys marked "yes" under "Free".
 
 ## Limits
 
-A size above its limit is refused before any model or data is loaded. A smaller one can still be too
-large for the machine; training, evaluation and beam search estimate their memory and refuse that
-too.
+A size above its limit is refused before any model or data is loaded. A smaller size can still be
+too large for your machine. Training, evaluation and beam search estimate their memory, and refuse
+to start if it cannot fit.
 """
 PASSED_ON = "Any other key [goes to the jobs](reproducing.md#changing-a-reproduction)."
 
@@ -40,7 +40,7 @@ def page() -> str:
 
 
 def _parts() -> Iterator[str]:
-    """A verb's shared keys come first, and then each command's own."""
+    """Yield the tables: for each subcommand the shared keys first, and then each program's own."""
     for verb in {**PROTEUS.verbs, **MONE.verbs}:
         own, notes = {}, {}
         for program in (PROTEUS, MONE):

@@ -1,1 +1,1 @@
-"""The command line that both programs share: verbs, Hydra configs, sweeps and exit statuses."""
+"""The command line of both programs: subcommands, Hydra configs, sweeps and exit statuses."""

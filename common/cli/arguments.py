@@ -13,5 +13,5 @@ def key_of(argument: str) -> str:
 
 
 def is_setting(argument: str) -> bool:
-    """The folder of a sweep's job is also named like a key and its value."""
+    """Return whether this is `key=value`, and not a sweep's job folder with such a name."""
     return bool(re.match(r"[+~]*[\w.@]+=", argument)) and not os.path.isdir(argument)  # noqa: PTH112

@@ -69,13 +69,13 @@ def _outcome(job: JobReturn, logs: Path) -> Outcome:
         return Outcome(*job.return_value)
     except Exception as error:  # what ended the job is raised again here
         if "timed-out" in first_line(error):
-            return Outcome(STOPPED, "It reached its time limit. The same command resumes.")
+            return Outcome(STOPPED, "It reached its time limit. Run the same command to resume.")
         return Outcome(1, f"The launcher ended or lost it: {first_line(error)}. See {logs}.")
 
 
 @dataclass(frozen=True)
 class _Awaited:
-    """One of submitit's jobs, which returns its failure in place of raising it."""
+    """A submitit job that returns its failure instead of raising it."""
 
     job: Any
 

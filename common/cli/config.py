@@ -98,7 +98,7 @@ class Composer:
         return offered_groups(self.name, self.config_dir)
 
     def _marked(self, mark: Mark) -> dict[str, Key]:
-        """A class of the user's own has keys such as `data.path` in any command."""
+        """Include the marks of `train`, as a user's class may take `data.path` in any command."""
         return stored.marked(mark) | self.schema.marked(mark)
 
     def _split_literal(self, arguments: Sequence[str]) -> tuple[dict[str, str | None], list[str]]:
@@ -118,7 +118,7 @@ class Composer:
         return literal, overrides
 
     def _refuse_unused(self, key: str, config: Values) -> None:
-        """A run that was begun with such a key keeps its command."""
+        """Refuse an unknown key, unless the run in `out` was started with it."""
         out = self.schema.view(config).chosen_out if self.schema.trains else None
         if not (out and RunFolder(out).record() and key in dotted(RunFolder(out).config())):
             raise unknown_key(self.schema, key, config)
@@ -147,8 +147,8 @@ class Composer:
     ) -> DictConfig:
         if self.schema.missing_keys(parent.config()):
             raise UserError(
-                f"{parent.config_file} is not a whole config of this command.",
-                "Give a parent that the same command has trained.",
+                f"{parent.config_file} is not a complete config for this command.",
+                "Use a parent that was trained by the same command.",
             )
         search_path, saved = self._search_path(), self._read_saved(parent.config_file)
         groups = {key_of(o): o for o in overrides if is_group(key_of(o))}
@@ -190,7 +190,8 @@ class Composer:
                 raise UserError(f"{key}= cannot be chosen with --config.", "Override single keys.")
             if key in sources and "schedule.horizon" not in keys:
                 raise UserError(
-                    f"With --config, schedule.horizon does not follow {key}.", "Give it as well."
+                    f"With --config, schedule.horizon is not updated when {key} changes.",
+                    "Set schedule.horizon too.",
                 )
         search_path = self._search_path()
         self._require_trusted(saved, keys)

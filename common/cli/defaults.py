@@ -21,7 +21,7 @@ def current_version() -> int:
 
 
 def version_of(config: CommandConfig) -> int | None:
-    """Return the version that the run in a training config's `out` began with, if it has begun."""
+    """Return the defaults version of the run in the config's `out`, or None if there is no run."""
     record = RunFolder(out).record() if config.trains and (out := config.chosen_out) else {}
     return record.get("defaults", 1) if record else None
 

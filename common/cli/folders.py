@@ -10,7 +10,7 @@ from common.run_folder import RunFolder
 
 
 def jobs_below(job: Job, config: EvalConfig) -> list[Job]:
-    """Return nothing if `run` is itself a model, or holds none."""
+    """Return a job per model below `run`, or no jobs if `run` is itself a model or holds none."""
     if config.run is None:
         return []
     root = Path(config.run).expanduser()

@@ -13,9 +13,9 @@ from common.config.values import Values, assign, dotted
 from common.errors import UserError
 from common.run_folder import RunFolder, run_of_checkpoint
 
-RECIPES = ("size", "recipe", "backbone", "tuned")  # each brings its own value of many keys
+RECIPES = ("size", "recipe", "backbone", "tuned")  # each of these groups sets many keys
 OF_THE_LAUNCH = ("out", "dry_run", "init_from", "resume_from", "logger")
-# What stays the parent's when a group replaces a section, unless the chosen option sets it.
+# When a group replaces a section, these keep the parent's values unless the option sets them.
 SIZES = (
     *(f"data.{key}" for key in ("context", "batch_size", "micro_batch_size", "validation_samples")),
     *(f"model.{key}" for key in ("hidden_size", "num_hidden_layers", "num_heads")),
@@ -45,7 +45,7 @@ def inherits_from(literal: Values, groups: Collection[str]) -> RunFolder | None:
 
 
 def choices_of(parent: Values, offered: Mapping[str, Collection[str]]) -> Values:
-    """Return the options that the parent records of having chosen, and no tuned keys."""
+    """Return the group options recorded in the parent's config, with `tuned` switched off."""
     names = {"size": parent.get("size"), "model": parent.get("model", {}).get("name")}
     chosen = {group: name for group, name in names.items() if name in offered.get(group, ())}
     return chosen | ({"tuned": "[]"} if "size" in offered else {})
@@ -57,7 +57,8 @@ def inherited(
     """Return the parent's config, with what the command's groups have chosen.
 
     Args:
-        ours, usual: unresolved, from the parent's choices with and without those groups.
+        ours, usual: unresolved configs composed from the parent's group options, with and
+            without the command's `groups`.
     """
     kept = {key: value for key, value in parent.items() if key not in OF_THE_LAUNCH}
     config = copy.deepcopy(ours | kept)
@@ -72,7 +73,7 @@ def inherited(
         elif key in SIZES and key in theirs:
             assign(config, key, theirs[key])
         elif key in theirs and OmegaConf.is_interpolation(OmegaConf.create([value]), 0):
-            # What followed another key, as a horizon does the context, goes on doing so.
+            # An interpolated key, such as the horizon, keeps following its source key.
             followed = theirs.get(value.removeprefix("${").removesuffix("}")) == theirs[key]
             assign(config, key, value if followed and not is_branch else theirs[key])
     return config

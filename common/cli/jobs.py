@@ -30,16 +30,18 @@ class Job(NamedTuple):
 
     @property
     def label(self) -> str:
-        """The only job of a sweep over nothing has no name."""
+        """The job's name, or its subcommand if the sweep has only this one unnamed job."""
         return self.name or self.verb
 
 
 @dataclass
 class Launcher:
-    """Args:
-    config_dir, saved: the command's `--config-dir` and `--config`.
-    cluster: its `hydra/launcher` overrides.
-    inline: run jobs on one device in this process, which spares each the imports.
+    """Runs jobs in this process, in worker processes or on a cluster.
+
+    Args:
+        config_dir, saved: the command's `--config-dir` and `--config`.
+        cluster: its `hydra/launcher` overrides.
+        inline: run single-device jobs in this process, which saves their import time.
     """
 
     program: str
@@ -57,7 +59,7 @@ class Launcher:
         return self._configs[job]
 
     def checked(self, job: Job) -> CommandConfig:
-        """Return a job's config, unless a value is wrong."""
+        """Return a job's validated config."""
         return schema_of(self.verbs[job.verb].config).parse(self.config(job))
 
     def is_on_one_device(self, job: Job) -> bool:
@@ -73,16 +75,18 @@ class Launcher:
         """Run the jobs, note the failures in `out`, and raise at the end if there were any.
 
         Args:
-            inline: run jobs on one device in this process, which spares each the imports.
+            inline: run single-device jobs in this process, which saves their import time.
         """
-        jobs = self._with_oldest_defaults(jobs)  # which also finds a typo in the last job now
+        jobs = self._with_oldest_defaults(jobs)  # this also validates every job before any runs
         if out is not None:
-            read_failures(out)  # as is a file of that name that is not ours
+            read_failures(out)  # fails early if the folder has an unrelated failures.json
         failed: dict[str, int] = {}
         lines = []
         for job, outcome in self._outcomes(jobs, failed, out, inline):
             if outcome.status == STOPPED and not self.cluster:
-                raise RunStoppedError(f"Stopped in job {job.label}. The same command resumes.")
+                raise RunStoppedError(
+                    f"Stopped in job {job.label}. Run the same command to resume."
+                )
             if outcome.status:
                 failed[job.name] = outcome.status
                 lines.append(f"Job {job.label} failed with exit status {outcome.status}.")
@@ -101,7 +105,7 @@ class Launcher:
             added = {}
             if job.verb == "train" and self.saved is None:
                 added = earlier_values(self.config(job), set(map(key_of, job.arguments)), oldest)
-            if added and version:  # it may have begun by itself, with today's
+            if added and version:  # the job may have been started separately, with newer defaults
                 saved = dotted(RunFolder(self.folders([job])[0]).config())
                 added = {key: value for key, value in added.items() if saved.get(key) == value}
             arguments = (f"{key}={json.dumps(value)}" for key, value in added.items())

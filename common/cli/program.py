@@ -1,4 +1,4 @@
-"""A program made of verbs: arguments in, exit status out."""
+"""A program with subcommands. It parses the arguments and returns the exit status."""
 
 import argparse
 import os
@@ -53,7 +53,7 @@ class Program:
         return 0
 
     def run(self, *arguments: str) -> list[Path]:
-        """Run a verb in this process, with the arguments of the command line.
+        """Run a subcommand in this process, with the arguments of the command line.
 
         A job on several devices gets processes of its own.
 
@@ -80,7 +80,9 @@ class Program:
             _show(self._help(list(self.verbs), options.config_dir))
             return []
         if options.verb not in self.verbs:
-            raise UserError(f"There is no verb {options.verb}.", f"Use {', '.join(self.verbs)}.")
+            raise UserError(
+                f"There is no subcommand {options.verb}.", f"Use {', '.join(self.verbs)}."
+            )
         if options.help:
             _show(self._help([options.verb], options.config_dir))
             return []
@@ -106,7 +108,7 @@ class Program:
         split = [each for job in jobs for each in _for_each_run(launcher, job)]
         is_folder, jobs = split != jobs, split
         if cluster and not (options.multirun or is_folder):
-            raise UserError("A launcher takes the jobs of a sweep.", "Add -m.")
+            raise UserError("A launcher can only run a sweep.", "Add -m.")
         _set_up_transformers()
         if options.multirun or is_folder or (inline and not launcher.is_on_one_device(jobs[0])):
             launcher.run(jobs, out, inline=is_folder)
@@ -115,7 +117,7 @@ class Program:
         return launcher.folders(jobs)
 
     def _check_arguments(self, verb: Verb, arguments: list[str], config_dir: str | None) -> None:
-        """Check what can be checked before a verb that reads its own arguments is imported."""
+        """Check the arguments of a subcommand that parses its own, before it is imported."""
         schema = schema_of(verb.config)
         if not schema.model_fields:
             return
@@ -128,7 +130,7 @@ class Program:
                 raise UserError(f"There is no key {key}.", nearest(key, known))
 
     def _help(self, names: list[str], config_dir: str | None) -> str:
-        lines = [self.summary, "", f"usage: {self.name} VERB [key=value ...] [options]"]
+        lines = [self.summary, "", f"usage: {self.name} SUBCOMMAND [key=value ...] [options]"]
         for name in names:
             verb = self.verbs[name]
             lines += ["", f"{name}: {verb.summary}"]
@@ -136,7 +138,7 @@ class Program:
             if groups := offered_groups(verb.config, config_dir):
                 lines += ["", *(f"  {group}= {', '.join(o)}" for group, o in groups.items())]
         if len(names) > 1:
-            lines += ["", f"`{self.name} VERB --help` lists a verb's keys."]
+            lines += ["", f"`{self.name} SUBCOMMAND --help` lists a subcommand's keys."]
         elif keys := keys_help(self.verbs[names[0]].config):
             lines += ["", "keys:", *keys]
         return "\n".join([*lines, "", "options:", OPTIONS])
@@ -151,7 +153,7 @@ def _show(text: str) -> None:
 
 @contextmanager
 def _full_disk() -> Iterator[None]:
-    """Name the cause also where a library's cache, a temporary file or stdout has no room."""
+    """Report a full disk clearly, even if a library's cache, a temporary file or stdout hit it."""
     try:
         yield
     except Exception as error:
@@ -165,7 +167,7 @@ def _set_up_transformers() -> None:
     require_transformers()
     from transformers.utils.logging import set_tqdm_hook
 
-    # It draws bars for loading and saving weights, which take a moment.
+    # Hide transformers' progress bars for loading and saving weights, which are quick.
     set_tqdm_hook(lambda bar, args, options: bar(*args, **options | {"disable": True}))
 
 

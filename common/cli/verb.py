@@ -1,14 +1,17 @@
-"""One thing that a program does."""
+"""The description of a subcommand."""
 
 from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
 class Verb:
-    """Args:
-    config: the name of its YAML in configs/.
-    function: `module:name` of what to call with the config. It is imported only to run.
-    reads_arguments: call it instead with the arguments, a `Launcher`, and whether `--cfg` is set.
+    """A subcommand, such as `train`.
+
+    Args:
+        config: the name of its YAML file in configs/.
+        function: the `module:name` to call with the config. It is imported only when it runs.
+        reads_arguments: call it instead with the arguments, a `Launcher`, and whether `--cfg`
+            is set.
     """
 
     config: str

@@ -26,14 +26,14 @@ class Outcome(NamedTuple):
         if self.error.strip():
             return " ".join(self.error.split())
         if self.status == STOPPED:
-            return "A signal stopped it. The same command resumes."
+            return "A signal stopped it. Run the same command to resume."
         if self.status < 0:
             return f"It was killed by signal {-self.status}."
         return f"Exit status {self.status}."
 
 
 def run_in_worker(command: list[str]) -> Outcome:
-    """Pass on stop signals, and leave no process behind.
+    """Run a command, forwarding stop signals to it and leaving no process behind.
 
     The command has no `-m`, since Lightning starts further ranks by running it again.
     """
@@ -66,7 +66,7 @@ def run_in_worker(command: list[str]) -> Outcome:
 
 
 def tell_parent(error: BaseException) -> None:
-    """In a worker, leave the cause of a failure for the record of its sweep."""
+    """In a worker process, pass the cause of a failure to the sweep that started it."""
     if file := os.environ.get(ERROR_FILE):
         with suppress(OSError):  # the disk may be full, and the cause has been printed
             Path(file).write_text(str(error), "utf-8", errors="backslashreplace")

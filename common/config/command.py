@@ -1,4 +1,4 @@
-"""All the keys of one verb, and what the command line needs to know of them."""
+"""The base class of a subcommand's config."""
 
 from collections.abc import Mapping
 from typing import ClassVar
@@ -9,19 +9,19 @@ from common.errors import UserError
 
 
 class CommandConfig(Section):
-    # By group, the shipped options that the verb takes, where it does not take all.
+    # The options that the subcommand accepts, for each group where it does not accept them all.
     options: ClassVar[Mapping[str, tuple[str, ...]]] = {}
     # Whether `out` is a run folder, which the same command resumes.
     trains: ClassVar[bool] = False
 
     @classmethod
     def instead_of(cls, key: str, values: Values) -> UserError | None:
-        """Return the refusal of an unknown key, if there is better advice than the nearest one."""
+        """Return a specific error for an unknown key, or None to suggest the nearest key."""
         return None
 
     @classmethod
     def passes_on(cls, key: str) -> bool:
-        """Return whether a key is meant for the jobs that the verb starts."""
+        """Return whether a key is meant for the jobs that the subcommand starts."""
         return False
 
     @property
@@ -30,7 +30,7 @@ class CommandConfig(Section):
 
     @property
     def destination(self) -> str | None:
-        """The folder or file that the verb writes."""
+        """The folder or file that the subcommand writes."""
         return self.chosen_out or self._given.get("run")
 
     @property
@@ -40,6 +40,6 @@ class CommandConfig(Section):
 
 
 class Undeclared(CommandConfig):
-    """The config of a verb whose YAML names no section."""
+    """The config of a subcommand whose YAML names no section."""
 
     is_open = True

@@ -45,7 +45,7 @@ class OtherText(Section):
 class Data(Section):
     chosen_by = "_target_"
     is_open = True
-    # What a model card says of it: its names, the usual one first, and whether it is text.
+    # For model cards: the source's names (the usual one first), and whether its data is text.
     titles: ClassVar[tuple[str, ...]] = ()
     is_text: ClassVar[bool | None] = False
 
@@ -65,7 +65,7 @@ class Data(Section):
 
     @property
     def micro_batch_size(self) -> int:
-        """The limit, where it is not fitted to a GPU."""
+        """The micro-batch size without GPU sizing: `auto` counts as 1."""
         return 1 if self.micro_batch_limit == "auto" else self.micro_batch_limit
 
     def source_keys(self) -> Values:
@@ -180,7 +180,7 @@ class Mqar(Pairs, when="common.data.mqar.Mqar"):
 
 
 class RulerKeys(Section):
-    """What shapes the needle tasks and FWE."""
+    """The settings of the needle tasks and FWE."""
 
     wording: Literal["ruler", "distant", "short", "bare"] | None = None
     """The wording of the prompts and needles. `ruler` is the benchmark's own."""

@@ -1,4 +1,4 @@
-"""The keys by which a dry run turns FLOPs into time."""
+"""The keys that a dry run uses to convert FLOPs into time."""
 
 from typing import Annotated, Literal
 
@@ -7,7 +7,7 @@ from pydantic import Field
 from common.config.command import CommandConfig
 from common.config.fields import FREE
 
-# The makers' rates for dense products in 16 bits, of the SXM boards where there are several.
+# Vendor peak FLOP/s for dense 16-bit matmuls, for the SXM variant where there are several.
 PEAK_FLOPS = {
     "v100": 125e12,
     "a100": 312e12,
@@ -17,7 +17,7 @@ PEAK_FLOPS = {
     "l40s": 362e12,
     "rtx4090": 165.2e12,
 }
-# In GB, of the larger board where there are two.
+# In GB, for the larger variant where there are two.
 MEMORY = {"v100": 32, "a100": 80, "h100": 80, "h200": 141, "b200": 180, "l40s": 48, "rtx4090": 24}
 
 

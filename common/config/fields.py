@@ -11,11 +11,11 @@ T = TypeVar("T")
 
 
 class Mark(Enum):
-    TEXT = auto()  # taken literally: Hydra's grammar would refuse, sweep or interpolate it
+    TEXT = auto()  # taken literally, as Hydra's grammar would reject, sweep or interpolate it
     PATH = auto()  # likewise, and it may not be empty
     IMPORTED = auto()  # may name a module, which a saved file cannot do unless it is trusted
     FREE = auto()  # leaves the training unchanged, so it may differ when a run resumes
-    LATER = auto()  # a run that lacks it was trained with its default, and is compared so
+    LATER = auto()  # added in a later release: a saved config without it has the default
 
 
 FREE, LATER = Mark.FREE, Mark.LATER
@@ -23,9 +23,9 @@ FREE, LATER = Mark.FREE, Mark.LATER
 
 @dataclass(frozen=True)
 class Limit:
-    """The largest size that a command accepts, so that a slip of the keyboard is refused at once.
+    """The largest size that a command accepts, so that a typo fails at once.
 
-    Saved models are not held to it.
+    Saved models are not checked against it.
     """
 
     most: int
@@ -33,14 +33,14 @@ class Limit:
 
 @dataclass(frozen=True)
 class Needed:
-    """The YAML leaves the key null, and the command cannot do without it."""
+    """Marks a key that is null in the YAML and that the user must set."""
 
     what: str
 
 
 @dataclass(frozen=True)
 class Advice:
-    """What to tell of a wrong value, in place of the field's type."""
+    """The fix to suggest for an invalid value, instead of describing the field's type."""
 
     fix: str
 
@@ -80,7 +80,7 @@ Positive = Annotated[float, Field(gt=0)]
 NonNegative = Annotated[float, Field(ge=0)]
 Fraction = Annotated[float, Field(ge=0, le=1)]
 
-# A list in which null is no item, a single value is one, and a repeated item counts once.
+# A list that also accepts null (no items) or a single value, and drops duplicates.
 Several = Annotated[list[T], AS_LIST]
 Some = Annotated[list[T], Field(min_length=1), AS_LIST]
 Pair = Annotated[list[T], Field(min_length=2, max_length=2)]

@@ -1,4 +1,4 @@
-"""What one field states, and how a wrong value of it is refused."""
+"""One config key: its declaration, its validation and its error message."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -21,8 +21,10 @@ EXACT = ConfigDict(strict=True, allow_inf_nan=False)
 
 @dataclass(frozen=True)
 class Key:
-    """Args:
-    kind: the kind of its section that has it, if not all do.
+    """A config key with its field.
+
+    Args:
+        kind: the subclass of its section that declares it, or None if all of them do.
     """
 
     name: str
@@ -37,7 +39,7 @@ class Key:
 
     @cached_property
     def marks(self) -> list[object]:
-        """All that the annotation holds, at any depth."""
+        """Everything in the field's annotation, at any depth."""
         found = [self.field.annotation, *self.field.metadata]
         for part in found:
             found += get_args(part)
@@ -74,7 +76,7 @@ class Key:
             raise self.refusal(prefix, error.errors()) from None
 
     def refusal(self, prefix: str, faults: list[ErrorDetails]) -> UserError:
-        """Of a list, name the item that is wrong."""
+        """Return the error for an invalid value. For a list, it names the invalid item."""
         if isinstance(own := faults[0].get("ctx", {}).get("error"), UserError):
             return own
         name, value = prefix + self.name, max(faults, key=lambda f: len(f["loc"]))["input"]

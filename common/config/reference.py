@@ -1,4 +1,4 @@
-"""What a user is told of the keys: `--help`, the reference page, and the refusal of a wrong one."""
+"""Documentation of the keys: `--help`, the reference page and the unknown-key error."""
 
 import difflib
 import re
@@ -69,7 +69,7 @@ def unknown_key(schema: type[CommandConfig], key: str, values: Values) -> UserEr
     alike = [other for other in schema.all_keys() if other.name == key]
     groups = {key.partition(".")[0]: list(shipped_targets(key.partition(".")[0]))} if alike else {}
     if having := [choice for other in alike for choice in _choices_with(other, groups)]:
-        fix = f"It goes with {_either(having).replace('`', '')}."
+        fix = f"It is available with {_either(having).replace('`', '')}."
     return UserError(f"There is no key {key}.", fix)
 
 

@@ -22,7 +22,7 @@ from common.errors import UserError
 
 
 class Section(BaseModel):
-    """A field's annotation gives its type and marks, and the docstring below it its meaning.
+    """A group of typed keys. A field's annotation gives its type, and its docstring its help text.
 
     The values that commands start from are in the YAML files. A field with a default needs no line
     there, and a config may lack it.
@@ -37,7 +37,8 @@ class Section(BaseModel):
 
     chosen_by: ClassVar[str | None] = None
     chosen_for: ClassVar[tuple[str, ...]] = ()
-    # Further keys go to a class of the user's own. A kind declares all of its keys.
+    # Whether undeclared keys are allowed, and passed to the user's own class. Built-in kinds
+    # declare all their keys.
     is_open: ClassVar[bool] = False
 
     _given: Values = PrivateAttr(default_factory=dict)
@@ -65,7 +66,7 @@ class Section(BaseModel):
 
     @classmethod
     def view(cls, values: "Values | Section", prefix: str = "") -> Self:
-        """Check each key only when it is read: for a stored config, or for a part of one."""
+        """Wrap a stored or partial config. Each key is validated only when it is read."""
         if isinstance(values, cls):
             return values
         values = values._given if isinstance(values, Section) else values
@@ -89,7 +90,7 @@ class Section(BaseModel):
 
     @classmethod
     def check_values(cls, prefix: str, **values: object) -> None:
-        """Hold the arguments of a class that is built from Python to the fields of their names."""
+        """Validate constructor arguments against the fields of the same names."""
         for name, value in values.items():
             cls._by_attribute()[name].check(value, prefix)
 
@@ -114,7 +115,7 @@ class Section(BaseModel):
         return self.view(self.given() | plain, self._prefix)
 
     def given_only(self, *names: str) -> Values:
-        """Return some keys as they were composed, in which 1 has not become 1.0."""
+        """Return some keys exactly as they were composed, so that 1 is not converted to 1.0."""
         return {name: copy.deepcopy(self._given[name]) for name in names}
 
     def chosen(self) -> Values:

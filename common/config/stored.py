@@ -1,6 +1,6 @@
 """A run's `config.yaml`, which a user may have edited: reading it, and comparing it with another.
 
-The file does not say which command wrote it, so a key has the marks that any training gives it.
+The file does not say which command wrote it, so a key gets its marks from all training configs.
 """
 
 import re

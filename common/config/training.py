@@ -168,7 +168,7 @@ class Wandb(Logger, when="wandb"):
 
 
 class TrainingConfig(Estimated):
-    """What the loop reads. Each command adds the keys of its model."""
+    """The keys that the training loop reads. Each command adds the keys of its model."""
 
     trains = True
 
@@ -197,7 +197,7 @@ class TrainingConfig(Estimated):
 
     @property
     def activation_checkpointing(self) -> bool:
-        """The choice, where it is not fitted to a GPU."""
+        """Whether to checkpoint activations without GPU sizing: `auto` counts as true."""
         return self.checkpointing is not False
 
     @property
@@ -206,7 +206,7 @@ class TrainingConfig(Estimated):
 
     @property
     def samples(self) -> int:
-        """The sequences of the whole run."""
+        """The number of sequences in the whole run."""
         return self.trainer.max_steps * self.data.batch_size
 
     @property
@@ -217,9 +217,14 @@ class TrainingConfig(Estimated):
     @model_validator(mode="after")
     def _has_one_parent(self) -> Self:
         if not self.trains and (self.init_from or self.resume_from):
-            raise UserError("This command trains nothing, and takes no parent.", "Leave it out.")
+            raise UserError(
+                "This command trains nothing, so it takes no parent.",
+                "Leave out init_from= and resume_from=.",
+            )
         if self.init_from and self.resume_from:
-            raise UserError("A run has one parent.", "Give init_from= or resume_from=.")
+            raise UserError(
+                "A run has one parent.", "Give either init_from= or resume_from=, but not both."
+            )
         return self
 
     @classmethod

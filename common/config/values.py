@@ -39,7 +39,10 @@ def assign(node: Values, key: str, value: object) -> None:
     *parents, leaf = key.split(".")
     for parent in parents:
         if not isinstance(node := node.setdefault(parent, {}), dict):
-            raise UserError(f"{parent}={node} leaves no place for {key}.", f"Leave out {parent}=.")
+            raise UserError(
+                f"{parent}={node} is a single value, so {key} cannot be set.",
+                f"Leave out {parent}=.",
+            )
     node[leaf] = value
 
 

@@ -1,4 +1,4 @@
-"""The keys of `export`, `report` and `reproduce`, and the checks that several verbs share."""
+"""The keys of `export`, `report` and `reproduce`, and the checks that several subcommands share."""
 
 from typing import Annotated
 
@@ -38,7 +38,7 @@ class ReportConfig(CommandConfig):
 
 
 class Scale(Section):
-    """A paper's part of a file in configs/scale/."""
+    """One paper's section of a file in configs/scale/."""
 
     seeds: Some[Whole]
     """The training seeds for the paper's tables."""

@@ -82,7 +82,7 @@ class Batches:
                 yield _collate(samples[first : first + size])._replace(step_targets=count)
 
     def validation(self) -> Iterator[Batch]:
-        """Every rank gets equally many batches: one that has run out gets no targets."""
+        """Yield equally many batches on every rank, padding with batches that have no targets."""
         total, size = self.source.validation_samples, self.micro_batch_size
         ours = range(total)[self.rank :: self.world_size]
         for first in range(0, math.ceil(total / self.world_size), size):

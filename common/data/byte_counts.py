@@ -13,7 +13,7 @@ UNDECODED = "\ufffd"
 
 
 class ByteCounter:
-    """Counts by token, since decoding a slice loses a cut character and a leading space."""
+    """Counts bytes per token, as decoding a slice would lose split characters and a first space."""
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         self.tokenizer, self.word = tokenizer, tokenizer.encode("a")
@@ -39,5 +39,5 @@ class ByteCounter:
     def _text_after_a_word(self, token: int) -> str:
         decode = self.tokenizer.decode
         alone, text = decode([token]), decode([*self.word, token])
-        # A stray byte after a word in bytes spoils the word too.
+        # With byte fallback, an invalid byte also garbles the decoded word before it.
         return alone if alone == UNDECODED else text.removeprefix(decode(self.word))

@@ -1,4 +1,4 @@
-"""The documents of one file. Its ending alone says how it is read."""
+"""Reading the documents of one file. Its extension determines the format."""
 
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -25,7 +25,7 @@ def kind_of(path: Path) -> str | None:
 
 
 def read_documents(path: Path, column: str = "text", fix: str = NAME_THE_COLUMN) -> Iterator[str]:
-    """Yield the documents that are not blank. A text file, or one of no known kind, is one.
+    """Yield the non-blank documents. A text file, or a file of unknown type, is one document.
 
     Args:
         fix: what to advise where the text is not in `column`.
@@ -37,7 +37,7 @@ def read_documents(path: Path, column: str = "text", fix: str = NAME_THE_COLUMN)
         texts = (_text_of(row, column, where, fix) for where, row in rows)
     else:
         tables = ", ".join(ending for ending, kind in KINDS.items() if kind in READERS)
-        hint = "" if kind_of(path) else f" A table needs one of these endings: {tables}."
+        hint = "" if kind_of(path) else f" A table needs one of these extensions: {tables}."
         texts = ["".join(read_lines(path, fix=SAVE_AS_TEXT + hint))]
     yield from (text for text in texts if text and not text.isspace())
 
@@ -48,12 +48,12 @@ def read_text(path: Path) -> Iterator[str]:
 
 
 def read_objects(path: Path) -> Rows:
-    """Yield a file's rows, each after the words that locate it. Any other ending means JSON."""
+    """Yield a file's rows as (location, row). A file of unknown type is read as JSON."""
     return READERS.get(kind_of(path) or "", json_rows)(path)
 
 
 def whole_characters(text: str) -> str:
-    """A JSON escape such as \\ud83d may stand for half of a character, which no tokenizer takes."""
+    """Replace lone surrogates, which JSON escapes can produce and tokenizers reject."""
     return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
 
 

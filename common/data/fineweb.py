@@ -32,7 +32,7 @@ class FineWeb(PackedText):
     Args:
         path: a dataset on the Hub, or a folder.
         subset: `sample-10BT`, `sample-100BT`, `sample-350BT` or a dump such as `CC-MAIN-2024-10`.
-            None is `sample-100BT`, or whatever a folder holds if it lacks that.
+            None means `sample-100BT`, or all of a folder's files if it lacks that subset.
         revision: of the dataset on the Hub. A branch stays where `prepare_ahead` last found it.
     """
 
@@ -133,7 +133,7 @@ class FineWeb(PackedText):
     def _from_hub(self, request: Callable[[], Any], is_known_up: bool) -> Any:
         try:
             return retried(request, is_known_up)
-        except Exception as error:  # the Hub's client and its transport each have their own kinds
+        except Exception as error:  # the Hub client and its HTTP library raise many types
             if http_status(error) == 404:
                 raise UserError(
                     f"There is no folder {self.path}, and the Hub has no {self.prefix} in a "

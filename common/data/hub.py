@@ -1,4 +1,4 @@
-"""Why the Hub did not send a dataset."""
+"""Loading a dataset from the Hub, and explaining why a download failed."""
 
 import errno
 from typing import Any
@@ -19,7 +19,7 @@ def load_split(hub_id: str, config: str | None, split: str, other_way: str) -> l
     except DatasetNotFoundError as error:
         # `datasets` drops the Hub's answer, and says the same of an expired token as of a typo.
         raise fetch_error(_refusal_of(hub_id) or error, hub_id, other_way) from None
-    except Exception as error:  # the Hub's client and its transport each have their own kinds
+    except Exception as error:  # the Hub client and its HTTP library raise many types
         raise fetch_error(error, hub_id, other_way) from None
 
 
@@ -29,7 +29,7 @@ def http_status(error: BaseException) -> int | None:
 
 
 def fetch_error(error: BaseException, hub_id: str, other_way: str) -> UserError:
-    """The libraries report a gate or a bad token as a missing dataset or a lost connection.
+    """Explain a failed download. The libraries misreport a gated dataset or an invalid token.
 
     Args:
         other_way: a sentence on how to do without the Hub.
@@ -65,7 +65,7 @@ def _explain(error: BaseException, hub_id: str) -> tuple[str, str]:
 def _refusal_of(hub_id: str) -> HfHubHTTPError | None:
     try:
         HfApi().auth_check(hub_id, repo_type="dataset")
-    except Exception as error:  # the Hub's client and its transport each have their own kinds
+    except Exception as error:  # the Hub client and its HTTP library raise many types
         return _answer(error)
     return None
 

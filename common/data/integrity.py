@@ -1,8 +1,8 @@
 """Finding damage in a cached shard, without reading all of it at each start.
 
-A shard's state is its header, and each file's size, times and a few blocks. A shard is read whole
-only in a state in which it has not yet been found sound. Each sound state is noted as an empty
-file, named by its hash.
+A shard's state is its header plus each file's size, timestamps and a few sampled blocks. The whole
+shard is read only if that state has not been verified before. Each verified state is recorded as an
+empty file, named by its hash.
 """
 
 import hashlib
@@ -19,7 +19,7 @@ from common.cache import cache_folder
 from common.files import read_json
 from common.hashing import digest
 
-# The blocks catch what changes no time, such as a tail that a file server lost.
+# The sampled blocks catch damage that changes no timestamp, such as a tail lost by a file server.
 PROBES, PROBE_BYTES = 8, 2**13
 SCANNED_AT_ONCE = 2**22
 
@@ -55,7 +55,7 @@ class SoundStates:
 def token_digest(
     sides: dict[str, NDArray[Any]], hashes: list[int], holdout: Container[int], end_id: int
 ) -> str:
-    """Return the digest that writing these tokens gave: of each document after its side's name."""
+    """Recompute the shard's digest, which hashes each document after `kept` or `held`."""
     hashed = hashlib.sha256()
     for document, tokens in documents_in_order(sides, hashes, holdout, end_id):
         hashed.update(b"held" if document in holdout else b"kept")

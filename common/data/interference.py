@@ -22,8 +22,10 @@ PARTS = 4
 
 
 class Interference(Pairs):
-    """Args:
-    questions: how many a part asks about itself, and about each earlier one.
+    """The `data=interference` task.
+
+    Args:
+        questions: how many questions a part asks about itself, and about each earlier part.
     """
 
     def __init__(

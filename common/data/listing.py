@@ -13,7 +13,7 @@ from common.data.rows import csv_columns
 from common.errors import UserError
 from common.files import read_json
 
-# Hidden entries belong to tools, such as macOS's ._ twins.
+# Hidden entries, such as macOS's ._ files, are not data.
 HIDDEN = (".", "__MACOSX")
 CARDS = ("README", "LICENSE")
 DATASETS_OWN = ("dataset_info.json", "dataset_infos.json", "dataset_dict.json")
@@ -23,7 +23,7 @@ def find_files(key: str, location: str, column: str | None = "text") -> list[Pat
     """Return the corpus files of a file, folder or glob, in an order that is the same anywhere.
 
     Args:
-        column: beside files of other kinds, a CSV file without it only describes them.
+        column: a CSV file without this column is skipped as metadata if other file types exist.
     """
     path, fix = Path(location).expanduser(), "Give a file, a folder or a glob."
     if not location.strip():
@@ -41,7 +41,7 @@ def find_files(key: str, location: str, column: str | None = "text") -> list[Pat
     if not files:
         raise UserError(
             f"{key}={location} holds no corpus files.",
-            f"In a folder, these endings are read: {', '.join(KINDS)}.",
+            f"In a folder, these extensions are read: {', '.join(KINDS)}.",
         )
     for file in files:
         if file.exists() and not file.is_file():
@@ -57,13 +57,13 @@ def _has_wildcard(pattern: Path) -> bool:
 
 
 def _by_its_ending(file: Path) -> Path:
-    """A link with no ending of its own, as is /dev/stdin after `< a.jsonl`, takes its target's."""
+    """Resolve a link with no extension, such as /dev/stdin after `< a.jsonl`, to its target."""
     target = Path(os.path.realpath(file))
     return target if kind_of(target) and not kind_of(file) else file
 
 
 def _matches(pattern: Path) -> Iterator[Path]:
-    """Like `glob`, whose own ** would go round links that form a loop."""
+    """Like `glob`, but ** does not follow symbolic links in a loop."""
     parts = pattern.parts
     at = parts.index("**") if "**" in parts else len(parts)
     tops = map(Path, glob.glob(str(Path(*parts[:at]))))  # noqa: PTH207
@@ -91,7 +91,7 @@ def _folders(tops: Iterable[Path]) -> Iterator[Path]:
 
 
 def _belongs(entry: Path) -> bool:
-    """A link to a folder above would bring in all that lies beside the corpus."""
+    """Exclude __MACOSX and links to a parent folder, which would pull in unrelated files."""
     leads_up = entry.is_dir() and entry.parent.resolve().is_relative_to(entry.resolve())
     return not leads_up and entry.name != "__MACOSX"
 
@@ -110,10 +110,10 @@ def _corpus_among(
     corpus = [file for file in files if kind_of(file)]
     if not corpus and otherwise:
         return [file for file in otherwise if file not in describing] or list(otherwise)
-    _say_unread("for their endings", [file for file in files if not kind_of(file)])
+    _say_unread("because of their extensions", [file for file in files if not kind_of(file)])
     if column is not None and any(kind_of(file) != "csv" for file in corpus):
         lacking = {f for f in corpus if kind_of(f) == "csv" and not _has_column(f, column)}
-        _say_unread(f"for want of a column `{column}`", sorted(lacking))
+        _say_unread(f"because they lack a column `{column}`", sorted(lacking))
         return [file for file in corpus if file not in lacking]
     return corpus
 

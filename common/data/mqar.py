@@ -23,9 +23,11 @@ PARTS = 4
 
 
 class Mqar(Pairs):
-    """Args:
-    loads: the numbers of pairs, of which a sequence has one at random.
-    questions: how many pairs are asked for, if there are as many.
+    """The `data=mqar` task.
+
+    Args:
+        loads: the numbers of pairs, of which a sequence has one at random.
+        questions: the maximum number of pairs that a sequence asks about.
     """
 
     def __init__(

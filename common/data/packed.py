@@ -80,7 +80,7 @@ class PackedText(Source):
     Args:
         validation_path: a file, folder or glob to validate on. Its documents are kept from
             training, also where the corpus has copies of them.
-        validation_share: with no `validation_path`, the share of documents to hold out.
+        validation_share: with no `validation_path`, the fraction of documents to hold out.
         column: where tables and JSON hold the text.
         cache_dir: where tokens are cached.
     """
@@ -113,7 +113,7 @@ class PackedText(Source):
 
     @property
     def is_growing(self) -> bool:
-        """A longer run reads more of it, but begins with the same samples and validates alike."""
+        """Whether a longer run reads more data, with the same first samples and validation set."""
         return self.reads_on_demand and self.version > 1
 
     @abstractmethod
@@ -209,7 +209,7 @@ class PackedText(Source):
     def _correct_the_share(
         self, cached: list[CachedShard], holdout: Holdout, end_id: int
     ) -> list[str]:
-        """Split anew if the hashes missed the share, and return what that adds to a fingerprint."""
+        """Split again if hashing missed the held-out fraction. Return the fingerprint's suffix."""
         total = len(self.train) + len(self.validation)
         wanted = max(self.context + 1, int(holdout.share * total))
         if is_near(len(self.validation), wanted):
@@ -222,7 +222,7 @@ class PackedText(Source):
         return [f"split by tokens, {holdout.share} at {self.context}"]
 
     def _hold_out_the_end(self, tokens: TokenStream) -> None:
-        """Split a corpus of so few documents that a share of them is too little or too much."""
+        """Hold out the last tokens, for a corpus with too few documents to split by document."""
         self._require_a_sequence(tokens, "The corpus")
         if len(tokens) < 2 * (self.context + 1):
             raise UserError(

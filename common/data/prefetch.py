@@ -23,7 +23,7 @@ def built_ahead(batches: Batches, steps: range, workers: int) -> Generator[Batch
         collate_fn=lambda step: step,
         worker_init_fn=_leave_signals_to_the_parent,
         multiprocessing_context="fork",
-        generator=torch.Generator(),  # or it would draw from the model's random numbers
+        generator=torch.Generator(),  # otherwise it would consume the global random state
     )
     for step in loader:
         if isinstance(step, UserError):
@@ -46,6 +46,6 @@ class _Steps(Dataset[list[Batch] | UserError]):
 
 
 def _leave_signals_to_the_parent(_: int) -> None:
-    """It finishes its step and saves, which a worker's death would interrupt."""
+    """Ignore stop signals in a worker, so that the parent can finish its step and save."""
     for number in STOP_SIGNALS:
         signal.signal(number, signal.SIG_IGN)

@@ -64,9 +64,11 @@ class Pairs(Source):
 
 
 class Recall(Pairs):
-    """Args:
-    pairs: key-value pairs per sequence; each is asked once.
-    gap: the least filler between the last pair and the first question.
+    """The `data=recall` task.
+
+    Args:
+        pairs: key-value pairs per sequence; each is asked once.
+        gap: the minimum number of filler tokens between the last pair and the first question.
     """
 
     def __init__(

@@ -1,4 +1,4 @@
-"""Asking a server again, after a rate limit or a dropped connection."""
+"""Retrying a request after a rate limit or a dropped connection."""
 
 import errno
 import socket
@@ -25,11 +25,11 @@ UNREACHABLE = (
 
 
 def retried(request: Callable[[], T], is_known_up: bool) -> T:
-    """A server that has never answered is not waited for: the machine may have no network."""
+    """Retry temporary failures. Fail at once if the server never answered: we may be offline."""
     for pause in PAUSES:
         try:
             return request()
-        except Exception as error:  # the Hub's client and its transport each have their own kinds
+        except Exception as error:  # the Hub client and its HTTP library raise many types
             if not _may_pass(error, is_known_up):
                 raise
             print(f"{first_line(error)}. Trying again in {pause} s.", file=sys.stderr)

@@ -1,4 +1,4 @@
-"""The rows of a table or a JSON file, each after the words that locate it for a message."""
+"""The rows of a table or JSON file, each with its location for error messages."""
 
 import csv
 import json
@@ -85,8 +85,9 @@ def _csv_records(path: Path) -> Iterator[tuple[str, list[str]]]:
 
 def _csv_form(path: Path) -> str:
     return (
-        f"Put the column names first, and {SEPARATORS[ending_of(path)]!r} between fields. Put a "
-        'field with that, a line break or a " in quotes, and double each " inside. Or use parquet.'
+        f"Put the column names first, and {SEPARATORS[ending_of(path)]!r} between fields. Quote "
+        'any field that has a separator, a line break or a ", and double each " inside it. '
+        "Or use parquet."
     )
 
 
@@ -140,7 +141,7 @@ def _json_values(path: Path) -> Iterator[tuple[int, Any]]:
             try:
                 value, end = decoder.raw_decode(text, start)
             except (ValueError, RecursionError) as error:
-                # A value that goes on gets as many lines again, which keeps the work linear.
+                # For an unfinished value, double the lines read, which keeps the work linear.
                 is_open = getattr(error, "pos", None) == len(text)
                 if is_open and (more := "".join(islice(lines, text.count("\n", start)))):
                     text, start = text[start:] + more, 0

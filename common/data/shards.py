@@ -44,7 +44,9 @@ def local_shards(
         try:
             status = file.stat()
         except OSError as error:
-            raise UserError(f"{file} cannot be read: {error.strerror}.", "Take it out.") from None
+            raise UserError(
+                f"{file} cannot be read: {error.strerror}.", "Fix it, or remove it from the corpus."
+            ) from None
         if filled >= size:
             groups.append([])
             filled = 0

@@ -38,7 +38,7 @@ class Source(ABC):
         """Do the long work for a run of `train_samples`, and return the data's fingerprint."""
 
     def prepare_ahead(self, tokenizer: Tokenizer, train_samples: int, workers: int) -> str:
-        """Like `prepare`, in up to `workers` processes, so that it later finds the work done."""
+        """Like `prepare`, but in up to `workers` processes and ahead of training."""
         return self.prepare(tokenizer, train_samples)
 
     @abstractmethod
@@ -50,7 +50,7 @@ class Source(ABC):
         """Return one of `validation_samples` samples, which are the same for every seed."""
 
     def target_count(self, seed: int, index: int) -> int:
-        """Return how many targets a training sample has. Override it to spare building one."""
+        """Return a training sample's number of targets. Override it to avoid building one."""
         return int((self.train_sample(seed, index).targets != IGNORED).sum())
 
     def parts(self) -> Mapping[str, "Part"]:

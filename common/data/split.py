@@ -1,4 +1,4 @@
-"""Holding out a share of the tokens where documents differ too much in size to go by hash alone."""
+"""Holding out a fraction of the tokens, when document sizes vary too much to split by hash."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -10,7 +10,7 @@ from common.data.integrity import split_documents
 from common.data.token_cache import CachedShard, Holdout
 
 Parts = list[NDArray[Any]]
-# The held-out tokens may be this many times fewer or more than those asked for.
+# The held-out token count may differ from the requested one by this factor.
 TOLERANCE = 2
 
 
@@ -23,9 +23,9 @@ def split_by_tokens(
 ) -> tuple[Parts, Parts]:
     """Return the tokens to train on, and about `wanted` to validate on.
 
-    A long document, whose share holds a sequence, gives that share from its end. The short ones
-    give the rest, whole and in the order of their hashes. Copies are cut alike, so that no text
-    is on both sides.
+    A document whose held-out fraction is longer than one sequence contributes its tail. Shorter
+    documents make up the rest, whole and in hash order. Duplicates are cut at the same place, so
+    that no text is in both splits.
     """
     documents = [pair for shard in shards for pair in _documents(shard, holdout, end_id)]
     copies = Counter(document for document, _ in documents)

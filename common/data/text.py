@@ -17,7 +17,7 @@ from common.errors import UserError, first_line
 
 OPENERS: dict[str, Callable[..., Any]] = {
     ".gz": gzip.open,
-    # The zstandard package reads a cut-off file to its end without a word.
+    # The zstandard package would silently accept a truncated file.
     **dict.fromkeys(
         (".zst", ".zstd"), lambda path, _: io.BufferedReader(pa.input_stream(str(path), "zstd"))
     ),
@@ -36,7 +36,7 @@ DAMAGE = (OSError, EOFError, UnicodeError, zlib.error, lzma.LZMAError, pa.ArrowE
 
 
 def ending_of(path: Path) -> str:
-    """Return a file's ending in lower case, without that of its compression."""
+    """Return a file's extension in lower case, ignoring a compression suffix."""
     path = Path(path.name.lower())
     return Path(path.stem).suffix if path.suffix in OPENERS else path.suffix
 

@@ -112,8 +112,8 @@ class TokenCache:
     ) -> list[CachedShard]:
         """Tokenize shards in order, where not yet cached, until `enough` tokens are kept.
 
-        Once one is missing, those that look sure to be needed are begun early: by threads or by
-        `workers` processes, and by any other process that is waiting for the same corpus.
+        After a cache miss, later shards that will certainly be needed are started early: by threads
+        or `workers` processes, and by any other process that is waiting for the same corpus.
         """
         _allow_open_files(2 * len(shards))
         shards = [replace(s, name=f"[{n}/{len(shards)}] {s.name}") for n, s in enumerate(shards, 1)]
@@ -161,7 +161,7 @@ class TokenCache:
         return True
 
     def _begin_early(self, shard: Shard) -> None:
-        """An error stays in its future: the shard's turn will meet it again."""
+        """Build a shard early. Errors are ignored here, and recur when the shard is needed."""
         if not self._find(shard, math.inf):
             self._build(shard, math.inf, wait=False)
 
@@ -197,7 +197,7 @@ class TokenCache:
         return cached
 
     def _longer(self, key: str, enough: float) -> CachedShard | None:
-        """Return the shard as a longer run has cached it, which spares a shorter one its source."""
+        """Return a longer cached copy of the shard, so that its source need not be read again."""
         cuts = sorted(self.folder.glob(f"{key}-[0-9]*")) if enough < math.inf else []
         for cached in filter(None, map(CachedShard.open, [*cuts, self.folder / key])):
             if len(cached.kept) > enough and cached.matches_its_digests(self.holdout, self._end):

@@ -91,7 +91,7 @@ class Tokenizer:
     def encode_chat(self, message: str, reply: str = "") -> list[int]:
         """Return the tokens of a user's message in the chat template, and of the reply's start.
 
-        They are tokenized as one text, since tokens may span the joints.
+        They are tokenized as one text, since a token may span two parts.
         """
         assert self.chat_template is not None
         try:
@@ -107,7 +107,7 @@ class Tokenizer:
         except (TemplateError, ValueError) as error:
             raise UserError(
                 f"The chat template of {self.name} fails: {first_line(error)}.",
-                "Do without it: chat=false, or in training data.chat=false.",
+                "Disable it with chat=false, or with data.chat=false in training.",
             ) from None
 
     def token_starts(self, text: str) -> list[int]:

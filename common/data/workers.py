@@ -1,4 +1,4 @@
-"""Who tokenizes the shards that lie ahead: threads during `train`, processes during `prepare`."""
+"""The pool that tokenizes upcoming shards: threads in `train`, and processes in `prepare`."""
 
 import os
 import signal
@@ -19,7 +19,7 @@ MOST_PROCESSES_BY_DEFAULT = 16
 
 
 def default_processes() -> int:
-    """Go by the cores that a scheduler or container allows, and not the machine's."""
+    """Return a default based on the cores that the scheduler or container allows."""
     return min(MOST_PROCESSES_BY_DEFAULT, max(1, cpu_count() // CORES_PER_WORKER))
 
 

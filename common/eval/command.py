@@ -11,11 +11,11 @@ from common.eval.scoring import task_cells
 from common.plugins import call, find, find_subclass
 from common.tasks.task import Request, Task
 
-IN_THE_LABEL = ("name", "k")  # a row's `method` tells these keys, and its `settings` the others
+IN_THE_LABEL = ("name", "k")  # these keys go into a row's `method`, and others into `settings`
 
 
 class Measurement(ABC):
-    """An evaluation of a method that scores something else than its answers, such as its speed."""
+    """An evaluation that measures something other than a method's answers, such as its speed."""
 
     @classmethod
     @abstractmethod
@@ -23,7 +23,7 @@ class Measurement(ABC):
 
 
 def find_evaluation(keys: Evaluation) -> tuple[Any, Request]:
-    """Return what the `eval` keys name, for `cells_of`, and what they ask of it."""
+    """Return the evaluation that the `eval` keys name, for `cells_of`, and its `Request`."""
     return find("evaluation", keys.target, {}), call("eval", Request, keys.arguments())
 
 
@@ -37,8 +37,10 @@ def build_method(keys: MethodKeys, reader: TextModel, suffix: str = "") -> Metho
 
 
 def cells_of(evaluation: Any, method: Method, request: Request) -> list[Cell]:
-    """Args:
-    evaluation: a `Task`, a `Measurement`, or a function of a `LanguageModel` and the request.
+    """Return the cells that score `method` on an evaluation.
+
+    Args:
+        evaluation: a `Task`, a `Measurement`, or a function of a `LanguageModel` and the request.
     """
     if isinstance(evaluation, type) and issubclass(evaluation, Task):
         return task_cells(evaluation, method, request)

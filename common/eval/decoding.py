@@ -14,7 +14,7 @@ from common.device import changing_shapes, mixed_precision
 from common.errors import UserError
 from common.tasks.prompts import Prompts
 
-# `Decoder.require_fit` knows better than this warning whether the window is a limit.
+# Silence the warning about exceeding the window: `Decoder.require_fit` checks the real limit.
 logging.getLogger("transformers.generation.stopping_criteria").setLevel(logging.ERROR)
 
 # With padding, attention takes a dense mask. For two prompts of 128K tokens that is about 100 GB.
@@ -26,9 +26,9 @@ class Decoder:
     """A model, and how text goes into it and comes out.
 
     Args:
-        model: its `generation_config` must be bare, as a repetition penalty would change answers.
+        model: its `generation_config` must be the default, as penalties would change the answers.
         stop: the tokens that end an answer.
-        limit: the most tokens that it can take at all, as with a table of positions.
+        limit: the model's hard limit in tokens, as with learned position embeddings.
         takes_batches: whether a prompt gets the same answer in a padded batch as alone.
         strips: whether an answer to a question loses the white space around it.
     """
@@ -50,7 +50,7 @@ class Decoder:
     def generate(
         self, prompts: list[list[int]], room: int, cache: Cache | None = None
     ) -> list[str]:
-        """Return the greedy continuation of each prompt, in at most `room` tokens."""
+        """Return the greedy continuation of each prompt, in at most `room` new tokens."""
         lengths = {len(prompt) for prompt in prompts}
         mask = len(prompts) * max(lengths) ** 2 if len(lengths) > 1 else 0
         together = self.takes_batches and mask <= LARGEST_MASK
@@ -73,7 +73,7 @@ def greedy(
 ) -> list[list[int]]:
     """Return each prompt's continuation, up to a token of `stop`.
 
-    A `cache` from `prefill` stands before one prompt, and is left as it was.
+    A `cache` from `prefill` is the prefix of a single prompt. It is restored afterwards.
     """
     cached = 0 if cache is None else cache.get_seq_length()
     # `generate` wants the whole text, and reads none of the tokens that its cache covers.
@@ -97,7 +97,7 @@ def greedy(
 
 @torch.inference_mode()
 def prefill(model: Any, tokens: list[int]) -> Cache:
-    """Return the keys and values of `tokens`, for any number of prompts to go on from."""
+    """Return the KV cache of `tokens`, which any number of prompts can continue."""
     with mixed_precision(model.device):
         inputs = torch.tensor([tokens], device=model.device)
         return model(inputs, use_cache=True, logits_to_keep=1).cache

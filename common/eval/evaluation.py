@@ -1,4 +1,4 @@
-"""Scoring examples in batches and over ranks, so that a cut-off evaluation resumes."""
+"""Scoring examples in batches and across ranks, so that an interrupted evaluation resumes."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -48,7 +48,7 @@ class Summary(NamedTuple):
 
 
 def open_results(out: str) -> Results:
-    """Return the results in `out`, unless they could not be added to."""
+    """Return the results in `out`, after checking that they are readable and `out` is writable."""
     folder = RunFolder(out)
     folder.require_writable()
     results = Results(folder.path)
@@ -70,7 +70,7 @@ def evaluate(cells: Sequence[Cell | Summary], results: Results, ranks: Ranks) ->
         except OSError as error:
             raise UserError(
                 f"The results in {results.folder} cannot be written: {first_line(error)}.",
-                "Make room, and run the command again: what was scored is kept.",
+                "Free some space, and run the command again. Finished scores are kept.",
             ) from None
     for changed in dict.fromkeys(_departures(row["settings"]) for row in shown):
         if changed:

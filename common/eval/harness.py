@@ -18,7 +18,7 @@ from common.eval.results import Row
 from common.tasks.benchmarks import COMMONSENSE, load_rows
 from common.tasks.task import Request
 
-# Reading these alone spares indexing the harness's thousands of tasks.
+# Reading these files directly avoids indexing the harness's thousands of tasks.
 DEFINITIONS = {
     "wikitext": "wikitext/wikitext",
     "lambada_openai": "lambada/lambada_openai",
@@ -35,7 +35,7 @@ NEVER_CUT = 2**30
 
 
 def commonsense(model: LanguageModel, request: Request) -> list[Cell]:
-    """A length is WikiText's window. The other prompts are cut only at the model's limit."""
+    """`eval.lengths` sets WikiText's window. Other prompts are cut only at the model's limit."""
     cells = []
     for task in request.chosen(COMMONSENSE):
         rows, settings = load_rows(task, request.data_dir, request.stand_ins)

@@ -71,17 +71,17 @@ def load_tasks(request: Request, tokenizer: str) -> tuple[dict[str, Any], dict[s
     for name, task in loaded["tasks"].items():
         if getattr(task, "UNSAFE_CODE", False) or getattr(task, "MULTIMODAL", False):
             raise UserError(
-                f"{name} runs a model's code, or needs more than text.", "Leave it out."
+                f"{name} executes generated code, or needs more than text.", "Leave it out."
             )
         task.set_config("num_fewshot", _shots(task, request))
     for name in (*loaded["tasks"], *loaded["groups"]):
         if Path(str(name)).name != name:
-            raise UserError(f"The task's name {name} cannot be part of a file's.", "Rename it.")
+            raise UserError(f"The task's name {name} is not a valid file name.", "Rename it.")
     return loaded["tasks"], loaded["groups"]
 
 
 def _load(specs: list[str], tokenizer: str) -> Any:
-    """Index the harness's thousands of tasks only where one may be named."""
+    """Load the tasks. The harness's own are indexed only if needed, as there are thousands."""
     from lm_eval.tasks import TaskManager
     from lm_eval.tasks._yaml_loader import load_yaml
 

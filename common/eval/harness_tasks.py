@@ -24,13 +24,17 @@ from common.tasks.task import Request
 
 
 def harness(model: LanguageModel, request: Request) -> list[Cell | Summary]:
-    """A length is the window of a rolling perplexity. Other prompts are cut only at the limit."""
+    """`eval.lengths` sets a rolling perplexity's window. Other prompts are cut only at the
+    limit."""
     if request.stand_ins != "never":
         raise UserError("eval=harness has no stand-ins.", "Leave out eval.stand_ins.")
     tasks, groups = load_tasks(request, model.tokenizer.name_or_path)
     rolling = {name for name, task in tasks.items() if task.OUTPUT_TYPE == "loglikelihood_rolling"}
     if request.lengths and not rolling:
-        raise UserError("These tasks have the lengths of their rows.", "Leave out eval.lengths.")
+        raise UserError(
+            "These tasks have the lengths of their rows, which cannot be changed.",
+            "Leave out eval.lengths.",
+        )
     scorers = {name: _Scorer(name, task, model, request) for name, task in tasks.items()}
     cells: list[Cell | Summary] = []
     for name, scorer in scorers.items():
@@ -63,7 +67,7 @@ class _Scorer:
 
     @cached_property
     def _instances(self) -> dict[int, list[Any]]:
-        """Each row's requests. They are built in one go, as a row's shots follow the last row's."""
+        """Each row's requests. All are built at once, as the shots come from one random stream."""
         self.task.set_fewshot_seed(HARNESS_SEED + self.request.seed)
         with self._calling("make prompts of"):
             self.task.build_all_requests(limit=self.count)
@@ -146,10 +150,11 @@ def _facts(instances: list[Any], wrapped: Any) -> Row:
 
 
 def _as_score(metric: str, aggregation: Any, value: Any) -> ExampleScore | None:
-    """Return a row's value in the form that we give an interval, if its aggregation has one."""
+    """Return a row's value as an `ExampleScore`, or None if its aggregation has no interval."""
     from lm_eval.api import metrics
 
-    in_bits = metric.startswith("bits")  # by which `estimate` tells the two kinds of pair apart
+    # `estimate` also uses the name to tell bits from perplexity.
+    in_bits = metric.startswith("bits")
     if aggregation in (None, metrics.mean):
         return float(value)
     if aggregation is metrics.perplexity and not in_bits:

@@ -19,11 +19,11 @@ TASKS = [f"written_in_{part + 1}" for part in range(PARTS)]
 
 
 def interference(model: LanguageModel, request: Request) -> list[Cell]:
-    """A task is the part that wrote the fact, and a length is the end of the part that asks."""
+    """A result's task names the quarter that wrote the fact. Its length ends the one that asks."""
     if not isinstance(data.Data.view(model.trained_on), data.Interference):
         raise UserError("This model was not trained on the task.", "Train with data=interference.")
     if request.lengths:
-        raise UserError("This task has the length of its training.", "Leave out eval.lengths.")
+        raise UserError("This task runs only at its training length.", "Leave out eval.lengths.")
     source, cells = build("data", model.trained_on, Interference), []
     settings = model.settings | {"seed": request.seed, "data": source.fingerprint()}
     for task in request.chosen(TASKS):

@@ -11,7 +11,7 @@ from common.moved import renamed
 
 RESAMPLES = 2000
 
-# An example's score, or for a perplexity its [nats, the units that they are spread over].
+# An example's score. For a perplexity it is [nats, the number of tokens, words or bytes].
 ExampleScore = float | Sequence[float]
 __getattr__ = renamed(__name__, Score=ExampleScore)
 
@@ -47,7 +47,7 @@ def interval(scores: Sequence[float]) -> tuple[float, float]:
 
 
 def over_seeds(values: Sequence[float]) -> Estimate:
-    """Return the mean of one figure per run, with Student's interval. One run gives none."""
+    """Return the mean of one value per run, with Student's interval. One run gives none."""
     from scipy.stats import t
 
     n, mean = len(values), float(np.mean(values))
@@ -76,9 +76,9 @@ def mean_of(parts: Sequence[Estimate], weights: Sequence[float] | None = None) -
 def paired(
     metric: str, first: Sequence[ExampleScore], second: Sequence[ExampleScore]
 ) -> tuple[Estimate, float]:
-    """Return `second` less `first` on the same examples, and the p-value of no difference.
+    """Return `second` minus `first` on the same examples, and the p-value of no difference.
 
-    The interval is a paired bootstrap's. So is p, but for 0/1 scores, which get McNemar's.
+    Both come from a paired bootstrap, except that 0/1 scores get McNemar's p-value.
     """
     from scipy.stats import binomtest
 
@@ -99,7 +99,7 @@ def paired(
 
 
 def _statistic(metric: str, means: NDArray[Any]) -> NDArray[Any]:
-    """means [..., 2]: of the nats, and of the units."""
+    """Return the perplexity or bits per unit, from `means` [..., 2] of the nats and the units."""
     nats = means[..., 0] / np.maximum(means[..., 1], 1e-12)
     return nats / math.log(2) if metric.startswith("bits") else np.exp(np.minimum(nats, 700))
 

@@ -26,13 +26,15 @@ LONGEST_DEFAULT_CONTEXT = 8192
 
 @dataclass
 class LanguageModel:
-    """Args:
-    tokenizer: transformers' own, for lm_eval.
-    context: the length that it was trained at, which tasks take as their default.
-    limit: the most tokens that it can take at all, as with a table of positions.
-    held_out: returns the corpus of its run, prepared.
-    trained_on: the `data` keys of its run, which build a source.
-    exact_cache: it is known to compute the same with padding, and in pieces through its cache.
+    """A causal language model with its tokenizer and prompts.
+
+    Args:
+        tokenizer: the transformers tokenizer, for lm_eval.
+        context: the training length, which tasks use as their default.
+        limit: the model's hard limit in tokens, as with learned position embeddings.
+        held_out: returns the prepared corpus of its run.
+        trained_on: the `data` keys of its run.
+        exact_cache: padding, and chunked processing through its cache, do not change its output.
     """
 
     model: Any
@@ -63,7 +65,7 @@ class LanguageModel:
         except Exception as error:  # the loaders raise all kinds
             raise UserError(
                 f"The model {name} cannot be loaded: {first_line(error)}.",
-                "Check the name and the network. It needs a whole causal language model as "
+                "Check the name and the network. It needs a complete causal language model as "
                 "safetensors, and its tokenizer.",
             ) from None
         config = model.config.get_text_config()
@@ -92,7 +94,7 @@ class LanguageModel:
     def takes_batches(self) -> bool:
         """Whether a prompt gets the same answer in a padded batch as alone.
 
-        RWKV's state takes in padding and other rows, and some rotary frequencies follow the width.
+        RWKV's state absorbs padding, and some rotary frequencies depend on the batch's length.
         """
         rope = str(getattr(self.model.config.get_text_config(), "rope_parameters", None))
         return self.exact_cache or (
@@ -102,7 +104,7 @@ class LanguageModel:
         )
 
     def generate(self, prompts: list[list[int]], room: int) -> list[str]:
-        """Return the greedy continuation of each prompt, in at most `room` tokens."""
+        """Return the greedy continuation of each prompt, in at most `room` new tokens."""
         return self.decoder.generate(prompts, room)
 
     @torch.inference_mode()

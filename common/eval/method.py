@@ -28,7 +28,7 @@ class TextModel(Protocol):
 
     @property
     def prompts(self) -> Prompts:
-        """Those that it was trained on. Every method's examples are sized by them."""
+        """The prompt format that it was trained on, which sizes every method's examples."""
 
     @property
     def decoder(self) -> Decoder:
@@ -46,10 +46,10 @@ class Method(ABC, Generic[Model]):
 
     Attributes:
         reader: the model that it answers with.
-        names: under which it reports its answers.
-        options: those of its keys that its scores depend on.
-        group: it is given examples in aligned runs of so many, whatever the batch.
-        reads_any_length: no task should cut a document to the model's context for its sake.
+        names: the names under which it reports its answers.
+        options: the config keys that its scores depend on.
+        group: examples arrive in aligned groups of this size, whatever the batch size.
+        reads_any_length: tasks should not truncate documents to the model's context for it.
     """
 
     options: Mapping[str, object] = MappingProxyType({})
@@ -61,7 +61,7 @@ class Method(ABC, Generic[Model]):
 
     @abstractmethod
     def answer(self, examples: Sequence[Example], room: int) -> Answers:
-        """Yield the answers, of at most `room` tokens, to each example of one batch."""
+        """Yield the answers, of at most `room` new tokens, to each example of one batch."""
 
     @property
     def prompts(self) -> Prompts:
@@ -72,34 +72,34 @@ class Method(ABC, Generic[Model]):
         return self.reader.describe(self.prompts) | dict(self.options)
 
     def with_controls(self) -> list["Method[Model]"]:
-        """Return itself, and the methods that must fail where it works."""
+        """Return this method and its controls, which should fail where it works."""
         return [self, Echo(self.reader, "echo")]
 
     def tokens_held(self, length: int) -> int:
-        """Return the room that an example takes in a batch, as so many tokens of context."""
+        """Return how many tokens an example of this length occupies in a batch."""
         return length
 
     def require_fit(self, tokens: int, what: str) -> None:
-        """Refuse an example of so many tokens, if the method cannot take it."""
+        """Refuse an example of `tokens` tokens if it is too long for the method."""
 
     def language_model(self) -> LanguageModel:
         """Return the model for an evaluation that has no questions, such as a perplexity."""
         raise UserError(
-            f"This evaluation scores a language model by itself, and not method={self.name}.",
+            f"This evaluation scores a plain language model, so it cannot use method={self.name}.",
             "Choose an eval= that asks questions, such as niah, longbench or recall_qa.",
         )
 
     def serve(self, context: str, room: int) -> Server:
-        """Do once what all questions about `context` share, and return what answers one."""
+        """Process `context` once, and return a function that answers a question about it."""
         raise UserError(f"method={self.name} cannot serve.", "Choose another method=, such as icl.")
 
     def weights(self) -> list[Tensor]:
-        """Return those that serving needs."""
+        """Return the weights that serving needs."""
         return list(self.reader.model.parameters())
 
 
 class Echo(Method[Model]):
-    """The opening of the context, which RULER's score of FWE rewards."""
+    """A control that copies the start of the context, which RULER's FWE score rewards."""
 
     def answer(self, examples: Sequence[Example], room: int) -> Answers:
         return ({self.name: self.prompts.opening(e.body, room)} for e in examples)
@@ -109,7 +109,7 @@ class Echo(Method[Model]):
 
 
 class InContext(Method[Model]):
-    """The whole context in the prompt, never cut, also past the model's window."""
+    """Answers with the whole context in the prompt, even beyond the model's window."""
 
     @property
     def decoder(self) -> Decoder:

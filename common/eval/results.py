@@ -1,4 +1,4 @@
-"""`results.jsonl` and `samples/`: one row per figure, and each example's prediction."""
+"""`results.jsonl` and `samples/`: one row per value, and each example's prediction."""
 
 import glob
 import hashlib
@@ -43,7 +43,7 @@ class Results:
         try:
             rows = [dict(json.loads(line)) for line in lines if line.strip()]
         except (ValueError, TypeError):
-            raise UserError(f"{self.path} is damaged.", "Mend it, or move it away.") from None
+            raise UserError(f"{self.path} is damaged.", "Repair it, or move it away.") from None
         for row in rows:
             require_format(self.path, row.get("format"), RESULTS_FORMAT)
         return rows
@@ -53,7 +53,7 @@ class Results:
         return _read_samples(self.folder / "samples" / Path(str(row.get("samples"))).name)
 
     def saved(self, task: str, method: str, length: int | None, settings: Row) -> dict[int, Row]:
-        """Return by id the samples that earlier evaluations scored, cut-off ones included."""
+        """Return by id the samples that earlier evaluations scored, interrupted ones included."""
         file = self._file(task, method, length, settings)
         files = [file, *_unfinished(file)]
         return {sample["id"]: sample for path in files for sample in _read_samples(path)}
@@ -67,7 +67,7 @@ class Results:
         settings: Row,
         rank: int,
     ) -> None:
-        """Set samples aside for `saved`, until `add` has them all."""
+        """Save samples to a partial file, from which `saved` resumes until `add` has them all."""
         file = self._file(task, method, length, settings)
         file.parent.mkdir(parents=True, exist_ok=True)
         with file.with_suffix(f".part{rank}").open("a", encoding="utf-8") as part:
@@ -85,7 +85,7 @@ class Results:
         """Store samples with `scores`, and a row for each metric. What is there already stays.
 
         Args:
-            settings: all else that the figures depend on. Rows with other settings are kept.
+            settings: all else that the values depend on. Rows with other settings are kept.
             others: further metrics, which are not means of the samples' scores.
         """
         file, added = self._file(task, method, length, settings), []

@@ -85,7 +85,7 @@ class Retrieval(InContext[Model]):
         return Method.language_model(self)
 
     def serve(self, context: str, room: int) -> Server:
-        """The chunks are embedded once. It answers with the last `k`."""
+        """Embed the chunks once. Questions are answered with the last value of `k`."""
         rank = self._index(context)
 
         def answer(question: Question) -> str:

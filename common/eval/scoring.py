@@ -18,7 +18,7 @@ from common.tasks.task import Request, Task
 
 
 def task_cells(kind: type[Task], method: Method, request: Request) -> list[Cell]:
-    """Return a cell for each task and length. What cannot work is refused before any is scored."""
+    """Return a cell for each task and length, after validating all of them."""
     methods = method.with_controls() if request.controls else [method]
     asked = request.samples
     if asked and (extra := -asked % method.group):  # examples that only fill the last group

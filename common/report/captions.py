@@ -1,4 +1,4 @@
-"""How to read an exhibit's table and its plot, said only of what they really show."""
+"""The legends of an exhibit's table and plot, which describe only what they show."""
 
 from collections.abc import Sequence
 

@@ -56,7 +56,7 @@ def against_base(
     tuned: Sequence[str] = (),
     names: dict[str, str] | None = None,
 ) -> Exhibit:
-    """Hold each run with several blocks against the run with one block and the same seed.
+    """Compare each multi-block run with the one-block run of the same seed.
 
     Args:
         method: what to call the runs with several blocks.

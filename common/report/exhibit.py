@@ -1,4 +1,4 @@
-"""A table or figure, as labelled points."""
+"""An `Exhibit` is a table or figure of a report, stored as labelled points."""
 
 import math
 from collections import defaultdict
@@ -11,7 +11,7 @@ from common.report.words import capitalized, label_words, value_text, value_word
 
 T = TypeVar("T")
 MISSING = "missing"
-# The labels whose values are ours to reword. Any other value may be a user's own text.
+# Only these labels' values are reworded for display, as any other may be a user's own text.
 WORDED = ("measure", "metric", "task", "method", "figure", "loss", "runs")
 
 
@@ -78,13 +78,15 @@ class Table(NamedTuple):
 
 @dataclass
 class Exhibit:
-    """Args:
-    name: of its files.
-    rows, column: the labels that lay out its table. With no `column`, it is a plot alone.
-    scale: what was run, so that a small run cannot pass for a paper's.
-    caveat: to be added to the scale, which every format shows.
-    names: words for its labels and their values, where those of `words.py` will not do.
-    units: by panel, the label of the y axis.
+    """One table or figure of a report.
+
+    Args:
+        name: the stem of its file names.
+        rows, column: the labels that lay out its table. With no `column`, it is only a plot.
+        scale: a description of what was run, so that a small run is not taken for the paper's.
+        caveat: a warning that is appended to the scale, which every format shows.
+        names: display names for its labels and values, which override those in `words.py`.
+        units: the y-axis label of each panel.
     """
 
     name: str

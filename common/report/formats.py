@@ -1,4 +1,4 @@
-"""Exhibits as HTML, Markdown and CSV. Whatever a name or a prediction holds stays text in each."""
+"""Exhibits as HTML, Markdown and CSV. Names and predictions are escaped in each format."""
 
 import base64
 import csv
@@ -53,7 +53,7 @@ def as_markdown(title: str, exhibits: list[Exhibit], plots: dict[str, bytes]) ->
 def as_csv(exhibit: Exhibit) -> str:
     """One line per point, with all its digits.
 
-    `value` may be a word, such as `missing`. `number` is the same, but empty where it is one.
+    `value` may be a word, such as `missing`. `number` repeats it only if it is numeric.
     """
     labels = distinct(label for point in exhibit.points for label in point.labels)
     labels = [label for label in labels if label != "n"]
@@ -95,6 +95,6 @@ def _markdown(text: str) -> str:
 
 
 def _inert(value: Any) -> Any:
-    """A spreadsheet would run a text that begins like a formula."""
+    """Escape text that a spreadsheet would run as a formula."""
     text = _printable(value)
     return f"'{text}" if isinstance(text, str) and re.match(r"\s*[=+\-@]|\t", text) else text

@@ -22,9 +22,11 @@ class Series(NamedTuple):
 
 
 class Panels:
-    """Attributes:
-    shown: by panel, its points.
-    count: of all panels, of which `MOST_PANELS` are shown.
+    """An exhibit's points, grouped for plotting.
+
+    Attributes:
+        shown: the points of each panel that is drawn.
+        count: the number of panels, of which at most `MOST_PANELS` are drawn.
     """
 
     def __init__(self, exhibit: Exhibit, plot: Plot, points: list[Point]) -> None:

@@ -41,7 +41,7 @@ COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#0
 MARKERS = "os^Dv<>P"
 DASHES = ("-", "--", "-.", (0, (1, 1)))
 MOST_TICKS = 8
-WARM_UP = 0.1  # the share of a curve's steps whose losses may lie above its panel
+WARM_UP = 0.1  # losses in this first fraction of the steps may lie above the y-axis range
 
 
 def draw(exhibit: Exhibit) -> bytes | None:
@@ -95,7 +95,7 @@ def _figure(exhibit: Exhibit, panels: Panels) -> Figure:
 
 
 def _name_axes(axes: Any, exhibit: Exhibit, plot: Plot, panel: Any, room: int) -> None:
-    """A panel whose plot names no y axis is itself what is measured."""
+    """Label the axes. If the plot names no y axis, the panel's title is used for it."""
     title = exhibit.shown(plot.panel, panel)
     y = exhibit.units.get(panel) or capitalized(value_words(plot.y))
     if not y:
@@ -206,7 +206,7 @@ def _scale_axes(
 
 
 def _zoom(axes: Any, plot: Plot, points: list[Point]) -> None:
-    """The first steps' losses would squeeze all later ones into one line."""
+    """Fit the y axis to the later steps, which the first losses would otherwise flatten."""
     steps, losses = np.array([(p.labels[plot.x], numbers(p)[0]) for p in points], float).T
     later = losses[(steps >= WARM_UP * steps.max()) & np.isfinite(losses)]
     if len(later) and (span := np.ptp(later)):

@@ -18,7 +18,7 @@ from common.run_folder import RunFolder, flatten
 
 
 class Run:
-    """A training run, or a folder with results alone. One that does not exist has no figures."""
+    """A training run, or a folder that holds only results. A missing folder has no results."""
 
     def __init__(self, path: Path, name: str) -> None:
         self.name, self.folder, self.results = name, RunFolder(path), Results(path)
@@ -37,11 +37,11 @@ class Run:
 
     @property
     def has_diverged(self) -> bool:
-        """Running it again would end the same way."""
+        """Whether the run diverged, so that repeating it would fail the same way."""
         return self.record.get("status") == "failed" and bool(self.record.get("diverged"))
 
     def validation_loss(self) -> Estimate | None:
-        """That of the last step: a run that was cut off or diverged has none."""
+        """Return the last step's loss, or None if the run was interrupted or diverged."""
         loss = self.metrics[-1].get("val/loss") if self.is_done and self.metrics else None
         return None if loss is None or not math.isfinite(loss) else Estimate(loss)
 
@@ -56,7 +56,7 @@ def figure(row: Row | None) -> Estimate | None:
 
 
 def across(figures: Sequence[Estimate | None]) -> Estimate | None:
-    """Return one run's figure, or the mean over seeds. If a seed lacks it, it is missing."""
+    """Return one run's value, or the mean over seeds. Return None if any seed lacks it."""
     present = [each for each in figures if each is not None]
     if not present or len(present) < len(figures):
         return None
@@ -124,7 +124,7 @@ def _folders(
 
 
 def _name_data_alike(runs: Iterable[Run]) -> None:
-    """The same data under another path is not another setting, nor is a parent's other seed."""
+    """Give the same `keys` to runs whose data differs only in path, or parent only in seed."""
     first: dict[tuple[str, str], Any] = {}
     for run in runs:
         for key in ("data.path", "data.validation_path"):

@@ -8,7 +8,7 @@ from pathlib import PurePath
 from common.report.exhibit import distinct
 from common.report.runs import Run
 
-# By the class of the source, those that a path does not name.
+# Descriptions of the sources that have no path, by class name.
 CORPORA = {
     "Stdlib": "the source of Python's standard library",
     "Recall": "generated associative-recall tasks",

@@ -1,4 +1,4 @@
-"""Exhibits of each run's own figures: its training, scores and predictions."""
+"""Exhibits of each run's own results: its training, scores and predictions."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -36,7 +36,7 @@ def named_rows(run: Run) -> list[tuple[str, Row]]:
             for key in own
             if key != "sequences" and any(other.get(key) != own[key] for other in others)
         ]
-        # A fingerprint says least, so it is shown only where nothing else differs.
+        # Fingerprints are uninformative, so they are shown only if nothing else differs.
         telling = [key for key in keys if key not in ("model", "data")] or keys
         notes = [f"{k}={own[k][:8] if k in ('model', 'data') else own[k]}" for k in telling]
         named.append((", ".join([row.get("method") or "", *notes]), row))

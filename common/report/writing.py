@@ -24,16 +24,16 @@ from common.staging import contents
 __all__ = ["Wording", "describe_scale", "short", "write_report"]
 
 WRITTEN = ".written"  # lists the files that a later report may remove
-IN_PAPERS = ("sweep-", "scores", "length")  # what a paper's own exhibits take the place of
+IN_PAPERS = ("sweep-", "scores", "length")  # a paper's own exhibits replace these
 TRIALS = "tuning"  # in a reproduction's runs/: those that only choose a learning rate
 
 
 @dataclass(frozen=True)
 class Wording:
-    """What a program calls its own things.
+    """A program's display names for its methods.
 
     Args:
-        method: the runs with several blocks, when they are held against their baseline.
+        method: the name of the multi-block runs when they are compared with their baseline.
         names: by the name in a result row, the words for it.
     """
 
@@ -87,7 +87,7 @@ def _general(
     shown, keys = (tuning.runs, [*tuning.keys, tuning.key]) if tuning else (counted, None)
     untrained = [run for run in runs if not run.record]
     curves = [scores.loss_curves(shown, keys), scores.by_length([*shown, *untrained], keys)]
-    # With the blocks themselves tuned, the baseline is one of the candidates.
+    # If the number of blocks is the tuned key, the baseline is one of the candidates.
     if tuning and comparisons.BLOCKS not in tuning.tied:
         paired = comparisons.against_base(shown, wording.method, tuning.tied, names)
         tuned = [paired, *curves]
@@ -114,7 +114,7 @@ def _write(folder: Path, title: str, exhibits: list[Exhibit]) -> Path:
         and (folder.is_file() or contents(folder))
         and not (folder / WRITTEN).exists()
     ):
-        raise UserError(f"{folder} holds something that is not our report.", "Move it away.")
+        raise UserError(f"{folder} exists, and is not a report that we wrote.", "Move it away.")
     for exhibit in exhibits:
         exhibit.name = re.sub(r"[^A-Za-z0-9_.-]", "_", exhibit.name)
     drawn = {exhibit.name: own for exhibit in exhibits if (own := images(exhibit))}

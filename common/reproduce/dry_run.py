@@ -1,4 +1,4 @@
-"""The jobs of a reproduction, with what they will take."""
+"""`reproduce dry_run=true`: the list of jobs, with their estimated cost."""
 
 import shlex
 from functools import cache
@@ -54,8 +54,8 @@ def list_jobs(
             *lines,
             f"{f'{len(jobs)} jobs':<{width}}{_columns(total, keys)}",
             describe_time(total.flops, NODE, keys),
-            "These are estimates, and generating an answer is slower than its FLOPs say. The token "
-            "cache takes 2 bytes per token of the longest run more.",
+            "These are estimates, and generating answers is slower than its FLOPs suggest. The "
+            "token cache needs a further 2 bytes per token of the longest run.",
         ]
     )
 

@@ -21,7 +21,7 @@ from common.run_folder import RunFolder
 
 MANIFEST, MANIFEST_FORMAT = "reproduce.json", 1
 SCALES = {
-    "smoke": "Scale: smoke, a check of the pipeline whose figures mean nothing.",
+    "smoke": "Scale: smoke, a check of the pipeline whose results mean nothing.",
     "laptop": "Scale: laptop, far below the paper's.",
     "gpu": "Scale: one GPU.",
 }
@@ -68,7 +68,9 @@ def exhibits_of(paper: Paper, out: Path, program: str) -> list[Exhibit]:
     if not (saved := _read_manifest(out)):
         return []
     if saved["program"] != program:
-        raise UserError(f"{out} is not {program}'s.", f"Run `{saved['program']} report` on it.")
+        raise UserError(
+            f"{out} was not written by {program}.", f"Run `{saved['program']} report` on it."
+        )
     exhibits: list[Exhibit] = []
     usual = Composer("reproduce").compose()  # for the keys that an older manifest lacks
     keep_defaults(usual, (), out, program)

@@ -1,4 +1,4 @@
-"""What a target is written with.
+"""`Plan` and its helpers, with which a reproduction target lists its jobs and reads results.
 
 A target is a function from a `Plan` to its exhibits. It is called before its jobs run, to list
 them, and again for the report. A result that is not on disk is None, and shows as missing. Jobs
@@ -25,8 +25,8 @@ from common.report.writing import Wording
 
 DEVICE_KEYS = ("trainer", "trainer.accelerator", "trainer.devices", "trainer.num_nodes")
 PAIRED = (
-    "Runs of one seed share their start and their data order. Intervals are Student's 95% over "
-    "seeds, each on its own, with no correction for their number."
+    "Runs with the same seed share their initialization and data order. Intervals are 95% "
+    "Student's t-intervals over seeds, not corrected for multiple comparisons."
 )
 
 Keys = TypeVar("Keys", bound=Scale)
@@ -34,7 +34,7 @@ Target = Callable[["Plan[Any]"], list[Exhibit]]
 
 
 class Size(NamedTuple):
-    """What a training job takes."""
+    """The cost of a training job."""
 
     tokens: int
     flops: float
@@ -43,14 +43,16 @@ class Size(NamedTuple):
 
 @dataclass(frozen=True)
 class Paper:
-    """Args:
-    targets: the paper's own, which `all` stands for.
-    size: of a `train` config, with no download.
-    evaluation_keys: the beginnings of the keys that go to `eval` and not to `train`.
-    studies: further targets.
-    scale: the section of its keys in configs/scale/.
-    wording: for its reports.
-    answering: the FLOPs of one example, from a `train` config, a method's name and a length.
+    """A paper's reproduction targets.
+
+    Args:
+        targets: the paper's own tables and figures, which `all` selects.
+        size: returns the cost of a `train` config, without downloading anything.
+        evaluation_keys: the prefixes of the keys that go to `eval` instead of `train`.
+        studies: further targets.
+        scale: the schema of its keys in configs/scale/.
+        wording: the display names for its reports.
+        answering: the FLOPs of one example, from a `train` config, a method's name and a length.
     """
 
     targets: dict[str, Target]
@@ -64,9 +66,11 @@ class Paper:
 
 
 class Plan(Generic[Keys]):
-    """Args:
-    settings: the program's keys in configs/scale/.
-    overrides: the user's, for the jobs.
+    """The jobs that a reproduction needs, and the runs that they write.
+
+    Args:
+        settings: the program's keys in configs/scale/.
+        overrides: the user's overrides for the jobs.
     """
 
     def __init__(
@@ -79,8 +83,8 @@ class Plan(Generic[Keys]):
         self.keys = cast(Keys, paper.scale.view(self.settings))
         self.jobs: dict[str, Job] = {}
         self.runs: dict[str, Run] = {}
-        self.waiting: set[str] = set()  # trainings whose arguments are still a guess
-        self.settled: set[str] = set()  # trainings whose failure is itself a result
+        self.waiting: set[str] = set()  # training jobs whose arguments depend on pending results
+        self.settled: set[str] = set()  # training jobs that diverged, which counts as a result
         self._for_training = [
             o for o in overrides if not key_of(o).startswith(paper.evaluation_keys)
         ]
@@ -94,7 +98,7 @@ class Plan(Generic[Keys]):
         return [job for job in self.jobs.values() if held.isdisjoint((job.name, job.needs))]
 
     def is_given(self, beginning: str) -> bool:
-        """Return whether the user has set a key of the training that begins so."""
+        """Return whether the user has set a training key with this prefix."""
         return any(key_of(override).startswith(beginning) for override in self._for_training)
 
     def train(
@@ -107,12 +111,12 @@ class Plan(Generic[Keys]):
         usual: Sequence[str] | None = None,
         moving: Callable[[str], str] = str,
     ) -> list[Run]:
-        """Return a run per seed. Whoever uses the same name shares them.
+        """Add a training job per seed, and return the runs. Targets share runs of the same name.
 
         Args:
             defaults: overrides that the user's own may replace.
-            ignoring: the beginnings of the user's keys that are not meant for these runs.
-            usual: what takes the place of the scale's `train`.
+            ignoring: the prefixes of the user's keys that do not apply to these runs.
+            usual: overrides to use instead of the scale's `train`.
             moving: rewrites each of the user's overrides, where these runs have its key elsewhere.
         """
         usual = [*(self.keys.train if usual is None else usual), *defaults]
@@ -128,7 +132,7 @@ class Plan(Generic[Keys]):
         ]
 
     def job(self, name: str, verb: str, *arguments: str, scaled: bool = True) -> Run:
-        """Return the folder of a verb that takes the keys of `train`; if `scaled`, ours too."""
+        """Add a job that takes `train`'s keys. `scaled` adds the scale's and user's overrides."""
         given = _joined(self.keys.train, self._for_training, arguments) if scaled else arguments
         self.jobs[name] = Job(name, verb, (*given, f"out={self.out / name}"))
         if name not in self.runs:
@@ -141,8 +145,10 @@ class Plan(Generic[Keys]):
     def evaluate(
         self, runs: Sequence[Run], name: str, *arguments: str, defaults: Sequence[str] = ()
     ) -> None:
-        """Args:
-        defaults: overrides that the user's own may replace.
+        """Add an `eval` job for each run.
+
+        Args:
+            defaults: overrides that the user's own may replace.
         """
         users = [
             o
@@ -158,7 +164,7 @@ class Plan(Generic[Keys]):
 
 
 def result(runs: Sequence[Run], task: str, metric: str, **others: Any) -> Estimate | None:
-    """Return a figure of one run, or its mean over the runs of several seeds."""
+    """Return one run's value, or its mean over the runs of several seeds."""
     return across([figure(run.row(task, metric, **others)) for run in runs])
 
 
@@ -170,7 +176,7 @@ def change(
     base_method: str | None = None,
     **others: Any,
 ) -> Estimate | None:
-    """Return a figure of `runs` less that of `base`, paired by seed."""
+    """Return the value of `runs` minus that of `base`, paired by seed."""
     of_base = others | ({"method": base_method} if base_method else {})
     return difference(
         [figure(run.row(task, metric, **of_base)) for run in base],
@@ -179,7 +185,7 @@ def change(
 
 
 def with_provenance(exhibit: Exhibit, plan: Plan, tasks: Iterable[str]) -> Exhibit:
-    """Say how many examples the figures rest on, and how they were not the paper's."""
+    """Add the number of examples, and any departures from the paper's data, to the caption."""
     newest = {
         (name, row["task"], row.get("method"), row.get("length")): row
         for name, run in plan.runs.items()
@@ -189,9 +195,10 @@ def with_provenance(exhibit: Exhibit, plan: Plan, tasks: Iterable[str]) -> Exhib
     if not (rows := list(newest.values())):
         return exhibit
     least, most = min(row["n"] for row in rows), max(row["n"] for row in rows)
-    notes = [f"Ours rest on {least if least == most else f'{least} to {most}'} examples each."]
+    count = least if least == most else f"{least} to {most}"
+    notes = [f"Each of our values is based on {count} examples."]
     if stand_ins := distinct(row["task"] for row in rows if row["settings"].get("stand_in")):
-        exhibit.caveat = f"Generated stand-ins, and not the benchmarks: {', '.join(stand_ins)}."
+        exhibit.caveat = f"Generated stand-ins replaced these benchmarks: {', '.join(stand_ins)}."
     if changed := {k: v for row in rows for k, v in row["settings"].get("not_ruler", {}).items()}:
         notes.append(f"Not RULER's settings: {', '.join(f'{k}={v}' for k, v in changed.items())}.")
     exhibit.note = " ".join([exhibit.note, *notes]).strip()
@@ -212,6 +219,7 @@ def published(package: str, name: str, **wanted: Any) -> list[dict[str, str]]:
 def _joined(usual: Sequence[str], users: Sequence[str], own: Sequence[str]) -> list[str]:
     if clash := set(map(key_of, users)) & set(map(key_of, own)):
         raise UserError(
-            f"This target sets {min(clash)} itself.", "Add --cfg job to see what it sets it from."
+            f"This target sets {min(clash)} itself.",
+            "Add --cfg job to see the keys that control it.",
         )
     return list({key_of(o): o for o in (*usual, *users, *own)}.values())

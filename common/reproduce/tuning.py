@@ -36,10 +36,12 @@ class Tuned(NamedTuple):
 
 @dataclass(frozen=True)
 class Search:
-    """Args:
-    rates: those that every arm tries.
-    further: how many more an arm may try beyond an end of them.
-    tuning_seeds, seeds: those that choose, and those that are reported.
+    """A learning-rate search.
+
+    Args:
+        rates: the learning rates that every arm tries.
+        further: how many more rates an arm may try beyond either end of that range.
+        tuning_seeds, seeds: the seeds that choose the rate, and the seeds that are reported.
     """
 
     rates: Sequence[float]
@@ -50,7 +52,7 @@ class Search:
     def __post_init__(self) -> None:
         if len(set(self.rates)) < LEAST_RATES:
             raise UserError(
-                f"The learning rates {list(self.rates)} are too few to have a best.",
+                f"The learning rates {list(self.rates)} are too few to choose from.",
                 f"Give at least {LEAST_RATES}.",
             )
         if both := set(self.tuning_seeds) & set(self.seeds):
@@ -88,7 +90,7 @@ class Search:
         seeds = ", ".join(map(str, self.tuning_seeds))
         note = (
             "Validation loss in nats per token, by learning rate. The lowest is chosen. "
-            f"No other table has these runs, whose seeds are: {seeds}."
+            f"These runs appear in no other table. Their seeds are: {seeds}."
         )
         title = f"The learning rates of {study}"
         exhibit = Exhibit(f"{study}-rates", title, note, ("arm",), "rate")

@@ -1,4 +1,4 @@
-"""Roughly what an evaluation feeds a model, for a dry run, which fetches nothing."""
+"""Rough sizes of the evaluations, so that a dry run needs no download."""
 
 from common.config.evaluation import Evaluation
 

@@ -19,7 +19,7 @@ class Benchmark(NamedTuple):
     config: str | None
     split: str
     columns: dict[str, Any]  # a type, or the values allowed
-    optional: tuple[str, ...] = ()  # texts that tell the parts of the others apart
+    optional: tuple[str, ...] = ()  # text columns that are read if they are present
 
 
 def _texts(names: str) -> dict[str, Any]:
@@ -121,8 +121,8 @@ def uses_stand_in(task: str, data_dir: str | None, stand_ins: str) -> bool:
     if is_missing and stand_ins == "never":
         raise UserError(
             f"{local_file(*where)} does not exist.",
-            f"Save the rows of {BENCHMARKS[task].hub_id} there, as JSON Lines or with another "
-            f"table's ending, or leave out {task}.",
+            f"Save the rows of {BENCHMARKS[task].hub_id} there, as JSON Lines or in another "
+            f"table format, or leave out {task}.",
         )
     return is_missing
 

@@ -33,7 +33,7 @@ class Example:
     context: str
     questions: tuple[Question, ...]  # evaluation asks the first; training may ask more
     candidate: str = r"\w+"  # a regular expression for anything that could be an answer
-    # A run's data fingerprint hashes the repr, which these stay out of.
+    # A run's data fingerprint hashes the repr, so the fields below are left out of it.
     depth: float | None = field(default=None, repr=False)  # of the one needle asked for, in 0..1
     needle_words: int = field(default=0, repr=False)
     instruction: str = field(default="", repr=False)  # what the context begins with
@@ -70,7 +70,7 @@ class Example:
     def score(self, prediction: str) -> dict[str, float]:
         """Return RULER's `match`, and `strict`, which listing or echoing cannot win.
 
-        `match` is the share of the answers found anywhere, ignoring case. `strict` is 1 if the
+        `match` is the fraction of the answers found anywhere, ignoring case. `strict` is 1 if the
         first distinct candidates are exactly the answers, and the output up to them is not a
         passage of the context that is longer than a needle. `stale` is 1 if the first candidate is
         the value that was corrected.

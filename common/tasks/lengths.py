@@ -1,11 +1,11 @@
-"""Refusing a length that is too short, with one that fits every example."""
+"""Refusing a length that is too short, and suggesting one that fits every example."""
 
 from collections.abc import Callable, Mapping
 
 from common.errors import UserError
 
-# A length -> the tokens that some example drawn for it needs, if that is more; else any number
-# that is not. Examples are drawn anew for each length, so what one needs is only the next guess.
+# Maps a length to the tokens that an example drawn for it needs. A result up to the length means
+# that all fit. Examples differ by length, so a larger result is only the next length to try.
 Needs = Callable[[int], int]
 
 

@@ -16,7 +16,7 @@ __all__ = ["LongBench", "best_f1"]
 
 
 class LongBench(Task):
-    """A length is the limit of the prompt, past which its middle is cut out."""
+    """`eval.lengths` limits the prompt. A longer prompt loses its middle."""
 
     names = tuple(LONGBENCH)
     typical_length = 2**15

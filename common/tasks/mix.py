@@ -28,13 +28,15 @@ from common.tasks.task import as_list
 
 
 class Mix(Source):
-    """Args:
-    paths: corpora, each a file, folder or glob.
-    sources: further parts by name, each with the keys of a `data` option.
-    weights: the parts' shares of the samples, `paths` first. None: equal shares.
-    validation_samples: of each part.
-    in_context: for a model with a memory, what each part is told. All must then be tasks.
-    for_corpora: `validation_share`, `column` and `cache_dir`, for a corpus that has not its own.
+    """A weighted mixture of sources.
+
+    Args:
+        paths: corpora, each a file, folder or glob.
+        sources: further parts by name, each with the keys of a `data` option.
+        weights: the parts' relative numbers of samples, `paths` first. None weights them equally.
+        validation_samples: the number of validation samples per part.
+        in_context: for a model with a memory, passed to each part. All parts must then be tasks.
+        for_corpora: the default `validation_share`, `column` and `cache_dir` of the corpora.
     """
 
     def __init__(
@@ -131,7 +133,7 @@ class Mix(Source):
 
 
 class TaskMix(Mix):
-    """A mixture of tasks alone, which answers for them as one `TaskSource` does."""
+    """A mixture of tasks only, with the interface of a single `TaskSource`."""
 
     easy_samples = 0
 
@@ -161,7 +163,7 @@ def _taken(samples: int, fraction: Fraction) -> int:
 
 
 def _exact_weights(weights: Any, names: list[str]) -> list[Fraction]:
-    """Fractions, so that no index is so large that rounding moves a sample."""
+    """Return the weights as exact fractions, so that rounding never moves a sample."""
     if not names:
         raise UserError("data=mix has no parts.", "Add corpora, as data.paths=[books/,code/].")
     weights = [1] * len(names) if weights is None else weights
@@ -172,7 +174,7 @@ def _exact_weights(weights: Any, names: list[str]) -> list[Fraction]:
         )
     if not (all(type(w) in (int, float) and 0 <= w < math.inf for w in weights) and any(weights)):
         raise UserError(
-            f"data.weights={weights} cannot be shares.", "Give numbers from 0 up, and not all 0."
+            f"data.weights={weights} is not valid.", "Give non-negative numbers that are not all 0."
         )
     return [Fraction(str(weight)) for weight in weights]
 

@@ -13,7 +13,7 @@ RULERS_SAMPLES = 500
 
 
 class RulerTask(Task):
-    """Training has none of the other splits' keys or prose.
+    """RULER's tasks. The training split shares no keys or prose with the other splits.
 
     Args:
         ruler: in place of the one that the request's `data` keys describe.

@@ -68,7 +68,7 @@ class Prompts:
         return [*self.tokenizer.encode_continuation(text), self.tokenizer.end_id]
 
     def opening(self, text: str, tokens: int) -> str:
-        """Return what an echo of `text` would say in so many tokens."""
+        """Return the first `tokens` tokens of `text`, as text."""
         return self.tokenizer.decode(self.tokenizer.encode(text[: 64 * tokens])[:tokens])
 
     def count(self, example: Example) -> int:

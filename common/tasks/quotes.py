@@ -1,6 +1,6 @@
-"""Quotations from plain text: given how a passage's sentence begins, say how it goes on.
+"""Completing a quotation from plain text, given the first words of one of its sentences.
 
-The later tokens of any extractive answer are such copying, and it needs no labels.
+The later tokens of any extractive answer are copied in this way, and the task needs no labels.
 """
 
 import random

@@ -46,7 +46,7 @@ class Needles(NamedTuple):
     keys_asked: int = 1
     uuids: bool = False
     in_noise: bool = False
-    any_other_keys: bool = False  # evaluation's own keys may be too few to go round
+    any_other_keys: bool = False  # there may be too few held-out keys for all the needles
     asked_is_first: bool = False
     last_counts: bool = False
 
@@ -74,16 +74,18 @@ UUID = r"[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}"
 
 @dataclass(frozen=True)
 class Ruler:
-    """Args:
-    wording: a key of `WORDINGS`.
-    haystack: see `Haystack`.
-    any_offset: put needles between any two words, not at 40 depths between sentences.
-    keys: draw keys from this many nouns. None: any adjective-noun.
-    values: the least and the greatest value.
-    room: the tokens kept for the answer. None: 128 for needles and 50 for FWE.
-    fwe_vocabulary: the different words of an example. None: one per 50 tokens.
-    fwe_pool: draw those from this many nouns. None: six random letters each.
-    decoys: the share of a training haystack's words that are replaced by parts of values.
+    """The settings of RULER's tasks.
+
+    Args:
+        wording: a key of `WORDINGS`.
+        haystack: see `Haystack`.
+        any_offset: put needles between any two words, not at 40 depths between sentences.
+        keys: draw keys from this many nouns. None: any adjective-noun.
+        values: the smallest and the largest value.
+        room: the answer's token budget. None: 128 for needles and 50 for FWE.
+        fwe_vocabulary: the different words of an example. None: one per 50 tokens.
+        fwe_pool: draw those from this many nouns. None: six random letters each.
+        decoys: the fraction of a training haystack's words that are replaced by parts of values.
     """
 
     wording: str = "ruler"
@@ -136,7 +138,7 @@ class Ruler:
     def example(
         self, task: str, length: int, seed: str, held_out: bool, count: Callable[[Example], int]
     ) -> Example:
-        """Return the largest example whose prompt, by `count`, leaves room within `length`."""
+        """Return the largest example whose prompt (by `count`) and answer fit in `length`."""
         (build, least), room = self._draw(task, length, seed, held_out), self.room_for(task)
         size = largest_that_fits(lambda n: count(build(n)) + room, least, length, task)
         while task == "fwe" and is_tied(size):

@@ -53,16 +53,18 @@ def build_task_source(keys: Mapping[str, Any]) -> "TaskSource":
 
 
 class TaskSource(Source):
-    """Args:
-    context, min_context, length_step: an example's length is one of `context`,
-        `context - length_step` and so on, down to `min_context`.
-    tasks: names of `kind`, taken in turn; name one twice for twice the share.
-    questions: how many of an example's questions to ask, one after another.
-    easy_samples, easy_context: training begins with so many samples of the first task, at
-        that length.
-    chat: put questions into the tokenizer's chat template.
-    in_context: put the context before the question, rather than into `Sample.context`.
-    settings: the task's own, which it finds in `Request.data`.
+    """A task's training and validation splits, as a `Source`.
+
+    Args:
+        context, min_context, length_step: an example's length is one of `context`,
+            `context - length_step` and so on, down to `min_context`.
+        tasks: names of `kind`, taken in turn; one that is listed twice gets twice the samples.
+        questions: how many of an example's questions to ask, one after another.
+        easy_samples, easy_context: training begins with this many samples of the first task, at
+            that length.
+        chat: put questions into the tokenizer's chat template.
+        in_context: put the context before the question, rather than into `Sample.context`.
+        settings: the task's own, which it finds in `Request.data`.
     """
 
     def __init__(
@@ -117,7 +119,8 @@ class TaskSource(Source):
         return self.kind(name, self.prompts, request)
 
     def prepare(self, tokenizer: Tokenizer, train_samples: int) -> str:
-        if self.began_with_format_1:  # the tokenizer is saved with the model, and tells its readers
+        # The tokenizer is saved with the model, and records the format.
+        if self.began_with_format_1:
             tokenizer.prompt_format, tokenizer.start = 1, []
         self.use_tokenizer(tokenizer)
         self._require_lengths()

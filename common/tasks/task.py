@@ -101,7 +101,7 @@ class Task:
         default_names: those that run where none are chosen. None: all.
         trains: whether it has the splits `train` and `validation`, and so can be a `data._target_`.
         answers_are_spans: whether an answer stands in its context as a whole, not word by word.
-        room: the most new tokens.
+        room: the answer's token budget (`max_new_tokens`).
         count: how many test examples to score.
         settings: whatever else the scores depend on.
         corrections: names of fixes to its prompts, before which samples must not be reused.

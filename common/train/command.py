@@ -1,4 +1,4 @@
-"""`train` as a verb: what it prints of a run, or of a dry run."""
+"""The `train` subcommand: what it prints for a run or a dry run."""
 
 from dataclasses import replace
 
@@ -31,7 +31,7 @@ def _summary(out: str, metrics: Metrics) -> str:
 
 
 def _dry_run(config: Config, method: ModelHooks[Config]) -> str:
-    """The devices need not be here: a job is sized before it is queued."""
+    """Return the estimates for a job. Its devices need not be present on this machine."""
     keys = TrainingConfig.view(config)
     settings = keys.trainer
     devices = settings.devices

@@ -26,7 +26,7 @@ class Footprint(NamedTuple):
         frozen = sum(p.numel() for p in model.parameters() if not p.requires_grad)
         trained = sum(p.numel() for p in model.parameters() if p.requires_grad)
         share, gathered = 4 * trained // shards, 0
-        if shards > 1:  # the unit around the blocks, a block at work and the next, with gradients
+        if shards > 1:  # the root unit, plus the current and the prefetched block
             blocks = [_trained_bytes(block) for block in model.repeated_blocks()]
             gathered = 4 * trained - sum(blocks) + 2 * max(blocks, default=0)
         gradients = share + (4 * trained if defers and shards > 1 else gathered)

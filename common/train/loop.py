@@ -58,15 +58,15 @@ class ModelHooks(Generic[Config]):
     Args:
         build_model: also called on the meta device, to check the config before any long work.
             It reads no data and starts no training.
-        make_inputs: puts into the run folder whatever the model needs there.
-        activation_bytes: of the meta model, for a micro-batch and a context, and whether in bf16.
+        make_inputs: writes whatever the model needs into the run folder.
+        activation_bytes: estimates them from the meta model, micro-batch size, context and bf16.
         try_device: given the meta model, refuses a device that it cannot run on.
-        instability: what is known to make the gradient of this config run away, and the fix.
+        instability: returns advice if the config has a known cause of exploding gradients.
         await_inputs: what the other ranks do while rank 0 runs `make_inputs`.
         initialize: sets what depends on the data, in the model that is to be trained.
         take_weights: loads the weights of `init_from`, unless they do not fit. It is also called
             with the model on the meta device, where it only checks.
-        flops: of the whole training, for a dry run.
+        flops: returns the FLOPs of the whole run, for a dry run.
         workers: how many processes build the samples ahead.
     """
 
@@ -121,13 +121,13 @@ def _disk_errors(run: RunFolder) -> Iterator[None]:
         if error_number(error) is None:
             raise
         raise RunFailedError(
-            f"{run.path} cannot be written: {first_line(error)}. Earlier checkpoints are kept: "
-            "make room, and the same command resumes."
+            f"{run.path} cannot be written: {first_line(error)}. Earlier checkpoints are kept. "
+            "Free some space, and run the same command to resume."
         ) from None
 
 
 class Training(Generic[Config]):
-    """Building one checks every setting, and neither takes long nor writes anything.
+    """One training run. The constructor validates every setting quickly, and writes nothing.
 
     Args:
         trainer: keys to use in place of the config's.
@@ -276,10 +276,13 @@ class Training(Generic[Config]):
         finally:
             close_loggers(self.trainer.loggers, self.run.record()["status"] == "done")
         if step < module.steps:
-            raise RunStoppedError(f"Stopped and saved at step {step}. The same command resumes.")
+            raise RunStoppedError(
+                f"Stopped and saved at step {step}. Run the same command to resume."
+            )
 
     def _lineage(self, parent: Parent | None, first_step: int) -> Values:
-        """A milestone stays one if a later launch gives another `keep_every`, or none."""
+        """Return the parent and `keep_every` for run.json. Earlier `keep_every` values still
+        hold."""
         record, every = self.run.record(), self.config.checkpoint.keep_every
         facts: Values = (
             {"parent": parent.describe(first_step or parents_step(parent))} if parent else {}

@@ -11,11 +11,12 @@ from common.loss import Score
 class Trainable(Protocol):
     """An `nn.Module` with these methods.
 
-    It may also have `autocast_weights()`: those of its blocks' parameters that it uses only in
-    products under autocast, which FSDP then gathers in bfloat16. And `filling_batch()`: the
-    sequences that it needs at once to keep a GPU busy, if that is more than one. And
-    `host_arguments()`, which takes `score`'s tensors before they go to the device, and returns
-    further keywords for it: whatever would make the host wait if it were computed there.
+    It may also define these optional methods:
+        autocast_weights(): the blocks' parameters that are used only in matmuls under autocast,
+            which FSDP then gathers in bfloat16.
+        filling_batch(): the number of sequences needed at once to keep a GPU busy.
+        host_arguments(): takes `score`'s tensors before they move to the device, and returns
+            further keyword arguments whose computation on the device would force a sync.
     """
 
     def score(self, input_ids: Tensor, targets: Tensor) -> Score:

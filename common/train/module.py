@@ -55,7 +55,7 @@ class TrainingModule(L.LightningModule):
         self.tokens = 0  # over all steps and ranks
         self.batch_tokens = 0
         self.defers = False  # FSDP reduces the gradients only after a step's last micro-batch
-        # Of the last finished step; the shares are this rank's.
+        # For the last finished step. The `_share` values are this rank's part.
         self.tokens_share = 0
         self.loss_share, self.grad_norm = torch.zeros(()), torch.zeros(())
 
@@ -125,9 +125,9 @@ class TrainingModule(L.LightningModule):
 
     @torch.no_grad()
     def validate(self) -> dict[str, float]:
-        """Return the loss in nats per token, and the share of targets that were the top guess.
+        """Return the loss in nats per token, and the top-1 accuracy.
 
-        A mixture also gives them for each part. Its own weigh the parts as training does.
+        A mixture also reports them per part. Its totals weight the parts as training does.
         """
         if not (parts := self.batches.source.parts()):
             return _per_target(self._validation_sums(self.batches))
@@ -172,7 +172,7 @@ class TrainingModule(L.LightningModule):
             raise UserError(
                 f"The checkpoint named for step {self.first_step} holds step "
                 f"{checkpoint['global_step']}.",
-                "Give it back its name.",
+                "Restore its original file name.",
             )
         getattr(self.model, "require_resumable", bool)(checkpoint)
         self.tokens = checkpoint["tokens"]

@@ -22,7 +22,7 @@ from common.train.runaway import RunawayWatch, general_advice
 
 @dataclass(frozen=True)
 class Cadence:
-    """Every how many optimizer steps each thing happens. All also happen at the last."""
+    """The number of optimizer steps between events. Each also happens at the last step."""
 
     log: int
     validate: int
@@ -60,7 +60,7 @@ class Monitor(L.Callback):
 
     def on_train_start(self, trainer: L.Trainer, module: Any) -> None:
         SIGNALLED.clear()
-        # Lightning's handler, set just before this, exits 0 between micro-batches, unsaved.
+        # Replace Lightning's handler, which would exit 0 between micro-batches without saving.
         self.handlers = {number: signal.signal(number, self._on_signal) for number in STOP_SIGNALS}
         self.progress = tqdm(
             desc="Training",

@@ -1,4 +1,4 @@
-"""The optimizer's keys under the name and the arguments that they were released with."""
+"""`OptimizerSettings`, kept under its released name and arguments."""
 
 from common.config.training import Optimizer
 

@@ -1,4 +1,4 @@
-"""What is done to a model, written for one device, so that it trains at scale."""
+"""Activation checkpointing, compilation and sharding of a single-device model."""
 
 from typing import Any, TypeVar
 

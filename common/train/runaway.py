@@ -1,4 +1,4 @@
-"""Noticing a gradient norm that runs away while it is still finite."""
+"""Detecting an exploding gradient norm while it is still finite."""
 
 from dataclasses import dataclass
 
@@ -8,10 +8,10 @@ PATIENCE = 10  # steps; clipping absorbs a shorter spike
 
 
 class DivergedError(RuntimeError):
-    """The loss or its gradient is no longer finite, or has run away.
+    """The loss or its gradient is no longer finite, or the gradient has exploded.
 
     Args:
-        since: the first step at which it was so.
+        since: the first step at which that happened.
     """
 
     def __init__(self, message: str, since: int | None = None) -> None:
@@ -21,8 +21,10 @@ class DivergedError(RuntimeError):
 
 @dataclass
 class RunawayWatch:
-    """Args:
-    limit: the norm that stops a run which stays above it. None never stops one.
+    """Watches the gradient norm for a sustained explosion.
+
+    Args:
+        limit: the run stops if the norm stays above this. None disables the check.
     """
 
     limit: float | None
@@ -30,12 +32,12 @@ class RunawayWatch:
     steps_above: int = 0
 
     def observe(self, norm: float, step: int, steps: int) -> str | None:
-        """Return a warning at the first suspect step, and raise if the run is lost."""
+        """Return a warning at the first suspect step, and raise if the run has diverged."""
         self.steps_above = self.steps_above + 1 if norm > (self.limit or float("inf")) else 0
         if self.steps_above >= min(PATIENCE, steps):
             since = step - self.steps_above + 1
             raise DivergedError(
-                f"The gradient norm has run away: it is {norm:.2g} at step {step}, and has been "
+                f"The gradient norm has exploded: it is {norm:.2g} at step {step}, and has been "
                 f"above trainer.gradient_norm_limit={self.limit:g} since step {since}.",
                 self.suspect_since or since,
             )
@@ -49,6 +51,6 @@ def general_advice(since: int | None) -> str:
     if since == 1:
         return (
             "No update had been made, so the learning rate is not the cause: the model is unstable "
-            "as it starts. Check its settings, and whether a shorter data.context cures it."
+            "at initialization. Check its settings, and try a shorter data.context."
         )
     return "Try a lower optimizer.lr or a longer optimizer.warmup, in a new out=."

@@ -27,11 +27,11 @@ def choose_sizing(
     needed: Callable[[Sizing], int | None],
     filling: int = 1,
 ) -> Sizing:
-    """Checkpoint only if a micro-batch that fills the GPU needs it; take the largest that fits.
+    """Checkpoint only if a GPU-filling micro-batch needs it, then take the largest that fits.
 
     Args:
-        sequences: that one device takes in a step.
-        room: its bytes. With None, `auto` is the choice that takes the least memory.
+        sequences: the number of sequences per device and step.
+        room: the device's memory in bytes. With None, `auto` minimizes memory.
         needed: estimates the bytes of a choice, or gives None if it cannot.
         filling: the sequences that the model's kernels need to keep a GPU busy.
     """

@@ -9,7 +9,7 @@ adapter_lr_share: 0.3
 memory:
   segment: 128
   heads: 9
-  layers: [18, 21, 23]  # from earlier ones, a value is slow to reach the output
+  layers: [18, 21, 23]  # a value from an earlier layer is slow to reach the output
   rank: 64
   alpha: 64.0
   read_while_writing: false
@@ -21,14 +21,14 @@ memory:
   rope: false
   own_adapters: false
   adapted_layers: null
-  sparsity: 0.1  # at 0.02, the filler drowns a needle at four times the trained length
+  sparsity: 0.1  # at 0.02, filler overwrites a needle at four times the training length
   sparsity_after: 0.4
   # A needle's digits come 3 and 4 tokens after its key. Without this, the key is ignored.
   key_lags: [0, 0, 0, 3, 3, 3, 4, 4, 4]
 
 data:
   tasks: [niah_single_2, niah_multikey_1, niah_multikey_1, niah_multikey_1]
-  context: 137  # one segment, with the question and the room for its answer
+  context: 137  # one segment, plus the question and the answer's token budget
   min_context: 137
   easy_samples: 800
   easy_context: 28

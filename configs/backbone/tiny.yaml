@@ -1,5 +1,5 @@
 # @package _global_
-# A small Qwen2, pretrained on the spot: the whole method with no download.
+# A small Qwen2 that is pretrained locally, so that the whole method runs with no download.
 backbone:
   name: tiny
   hidden_size: 128
@@ -32,7 +32,7 @@ memory:
 
 data:
   tasks: [niah_single_2, niah_multikey_1, fwe, fwe, fwe, fwe]  # FWE is the slowest to learn
-  context: 136  # four segments, with the question and the room for its answer
+  context: 136  # four segments, plus the question and the answer's token budget
   min_context: 64
   length_step: 1
   batch_size: 12

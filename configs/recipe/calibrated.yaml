@@ -31,7 +31,7 @@ memory:
 
 data:
   tasks: [niah_multikey_1]
-  context: 704  # one segment, with the question and RULER's room for its answer
+  context: 704  # one segment, plus the question and RULER's token budget for the answer
   min_context: 352
   length_step: 32
   easy_samples: 0

@@ -9,7 +9,7 @@ backbone:
   name: HuggingFaceTB/SmolLM2-135M-Instruct
 
 memory:
-  layers: [18]  # of the layers that were probed, its input finds an answer best
+  layers: [18]  # of the layers probed, this one's input locates an answer best
   adapted_layers: [17, 18]
 
 data:

@@ -1,22 +1,22 @@
 # @package _global_
 # The papers' own recipes. The other scales have the same keys.
 scale: paper
-inline: false  # true: jobs on one device share a process, which spares each the imports
+inline: false  # true: single-device jobs share a process, which saves their import time
 
 proteus:
-  sizes: [760m, 1.3b]  # Table 1 has all; the rest have the first, as the paper names none
+  sizes: [760m, 1.3b]  # Table 1 uses every size; the other targets use the first
   seeds: [0]
   train: [trainer=ddp]  # overrides for every `proteus train`
-  eval: [trainer=ddp]  # and for every `proteus eval`
-  needles: []  # and for those of the needle tasks
+  eval: [trainer=ddp]  # overrides for every `proteus eval`
+  needles: []  # overrides for evaluating the needle tasks
   needle_recipe: []  # overrides that mix needles into the training of Table 2's models
   needle_lengths: [4096, 8192, 16384]
   recall_lengths: [512, 1024, 2048, 4096, 8192, 16384]
   longbench_length: null  # null: the training context minus the new tokens
   position_length: 32768
-  study_model: titans  # the keys from here on are the studies'
+  study_model: titans  # the keys from here on are for the studies
   study_seeds: [0, 1, 2, 3, 4]
-  horizons: [16384, 32768]  # to stretch to; at most position_length
+  horizons: [16384, 32768]  # the horizons to stretch to; at most position_length
   # Overrides for the runs on data=interference.
   interference: [size=125m, trainer.max_steps=2000, data.keys=8192, data.values=1024,
                  data.questions=64, model.start_as_lookup=true, model.tie_word_embeddings=true]
@@ -49,13 +49,13 @@ mone:
   eval: [trainer=ddp]
   rag: []  # overrides for method=rag
   lengths: [4096, 8192, 16384, 32768, 49152, 65536, 98304, 131072]
-  layers: [24, 16, 8]  # Figure 4's; the first of each is the main model's
+  layers: [24, 16, 8]  # for Figure 4; the main model uses the first `layers` and `segments`
   segments: [512, 256, 128]
-  study_seeds: [0, 1, 2]  # the keys from here on are the studies'
+  study_seeds: [0, 1, 2]  # the keys from here on are for the studies
   study_recipe: []  # overrides for their `mone train`
   facts: [1, 2, 4, 8, 16, 32, 64, 128, 256]
   facts_length: 8192
-  # Each is a variant, which sets a switch the other way than the backbone's recipe does.
+  # Each entry is a variant that flips one switch of the backbone's recipe.
   switches: [memory.read_while_writing=false, memory.momentum=false, memory.renormalize=false,
              memory.local_positions=false, memory.sparsity=0.05]
   blocks: [2, 4, 8]

@@ -14,7 +14,7 @@ memory:
   calibration_samples: 192
   addressing: 1.0
   silence_filler: false  # any word may be asked for
-  token_values: true  # a late layer's input no longer tells a rare token
+  token_values: true  # a late layer's input no longer identifies a rare token
   earlier_entries: false
   early_exit: true
   rope: false

@@ -1,4 +1,4 @@
-"""Low-rank adapters (LoRA). Each starts as no change."""
+"""Low-rank adapters (LoRA), initialized to leave the output unchanged."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -16,7 +16,7 @@ class Adapters(nn.Module):
     """LoRA on those projections of an attention module that are in `names`.
 
     Args:
-        width: of each adapter's output, where that is not its projection's.
+        width: the adapters' output width, if it differs from the projection's.
     """
 
     def __init__(

@@ -21,7 +21,7 @@ class NarrowCache(DynamicCache):
 
 
 class Attached(PreTrainedModel, GenerationMixin):
-    """It shares the backbone's weights, and has none of its defaults for sampling.
+    """The backbone with attachments. It shares its weights, but not its generation defaults.
 
     Args:
         attachments: what every forward pass uses, by layer. None gives the plain backbone.

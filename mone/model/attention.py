@@ -20,11 +20,11 @@ class Attachment(NamedTuple):
     read: Callable[..., Tensor] | None  # `LayerMemory.read`, with its weights
     entries: Adapters | None = None  # for the memory entries' k and v, if they have their own
     earlier_entries: bool = True
-    noted: dict[str, Tensor] | None = None  # gets the normed input and its k and v, for the write
+    noted: dict[str, Tensor] | None = None  # receives the normed input, k and v, for writing
 
 
 class MemoryAttention(nn.Module):
-    """Stands in for a layer's `self_attn`. With nothing attached it is that module, bit for bit.
+    """Replaces a layer's `self_attn`. With nothing attached, its output is bit-identical.
 
     A forward pass brings its attachments as the keyword `attachments`, by layer index, and
     for `memory.key_lags` the keyword `words`. A caller of one layer may give that layer's own
@@ -63,7 +63,7 @@ class MemoryAttention(nn.Module):
             noted.update(x=hidden_states, k=k, v=v)
         if read is not None:
             recalled = read(q, words, hidden_states, position_embeddings).to(hidden_states.dtype)
-            # A memory entry has its token's position and visibility, so it travels as more heads.
+            # A memory entry has its token's position and mask, so it is cached as extra heads.
             k, v = (
                 torch.cat([own, (entries or adapters)(frozen, name, recalled)], -1)
                 for name, own in (("k_proj", k), ("v_proj", v))

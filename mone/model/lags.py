@@ -1,4 +1,4 @@
-"""`memory.key_lags`: heads that are addressed by an earlier word, and not by what they learn.
+"""`memory.key_lags`: heads whose key is an earlier token's embedding instead of a learned one.
 
 It is not part of the paper's method, and the lags must suit the wording of the needles.
 """
@@ -17,11 +17,11 @@ def centred_words(
 
 
 def with_lagged_heads(own: Tensor, words: Tensor | None, lags: list[int], sooner: int) -> Tensor:
-    """Give each head with a lag the word so far back, in place of `own` [..., T, H, D].
+    """Replace each lagged head of `own` [..., T, H, D] with the embedding `lag` tokens back.
 
     Args:
         words: of the whole text, whose last T tokens are those of `own`.
-        sooner: 1 for a read, which is to foretell the next token and so looks back one less.
+        sooner: 1 for a read, which predicts the next token and so looks back one token less.
     """
     assert words is not None, "With key_lags, a forward pass needs `words`."
     units = F.normalize(words.unflatten(-1, (len(lags), -1)), dim=-1).to(own.dtype)

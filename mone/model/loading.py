@@ -37,7 +37,7 @@ class Parts(NamedTuple):
     saved: dict[str, Any]  # what `mone.json` holds
     tensors: dict[str, torch.Tensor]
     tokenizer: Tokenizer
-    folder: Path  # where they lie, or for a checkpoint, where its run's will
+    folder: Path  # their folder, or for a checkpoint its run's model/
 
 
 def describe_parts(model: MoNe, description: dict[str, Any]) -> dict[str, Any]:
@@ -82,7 +82,7 @@ def open_parts(run: str | Path) -> Parts:
 
 
 def _parts_in_checkpoint(path: Path, run: RunFolder) -> Parts:
-    """One of the first release has no description, which is then that of its finished run."""
+    """Checkpoints of release 0.1 have no description, so they use their finished run's."""
     checkpoint = read_checkpoint(path)
     if "description" not in checkpoint or run.is_finished():
         finished = open_parts(run.path)
@@ -143,7 +143,7 @@ def _prefixes(saved: dict[str, Any]) -> tuple[str, str]:
 
 
 def own_backbone(folder: Path) -> Path:
-    """Return where a tiny backbone lies: inside an export, or beside a run's model."""
+    """Return a tiny backbone's folder: inside an export, or beside a run's model/."""
     return folder / "backbone" if (folder / "backbone").is_dir() else folder.parent / "backbone"
 
 

@@ -1,4 +1,4 @@
-"""What drives one layer's fast weights: its keys, values, queries, rates and gates."""
+"""One layer's memory: the keys, values, queries, rates and gates of its fast weights."""
 
 import math
 from bisect import bisect_left, bisect_right
@@ -169,7 +169,7 @@ class LayerMemory(nn.Module):
     forward = write  # which `functional_call` runs
 
     def _opened_by(self, segment: int) -> Tensor:
-        """Return the start weights of the hidden units that this segment opens, and zero elsewhere.
+        """Return the initial weights of the hidden units that this segment opens, and 0 elsewhere.
 
         A unit whose weights are all zero is locked: it adds nothing to a read or to a row's norm,
         and has no gradient. So neither the ops nor a memory file need a mask.

@@ -29,9 +29,11 @@ class Segments(NamedTuple):
 
 
 class MoNe(nn.Module):
-    """Args:
-    backbone: a Llama- or Qwen-like causal language model. It is frozen and wrapped in place.
-    with_memory: False gives the adapters alone, for the in-context baseline.
+    """A frozen backbone with its adapters and memories.
+
+    Args:
+        backbone: a Llama- or Qwen-like causal language model. It is frozen and wrapped in place.
+        with_memory: False gives the adapters alone, for the in-context baseline.
     """
 
     mean_word: Tensor
@@ -46,8 +48,8 @@ class MoNe(nn.Module):
         self.checkpointing = False
         self.stacks: bool | None = None  # write all layers as one batch; None: except on a CPU
         ends = backbone.config.eos_token_id or 0
-        self._opening: int = ends[0] if isinstance(ends, list) else ends  # stands before a text
-        # Stands in for the frozen layers: see `ActivationCache`.
+        self._opening: int = ends[0] if isinstance(ends, list) else ends  # precedes a text
+        # Replaces the frozen layers' forward pass: see `ActivationCache`.
         self.segment_cache: Callable[..., dict[int, Tensor]] | None = None
         mean_word = backbone.model.embed_tokens.weight.mean(0) if settings.key_lags else None
         self.register_buffer("mean_word", mean_word, persistent=False)
@@ -291,7 +293,7 @@ class MoNe(nn.Module):
     def _written_together(self) -> list[list[int]]:
         """A CPU is faster on one layer's tensors, which fit its cache."""
         stacks = self.backbone.device.type != "cpu" if self.stacks is None else self.stacks
-        # In calibration's coordinates, each layer's weights are another function of its parameters.
+        # After calibration, each layer has its own parametrization, so they cannot be stacked.
         if stacks and not is_parametrized(self.memories[str(self.layers[0])]):
             return [self.layers]
         return [[index] for index in self.layers]

@@ -31,7 +31,7 @@ QUESTIONS_AT_ONCE = 16
 
 
 class OverflowedError(RunFailedError):
-    """Writing has taken the fast weights past what a float holds."""
+    """The fast weights have overflowed during writing."""
 
 
 class Reader:
@@ -79,7 +79,7 @@ class Reader:
             return self._write_file(file, memory)
 
     def _write_file(self, path: Path, memory: Memory | None) -> Memory:
-        # A first pass finds a fault in the last line before the long work, and gives the total.
+        # A first pass finds invalid text before the slow work starts, and measures the length.
         total, blank = 0, True
         for piece in read_text(path):
             total, blank = total + len(piece), blank and piece.isspace()
@@ -146,7 +146,7 @@ class Reader:
     def ask(
         self, memory: Memory, question: str | list[str], max_new_tokens: int = 64, prefix: str = ""
     ) -> str | list[str]:
-        """Return the greedy answer as it goes on from `prefix`, or for a list, the list of them."""
+        """Return the greedy answer that continues `prefix`, or a list for a list of questions."""
         if isinstance(question, str):
             return self.ask(memory, [question], max_new_tokens, prefix)[0]
         questions, answers = list(question), []
@@ -199,7 +199,7 @@ class Reader:
 
     @cached_property
     def _own_prompts(self) -> Prompts:
-        """The backbone's, also beside a memory that was trained on an earlier format."""
+        """The backbone's current prompt format, even if the memory was trained on an older one."""
         if self.tokenizer.prompt_format == PROMPT_FORMAT or self.backbone == TINY:
             return self.prompts
         start = Tokenizer.of_model(self.model.backbone.name_or_path).start
@@ -241,7 +241,7 @@ class Reader:
         """Return a question's tokens, unless they exceed the backbone's window."""
         if len(prompt) > (window := window_of(self.model.backbone)):
             raise UserError(
-                f"The question has {len(prompt):,} tokens, and the backbone's window {window:,}.",
+                f"The question has {len(prompt):,} tokens, but the backbone's window is {window:,}.",
                 "Write long text to the memory, and keep the question short.",
             )
         return prompt

@@ -84,7 +84,7 @@ class MemorySettings:
                 )
 
     def schedule(self) -> Schedule:
-        """Its positions are segments."""
+        """Return the block schedule, whose positions count segments."""
         return Schedule("uniform", self.blocks, self.horizon or self.blocks)
 
     def layer_indices(self, depth: int) -> list[int]:

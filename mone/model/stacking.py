@@ -12,7 +12,7 @@ from torch import Tensor
 
 from mone.model.memory import FastWeights, LayerMemory
 
-# The beginnings of the names of the parameters that only a read uses.
+# The name prefixes of the parameters that only a read uses.
 FOR_READING = ("q_", "gate", "token_gate.", "entries.", "own.down.q_proj.", "own.up.q_proj.")
 
 

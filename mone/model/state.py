@@ -66,7 +66,7 @@ class Memory:
 
 
 def require_replaceable(path: Path) -> None:
-    """Refuse anything but a free name, a memory file, or an empty file such as mkstemp's."""
+    """Refuse a path that exists, unless it is a memory file or an empty file such as mkstemp's."""
     if os.path.lexists(path) and not (
         is_memory_file(path)
         or (path.is_file() and not path.is_symlink() and not path.stat().st_size)

@@ -12,7 +12,7 @@ CONTROLS = ("unwritten", "swapped")
 SHORT = {"qa_sentence": "the answer's sentence", "qa_paragraph": "its paragraph"}
 NOTE = (
     "lora has MoNe's adapters, examples and steps, with the context in its prompt. icl and rag are "
-    "not trained. unwritten and swapped show what can be guessed without the context."
+    "not trained. The controls unwritten and swapped show what can be guessed without the context."
 )
 
 

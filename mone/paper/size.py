@@ -1,4 +1,4 @@
-"""What a training and an answer take, with no download for the paper's backbone."""
+"""The cost of training and of answering. The paper's backbone needs no download for this."""
 
 from common.checkpoints import disk_bytes
 from common.config.values import Values

@@ -1,4 +1,4 @@
-"""What the MoNe paper leaves open: what the memory holds, what it owes to what, what it saves."""
+"""Studies beyond the MoNe paper: the memory's capacity, ablations and serving cost."""
 
 import math
 import re
@@ -14,7 +14,7 @@ from mone.schema.verbs import Scale
 
 NEEDLES = {name: TASKS[name] for name in ("s_niah", "mk_niah")}
 SHOWN = ("mone", "icl", "swapped")
-OVER_SEEDS = "swapped must be at chance. Intervals are Student's 95% over seeds."
+OVER_SEEDS = "The swapped control should be at chance. Intervals are 95% t-intervals over seeds."
 QUESTIONS = (1, 10, 100)
 
 
@@ -23,7 +23,7 @@ def capacity(plan: Plan[Scale]) -> list[Exhibit]:
     if odd := [count for count in settings.facts if f"facts_{count}" not in PROBES]:
         raise UserError(f"mone.facts has {odd[0]}.", "Give powers of two from 1 to 256.")
     tasks, length = [f"facts_{count}" for count in settings.facts], settings.facts_length
-    note = f"The match score on one of so many facts, in {length:,} tokens. {OVER_SEEDS}"
+    note = f"The match score for one of the facts in a context of {length:,} tokens. {OVER_SEEDS}"
     plot = Plot("facts", ("method",), y="match", log_x=True)
     held = Exhibit("capacity", "How many facts a memory holds", note, ("facts",), "method", plot)
     _probe(plan, runs, tasks, [length])
@@ -32,13 +32,16 @@ def capacity(plan: Plan[Scale]) -> list[Exhibit]:
             score = result(runs, task, "match", method=method, length=length)
             held.add(score, facts=count, method=method)
 
-    note = f"The fact opens the context, and the rest is written after it. {OVER_SEEDS}"
+    note = f"The fact comes first, and the rest of the context is written after it. {OVER_SEEDS}"
     plot = Plot("length", ("method",), "followed by", "match", log_x=True)
     rows = ("followed by", "length")
     kept = Exhibit("capacity-retention", "The oldest fact", note, rows, "method", plot)
     followers = {"oldest_of_1": "filler alone", "oldest_of_16": "filler and 15 facts"}
-    note = f"A key gets two values, and the later counts. No model was trained on it. {OVER_SEEDS}"
-    plot, rows = plot._replace(panel="answer", y="share of the answers"), ("answer", "length")
+    note = (
+        "A key gets two values, and the later one is correct. No model was trained on this task. "
+        f"{OVER_SEEDS}"
+    )
+    plot, rows = plot._replace(panel="answer", y="fraction of the answers"), ("answer", "length")
     corrected = Exhibit("capacity-correction", "A corrected fact", note, rows, "method", plot)
     _probe(plan, runs, [*followers, "corrected"], settings.lengths)
     for length in settings.lengths:
@@ -65,7 +68,7 @@ def fairness(plan: Plan[Scale]) -> list[Exhibit]:
         )
         for keys in plan.keys.switches
     }
-    switches = "Each variant was trained with one switch set the other way than in the recipe."
+    switches = "Each variant was trained with one of the recipe's switches flipped."
     return [
         _compared(plan, "fairness", "MoNe against an equally trained baseline", note, baselines),
         _compared(plan, "fairness-switches", "MoNe's switches", switches, switched),
@@ -96,9 +99,10 @@ def serving(plan: Plan[Scale]) -> list[Exhibit]:
     methods["rag"] = next((r["method"] for r in rows[::-1] if "@" in r["method"]), methods["rag"])
 
     note = (
-        "Totals, with the context's one-time work: writing it, filling icl's prefix cache, or "
-        "embedding its chunks. Memory is that of tensors, with the weights; kept is what stays "
-        "between questions, without them. Intervals are a bootstrap's over the repeats."
+        "Totals include the one-time work on the context: writing it, filling icl's prefix cache, "
+        "or embedding its chunks. Peak memory counts tensors, including the weights. Kept memory "
+        "is what stays between questions, excluding the weights. Intervals are bootstrapped over "
+        "the repeats."
     )
     for row in rows[-1:]:
         how = " On {device} with {threads} threads; answers take {answer_tokens} tokens."
@@ -106,8 +110,8 @@ def serving(plan: Plan[Scale]) -> list[Exhibit]:
     plot = Plot("questions", ("method",), "at", "seconds", log_x=True, log_y=True)
     title, labels = "Many questions about one context", ("at", "method", "questions")
     costs = Exhibit("serving", title, note, labels, "metric", plot._replace(only=("metric", "s")))
-    note = "From the mean times to set up and to answer, taken as a straight line."
-    even = Exhibit("serving-break-even", "When MoNe is the faster", note, ("length",), "against")
+    note = "Extrapolated linearly from the mean setup time and the mean time per answer."
+    even = Exhibit("serving-break-even", "When MoNe is faster", note, ("length",), "against")
     for length in lengths:
         lines = {}
         for name, method in methods.items():
@@ -128,7 +132,7 @@ def serving(plan: Plan[Scale]) -> list[Exhibit]:
 
 
 def break_even(ours: tuple[float, float], theirs: tuple[float, float]) -> str:
-    """Say for how many questions ours is the faster. Each is the time to set up, and to answer."""
+    """Say for how many questions ours is faster. Each argument is (setup time, answer time)."""
     dearer_setup, saved_per_question = ours[0] - theirs[0], theirs[1] - ours[1]
     wins_first = saved_per_question > dearer_setup
     if saved_per_question == 0 or wins_first == (saved_per_question > 0):
@@ -142,9 +146,12 @@ def break_even(ours: tuple[float, float], theirs: tuple[float, float]) -> str:
 def _compared(
     plan: Plan[Scale], name: str, title: str, note: str, variants: dict[str, tuple[list[Run], str]]
 ) -> Exhibit:
-    """Hold each variant's runs, and the method that answers with them, against plain MoNe."""
+    """Compare each variant, given as its runs and its method, with plain MoNe."""
     plot = Plot("length", ("variant",), "task", "match", "dots", only=("figure", "match"))
-    note, rows = f"{note} Differences are from mone. {PAIRED}", ("task", "length", "variant")
+    note, rows = (
+        f"{note} Each difference is the variant minus mone. {PAIRED}",
+        ("task", "length", "variant"),
+    )
     exhibit, base = Exhibit(name, title, note, rows, "figure", plot), _trained(plan)
     variants = {"mone": (base, "mone")} | variants
     for runs, method in variants.values():

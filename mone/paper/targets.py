@@ -45,7 +45,8 @@ def evaluate(
 def table1(plan: Plan[Scale]) -> list[Exhibit]:
     note = (
         "RULER's match score. As in the paper, rag is the best of its three K, picked on these "
-        "scores. unwritten and swapped must be at chance, and echo copies the context's opening."
+        "scores. The controls unwritten and swapped should be at chance, and echo copies the start "
+        "of the context."
     )
     plot = Plot("length", ("method",), "task", "match", log_x=True, without=("method", RAG))
     title = "Table 1: needles and frequent words"
@@ -129,7 +130,7 @@ def figure4(plan: Plan[Scale]) -> list[Exhibit]:
     settings, task = plan.keys, TASKS["mk_niah"]
     plot = Plot("length", ("layers", "segment"), "metric", log_x=True)
     rows, title = ("source", "layers", "segment", "length"), "Figure 4: layers and segments"
-    note = f"The memory is in the last layers. FLOPs are of writing. {CONVENTION}"
+    note = f"The memory is in the last layers. The FLOPs are for writing. {CONVENTION}"
     exhibit = Exhibit("figure4", title, note, rows, "metric", plot)
     variants = [(layers, settings.segments[0]) for layers in settings.layers]
     variants += [(settings.layers[0], segment) for segment in settings.segments[1:]]
@@ -178,8 +179,8 @@ def _add_measured(exhibit: Exhibit, plan: Plan[Scale]) -> Exhibit:
     if row := run.row("total", "seconds"):
         exhibit.note = (
             "The backbone {backbone[name]} on {device} with {threads} threads: a question of "
-            "{question_tokens} tokens, and an answer of {answer_tokens}. Peak memory is that of "
-            "tensors, with the float32 weights."
+            "{question_tokens} tokens, and an answer of {answer_tokens}. Peak memory counts "
+            "tensors, including the float32 weights."
         ).format(**row["settings"])
     return exhibit
 

@@ -1,4 +1,4 @@
-"""The keys of each `mone` verb, as typed sections. Nothing here imports torch."""
+"""The keys of each `mone` subcommand, as typed sections. Nothing here imports torch."""
 
 from mone.schema import methods
 

@@ -16,4 +16,4 @@ class FromMemory(methods.MethodKeys, when="mone.methods.FromMemory"):
 
 
 class Rag(methods.Rag, when="mone.methods.Retrieval"):
-    """Under the name that the first release stored."""
+    """The same keys, under the class name that release 0.1 stored."""

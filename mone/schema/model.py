@@ -19,7 +19,7 @@ from common.config.section import Section
 from common.config.values import Values
 from common.errors import UserError
 
-TINY = "tiny"  # the name of the backbone that is made on the spot
+TINY = "tiny"  # the name of the backbone that is pretrained locally
 
 
 class Backbone(Section):
@@ -144,8 +144,8 @@ class MemoryKeys(Section):
     """Make calibration and the addressing loss suppress writes of everything except answers. False
     initializes every token's write rate to `memory.start_rate`."""
     copy_suppression: Annotated[bool, LATER] = False
-    """Calibration lets the last memory layer's attention cancel the tokens that have been said, so
-    that an answer can go on to the next most frequent word."""
+    """Make calibration cancel the tokens that the model has already output, so that an FWE answer
+    moves on to the next most frequent word. It needs `memory.init=calibrated`."""
     token_values: Annotated[bool, LATER] = False
     """Compute the memory's values from each token's embedding instead of from the layer's input."""
     earlier_entries: Annotated[bool, LATER] = True

@@ -64,7 +64,7 @@ class BenchConfig(training.BenchConfig, TrainConfig):
 class CostConfig(TrainConfig):
     trains = False
     options: ClassVar = BenchConfig.options
-    other_method = ("The cost is that of MoNe beside icl.", "Leave out method=.")
+    other_method = ("`mone cost` always compares MoNe with icl.", "Leave out method=.")
 
     lengths: Some[Length]
     """The context lengths, in tokens."""

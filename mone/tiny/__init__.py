@@ -1,4 +1,4 @@
-"""`backbone=tiny`: a small Qwen2 that is made and pretrained on the spot."""
+"""`backbone=tiny`: a small Qwen2 that is built and pretrained locally."""
 
 from mone.tiny.architecture import ROPE_BASE, WINDOW, tiny_model, tiny_tokenizer
 

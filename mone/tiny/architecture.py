@@ -1,7 +1,7 @@
-"""`backbone=tiny`: a small Qwen2, pretrained on the spot so that MoNe runs with no download.
+"""The tokenizer and initialization of `backbone=tiny`, with which MoNe runs with no download.
 
-A pretrained model can recall in context, and MoNe builds on that. From a random start, a small one
-takes far longer than minutes to learn it. So this one starts with the circuit for it, unless
+MoNe builds on a pretrained model's in-context recall. A small model needs far more than minutes to
+learn that from random weights, so this one is initialized as an induction circuit, unless
 `backbone.circuit` is false.
 """
 

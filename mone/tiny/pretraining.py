@@ -25,7 +25,7 @@ from mone.schema.model import TinyBackbone
 from mone.schema.training import TrainConfig
 from mone.tiny.architecture import tiny_model
 
-# Part of the cache's key: raise it when pretraining, or the backbone's start, changes.
+# Part of the cache key. Raise it when the pretraining or the backbone's initialization changes.
 RECIPE_VERSION = 1
 # Also part of the key: the import path that `PretrainingData` was released with.
 STORED_NAME = "mone.pretraining.PretrainingData"

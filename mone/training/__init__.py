@@ -1,1 +1,1 @@
-"""MoNe as the common training loop sees it."""
+"""Training MoNe on the common loop: building the model, calibration and the extra losses."""

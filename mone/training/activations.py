@@ -77,7 +77,7 @@ class ActivationCache:
         return {i: F.pad(x, (0, 0, 0, tokens.shape[1] - x.shape[1])) for i, x in padded.items()}
 
     def _identity(self, layers: list[int]) -> str:
-        """Taken at the first use, when calibration has set the adapters that it freezes."""
+        """Hash the frozen weights. This is done at first use, after calibration has set them."""
         if (key := tuple(layers)) not in self.identities:
             named = self.model.adapters.named_parameters()
             frozen = {name: x.detach().cpu() for name, x in named if not x.requires_grad}

@@ -1,4 +1,4 @@
-"""Where an answer stands in its context, found from the tokens alone.
+"""Locating an answer in its context, from the tokens alone.
 
 targets   _ 4 1 7 <end>          words: `417`. Blanks and unmatched words have no place.
 context   for pear is : _ 4 1 7 .
@@ -18,7 +18,7 @@ from common.loss import IGNORED
 
 
 class Places(NamedTuple):
-    """Of A targets that occur in their contexts."""
+    """The positions of the A target tokens that occur in their contexts."""
 
     rows: Tensor  # [A]
     columns: Tensor  # [A]: the input that predicts the target

@@ -54,7 +54,7 @@ def load_tokenizer(config: TrainConfig | Values) -> Tokenizer:
 
 
 def parents_backbone(config: TrainConfig) -> Path | None:
-    """A run that goes on from another takes that one's tiny backbone."""
+    """Return the parent's tiny backbone, which a continued run reuses."""
     if (parent := Parent.of(config)) is None:
         return None
     folder = own_backbone(parent.path) if parent.path.name == "model" else parent.run.backbone

@@ -1,4 +1,4 @@
-"""Calibration as a step of a run: it gathers the statistics, and a cut-off one goes on."""
+"""Calibration as a resumable step of a run, which gathers the statistics."""
 
 import json
 from collections import Counter
@@ -25,7 +25,7 @@ from mone.training.moments import Moments, add_for_lookback, add_for_memory
 
 FILE, FORMAT = "calibration.safetensors", 1
 SAVE_EVERY = 64  # examples
-COMMON = 0.3  # the share of the examples that hold a common token
+COMMON = 0.3  # a token is common if more than this fraction of the examples hold it
 SEED = -1  # no run trains on these examples
 
 
@@ -33,7 +33,7 @@ class Statistics:
     """The `Moments` in a file, with the number of examples that each pass has added.
 
     Args:
-        identity: of the run. A file from another is begun anew.
+        identity: a hash of the run's settings. Statistics from other settings are discarded.
         bar: whether to show the progress.
     """
 

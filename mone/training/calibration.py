@@ -5,7 +5,7 @@
     fast weights    W_in and W_gate are random rotations, and only W_out is written, from zero
     values          a least-squares code of the token
     read-out        the last memory layer's o adapter turns that code into the token's logit
-    suppression     with `copy_suppression`, a token's own value there is minus its code
+    suppression     with `copy_suppression`, a token's value in that layer is minus its code
 
 A stored value is then weighed by about the square of its key's cosine with the query, so a key that
 matches in only some respects adds little.
@@ -28,7 +28,7 @@ LINEAR = 0.3  # the size of a key's channels before their SiLU, which is nearly 
 SHUT = -40.0  # the logit of a rate that writes nothing
 RATE_SPEED = 16.0  # filler that looks like an answer is rare, so the rates take large steps
 ENTRY = 4.0  # the size of a memory entry's value, as a multiple of an ordinary one
-SUPPRESSION = 6.0  # likewise, the size of the value that cancels a token which has been said
+SUPPRESSION = 6.0  # the same for the value that cancels a token that was already output
 ANCHOR = 1e4  # far more than a context adds to a row of W_out
 LOUDNESS = 10.0  # the read-out's size, as a multiple of the backbone's last hidden state
 
@@ -50,7 +50,7 @@ def require_calibratable(model: MoNe) -> None:
 
 @torch.no_grad()
 def calibrate(model: MoNe, moments: Moments) -> None:
-    """Set the trained parts, and move them into the coordinates in which they train."""
+    """Set the trained parts, and reparametrize them for training (see `coordinates`)."""
     backbone = model.backbone
     for index in model.trained_layers():
         layer, adapters = Layer(backbone, index, moments), model.adapters[str(index)]

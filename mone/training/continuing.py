@@ -13,7 +13,7 @@ from mone.model.settings import MemorySettings
 from mone.training.coordinates import load_plain_weights
 from mone.training.trainable import TrainableMoNe
 
-# The keys that say what the weights are. The others, such as the segment's size, may change.
+# The keys that determine the weights' shapes and meaning. Others, such as `segment`, may change.
 ARCHITECTURE = (
     "heads",
     "layers",

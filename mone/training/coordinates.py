@@ -1,4 +1,4 @@
-"""The coordinates in which a calibrated model trains.
+"""The reparametrization ("coordinates") in which a calibrated model trains.
 
 Each weight is a parameter with entries of about 1, times its natural size, and times a whitening
 matrix if it reads a layer's input. One learning rate then suits all, and a rare direction of the
@@ -17,7 +17,7 @@ from mone.model.adapters import Adapters
 from mone.training.moments import Moments
 
 RIDGE = 1e-2  # of the mean eigenvalue
-DROWN = 30.0  # an adapter that is this many times as large as its frozen projection replaces it
+DROWN = 30.0  # an adapter this many times as large as its frozen projection dominates it
 
 
 class Coordinates(nn.Module):

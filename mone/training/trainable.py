@@ -21,11 +21,13 @@ from mone.training.questions import ask_apart
 
 
 class TrainableMoNe(nn.Module):
-    """Args:
-    description: what `save_parts` stores beside the weights.
-    steps: the run's length, for `memory.sparsity_after`.
-    adapter_lr_share: the adapters' learning rate, as a share of the optimizer's.
-    finder: for `memory.addressing`.
+    """MoNe as a `Trainable`.
+
+    Args:
+        description: what `save_parts` stores beside the weights.
+        steps: the run's length, for `memory.sparsity_after`.
+        adapter_lr_share: the adapters' learning rate, as a multiple of the optimizer's.
+        finder: locates the answers, for `memory.addressing`.
     """
 
     def __init__(
@@ -101,7 +103,7 @@ class TrainableMoNe(nn.Module):
         self.sparsity = settings.sparsity * (step > settings.sparsity_after * self.steps)
 
     def parameter_groups(self) -> list[dict[str, Any]]:
-        """Start weights are not decayed: they set the norm of the fast weights' rows."""
+        """The initial fast weights get no weight decay, as they set the norm of each row."""
         trained = [(n, p) for n, p in self.model.named_parameters() if p.requires_grad]
         adapters = [p for name, p in trained if ".down." in name or ".up." in name]
         own = [p for name, p in trained if ".down." not in name and ".up." not in name]

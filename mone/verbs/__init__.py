@@ -1,1 +1,1 @@
-"""What each verb of the `mone` command does."""
+"""The implementation of each `mone` subcommand."""

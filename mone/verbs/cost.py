@@ -1,6 +1,7 @@
-"""`mone cost`: what writing and answering take, beside answering in context.
+"""`mone cost`: the cost of writing and answering, compared with answering in context.
 
-None of it depends on what the weights are, so they are random, and for counting absent.
+The cost does not depend on the weights' values, so it is measured with random weights and counted
+on the meta device.
 """
 
 import math

@@ -19,7 +19,7 @@ from mone.model.loading import load, open_parts
 from mone.schema.evaluation import EvalConfig
 
 PAPERS_NEEDLES = ("niah_single_2", "niah_multikey_1")
-# The keys that say which rows a run trained on.
+# The keys that select the rows that a run trained on.
 OF_ROWS = {*QaKeys.model_fields, "column", "validation_path", "validation_share", "train_rows"}
 
 
@@ -35,7 +35,7 @@ def command(config: EvalConfig | Values) -> None:
     ranks = Ranks(config.device, config.trainer)
     reader = load(config.run, ranks.device)
     results = open_results(config.results_folder)
-    data = _data(config, evaluation, open_parts(config.run).saved)
+    data = _evaluation_data_keys(config, evaluation, open_parts(config.run).saved)
     request = replace(
         request,
         data=data,
@@ -50,7 +50,7 @@ def command(config: EvalConfig | Values) -> None:
         evaluate(cells_of(evaluation, build_method(config.method, reader), request), results, ranks)
 
 
-def _data(config: EvalConfig, evaluation: Any, saved: Values) -> Values:
+def _evaluation_data_keys(config: EvalConfig, evaluation: Any, saved: Values) -> Values:
     """Return the run's `data` keys, or those of its mixture's part, with the command's changes."""
     trained, changes = saved["data"], config.data.chosen()
     source = saved.get("source")

@@ -56,8 +56,8 @@ SCORES = """
 {rows}
 
 A score is RULER's match, unless the task names another metric. The tasks may be easier than
-RULER's: see `data` in `mone.json`. Brackets give the settings in which an evaluation differed from
-the training.
+RULER's: see `data` in `mone.json`. Parentheses give the settings in which an evaluation differed
+from the training.
 """
 TRAINED_ON = {
     Qa: "questions whose answers are passages of their contexts",
@@ -103,7 +103,8 @@ def export(run: str | Path, out: str | Path) -> Path:
 
 
 def _copy(source: Path, target: Path, leaving: tuple[str, ...] = ()) -> None:
-    """Copy contents alone, as the source may be read-only. Hidden files, such as `.git`, stay."""
+    """Copy contents without modes, as the source may be read-only. Skip hidden files like
+    `.git`."""
     target.mkdir()
     for entry in source.iterdir():
         if not entry.name.startswith(".") and entry.name not in leaving:

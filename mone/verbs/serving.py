@@ -20,7 +20,7 @@ from mone.schema import evaluation
 
 
 class Serving(Measurement):
-    """Questions come one at a time, and every answer takes all of its `room`.
+    """Times questions one at a time. Every answer uses its whole token budget (`room`).
 
     So a method gains nothing by a short answer or a wrong one.
 

@@ -67,9 +67,9 @@ def command(config: TrainConfig | Values) -> None:
 
 
 def build_model(config: TrainConfig | Values, tokenizer: Tokenizer) -> TrainableMoNe:
-    """For a loop of one's own: the steps that `command` takes before its first update.
+    """Do what `command` does before its first update, for use in your own training loop.
 
-    `mone.training.building.build_model` is the one of them that neither reads data nor trains.
+    `mone.training.building.build_model` only builds the model, without reading data or training.
     """
     config = TrainConfig.view(config)
     if torch.get_default_device().type == "meta":
@@ -162,7 +162,7 @@ def _require_parents_backbone(config: TrainConfig) -> None:
 
 
 def _require_own_backbone(config: TrainConfig) -> None:
-    """Refuse a `backbone/` that no run made. One that was cut off early has only that to show."""
+    """Refuse an unrelated `backbone/` in `out`. A run interrupted early may hold only this one."""
     run = RunFolder(config.out)
     if not config.backbone.is_tiny or run.record() or not os.path.lexists(run.backbone):
         return
@@ -170,5 +170,6 @@ def _require_own_backbone(config: TrainConfig) -> None:
     names = [file.name for file in ours.glob("*")]
     if not names or filecmp.cmpfiles(ours, run.backbone, names, shallow=False)[0] != names:
         raise UserError(
-            f"{run.path} is not a run, but holds backbone.", "Choose another out=, or move it away."
+            f"{run.path} is not a run, but holds backbone/.",
+            "Choose another out=, or move it away.",
         )

@@ -1,4 +1,4 @@
-"""The arms of the studies that tune them: a base, or Proteus under one reading of a block."""
+"""Arms for the studies that tune a learning rate: the baseline, or one reading of Proteus."""
 
 import math
 from collections.abc import Sequence
@@ -20,7 +20,7 @@ from proteus.train import build_model, sized_tokenizer
 
 BASE = "base"
 METHOD = (
-    "Each arm is at its own best learning rate, which other seeds chose. "
+    "Each arm uses its own best learning rate, which was chosen on other seeds. "
     f"{PAIRED} A verdict other than unclear means that the interval excludes zero."
 )
 
@@ -46,8 +46,10 @@ def schedule_keys(plan: Plan[Scale], reading: str) -> list[str]:
 def on_text(
     plan: Plan[Scale], model: str, reading: str, variant: str = "", **changes: Any
 ) -> Tuned:
-    """Args:
-    variant: names the `changes`, which are config keys that replace the user's own.
+    """Add an arm that trains on text, and its perplexity evaluation.
+
+    Args:
+        variant: a name for the `changes`, which are config keys that override the user's own.
     """
     size = plan.keys.sizes[0]
     arm = search(plan).train(
@@ -78,7 +80,7 @@ def context(run: Run) -> int | None:
 
 
 def add_pair(exhibit: Exhibit, base: Figures, proteus: Figures, sign: int, **labels: Any) -> None:
-    """Add both figures, their difference and its verdict. `sign` is 1 if higher is better."""
+    """Add both values, their difference and its verdict. `sign` is 1 if higher is better."""
     exhibit.add(across(base), figure=BASE, **labels)
     exhibit.add(across(proteus), figure="Proteus", **labels)
     exhibit.add(gap := difference(base, proteus), figure="difference", **labels)

@@ -30,7 +30,7 @@ def capacity(plan: Plan[Scale]) -> list[Exhibit]:
     keys, readings = plan.keys, (BASE, plan.keys.study_reading)
     note = (
         "The fraction of values recalled by models that were trained on data=mqar. The difference "
-        f"is Proteus ({keys.study_reading}) minus its base. The state is a sequence's whole cache "
+        f"is Proteus ({keys.study_reading}) minus baseline. The state is a sequence's whole cache "
         f"in float32, and grows with the width of the heads. {METHOD}"
     )
     plot = Plot(STATE, ("model", "figure"), "load", "accuracy", log_x=True, without=BOTH_ARMS)
@@ -38,7 +38,7 @@ def capacity(plan: Plan[Scale]) -> list[Exhibit]:
     by_load = Exhibit("capacity", title, note, rows, "figure", plot, names=NAMES)
     plot = Plot(WRITTEN, ("figure",), "setting", "accuracy", without=BOTH_ARMS)
     title = "Recall by where a fact was written"
-    note = f"Each length has its heaviest load. {note}"
+    note = f"Each length uses its largest number of pairs. {note}"
     by_place = Exhibit("capacity-written", title, note, ("setting", WRITTEN), "figure", plot)
 
     arms: dict[str, Tuned] = {}

@@ -22,7 +22,7 @@ def readings(plan: Plan[Scale]) -> list[Exhibit]:
         plan.evaluate(arm.runs, "longer perplexity", *asked, defaults=fewer)
     note = (
         "Nats per token of held-out text; lower is better. The difference is a reading minus the "
-        f"base. There are {BLOCKS} blocks, or {keys.head_blocks} of heads. {METHOD}"
+        f"baseline. There are {BLOCKS} blocks, or {keys.head_blocks} along the heads. {METHOD}"
     )
     plot = Plot("reading", panel="model", y="difference in nats", kind="dots")
     plot = plot._replace(zero_line=True, only=("figure", "difference"))

@@ -1,4 +1,4 @@
-"""The study `scaling`: does Proteus gain on its base as a setting grows toward the paper's?
+"""The study `scaling`: does Proteus gain on its baseline as a setting grows toward the paper's?
 
 One setting changes at a time, around the runs of `readings`.
 """
@@ -26,10 +26,10 @@ def scaling(plan: Plan[Scale]) -> list[Exhibit]:
     for name, factor in _factors(keys).items():
         note = (
             "Nats per token of held-out text; lower is better. The difference is Proteus "
-            f"({keys.study_reading}) minus its base. {factor.note} {METHOD}"
+            f"({keys.study_reading}) minus baseline. {factor.note} {METHOD}"
         )
         plot = Plot(name, ("model",), y="difference in nats", log_x=True, zero_line=True)
-        title, rows = f"Proteus against its base, by {factor.label}", ("model", name)
+        title, rows = f"Proteus against its baseline, by {factor.label}", ("model", name)
         exhibit = Exhibit(f"scaling-{name}", title, note, rows, "figure")
         exhibit.plot = plot._replace(only=("figure", "difference"))
         exhibit.names = {name: factor.label.removeprefix("the ").capitalize()}
@@ -53,7 +53,7 @@ def _factors(keys: Scale) -> dict[str, Factor]:
     return {
         "width": Factor(
             "the first block's width",
-            f"model.{wider}_expansion widens the memory of both.",
+            f"model.{wider}_expansion widens the memory of both models.",
             {f"{wider}{n}x": {f"model.{wider}_expansion": n} for n in keys.scaling_expansions},
             _first_block,
         ),
@@ -68,7 +68,7 @@ def _factors(keys: Scale) -> dict[str, Factor]:
         ),
         "tokens": Factor(
             "the training tokens",
-            "Each length of training has its own whole decay of the learning rate.",
+            "Each run decays its learning rate fully over its own number of steps.",
             {f"steps{n}": {"trainer.max_steps": n} for n in keys.scaling_steps},
             lambda config: config.samples * config.data.context,
         ),

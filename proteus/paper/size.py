@@ -1,4 +1,4 @@
-"""What a training takes, with no download."""
+"""The cost of a training job, computed without any download."""
 
 import torch
 

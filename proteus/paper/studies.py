@@ -1,4 +1,4 @@
-"""What the Proteus paper leaves open: is the gain above noise, what causes it, what opens best?"""
+"""Studies beyond the Proteus paper: noise across seeds, the mechanism, and other schedules."""
 
 from collections.abc import Iterable
 from functools import partial
@@ -51,14 +51,16 @@ def seeds(plan: Plan[Scale]) -> list[Exhibit]:
     base, proteus = _on_text(plan, BASE), _on_text(plan, UNIFORM)
     note = f"{LESS_IS_BETTER} The difference is Proteus minus its baseline. {PAIRED}"
     plot = _differences(Plot("seed", kind="dots"))
-    overall = Exhibit("seeds", "Proteus against its base, by seed", note, ("seed",), "figure", plot)
+    overall = Exhibit(
+        "seeds", "Proteus against its baseline, by seed", note, ("seed",), "figure", plot
+    )
     groups = {str(seed): slice(i, i + 1) for i, seed in enumerate(plan.keys.study_seeds)}
     for seed, these in (groups | {"mean": slice(None)}).items():
         for name, runs in (("base", base), ("Proteus", proteus)):
             overall.add(_bits(runs[these]), seed=seed, figure=name)
         overall.add(_bits(proteus[these], base[these]), seed=seed, figure="difference")
 
-    title, plot = "Proteus against its base, by position", _differences(Plot("position"))
+    title, plot = "Proteus against its baseline, by position", _differences(Plot("position"))
     note += " A position is the end of its bucket."
     along = Exhibit("seeds-position", title, note, ("position",), "figure", plot)
     for end in by_position(plan, base + proteus):
@@ -71,18 +73,20 @@ def seeds(plan: Plan[Scale]) -> list[Exhibit]:
 
 def mechanism(plan: Plan[Scale]) -> list[Exhibit]:
     legend = (
-        "bottleneck keeps half of the memory open throughout, fresh capacity grows from the base's "
-        "memory to twice that, and both is Proteus. Differences are from neither, the base. "
-        "Fresh capacity has other shapes, and so other initial weights."
+        "The variant bottleneck keeps half of the memory open throughout, fresh capacity grows "
+        "from the baseline's memory to twice that, and both is Proteus. Each difference is the "
+        "variant minus neither, which is the baseline. Fresh capacity has other shapes, and so "
+        "other initial weights."
     )
     title = "Bottleneck or fresh capacity"
     return [_compared(plan, "mechanism", title, legend, MECHANISMS), _interference(plan, legend)]
 
 
 def schedules(plan: Plan[Scale]) -> list[Exhibit]:
-    compared = _compared(plan, "schedules", "Schedules", "Differences are from uniform.", SCHEDULES)
+    note = "Each difference is the schedule minus uniform."
+    compared = _compared(plan, "schedules", "Schedules", note, SCHEDULES)
     note = "The mean over layers, and over seeds."
-    plot = Plot("position", ("schedule",), y="share of the memory that is open")
+    plot = Plot("position", ("schedule",), y="fraction of the memory that is open")
     title = "What each schedule opens"
     opened = Exhibit("schedules-openings", title, note, ("position",), "schedule", plot)
     for name, variant in SCHEDULES.items():
@@ -97,7 +101,7 @@ def schedules(plan: Plan[Scale]) -> list[Exhibit]:
 def _compared(
     plan: Plan[Scale], name: str, title: str, note: str, variants: dict[str, str]
 ) -> Exhibit:
-    """The first variant is the one that the others are held against."""
+    """Compare each variant with the first one."""
     note, plot = f"{LESS_IS_BETTER} {note} {PAIRED}", _differences(Plot("variant", kind="dots"))
     exhibit = Exhibit(name, title, note, ("variant",), "figure", plot)
     first = _on_text(plan, next(iter(variants.values())))
@@ -198,7 +202,8 @@ def _differences(plot: Plot) -> Plot:
 
 
 def _lengths(runs: Iterable[Run], task: str) -> list[int]:
-    """They follow from the training context, which a plan does not know."""
+    """Return the scored lengths. They depend on the training context, which a plan does not
+    know."""
     return sorted({row["length"] for run in runs for row in run.rows if row["task"] == task})
 
 

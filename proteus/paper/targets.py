@@ -99,7 +99,9 @@ def table2(plan: Plan[Scale]) -> list[Exhibit]:
     if plan.keys.needle_recipe:
         table.caveat = "Unlike the paper's, our models had needle tasks mixed into their training."
         seen = Data.view(runs[0].config.get("data", {})).task_keys().given().get("tasks")
-        table.note = f"Those were {', '.join(seen)}, with other keys and prose." if seen else ""
+        table.note = (
+            f"The training tasks were {', '.join(seen)}, with other keys and prose." if seen else ""
+        )
     return [with_provenance(table, plan, NEEDLES)]
 
 
@@ -113,7 +115,7 @@ def _for_needles(plan: Plan[Scale], model: str, blocks: int) -> list[Run]:
 
 
 def _to_the_text(override: str) -> str:
-    """Send a choice of corpus to that part of the mixture."""
+    """Redirect an override of the corpus to the mixture's `text` part."""
     (section, _, key), value = key_of(override).partition("."), override.partition("=")[2]
     if section != "data" or key in OF_THE_MIXTURE:
         return override
@@ -125,8 +127,9 @@ def _to_the_text(override: str) -> str:
 
 
 def table3(plan: Plan[Scale]) -> list[Exhibit]:
-    limit, default = plan.keys.longbench_length, "the training context minus the new"
-    note = f"F1. Prompts lose their middle past {limit or default} tokens."
+    limit = plan.keys.longbench_length
+    longest = f"{limit} tokens" if limit else "the training context minus the new tokens"
+    note = f"F1 scores. A prompt longer than {longest} loses its middle."
     plot = Plot("model", ("blocks",), y="average F1", kind="dots", only=("task", "average"))
     table = Exhibit("table3", "Table 3: LongBench", note, ROWS, "task", plot, best=BEST_MODEL)
     for model, blocks in MEMORIES:
@@ -146,7 +149,7 @@ def table3(plan: Plan[Scale]) -> list[Exhibit]:
 def figure2(plan: Plan[Scale]) -> list[Exhibit]:
     lengths, title = plan.keys.recall_lengths, "Figure 2: recall against context length"
     plot = Plot("length", ("model", "blocks"), "task", "contains", log_x=True)
-    note = "The paper gives a plot alone. A document that is shorter than the length is used whole."
+    note = "The paper gives only a plot. A document that is shorter than the length is used whole."
     exhibit = Exhibit("figure2", title, note, ("task", "model", "blocks"), "length", plot)
     exhibit.best = BEST_MODEL
     models = {key: trained(plan, *key) for key in LONG_CONTEXT}
@@ -164,7 +167,7 @@ def figure2(plan: Plan[Scale]) -> list[Exhibit]:
 
 
 def figure3(plan: Plan[Scale]) -> list[Exhibit]:
-    note = "Titans on held-out text. The paper gives a plot alone, whose best is at 16 blocks."
+    note = "Titans on held-out text. The paper gives only a plot, where 16 blocks are best."
     plot = Plot("blocks", y="perplexity", log_x=True, only=("metric", "perplexity"))
     title = "Figure 3: perplexity against the number of blocks"
     exhibit = Exhibit("figure3", title, note, ("blocks",), "metric", plot)
@@ -180,7 +183,7 @@ def figure3(plan: Plan[Scale]) -> list[Exhibit]:
 def figure4(plan: Plan[Scale]) -> list[Exhibit]:
     note = (
         "Titans on long held-out documents; a position is the end of its bucket. "
-        "The paper gives a plot alone, in which Proteus is lower throughout."
+        "The paper gives only a plot, in which Proteus is lower throughout."
     )
     plot = Plot("position", ("model",), y="perplexity")
     exhibit = Exhibit(
@@ -196,7 +199,7 @@ def figure4(plan: Plan[Scale]) -> list[Exhibit]:
 
 
 def held_out(run: Run, metric: str) -> Estimate | None:
-    """Return it at the training context, whatever other lengths the run was scored at."""
+    """Return the held-out metric at the training context, ignoring other evaluated lengths."""
     return figure(run.row("perplexity", metric, method="icl", length=run.keys.get("data.context")))
 
 

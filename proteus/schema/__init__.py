@@ -1,1 +1,1 @@
-"""The keys of each `proteus` verb, as typed sections. Nothing here imports torch."""
+"""The keys of each `proteus` subcommand, as typed sections. Nothing here imports torch."""

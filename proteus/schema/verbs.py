@@ -31,23 +31,24 @@ Reading = Literal[
 
 class GenerateConfig(CommandConfig):
     run: Annotated[Location, Needed("the out= of a `proteus train`")]
-    """A finished run, or an export."""
+    """A finished run, an export or a checkpoint."""
     prompt: FreeText
     """The text to continue."""
     max_new_tokens: Annotated[Count, Limit(2**20)]
-    """The most tokens to generate."""
+    """The maximum number of tokens to generate."""
     do_sample: bool | None
-    """Null samples if `temperature`, `top_k` or `top_p` is given, and is otherwise greedy."""
+    """Sample instead of decoding greedily. Null samples only if `temperature`, `top_k` or `top_p`
+    is set."""
     temperature: NonNegative | None
-    """The sampling temperature. 0 is greedy."""
+    """The sampling temperature. 0 decodes greedily."""
     top_k: Whole | None
-    """Sample from this many of the likeliest tokens. 0 takes all."""
+    """Sample only from this many of the most likely tokens. 0 disables the limit."""
     top_p: Annotated[float, Field(gt=0, le=1)] | None
-    """Sample from the likeliest tokens that have this much probability together."""
+    """Sample only from the most likely tokens whose probabilities add up to this value."""
     num_beams: Annotated[Count, Limit(2**10)]
-    """The number of beams."""
+    """The number of beams for beam search. 1 disables it."""
     seed: Seed
-    """The seed of the sampling."""
+    """The random seed for sampling."""
     device: Device
     """A torch device. `auto` is `cuda` if there is a GPU, and otherwise `cpu`."""
     schedule: Stretch
@@ -57,63 +58,72 @@ class Scale(verbs.Scale):
     sizes: Some[Name]
     """The model sizes to train. Table 1 uses every size; the other targets use the first."""
     needles: Several[Name]
-    """Further overrides for the needle tasks."""
+    """Additional overrides for evaluating the needle tasks."""
     needle_recipe: Several[Name] = Field(default_factory=list)
-    """Overrides that give Table 2 models of its own, whose data is a mixture with a part named
-    `text`. With none, it scores the models of Table 1."""
+    """Overrides that train dedicated models for Table 2. Their data must be a mixture with a part
+    named `text`. If empty, Table 2 scores the models of Table 1."""
     needle_lengths: Some[Count]
     """The lengths of the needle tasks, in tokens."""
     recall_lengths: Some[Count]
     """The lengths of the recall tasks, in tokens."""
     longbench_length: Count | None
-    """LongBench's length, in tokens. Null is the training context minus the new tokens."""
+    """LongBench's maximum prompt length, in tokens. Null uses the training context minus the
+    answer's token budget."""
     position_length: Count
-    """The length of the documents whose loss is plotted by position, and of the longer sequences
-    of `readings`."""
+    """The document length, in tokens, for the plots of loss by position. It is also the length of
+    the longer sequences in the `readings` study."""
     study_model: Name
-    """The recurrent model of the studies that name none of their own."""
+    """The recurrent model for the studies that have no model list of their own."""
     study_seeds: Some[Whole]
-    """The studies' seeds."""
+    """The training seeds for the studies."""
     horizons: Some[Count]
-    """The horizons to stretch a schedule to, at most `proteus.position_length`."""
+    """The horizons that the `schedules` study stretches to. Each must be at most
+    `proteus.position_length`."""
     interference: Several[Name]
     """Overrides for the runs on `data=interference`."""
     interference_hidden_ratio: Count
-    """Titans' `model.hidden_ratio` in those runs."""
+    """Titans' `model.hidden_ratio` in the runs on `data=interference`."""
     study_recipe: Several[Name] = Field(default_factory=list)
-    """Overrides for the runs of `readings` and `scaling`."""
+    """Overrides for the training jobs of the `readings` and `scaling` studies."""
     longer_samples: Count | None = None
-    """How many of the longer sequences `readings` scores. Null is as many as of the others."""
+    """The number of longer sequences that the `readings` study scores. Null uses the same number as
+    at the training context."""
     tuning_seeds: Some[Whole] = Field([100])
-    """The seeds that choose each arm's learning rate. None may be a study seed."""
+    """The seeds used to choose each arm's learning rate. They must differ from
+    `proteus.study_seeds`."""
     rates: Some[Positive] = Field([2.5e-3, 5e-3, 1e-2])
-    """The learning rates that each arm of `readings` and `scaling` tries: at least three."""
+    """The learning rates that each arm of the `readings` and `scaling` studies tries. Give at least
+    three."""
     further_rates: Annotated[int, Field(ge=0, le=16)] = 2
-    """How many more rates an arm may try, while its best is the lowest or the highest."""
+    """How many more learning rates an arm may try while its best one is the lowest or highest so
+    far."""
     readings_models: Several[Name] = Field(default_factory=list)
-    """The models of the study `readings`."""
+    """The models of the `readings` study. If empty, it uses `proteus.study_model`."""
     readings: Some[Reading] = Field(list(get_args(Reading)))
-    """The [readings](models.md#what-a-block-is) that it compares with the base."""
+    """The [readings](models.md#what-a-block-is) that the `readings` study compares with the
+    baseline."""
     head_blocks: Annotated[int, Field(ge=2)] = 2
-    """The number of blocks where a block is a group of heads. The other readings have 16."""
+    """The number of blocks when a block is a group of heads. The other readings use 16."""
     study_reading: Reading = "keys"
-    """Proteus' reading in `capacity` and `scaling`. `readings` also compares the others with it."""
+    """The reading that Proteus uses in the `capacity` and `scaling` studies. The `readings` study
+    also compares the other readings with it."""
     capacity_models: Several[Name] = Field(default_factory=list)
-    """The models of the study `capacity`."""
+    """The models of the `capacity` study. If empty, it uses `proteus.study_model`."""
     capacity: Several[Name] = Field(default_factory=list)
-    """Overrides for its runs, which are on `data=mqar`."""
+    """Overrides for the `capacity` study's runs, which train on `data=mqar`."""
     capacity_head_dims: Some[Count] = Field([16, 32, 64, 128])
-    """Its head widths, which set the size of the state."""
+    """The head widths of the `capacity` study, which set the size of the state."""
     capacity_rates: Several[Positive] = Field(default_factory=list)
-    """Its learning rates. With none, it takes `proteus.rates`."""
+    """The learning rates of the `capacity` study. If empty, it uses `proteus.rates`."""
     scaling_models: Several[Name] = Field(default_factory=list)
-    """The models of the study `scaling`."""
+    """The models of the `scaling` study. If empty, it uses `proteus.study_model`."""
     scaling_expansions: Several[Count] = Field(default_factory=list)
-    """The factors by which it widens the memory."""
+    """The factors by which the `scaling` study widens the memory."""
     scaling_contexts: Several[Pair[Count]] = Field(default_factory=list)
-    """Its other training contexts, each with the batch size that keeps the tokens per step."""
+    """The `scaling` study's additional training contexts, each as `[context, batch size]`. Choose
+    the batch size to keep the tokens per step constant."""
     scaling_steps: Several[Count] = Field(default_factory=list)
-    """Its other numbers of training steps."""
+    """The `scaling` study's additional numbers of training steps."""
 
 
 class ReproduceConfig(verbs.ReproduceConfig):
