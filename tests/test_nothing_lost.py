@@ -167,7 +167,7 @@ def test_a_full_disk_is_named_and_nothing_is_lost(tmp_path, proteus_command, mon
     ):
         with room_for(600):
             said = command(*arguments, status=2).err
-        assert "File too large.\nMake room" in said
+        assert "File too large.\nFree some space" in said
         assert {path: content for path, (content, _) in snapshot(tmp_path).items()} == before
 
 
@@ -177,7 +177,7 @@ def test_any_other_write_to_a_full_disk_gives_no_traceback(monkeypatch, proteus_
 
     monkeypatch.setattr("proteus.export.export", full)
     said = proteus_command("export", "run=a", "out=b", status=2).err
-    assert "cache/file cannot be written: No space left on device.\nMake room" in said
+    assert "cache/file cannot be written: No space left on device.\nFree some space" in said
 
 
 def card(command, run, out):

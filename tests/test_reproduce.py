@@ -52,7 +52,7 @@ def test_proteus_at_smoke_scale(tmp_path, run_command):
     require_whole(tmp_path, PROTEUS.targets)
     assert len(list((tmp_path / "runs").iterdir())) == 11 + 4  # the targets share their runs
     text = (tmp_path / "report/report.md").read_text()
-    assert text.count("Generated stand-ins, and not the benchmarks") == 3
+    assert text.count("Generated stand-ins replaced these benchmarks") == 3
     assert "stand-ins" in points(tmp_path, "table1")[0]["scale"]
     titans = {"model": "titans", "blocks": "16"}
     (theirs,) = points(tmp_path, "table1", **titans, measure="average", source="published, 1.3b")
@@ -189,7 +189,7 @@ def test_a_failed_training_is_named_and_its_figures_are_missing(tmp_path, run_co
         ("figure3 scale=smoke proteus.seeds=[a]", "proteus.seeds=a"),
         ("schedules scale=smoke proteus.horizons=256", "at most 128"),
         ("readings scale=smoke proteus.study_seeds=[0,100]", "Seed 100 would both choose"),
-        ("scaling scale=smoke proteus.rates=[0.1,0.2]", "too few to have a best"),
+        ("scaling scale=smoke proteus.rates=[0.1,0.2]", "too few to choose from"),
         ("capacity scale=smoke optimizer.lr=0.1", "sets optimizer.lr itself"),
         ("table3 eval.data_dir=. eval.stand_ins=never", "narrativeqa/test.jsonl does not exist"),
     ],

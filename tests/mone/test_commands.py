@@ -222,7 +222,7 @@ def test_bad_input_exits_2(quick, reader, mone_run, tmp_path, mone_command, monk
         ((*ask, "memory_file=cut"), "missing or damaged"),
         ((*ask, "memory_file=flipped"), "checksum"),
         ((*ask, "memory_file=other/model/model.safetensors"), "not a memory file"),
-        ((*ask, "memory_file=ours", "question=" + "x" * 9000), "the backbone's window 8,192"),
+        ((*ask, "memory_file=ours", "question=" + "x" * 9000), "the backbone's window is 8,192"),
         ((*ask, "memory_file=ours", "question="), "question is empty"),
         ((*ask, "memory_file=ours", "run=zeroed"), "fingerprint does not match"),
         ((*write, "context=empty"), "is empty"),

@@ -29,7 +29,7 @@ def test_a_job_that_times_out_or_is_lost_is_recorded_and_the_others_go_on(tmp_pa
         launcher.run([Job(name, "train", ()) for name in SCRIPTS], tmp_path)
     failures = read_failures(tmp_path)
     assert list(failures) == ["late", "lost"] and (tmp_path / "done").exists()
-    assert "The same command resumes" in failures["late"] and "lost it" in failures["lost"]
+    assert "same command to resume" in failures["late"] and "lost it" in failures["lost"]
 
 
 def test_the_only_job_of_a_sweep_is_named_with_its_cause(

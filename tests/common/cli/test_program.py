@@ -66,7 +66,7 @@ def test_bad_input_exits_2_with_its_cause_and_writes_nothing(
 def test_help_lists_verbs_and_groups(proteus_command):
     text = proteus_command("--help").out
     assert all(word in text for word in ("train:", "generate:", "export:", ", ".join(MODELS)))
-    assert "There is no verb" in proteus_command("trian", status=2).err
+    assert "There is no subcommand" in proteus_command("trian", status=2).err
 
 
 def test_with_no_overrides_it_needs_no_download(tmp_path, monkeypatch, proteus_command):

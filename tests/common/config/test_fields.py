@@ -123,8 +123,8 @@ def test_a_path_need_not_be_utf8():
         ("optimizer.lr=nan", "optimizer.lr=nan"),
         ("trainer.max_steps=true", "trainer.max_steps=True"),
         ("lr=1", "Did you mean optimizer.lr"),
-        ("model.window=3", "It goes with model.mixer=swla"),
-        ("data.pairs=3", "It goes with data=recall"),
+        ("model.window=3", "It is available with model.mixer=swla"),
+        ("data.pairs=3", "It is available with data=recall"),
     ],
 )
 def test_a_refusal_names_the_key_and_the_fix(argument, message):

@@ -136,7 +136,7 @@ def test_a_malformed_table_is_named_with_its_cause(tmp_path, name):
 
 def test_a_table_under_an_unknown_ending_is_told_the_known_ones(tmp_path):
     (tmp_path / "a.parquet.gzip").write_bytes(written(pq.ParquetWriter))
-    with pytest.raises(UserError, match=r"needs one of these endings: \.parquet, "):
+    with pytest.raises(UserError, match=r"needs one of these extensions: \.parquet, "):
         read(tmp_path / "a.parquet.gzip")
 
 

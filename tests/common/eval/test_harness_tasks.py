@@ -143,7 +143,7 @@ def test_a_task_of_the_hub_reads_local_rows(finished_run, tmp_path, proteus_comm
         ("none.yaml", "", "none.yaml does not exist"),
         ("mine.yaml", "[", "cannot load mine.yaml"),
         ("mine.yaml", "doc_to_text: '{{absent}}'", "absent"),
-        ("mine.yaml", "unsafe_code: true", "runs a model's code"),
+        ("mine.yaml", "unsafe_code: true", "executes generated code"),
         ("mine.yaml", "task: ../up", "Rename it"),
         ("mine.yaml", "num_fewshot: 99", "cannot make prompts"),
     ],

@@ -109,7 +109,7 @@ def test_a_damaged_run_is_named_and_a_users_folder_is_left_alone(tmp_path, prote
     (tmp_path / "bad/run.json").write_text("{")
     (tmp_path / "report").mkdir()
     (tmp_path / "report/index.html").write_text("mine")
-    assert "not our report" in proteus_command("report", tmp_path, status=2).err
+    assert "not a report that we wrote" in proteus_command("report", tmp_path, status=2).err
     (tmp_path / "report/index.html").unlink()
     proteus_command("report", tmp_path)
     assert [row["job"] for row in table(tmp_path / "report/problems.csv")] == ["bad"]

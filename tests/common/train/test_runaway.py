@@ -26,7 +26,7 @@ def test_an_unstable_model_is_named_and_its_run_fails(tmp_path, proteus_command)
     said = proteus_command(
         *UNSTABLE, "trainer.gradient_norm_limit=1e3", f"out={tmp_path}", status=1
     ).err
-    assert "has run away" in said and "model.mixer=stable_titans" in said
+    assert "has exploded" in said and "model.mixer=stable_titans" in said
     assert "optimizer.lr" not in said and RunFolder(tmp_path).record()["status"] == "failed"
     said = proteus_command(*UNSTABLE, "trainer.gradient_norm_limit=null", f"out={tmp_path}").err
     assert "Warning: The gradient norm is" in said and RunFolder(tmp_path).record()["warning"]
