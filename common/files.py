@@ -41,7 +41,7 @@ def new_folder(out: str | Path, last: str | None = None) -> Iterator[Path]:
         last: the file that shows the folder to be complete.
     """
     target = Path(os.path.realpath(Path(out).expanduser()))
-    taken = UserError(f"{out} already holds something.", "Choose a new or empty folder.")
+    taken = UserError(f"{out} exists, and is not an empty folder.", "Choose a new or empty one.")
     with writing(out):
         exists = os.path.lexists(target)
         if exists and not target.is_dir():

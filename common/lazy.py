@@ -39,7 +39,7 @@ def import_with_transformers(module: str) -> None:
 
 
 class _AfterTransformers(MetaPathFinder):
-    """It also waits for the modules of its own package, which `module` may need whole."""
+    """It also waits for its own package's modules, which `module` may need fully imported."""
 
     def __init__(self, module: str) -> None:
         self.module, self.own = module, module.partition(".")[0] + "."

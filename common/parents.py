@@ -82,8 +82,7 @@ class Parent:
             )
 
     def describe(self, step: int | None) -> Values:
-        """Return the child's record of its parent. `recipe` is the same for all seeds of a
-        config."""
+        """Return the child's record of its parent. `recipe` does not depend on the seed."""
         record = self.run.record()
         facts = {"key": self.key, "path": str(self.path), "id": record.get("id"), "step": step}
         if not record:

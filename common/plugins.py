@@ -102,7 +102,7 @@ def find_subclass(
     if not (isinstance(found, type) and issubclass(found, base)):
         bases = base if isinstance(base, tuple) else (base,)
         names = " or ".join(f"{each.__module__}.{each.__name__}" for each in bases)
-        raise UserError(f"{name} cannot serve as the {kind}.", f"Name a subclass of {names}.")
+        raise UserError(f"{name} cannot be used as the {kind}.", f"Name a subclass of {names}.")
     return found
 
 

@@ -1,4 +1,4 @@
-# A run records the version of the defaults that it began with, and its command keeps those.
+# A run records the version of the defaults that it started with, and resumes with those defaults.
 # A change with `if` holds only for configs that have one of the listed values of each key.
 version: 4
 changes:

@@ -4,6 +4,6 @@ defaults:
   - mone
   - _self_
 
-what: null  # of write, answer and step; null: all
+what: null  # any of write, answer and step; null: all
 lengths: null  # in tokens; null: data.context
 repeats: 3

@@ -4,6 +4,6 @@ defaults:
   - proteus
   - _self_
 
-what: null  # of op, decode and step; null: all
+what: null  # any of op, decode and step; null: all
 lengths: null  # in tokens; null: data.context
 repeats: 3

@@ -1,4 +1,4 @@
-"""MoNe (arXiv 2608.17616): a frozen model that writes a context once, and answers without it."""
+"""MoNe (arXiv 2608.17616): a frozen model that writes a context to a memory and answers from it."""
 
 from typing import TYPE_CHECKING
 

@@ -53,7 +53,7 @@ class FromMemory(Method[Reader]):
 
     def answer(self, examples: Sequence[Example], room: int) -> Answers:
         if self.context:
-            raise UserError("This task brings its own contexts.", "Leave out method.context.")
+            raise UserError("This task has its own contexts.", "Leave out method.context.")
         if len(examples) % self.group:
             raise UserError("Memories are swapped in pairs.", "Give an even number of examples.")
         unwritten: list[Memory | None] = [self.unwritten] * len(examples)

@@ -1,4 +1,4 @@
-"""What a model remembers between calls."""
+"""The state that a model keeps between forward passes."""
 
 from dataclasses import dataclass, field
 from typing import Any, ClassVar

@@ -204,5 +204,5 @@ def model_config(config: TrainConfig, tokenizer: "Tokenizer") -> ProteusConfig:
         **dict.fromkeys(("bos_token_id", "eos_token_id", "pad_token_id"), tokenizer.end_id),
     }
     if clash := settings.keys() & derived.keys():
-        raise UserError(f"model.{min(clash)} follows from other keys.", "Leave it out.")
+        raise UserError(f"model.{min(clash)} is derived from other keys.", "Leave it out.")
     return ProteusConfig(**settings, **derived)

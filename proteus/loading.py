@@ -45,7 +45,7 @@ def load(run: str | Path, trust_remote_code: bool = False) -> tuple[ProteusForCa
                 pass
         except (SafetensorError, OSError) as error:
             raise UserError(
-                f"{file} is missing, cut off or damaged: {first_line(error)}.", RESTORE
+                f"{file} is missing, truncated or damaged: {first_line(error)}.", RESTORE
             ) from None
     loaded: Any = ProteusForCausalLM.from_pretrained(
         folder,
@@ -89,7 +89,7 @@ def _load_checkpoint(path: Path, run: RunFolder) -> tuple[ProteusForCausalLM, An
 
 def _config_of(run: RunFolder) -> TrainConfig:
     if "tokenizer" not in (values := run.config()):
-        raise UserError(f"{run.path} is not a run of proteus.", "Give one of `proteus train`.")
+        raise UserError(f"{run.path} is not a Proteus run.", "Give the out= of a `proteus train`.")
     return TrainConfig.view(values)
 
 

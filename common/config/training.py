@@ -230,7 +230,7 @@ class TrainingConfig(Estimated):
     @classmethod
     def instead_of(cls, key: str, values: Values) -> UserError | None:
         if key == "trainer.accumulate_grad_batches":
-            fix = "Accumulation follows from data.batch_size and data.micro_batch_size."
+            fix = "Gradient accumulation is derived from data.batch_size and data.micro_batch_size."
             return UserError(f"There is no key {key}.", fix)
         if key == "data.path" and isinstance(cls.view(values).data, NiahFwe):
             return UserError(

@@ -41,7 +41,7 @@ def fetch_error(error: BaseException, hub_id: str, other_way: str) -> UserError:
 def _explain(error: BaseException, hub_id: str) -> tuple[str, str]:
     for cause in causes_of(error):
         if getattr(cause, "errno", None) in (errno.ENOSPC, errno.EDQUOT, errno.EACCES, errno.EROFS):
-            return first_line(cause), "Make room in the cache, or allow writing to it."
+            return first_line(cause), "Free some space in the cache, or make it writable."
     if is_offline_mode():
         return "it is not cached, and offline mode is on", "Unset HF_HUB_OFFLINE."
     if (answer := _answer(error)) is None:

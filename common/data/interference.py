@@ -36,7 +36,7 @@ class Interference(Pairs):
         least = 2 * PARTS * (PARTS + 1) * questions
         if context % (2 * PARTS) or context < least:
             raise UserError(
-                f"data.context={context} does not suit data.questions={questions}.",
+                f"data.context={context} is not compatible with data.questions={questions}.",
                 f"Give a multiple of {2 * PARTS} that is at least {least}.",
             )
         self.questions = questions

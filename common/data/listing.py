@@ -36,7 +36,7 @@ def find_files(key: str, location: str, column: str | None = "text") -> list[Pat
     if exists or not _has_wildcard(path):
         files = [*map(_by_its_ending, matched), *_corpus_among(below, column)]
     else:
-        # A glob such as *.py is how files with other endings are asked for.
+        # A glob such as *.py is how files with other extensions are selected.
         files = _corpus_among(matched + below, column, otherwise=matched)
     if not files:
         raise UserError(

@@ -51,7 +51,7 @@ class Mqar(Pairs):
         require_number("data.keys", keys, whole=True, at_least=most)
         if context % (2 * PARTS) or context < 2 * (most + questions):
             raise UserError(
-                f"{context} tokens do not suit {most} pairs and {questions} questions.",
+                f"{context} tokens are not valid for {most} pairs and {questions} questions.",
                 f"Give a multiple of {2 * PARTS} that is at least {2 * (most + questions)}.",
             )
 

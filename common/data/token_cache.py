@@ -147,7 +147,7 @@ class TokenCache:
         except OSError as error:
             raise UserError(
                 f"The token cache {self.folder} cannot be used: {error.strerror}.",
-                "Make room there, or give another folder with data.cache_dir=.",
+                "Free some space there, or give another folder with data.cache_dir=.",
             ) from None
 
     def _begin(self, pool: Executor, shards: list[Shard]) -> bool:
@@ -156,7 +156,7 @@ class TokenCache:
             for shard in shards:
                 pool.submit(self._begin_early, shard)
         except BrokenExecutor:
-            print("A worker was killed, so this process goes on alone.", file=sys.stderr)
+            print("A worker was killed, so this process continues alone.", file=sys.stderr)
             return False
         return True
 

@@ -1,7 +1,7 @@
-"""Which files data version 1 read. Its runs resume on the same tokens, and are scored on them.
+"""The file listing of data version 1, so that its runs resume and are scored on the same tokens.
 
-It reads a file once for each link to it, and takes every match of a glob. It knows fewer endings:
-a folder's other files are left out, and one that is named is a single document of raw text.
+It reads a file once for each link to it, and takes every match of a glob. It knows fewer file
+extensions. Other files are skipped in a folder, and are one raw-text document if named directly.
 """
 
 import glob

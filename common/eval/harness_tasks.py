@@ -24,8 +24,7 @@ from common.tasks.task import Request
 
 
 def harness(model: LanguageModel, request: Request) -> list[Cell | Summary]:
-    """`eval.lengths` sets a rolling perplexity's window. Other prompts are cut only at the
-    limit."""
+    """`eval.lengths` sets a rolling perplexity's window, and does not affect other tasks."""
     if request.stand_ins != "never":
         raise UserError("eval=harness has no stand-ins.", "Leave out eval.stand_ins.")
     tasks, groups = load_tasks(request, model.tokenizer.name_or_path)

@@ -19,7 +19,11 @@ TASKS = [f"written_in_{part + 1}" for part in range(PARTS)]
 
 
 def interference(model: LanguageModel, request: Request) -> list[Cell]:
-    """A result's task names the quarter that wrote the fact. Its length ends the one that asks."""
+    """Score recall by quarter of the context.
+
+    A row's task names the quarter that holds the fact. Its length is the position at which the
+    quarter that asks for the fact ends.
+    """
     if not isinstance(data.Data.view(model.trained_on), data.Interference):
         raise UserError("This model was not trained on the task.", "Train with data=interference.")
     if request.lengths:

@@ -94,7 +94,8 @@ class LanguageModel:
     def takes_batches(self) -> bool:
         """Whether a prompt gets the same answer in a padded batch as alone.
 
-        RWKV's state absorbs padding, and some rotary frequencies depend on the batch's length.
+        RWKV's state absorbs padding and other rows, and some rotary frequencies depend on the
+        padded length.
         """
         rope = str(getattr(self.model.config.get_text_config(), "rope_parameters", None))
         return self.exact_cache or (

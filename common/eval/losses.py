@@ -23,7 +23,7 @@ def losses_in_pieces(model: Any, inputs: Tensor, targets: Tensor, piece: int) ->
 def losses_of_one_pass(model: Any, inputs: Tensor, targets: Tensor, piece: int) -> Tensor:
     """For any model: the layers run once over the whole input, and only the head runs in pieces.
 
-    A cache would not do. Mamba's restarts at an input of several tokens, and some rotary
+    A cache would not work: Mamba's resets on an input of several tokens, and some rotary
     frequencies depend on the input's length.
     """
     head, held = model.get_output_embeddings(), []

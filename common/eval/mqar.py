@@ -37,7 +37,7 @@ def mqar(model: LanguageModel, request: Request) -> list[Cell]:
 
 
 def _loads_at(trained: Mqar, length: int) -> list[int]:
-    """Return the trained pair counts, plus the largest scaled with the length while keys last."""
+    """Return the trained pair counts, and the largest one scaled to `length` (at most `keys`)."""
     grown = min(max(trained.loads) * (length // trained.context), trained.keys // PARTS * PARTS)
     return sorted({*trained.loads, grown} - {0})
 

@@ -36,7 +36,7 @@ class Ranks:
             )
         except (MisconfigurationException, ValueError, TypeError, RuntimeError) as error:
             raise UserError(
-                f"Lightning refuses these trainer settings: {first_line(error)}.",
+                f"Lightning rejects these trainer settings: {first_line(error)}.",
                 "Check trainer.devices and trainer.num_nodes.",
             ) from None
         strategy: Any = self.fabric.strategy

@@ -54,7 +54,7 @@ class Tuning:
 
     @property
     def caveat(self) -> str:
-        """Arms with the same doubt share a sentence."""
+        """Arms with the same caveat share a sentence."""
         arms = defaultdict(list)
         for choice in self.choices:
             for doubt in choice.doubts:
@@ -111,7 +111,7 @@ class Tuning:
         if not shared:
             doubts.append("the values were compared on different seeds")
         elif any(own.keys() != shared for own in whole.values()):
-            doubts.append(f"the choice rests on the seeds that all values share ({len(shared)})")
+            doubts.append(f"the choice is based on the seeds that all values share ({len(shared)})")
 
         def mean_loss(value: Any) -> float:
             own = [whole[value][seed] for seed in shared or whole[value]]

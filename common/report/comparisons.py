@@ -78,7 +78,7 @@ def against_base(
     if any(len(arm.runs) == 1 for arm in arms):
         note += (
             " With one seed, p is from McNemar's test or a paired bootstrap over the examples, and "
-            "says nothing of how training varies."
+            "says nothing about the variance between runs."
         )
     plot = Plot("blocks", ("runs",), "measure", "difference from baseline", "dots", zero_line=True)
     exhibit = Exhibit(

@@ -25,7 +25,7 @@ LATEX = {character: f"\\{character}" for character in "&%$#_{}"} | {
 # pdflatex stops at any other character.
 BEYOND_LATIN = re.compile("[^ -~À-ÏÑ-ÖØ-Ýß-ïñ-öø-ýÿ]+")
 SHRINK_TO_FIT = r"\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{%"
-# What a page holds in a small font. A larger table goes on below, and then on further pages.
+# What a page holds in a small font. A larger table continues below and on further pages.
 PAGE_CHARACTERS, PAGE_ROWS = 120, 36
 HEADING_CHARACTERS, TEXT_CHARACTERS = 18, 45
 

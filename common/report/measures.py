@@ -30,7 +30,7 @@ class Measures:
                 is_minor = row["metric"] in LESSER_METRICS or row.get("method") in CONTROLS
                 if not is_minor and row["task"] not in ("position", "openings"):
                     length = f" at {row['length']}" if row.get("length") else ""
-                    # A model that was trained whole has no other way to answer.
+                    # A model that was trained from scratch can only answer in context.
                     by = "" if method == "icl" and "backbone" not in run.config else method
                     name = f"{task_label(row)} {row['metric']}{length}{by and f', {by}'}"
                     self.rows[run][name], self._examples[name] = row, (row, by)
@@ -51,7 +51,7 @@ class Measures:
             exhibit.add(mean, **arm.settings, **labels, seeds=len(arm.runs), measure=name)
 
     def describe(self, exhibit: Exhibit) -> None:
-        """Give the exhibit the words for each measure, and what its reader must know of them."""
+        """Add each measure's display name and its caveats to the exhibit."""
         exhibit.units[LOSS] = METRICS["nats"]
         for name, (row, method) in self._examples.items():
             length = f" at {row['length']:,} tokens" if row.get("length") else ""

@@ -197,7 +197,7 @@ def _require_an_answer(row: dict[str, Any], where: str) -> None:
     if "choices" in row and row["answerKey"] not in row["choices"]["label"]:
         raise UserError(f"{where}: `answerKey` is not a label of `choices`.", fix)
     if "endings" in row and int(row["label"]) >= len(row["endings"]):
-        raise UserError(f"{where}: `label` lies past the last of `endings`.", fix)
+        raise UserError(f"{where}: `label` is out of range for `endings`.", fix)
     if "sentence" in row and "_" not in row["sentence"]:
         raise UserError(f"{where}: `sentence` has no _ for the options to fill.", fix)
 

@@ -23,7 +23,7 @@ def frequent_words(
     vocabulary: int | None,
     pool_size: int | None,
 ) -> Callable[[int], Example]:
-    """Return what builds the example at any size. `Ruler` explains the last two arguments."""
+    """Return a function that builds the example at any size. See `Ruler` for the last arguments."""
     count = vocabulary or (length - 50) // 50
     if count < 5:
         raise UserError(

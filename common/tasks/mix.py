@@ -191,7 +191,7 @@ def _checked(sources: Any) -> Mapping[str, Mapping[str, Any]]:
 
 
 def _name_of(path: str, taken: set[str]) -> str:
-    """Return the last part of `path` that is no pattern, without its endings."""
+    """Return the last part of `path` that is not a pattern, without its extensions."""
     plain = [part for part in Path(path).parts if not re.search(r"[*?[]", part)] or [""]
     stem = re.sub(r"[^\w-]", "_", plain[-1].partition(".")[0]) or "corpus"
     names = (stem if number == 1 else f"{stem}-{number}" for number in range(1, len(taken) + 2))

@@ -21,7 +21,7 @@ from common.tasks.qa_rows import Columns, QaRow, is_on_hub, occurrences, read_qa
 from common.tasks.sentences import sentence_spans
 from common.tasks.task import Request, Split, Task, shuffled
 
-MOST_MISSES = 8  # a document is full when so many contexts did not fit
+MOST_MISSES = 8  # a document is full after this many contexts did not fit
 
 
 @dataclass(frozen=True)
@@ -128,7 +128,7 @@ class Qa(Task):
         return Example("\n\n".join(parts), questions, depth=depth)
 
     def score(self, example: Example, prediction: str) -> dict[str, float]:
-        """A model that was not trained to stop goes on after its answer, in a new line."""
+        """A model that was not trained to stop continues on a new line after its answer."""
         answers, line = example.question.answers, prediction.strip().partition("\n")[0]
         return exact_match(answers, line) | best_f1(answers, line)
 

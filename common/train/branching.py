@@ -1,4 +1,4 @@
-"""`resume_from`: where a branch starts, and the check that its data goes on from there."""
+"""`resume_from`: where a branch starts, and the check that its data continues from there."""
 
 from pathlib import Path
 
@@ -60,7 +60,7 @@ def require_same_data(
         plans.append([_values(source.train_sample(config.seed, index)) for index in indices])
     if plans[0] != plans[-1]:
         raise UserError(
-            f"With another trainer.max_steps, the data of {run.path} comes in another order.",
+            f"With a different trainer.max_steps, the data of {run.path} comes in another order.",
             "Keep its number of steps, or take only the weights with init_from=.",
         )
 

@@ -14,7 +14,7 @@ __all__ = ["KEPT", "AtomicCheckpointIO", "Checkpoints", "disk_bytes"]
 
 
 class AtomicCheckpointIO(TorchCheckpointIO):
-    """Lightning's writes through the system's temporary folder, which may be another disk."""
+    """Lightning's own writer uses the system's temporary folder, which may be on another disk."""
 
     def save_checkpoint(
         self, checkpoint: dict[str, Any], path: str | os.PathLike[str], storage_options: Any = None

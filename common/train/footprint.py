@@ -49,7 +49,7 @@ def require_room(model: Any, shards: int, tokens: int, device: torch.device) -> 
     """Refuse what cannot fit even if each layer keeps only its input, for `tokens` at once."""
     fixed = sum(Footprint.of(model, shards, 0))
     parameters = sum(parameter.numel() for parameter in model.parameters())
-    fix = "Choose a smaller model, or share it between devices with trainer=fsdp."
+    fix = "Choose a smaller model, or shard it across devices with trainer=fsdp."
     require_memory(fixed, device, f"Training {parameters:,} parameters", fix)
     width = max(
         (m.embedding_dim for m in model.modules() if isinstance(m, nn.Embedding)), default=1

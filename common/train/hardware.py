@@ -15,7 +15,7 @@ def tune_process() -> None:
     """Call before any tensor work, since threads inherit the handling of denormals."""
     torch.set_flush_denormal(True)
     if platform.libc_ver()[0] == "glibc":
-        # Else each step gives its activations back to the system and faults them in again.
+        # Otherwise each step returns its activations' memory to the OS and page-faults it in again.
         trim_threshold, mmap_threshold = -1, -3
         ctypes.CDLL(None).mallopt(trim_threshold, 2**30)
         ctypes.CDLL(None).mallopt(mmap_threshold, 2**25)

@@ -19,9 +19,9 @@ __getattr__ = renamed(__name__, require_logger=partial(training.Logger.parse, pr
 
 
 def build_loggers(config: TrainingConfig | Values, run: RunFolder) -> list[Logger]:
-    """Return the loggers of rank 0. A resumed run goes on under the same wandb id.
+    """Return the loggers of rank 0. A resumed run keeps its wandb id.
 
-    Where wandb cannot start, it logs offline or not at all, and the training goes on.
+    Where wandb cannot start, it logs offline or not at all, and training continues.
     """
     config = TrainingConfig.view(config)
     if not isinstance(keys := config.logger, Wandb):
@@ -34,7 +34,7 @@ def build_loggers(config: TrainingConfig | Values, run: RunFolder) -> list[Logge
     try:
         logger = start("offline")
     except Exception:
-        _tell("The metrics go to metrics.jsonl alone.")
+        _tell("The metrics go only to metrics.jsonl.")
         return []
     _tell(f"It is {OFFLINE}")
     return [logger]
@@ -60,7 +60,7 @@ class _Wandb(WandbLogger):
                 super().log_metrics(metrics, step)
         except Exception as error:
             self.has_failed = True
-            _tell(f"wandb failed: {first_line(error)}. The metrics go to metrics.jsonl alone.")
+            _tell(f"wandb failed: {first_line(error)}. The metrics go only to metrics.jsonl.")
 
 
 def _started(keys: Wandb, config: Values, run: RunFolder, mode: str) -> WandbLogger:
@@ -89,7 +89,7 @@ def _mode(wanted: str) -> str:
         return mode
     if authenticate_session(host=own.base_url, source="proteus-mone", prompt=False):
         return mode
-    _tell(f"No wandb key: {OFFLINE}")  # wandb would ask for one, and wait for ever
+    _tell(f"No wandb key: {OFFLINE}")  # wandb would ask for one, and hang
     return "offline"
 
 

@@ -281,8 +281,7 @@ class Training(Generic[Config]):
             )
 
     def _lineage(self, parent: Parent | None, first_step: int) -> Values:
-        """Return the parent and `keep_every` for run.json. Earlier `keep_every` values still
-        hold."""
+        """Return the parent and `keep_every` for run.json. Earlier launches' values still apply."""
         record, every = self.run.record(), self.config.checkpoint.keep_every
         facts: Values = (
             {"parent": parent.describe(first_step or parents_step(parent))} if parent else {}

@@ -93,4 +93,4 @@ def _split_like(sharded: torch.Tensor, whole: torch.Tensor) -> torch.Tensor:
     if not isinstance(sharded, DTensor) or whole.ndim == 0:
         return whole
     part = distribute_tensor(whole, sharded.device_mesh, sharded.placements, src_data_rank=None)
-    return part.clone()  # or it would keep the whole, and its file, in memory
+    return part.clone()  # or the full tensor and its file stay in memory

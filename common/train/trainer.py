@@ -49,7 +49,7 @@ def build_trainer(settings: Trainer | Values, callback: L.Callback) -> L.Trainer
         )
     except (MisconfigurationException, ValueError, TypeError) as error:
         raise UserError(
-            f"Lightning refuses these trainer settings: {first_line(error)}.",
+            f"Lightning rejects these trainer settings: {first_line(error)}.",
             "Check trainer.accelerator, trainer.devices and trainer.strategy.",
         ) from None
     set_timeout(trainer.strategy, settings.timeout_minutes)

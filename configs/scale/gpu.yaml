@@ -1,5 +1,5 @@
 # @package _global_
-# For Proteus, up to a night per target on one GPU, by `dry_run`'s estimate. MoNe has the paper's.
+# One GPU. `dry_run` estimates up to a night per Proteus target. MoNe uses the paper's scale.
 defaults:
   - paper
   - _self_

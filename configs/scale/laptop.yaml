@@ -9,7 +9,7 @@ proteus:
   train: []
   eval: [eval.samples=100, eval.stand_ins=missing]
   needles: [data.room=40]  # for a UUID
-  needle_recipe: [recipe=needle-mix]  # from text alone, so small a model finds no needle
+  needle_recipe: [recipe=needle-mix]  # trained only on text, a model this small finds no needle
   needle_lengths: [256, 1024, 4096]
   recall_lengths: [256, 512, 1024, 2048]
   longbench_length: null
@@ -17,10 +17,10 @@ proteus:
   study_model: titans
   study_seeds: [0, 1, 2, 3, 4]
   horizons: [2048, 4096]
-  interference: [size=tiny, trainer.max_steps=1200]  # after 400, the base is still learning
-  interference_hidden_ratio: 1  # with Titans' usual 4, all is recalled
+  interference: [size=tiny, trainer.max_steps=1200]  # after 400, the baseline is still learning
+  interference_hidden_ratio: 1  # with Titans' usual 4, recall is perfect
   tuning_seeds: [100]
-  # Without the lookup, so short a training ends worse than one with no memory at all.
+  # Without the lookup, a run this short ends worse than one with no memory at all.
   study_recipe: [model.num_hidden_layers=1, model.start_as_lookup=true, trainer.max_steps=400]
   longer_samples: 24
   rates: [1.5e-2, 3.0e-2, 6.0e-2]

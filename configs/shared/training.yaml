@@ -9,7 +9,7 @@ activation_checkpointing: false  # recompute each layer in the backward pass, to
 data:
   context: ???  # tokens per sequence
   batch_size: ???  # sequences per optimizer step, over all devices
-  micro_batch_size: ???  # the most sequences that one device takes at once
+  micro_batch_size: ???  # the maximum sequences per device and forward pass
   validation_samples: ???
 
 optimizer:

@@ -52,7 +52,7 @@ def load_backbone(name: str | Path, weights: bool = True) -> Any:
         return load_model(AutoModelForCausalLM, name, **options)
     except UserError:
         raise
-    except Exception as error:  # the loaders raise all kinds
+    except Exception as error:  # the loaders raise many types
         raise UserError(
             f"The backbone {name} cannot be loaded: {first_line(error)}.",
             f"Check the name and the network. It needs weights as safetensors. {SUPPORTED}",

@@ -74,7 +74,7 @@ def open_parts(run: str | Path) -> Parts:
         tensors = load_file(folder / WEIGHTS)
     except (SafetensorError, OSError) as error:
         raise UserError(
-            f"{folder / WEIGHTS} is missing, cut off or damaged: {first_line(error)}.", RESTORE
+            f"{folder / WEIGHTS} is missing, truncated or damaged: {first_line(error)}.", RESTORE
         ) from None
     if _fingerprint(tensors, saved) != saved["fingerprint"]:
         raise UserError(f"{folder} is damaged: its fingerprint does not match.", RESTORE)

@@ -148,10 +148,8 @@ def _compared(
 ) -> Exhibit:
     """Compare each variant, given as its runs and its method, with plain MoNe."""
     plot = Plot("length", ("variant",), "task", "match", "dots", only=("figure", "match"))
-    note, rows = (
-        f"{note} Each difference is the variant minus mone. {PAIRED}",
-        ("task", "length", "variant"),
-    )
+    note = f"{note} Each difference is the variant minus mone. {PAIRED}"
+    rows = ("task", "length", "variant")
     exhibit, base = Exhibit(name, title, note, rows, "figure", plot), _trained(plan)
     variants = {"mone": (base, "mone")} | variants
     for runs, method in variants.values():

@@ -102,6 +102,6 @@ def _addresses(model: MoNe, index: int, name: str, x: Tensor, positions: Tensor)
 
 
 def _hidden_units(start: Tensor, unit: Tensor) -> Tensor:
-    """Return what W_out is multiplied by, [..., H, D], at the start weights."""
+    """Return what W_out is multiplied by, [..., H, D], at the initial weights."""
     a, b = torch.einsum("...hd,hmed->m...he", unit, start[:, :2])
     return (F.silu(a) * b).float()

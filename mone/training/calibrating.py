@@ -50,7 +50,7 @@ class Statistics:
         except (SafetensorError, OSError, KeyError, TypeError, ValueError) as error:
             raise UserError(
                 f"{path} is damaged, or is not a calibration: {first_line(error)}.",
-                "Move it away, and the same command computes it again.",
+                "Move it away, and run the same command to recompute it.",
             ) from None
         require_format(path, facts.get("format"), FORMAT)
         if facts["identity"] == identity:

@@ -30,7 +30,7 @@ FLOOR = 20.0  # the most that distance costs
 
 
 def lookback_layer(model: MoNe) -> int:
-    """Return the layer whose heads are set, unless the model has no place for them."""
+    """Return the layer whose heads are set, or raise if the model cannot support them."""
     index, settings, layers = model.layers[0] - 1, model.settings, model.backbone.model.layers
     if index not in settings.adapted_indices(len(layers)) or not settings.adapt_while_writing:
         raise UserError(

@@ -28,7 +28,7 @@ def question_spans(asked: Tensor) -> list[tuple[int, int, int]]:
 def ask_apart(
     model: MoNe, tokens: Tensor, asked: Tensor, first: Tensor, state: State, early_exit: bool
 ) -> tuple[Tensor, dict[int, Tensor], Tensor]:
-    """Return what `MoNe.ask` does and the positions, all laid out as `tokens` [B, T] are.
+    """Return the outputs of `MoNe.ask` and the positions, all laid out like `tokens` [B, T].
 
     Args:
         first: [B, 1], the position at which a row's questions begin.

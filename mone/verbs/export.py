@@ -103,8 +103,7 @@ def export(run: str | Path, out: str | Path) -> Path:
 
 
 def _copy(source: Path, target: Path, leaving: tuple[str, ...] = ()) -> None:
-    """Copy contents without modes, as the source may be read-only. Skip hidden files like
-    `.git`."""
+    """Copy all but hidden files, without their permissions, as the source may be read-only."""
     target.mkdir()
     for entry in source.iterdir():
         if not entry.name.startswith(".") and entry.name not in leaving:

@@ -59,7 +59,7 @@ def _factors(keys: Scale) -> dict[str, Factor]:
         ),
         "context": Factor(
             "the training context",
-            "The horizon and the held-out sequences follow the context.",
+            "The horizon and the held-out sequences are as long as the context.",
             {
                 f"context{length}x{batch}": {"data.context": length, "data.batch_size": batch}
                 for length, batch in keys.scaling_contexts

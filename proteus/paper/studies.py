@@ -61,7 +61,7 @@ def seeds(plan: Plan[Scale]) -> list[Exhibit]:
         overall.add(_bits(proteus[these], base[these]), seed=seed, figure="difference")
 
     title, plot = "Proteus against its baseline, by position", _differences(Plot("position"))
-    note += " A position is the end of its bucket."
+    note += " Each position is the end of a bucket."
     along = Exhibit("seeds-position", title, note, ("position",), "figure", plot)
     for end in by_position(plan, base + proteus):
         add = partial(along.add, position=end)
@@ -138,7 +138,7 @@ def _interference(plan: Plan[Scale], legend: str) -> Exhibit:
 def _stretched(plan: Plan[Scale]) -> Exhibit:
     note = (
         f"{LESS_IS_BETTER} The uniform model with its openings spread over a longer horizon, "
-        f"minus the same model as trained. A position is the end of its bucket. {PAIRED}"
+        f"minus the same model as trained. Each position is the end of a bucket. {PAIRED}"
     )
     plot = Plot("position", ("horizon",), y="difference in bits per byte", zero_line=True)
     exhibit = Exhibit("schedules-stretch", "A stretched horizon", note, ("position",), "horizon")
@@ -202,8 +202,7 @@ def _differences(plot: Plot) -> Plot:
 
 
 def _lengths(runs: Iterable[Run], task: str) -> list[int]:
-    """Return the scored lengths. They depend on the training context, which a plan does not
-    know."""
+    """Return the scored lengths, which depend on a training context unknown to the plan."""
     return sorted({row["length"] for run in runs for row in run.rows if row["task"] == task})
 
 

@@ -53,7 +53,7 @@ def trained(plan: Plan[Scale], model: str, blocks: int, size: str | None = None)
 
 
 def table1(plan: Plan[Scale]) -> list[Exhibit]:
-    note = "The average is over the eight accuracies. Chance on BoolQ is always answering yes."
+    note = "The average is over the eight accuracies. Chance on BoolQ means always answering yes."
     plot = Plot("model", ("blocks", "source"), y="average accuracy", kind="dots")
     plot = plot._replace(only=("measure", "average"))
     title = "Table 1: language modelling and commonsense"

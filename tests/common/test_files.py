@@ -95,7 +95,7 @@ def test_of_two_writers_of_a_new_folder_the_first_to_finish_wins_whole(exists, t
     out = tmp_path / "out"
     if exists:
         out.mkdir()
-    with pytest.raises(UserError, match="already holds"), new_folder(out) as slow:
+    with pytest.raises(UserError, match="is not an empty folder"), new_folder(out) as slow:
         make(slow, OLD)
         with new_folder(out) as quick:
             make(quick, NEW)

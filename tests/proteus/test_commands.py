@@ -76,7 +76,7 @@ def from_the_future(path):
 @pytest.mark.parametrize(
     ("damage", "file", "message"),
     [
-        (cut_off, "model/model.safetensors", "model.safetensors is missing, cut off or damaged"),
+        (cut_off, "model/model.safetensors", "model.safetensors is missing, truncated or damaged"),
         (os.remove, "model/model.safetensors", "model.safetensors is missing"),
         (without_a_tensor, "model/model.safetensors", "do not fit its config.json"),
         (cut_off, "model/config.json", "config.json cannot be read"),
@@ -105,7 +105,7 @@ def test_other_bad_input_exits_2(finished_run, exported, tmp_path, proteus_comma
         (("generate", run, "prompt=a", "top_p=2"), "top_p=2"),
         (("generate", run, "prompt=a", "device=abacus"), "device=abacus"),
         (("export", run), "needs a run and a folder"),
-        (("export", run, f"out={exported}"), "already holds something"),
+        (("export", run, f"out={exported}"), "is not an empty folder"),
     ]:
         assert message in proteus_command(*arguments, status=2).err
     assert snapshot(exported) == before

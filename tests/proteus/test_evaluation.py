@@ -186,7 +186,7 @@ def test_a_task_of_ones_own(finished_run, tmp_path, proteus_command):
         ("eval.samples=0", "eval.samples=0"),
         ("hf=gpt2", "Name one model"),
         ("run=nowhere", "nowhere does not exist"),
-        ("trainer.devices=0", "Lightning refuses"),
+        ("trainer.devices=0", "Lightning rejects"),
     ],
 )
 def test_bad_input_exits_2(

@@ -121,7 +121,7 @@ def test_without_its_workers_the_command_does_their_work(tmp_path, monkeypatch, 
     monkeypatch.setattr(token_cache, "pool_of", lambda _: pool)
     shards = [Shard(str(n), n, partial(documents, 2, n)) for n in range(3)]
     assert len(TokenCache(tmp_path, BYTES, Holdout()).load(shards, workers=3)) == 3
-    assert capsys.readouterr().err.count("goes on alone") == 1
+    assert capsys.readouterr().err.count("continues alone") == 1
 
 
 def stall_in_the_first_shard():

@@ -51,7 +51,7 @@ def test_two_copies_of_a_split_are_not_chosen_between(tmp_path):
         ("arc_easy", {"choices": {"A": "x", "B": "y"}}, "`choices` does not have the lists"),
         ("arc_easy", {"choices": {"text": ["x"], "label": ["A", "B"]}}, "`choices` does not have"),
         ("arc_easy", {"answerKey": "E"}, "`answerKey` is not a label"),
-        ("hellaswag", {"endings": ["x"], "label": "1"}, "`label` lies past"),
+        ("hellaswag", {"endings": ["x"], "label": "1"}, "`label` is out of range"),
         ("winogrande", {"sentence": "No gap."}, "`sentence` has no _"),
     ],
 )

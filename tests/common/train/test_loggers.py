@@ -69,5 +69,5 @@ def test_a_failing_wandb_does_not_end_the_training(
     said = proteus_command(
         *micro, "model=comba", "trainer.max_steps=2", "logger=wandb", "out=r"
     ).err
-    assert "wandb cannot start: timed out" in said and "metrics.jsonl alone" in said
+    assert "wandb cannot start: timed out" in said and "only to metrics.jsonl" in said
     assert modes(wandb) == ["online", "offline"] and RunFolder("r").is_finished()
