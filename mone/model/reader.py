@@ -241,7 +241,7 @@ class Reader:
         """Return a question's tokens, unless they exceed the backbone's window."""
         if len(prompt) > (window := window_of(self.model.backbone)):
             raise UserError(
-                f"The question has {len(prompt):,} tokens, but the backbone's window is {window:,}.",
+                f"The question has {len(prompt):,} tokens; the backbone's window is {window:,}.",
                 "Write long text to the memory, and keep the question short.",
             )
         return prompt

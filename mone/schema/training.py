@@ -55,7 +55,10 @@ class TrainConfig(training.TrainingConfig):
 
 class BenchConfig(training.BenchConfig, TrainConfig):
     options: ClassVar = TrainConfig.options | {"method": ("mone",)}
-    other_method = ("Only MoNe itself is timed.", "Leave out method=; `mone cost` also measures icl.")
+    other_method = (
+        "Only MoNe itself is timed.",
+        "Leave out method=; `mone cost` also measures icl.",
+    )
 
     what: Several[Literal["write", "answer", "step"]]
     """The operations to time. Null times all of them."""

@@ -144,7 +144,10 @@ def test_the_longest_name_can_be_written_and_a_private_file_stays_private(tmp_pa
     [
         (OSError(errno.ENOSPC, "No space left on device"), "Free some space"),
         (Exception(f"No space left on device (os error {errno.ENOSPC})"), "Free some space"),
-        (shutil.Error([("a", "b", f"[Errno {errno.EDQUOT}] Disk quota exceeded")]), "Free some space"),
+        (
+            shutil.Error([("a", "b", f"[Errno {errno.EDQUOT}] Disk quota exceeded")]),
+            "Free some space",
+        ),
         (OSError(errno.EACCES, "Permission denied"), "Check its permissions"),
     ],
 )
