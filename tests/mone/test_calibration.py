@@ -87,6 +87,26 @@ def test_with_the_papers_switches_the_last_memory_starts_to_write_and_lower_ones
     assert unwritten.abs().max() < 1e-12 and written.abs().max() > 1e-6
 
 
+@pytest.mark.parametrize("token_values", [False, True])
+def test_copy_suppression_gives_a_token_the_opposite_of_its_stored_value(
+    token_values, calibrated, tmp_path, mone_command
+):
+    keys = ("memory.copy_suppression=true", f"memory.token_values={token_values}")
+    # The first layer's input is the token's embedding, so both maps below can be given that.
+    keys += ("memory.layers=[0]", "memory.adapted_layers=[0]", "memory.lookback=false")
+    mone_command(*calibrated, *keys, "trainer.max_steps=1", "optimizer.lr=1e-30", f"out={tmp_path}")
+    model = mone.load(tmp_path).model
+    memory = model.memories["0"]
+
+    def value_map(adapters):
+        return adapters.up["v_proj"].weight @ adapters.down["v_proj"].weight
+
+    tokens = model.backbone.model.embed_tokens.weight.T
+    in_attention = value_map(model.adapters["0"]) @ tokens
+    from_memory = value_map(memory.entries) @ value_map(memory.own) @ tokens
+    assert torch.cosine_similarity(in_attention, from_memory, 0).mean() < -0.9
+
+
 def test_a_segment_may_be_shorter_than_the_overlap(calibrated, tmp_path, mone_command):
     mone_command(*calibrated, "memory.segment=16", f"out={tmp_path}")
     assert mone.load(tmp_path).write_tokens([[5] * 40]).segments == 3
