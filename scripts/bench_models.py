@@ -1,4 +1,4 @@
-"""Race whole models against their peers, in turn in one process, with random weights.
+"""Time whole models against their peers, in turn in one process, with random weights.
 
 Size `tiny` in float32; on a GPU, bfloat16. Exits 1 if a ratio misses its target.
 """
@@ -29,6 +29,8 @@ from proteus.train import sized_tokenizer
 
 SMOLLM2 = {"hidden_size": 576, "intermediate_size": 1536, "num_hidden_layers": 30}
 SMOLLM2 |= {"num_attention_heads": 9, "num_key_value_heads": 3, "vocab_size": 49152}
+TINY = {"hidden_size": 128, "intermediate_size": 344, "num_hidden_layers": 3}
+TINY |= {"num_attention_heads": 4, "vocab_size": 257}
 
 
 def ours(races: Races, *overrides: str) -> tuple[Any, TrainConfig]:
@@ -55,8 +57,7 @@ def blocks(races: Races) -> None:
 
 
 def attention(races: Races) -> None:
-    shape = {"hidden_size": 128, "intermediate_size": 344, "num_hidden_layers": 3}
-    peer = llama(races, **shape, num_attention_heads=4, vocab_size=257)
+    peer = llama(races, **TINY)
     optimizer = torch.optim.AdamW(peer.parameters(), fused=True)
     tokens = torch.randint(256, (1, 8192), device=races.device)
 
@@ -109,6 +110,26 @@ def decode(races: Races) -> None:
         races.costs("Its state", (sizes[0] / 1e3, sizes[1] / 1e3), 1, "KB")
 
 
+def decode_against_llama(races: Races) -> None:
+    peer, precision = llama(races, **TINY).eval(), partial(mixed_precision, races.device)
+    tokens = torch.randint(256, (1, 100), device=races.device)
+    with torch.no_grad(), precision():
+        cache = peer(tokens, use_cache=True).cache
+
+    @torch.no_grad()
+    def theirs() -> None:
+        token = tokens[:, -1:]
+        with precision():
+            for _ in range(DECODED):
+                token = peer(token, cache=cache).logits.argmax(-1)
+        cache.crop(-DECODED)
+
+    for name in ("titans", "comba", "swla", "gated_deltanet", "deltanet", "retnet"):
+        call, _ = decoding(ours(races, f"model={name}", "schedule.blocks=16")[0], 100, precision)
+        times = [1e3 * t / DECODED for t in races.typical_pair(call, theirs)]
+        races.faster(f"A `{name}` token at 100, against Llama's", times, least=1, unit="ms")
+
+
 def writing(races: Races) -> None:
     """SmolLM2-135M's shape, with the paper's memory on every layer."""
     meter = Meter(MoNe(llama(races, **SMOLLM2), MemorySettings()).to(races.device), 64, 16)
@@ -121,7 +142,7 @@ def writing(races: Races) -> None:
                 meter.model.backbone.model(segment, use_cache=False)
 
     times = races.seconds(meter.task("write", "mone", 2048), bare)
-    races.faster("MoNe writing 2,048 tokens, against the bare backbone", times, least=0.6)
+    races.faster("MoNe writing 2,048 tokens, against the bare backbone", times, least=0.65)
     small = Meter(
         MoNe(llama(races, **SMOLLM2 | {"num_hidden_layers": 1}), MemorySettings()).to(races.device),
         1,
@@ -138,7 +159,7 @@ def answering(races: Races) -> None:
     mone, icl = (
         seconds(meter.task("total", name, 16384), races.device) for name in ("mone", "icl")
     )
-    races.faster("MoNe writing 16,384 tokens and answering, against in context", (mone, icl), 2)
+    races.faster("MoNe writing 16,384 tokens and answering, against in context", (mone, icl), 2.3)
     races.faster("A further question, against a first one in context", (question, icl), 10)
 
 
@@ -158,7 +179,7 @@ def paper(races: Races) -> None:
 
 
 if __name__ == "__main__":
-    functions = (blocks, attention, loop, decode, writing, answering, paper)
+    functions = (blocks, attention, loop, decode, decode_against_llama, writing, answering, paper)
     everything = {function.__name__: function for function in functions}
     races = Races(__doc__, list(everything), rounds=3)
     tune_process()

@@ -105,7 +105,9 @@ class CausalConv(nn.Conv1d):
         batch, length, channels = x.shape
         past = x.new_zeros(batch, self.kernel_size[0] - 1, channels) if past is None else past
         x = torch.cat([past, x], 1)
-        if x.is_cpu and x.dtype == torch.bfloat16:  # whose backward pass is 3x as slow there
+        if length == 1:  # a convolution's set-up takes longer than this
+            y = (at_least_float32(x) * self.weight[:, 0].T).sum(1, keepdim=True).to(x.dtype)
+        elif x.is_cpu and x.dtype == torch.bfloat16:  # whose backward pass is 3x as slow there
             with torch.autocast("cpu", enabled=False):
                 y = _convolve(x.float(), self.weight.float()).to(x.dtype)
         else:

@@ -10,13 +10,14 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
 from common.errors import UserError, first_line
 from proteus.ops.state import state_tensors
 
 FUSED = {"fla": "cuda", "triton": "cuda", "cpp": "cpu"}  # where each runs
 KERNELS = ("auto", "torch", "reference", *FUSED)
-CHECKED_TOKENS = 80
+CHECKED_TOKENS, CHECKED_STEPS = 80, 20
 WIDEST_HEAD = 4096  # the C++ kernels keep rows of a head on a thread's stack
 
 
@@ -31,6 +32,7 @@ class _Call(NamedTuple):
 
 
 _faults: dict[tuple[Any, ...], str | None] = {}
+_sound_steps: dict[tuple[type, torch.dtype], bool] = {}
 
 
 def require_kernel(kernel: str) -> None:
@@ -50,6 +52,47 @@ def choose(
     if torch.compiler.is_dynamo_compiling():
         return _choose_for_graph(type(rule), kernel, draw, call, rule.settings())
     return _choose(rule, kernel, _Call(*call), draw)
+
+
+def has_fused_step(
+    rule: Any, kernel: str, inputs: dict[str, Tensor], draw: Callable[..., Any]
+) -> bool:
+    """Whether `rule.cpp_step` can take this token. It has no gradient, and no tracer sees it."""
+    v = inputs["v"]
+    if (
+        torch.compiler.is_compiling()
+        or torch.is_grad_enabled()
+        or kernel not in ("auto", "cpp")
+        or not (type(v) is Tensor and v.is_cpu and "cpp" in rule.fused)
+        or torch.jit.is_tracing()
+        or torch._C._are_functorch_transforms_active()
+        or is_in_torch_dispatch_mode()
+    ):
+        return False
+    key = type(rule), torch.promote_types(v.dtype, torch.float32)
+    if key not in _sound_steps:
+        _sound_steps[key] = hasattr(rule, "cpp_step") and _step_agrees(rule, key[1], draw)
+    return _sound_steps[key]
+
+
+def _step_agrees(rule: Any, dtype: torch.dtype, draw: Callable[..., Any]) -> bool:
+    """It may not: the compiler may be missing, or a subclass may have its own `step`."""
+    with torch.device("cpu"):
+        example = rule.example(draw(1, CHECKED_STEPS, 2, 5, torch.Generator().manual_seed(0)))
+        inputs, weights = ({name: x.to(dtype) for name, x in part.items()} for part in example)
+        twin = copy.copy(rule)
+        vars(twin).update(weights)
+        state, outputs = twin.start(inputs), []
+        mask = (torch.arange(twin.width(inputs)) > 0).expand(1, CHECKED_STEPS, -1)
+        exact, _ = twin.run("reference", state, mask, inputs, dtype)
+        for time in range(CHECKED_STEPS):
+            token = {name: x[:, time : time + 1] for name, x in inputs.items()}
+            try:
+                output, state = twin.cpp_step(state, mask[:, :1], **token)
+            except (OSError, RuntimeError, TypeError):
+                return False
+            outputs.append(output)
+    return bool((torch.cat(outputs, 1) - exact).norm() <= 1e-5 * exact.norm())
 
 
 @torch.compiler.assume_constant_result

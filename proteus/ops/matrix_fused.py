@@ -1,11 +1,13 @@
 """The built-in matrix rules' way to their fused kernels."""
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from proteus.ops.arguments import require_state
+from proteus.ops.cpp import step
 from proteus.ops.cpp.matrix import recur
 from proteus.ops.matrix import mask_keys
 from proteus.ops.rule import MatrixRule, nonzero_coordinates
@@ -31,6 +33,11 @@ class FusedMatrixRule(MatrixRule):
         self, _: torch.dtype, state: Tensor, mask: Tensor | None, **inputs: Tensor
     ) -> tuple[Tensor, Tensor]:
         return recur(state, mask, **inputs)
+
+    def cpp_step(self, state: Tensor, mask: Tensor | None, **inputs: Any) -> tuple[Tensor, Tensor]:
+        if "beta" in inputs and "p" not in inputs:  # DeltaNet, gated or not
+            inputs |= {"p": inputs["k"], "decays_error": True}
+        return step.matrix(state, mask, **inputs)
 
     def fla(
         self, dtype: torch.dtype, state: Tensor, mask: Tensor | None, k: Tensor, **inputs: Tensor

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from common.errors import UserError
 from proteus.ops.arguments import require_inputs, require_mask, require_only_opens, require_tensor
-from proteus.ops.kernels import FUSED, choose, require_kernel
+from proteus.ops.kernels import FUSED, choose, has_fused_step, require_kernel
 from proteus.ops.reading import PLAIN, READINGS, Reading, keep_length, open_scale
 from proteus.ops.state import map_state, state_tensors
 
@@ -67,6 +67,8 @@ class Rule(ABC):
     chunked: Callable[..., tuple[Tensor, Any]]
     # Its kernels of `kernels.FUSED`: methods by those names, which take a dtype before the rest.
     fused: tuple[str, ...] = ()
+    # cpp_step(state, mask [B or 1, 1, width] or None, q [B, 1, H, K], ...): `step`, fused in C++.
+    cpp_step: Callable[..., tuple[Tensor, Any]]
     # The inputs that its `fla` kernel gets in the caller's dtype, as it would cast them back.
     fla_takes_as_given: tuple[str, ...] = ()
     # The inputs that must be [B, T, H].
@@ -172,9 +174,12 @@ class Rule(ABC):
         require_kernel(kernel)
         mask = self._checked(inputs, mask, state, reading)
         given, is_continued = inputs["v"], state is not None
-        if given.shape[1] == 1 or not (given.numel() and self.width(inputs)):
+        if not (given.numel() and self.width(inputs)):
             kernel = "reference"
-        kernel = choose(self, kernel, inputs, given.dtype, Draw)
+        elif given.shape[1] == 1:
+            kernel = "cpp_step" if has_fused_step(self, kernel, inputs, Draw) else "reference"
+        else:
+            kernel = choose(self, kernel, inputs, given.dtype, Draw)
         narrow = self.fla_takes_as_given if kernel == "fla" and reading == PLAIN else ()
         inputs, state = self._widened(inputs, state, narrow)
         if given.shape[1] == 0:
@@ -208,6 +213,8 @@ class Rule(ABC):
         given: torch.dtype,
     ) -> tuple[Tensor, Any]:
         """`given` is the dtype of the caller's values, which a fused kernel may compute in."""
+        if kernel == "cpp_step":
+            return self.cpp_step(state, mask, **inputs)
         with torch.autocast(inputs["v"].device.type, enabled=False):
             if kernel == "reference":
                 return self._token_by_token(state, mask, inputs)

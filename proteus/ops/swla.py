@@ -10,6 +10,7 @@ from torch import Tensor
 from common.errors import UserError
 from proteus.ops import fla
 from proteus.ops.arguments import require_state
+from proteus.ops.cpp import step
 from proteus.ops.cpp.matrix import recur
 from proteus.ops.matrix import chunked_sum, mask_keys, outer, read, update
 from proteus.ops.reading import PLAIN, READINGS, Reading
@@ -79,6 +80,20 @@ class SWLA(Rule):
         return self._windowed(
             partial(_pair_by_pair, partial(recur, mask=mask)), state, None, **inputs
         )
+
+    def cpp_step(
+        self,
+        state: SWLAState,
+        mask: Tensor | None,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        log_decay: Tensor,
+        window: Tensor,
+    ) -> tuple[Tensor, SWLAState]:
+        keys, values = torch.cat([state.keys, k], 1), torch.cat([state.values, v], 1)
+        output, memory = step.matrix(state.memory, mask, q, keys, values, log_decay, window)
+        return output, SWLAState(memory, keys[:, 1:], values[:, 1:])
 
     def fla(
         self, dtype: torch.dtype, state: SWLAState, mask: Tensor | None, **inputs: Tensor

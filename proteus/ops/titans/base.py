@@ -138,7 +138,7 @@ class MLPRule(Rule):
         given: torch.dtype,
     ) -> tuple[Tensor, TitansState]:
         """The offsets are zero, so under one mask the rows are in step without a look at them."""
-        if kernel == "reference" or (mask is not None and len(mask) > 1):
+        if kernel in ("reference", "cpp_step") or (mask is not None and len(mask) > 1):
             return self.run(kernel, state, mask, inputs, given)
         length = inputs["k"].shape[1]
         whole, outputs = 0 if kernel == "torch" else length - length % self.chunk, []

@@ -25,11 +25,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from proteus.ops.cpp import step
 from proteus.ops.matrix import outer
 from proteus.ops.reading import PLAIN, READINGS, Reading, open_gain
 from proteus.ops.rule import Draw, nonzero_coordinates
 from proteus.ops.titans.base import MLPRule, TitansState
-from proteus.ops.titans.stable.chunks import inner_step, run_chunks, unit_scale
+from proteus.ops.titans.stable.chunks import ERROR_WEIGHT, FLOOR, inner_step, run_chunks, unit_scale
 from proteus.ops.titans.stable.fused import run_fused
 
 MAX_MOMENTUM = 0.9
@@ -106,6 +107,17 @@ class StableTitans(MLPRule):
         anchor = torch.where(offset.view(-1, 1, 1, 1, 1) == 0, weights, state.anchor)
         hidden = units * F.silu((q[..., None] * weights[:, :, 0]).sum(-2))
         output = q + (hidden[..., None, :] * weights[:, :, 1]).sum(-1)
+        return output, TitansState(weights, velocity, anchor, offset)
+
+    def cpp_step(
+        self, state: TitansState, mask: Tensor | None, **inputs: Tensor
+    ) -> tuple[Tensor, TitansState]:
+        w1, offset = self.w1.to(state.weights.dtype), (state.offset.long() + 1) % self.chunk
+        limits = FLOOR, ERROR_WEIGHT, max_rate(self.chunk), MAX_MOMENTUM
+        token = (inputs[name] for name in ("q", "k", "v", *self.gates))
+        weights, velocity, anchor, output = step.stable_titans(
+            (unit_scale(w1.shape[-1]), *limits), mask, w1, *state[:3], offset, *token
+        )
         return output, TitansState(weights, velocity, anchor, offset)
 
     def _in_step(
