@@ -13,6 +13,10 @@ from proteus.workloads import Workload
 triton = pytest.importorskip("triton")
 
 
+KERNELS = ["write", "write_backward", "write_gradients", "share_gradients"]
+KERNELS += ["read", "read_backward", "read_gradients"]
+
+
 class Figures(NamedTuple):
     registers: int
     spill: int  # bytes per thread
@@ -56,17 +60,15 @@ def barriers_per_chunk(code, tiles, serial):
 
 
 @pytest.mark.parametrize("chunk", [16, pytest.param(32, marks=pytest.mark.slow)])
-@pytest.mark.parametrize(
-    "name", ["write", "write_backward", "read", "read_backward", "write_gradients"]
-)
+@pytest.mark.parametrize("name", KERNELS)
 def test_the_kernels_compile_for_an_h100(name, chunk, tmp_path):
     from proteus.ops.titans.stable import triton as ours
 
     kernel, settings = getattr(ours, name), ours.settings(64, 256, chunk, exact=False)
     figures = compile_for_h100(kernel, settings, tmp_path, kernel in ours.SERIAL)
     assert figures.shared <= 227 * 1024
-    if kernel in ours.SERIAL:
-        assert 0 < figures.barriers <= 30 and (chunk > 16 or figures.spill == 0)
+    assert chunk > 16 or figures.spill == 0
+    assert kernel not in ours.SERIAL or 0 < figures.barriers <= 30
 
 
 class TensorCores(TorchDispatchMode):

@@ -14,8 +14,13 @@ from torch import Tensor
 
 from proteus.ops.titans.stable.fused import Problem
 from proteus.ops.titans.stable.triton.fragments import from_fragments, to_fragments
-from proteus.ops.titans.stable.triton.keys import write, write_backward, write_gradients
-from proteus.ops.titans.stable.triton.queries import read, read_backward
+from proteus.ops.titans.stable.triton.keys import (
+    share_gradients,
+    write,
+    write_backward,
+    write_gradients,
+)
+from proteus.ops.titans.stable.triton.queries import read, read_backward, read_gradients
 
 SPAN = 32  # chunks between the states that are kept for the backward pass
 TILE = 128  # units, of which each warp takes 16
@@ -79,9 +84,11 @@ def backward(
         d_states[0] = d_states[len(span)]
         launch = partial(_launch, problem, span, work)
         launch(write)
-        launch(read_backward, d_output, d_by_unit, d_delta_y, d_q, d_k, d_shares)
+        launch(read_backward, d_output, d_by_unit, d_shares)
+        launch(read_gradients, d_output, d_by_unit, d_delta_y, d_q, d_k, d_shares)
         launch(write_backward, d_output, d_by_unit, d_delta_y, d_states, d_v)
-        launch(write_gradients, d_by_unit, d_states, d_v, d_k, d_shares, d_initials)
+        launch(share_gradients, d_states, d_shares)
+        launch(write_gradients, d_by_unit, d_states, d_v, d_k, d_initials)
         d_initial += d_initials[: len(span)].sum(0)
         latest = d_states[0]
     d_initial.copy_(from_fragments(d_initial))

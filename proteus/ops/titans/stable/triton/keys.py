@@ -181,39 +181,40 @@ def write_backward(
 
 
 @kernel
-def write_gradients(
+def share_gradients(
     Q, Keys, V, Shares, Initial, Openings, Constants, States, ByUnit, DeltaY, Bounds,
-    DByUnit, DStates, DV, DKeys, DShares, DInitials,
+    DStates, DShares,
     heads, chunks, first, count,
     K: tl.constexpr, D: tl.constexpr, C: tl.constexpr, TILE: tl.constexpr, DOT: tl.constexpr,
 ):  # fmt: skip
-    """Finish the gradients that no earlier chunk waits for: of k, the shares and W₀."""
+    """Finish the shares' gradients, which no earlier chunk waits for."""
     n = tl.program_id(1)
     initial, openings, visited = locate_head(Initial, Openings, heads, (first + count) * C, K, D)
     slot, start, rows, shares = locate_chunk(heads, chunks, first, n, K, C)
     state, by_unit = States + slot * 4 * D * K, ByUnit + slot * 2 * D * C
-    after, d_by_unit = DStates + (slot + tl.num_programs(0)) * 4 * D * K, DByUnit + slot * 6 * D * C
-    k, delta_y = tl.load(Keys + start + rows), tl.load(DeltaY + slot * C * K + block(C, K))
+    after, k = DStates + (slot + tl.num_programs(0)) * 4 * D * K, tl.load(Keys + start + rows)
     d_to_w, d_to_z = tl.zeros((TILE, C), k.dtype), tl.zeros((TILE, C), k.dtype)
     d_keep = tl.zeros((TILE,), k.dtype)
     d_carry, d_coast = tl.zeros_like(d_keep), tl.zeros_like(d_keep)
     for layer in tl.static_range(2):
-        token = tl.trans(delta_y if layer else k)
         for top in range(0, visited, TILE):
-            scales = unit_scales(openings, Constants, top, first + n, C, TILE)
-            factor, slope = activate(load_tile(by_unit, HIDDEN, top, D, TILE, C), scales)
             w = load_tile(state, 2 * layer, top, D, TILE, K)
             if layer == 0:
-                factor = slope * load_tile(by_unit, DELTA_ACTIVE, top, D, TILE, C)
                 w -= load_tile(initial, 0, top, D, TILE, K)
             d_w = load_tile(after, 2 * layer, top, D, TILE, K)
             d_keep += tl.sum(d_w * w, 1)
             z = load_tile(state, 2 * layer + 1, top, D, TILE, K)
             d_carry += tl.sum(d_w * z, 1)
-            d_to_w += factor * dot(d_w, token, DOT)
-            d_z = load_tile(after, 2 * layer + 1, top, D, TILE, K)
-            d_coast += tl.sum(d_z * z, 1)
-            d_to_z += factor * dot(d_z, token, DOT)
+            d_coast += tl.sum(load_tile(after, 2 * layer + 1, top, D, TILE, K) * z, 1)
+        # The products have a loop of their own, to save registers.
+        token = tl.trans(tl.load(DeltaY + slot * C * K + block(C, K)) if layer else k)
+        for top in range(0, visited, TILE):
+            scales = unit_scales(openings, Constants, top, first + n, C, TILE)
+            factor, slope = activate(load_tile(by_unit, HIDDEN, top, D, TILE, C), scales)
+            if layer == 0:
+                factor = slope * load_tile(by_unit, DELTA_ACTIVE, top, D, TILE, C)
+            d_to_w += factor * dot(load_tile(after, 2 * layer, top, D, TILE, K), token, DOT)
+            d_to_z += factor * dot(load_tile(after, 2 * layer + 1, top, D, TILE, K), token, DOT)
     into_w, into_z, into_keep, into_carry, into_coast = write_shares(DShares + shares, C)
     tl.store(into_w, tl.sum(d_to_w, 0))
     tl.store(into_z, tl.sum(d_to_z, 0))
@@ -222,6 +223,21 @@ def write_gradients(
     tl.atomic_add(into_keep, tl.sum(d_keep, 0), sem="relaxed")
     tl.atomic_add(into_carry, tl.sum(d_carry, 0), sem="relaxed")
 
+
+@kernel
+def write_gradients(
+    Q, Keys, V, Shares, Initial, Openings, Constants, States, ByUnit, DeltaY, Bounds,
+    DByUnit, DStates, DV, DKeys, DInitials,
+    heads, chunks, first, count,
+    K: tl.constexpr, D: tl.constexpr, C: tl.constexpr, TILE: tl.constexpr, DOT: tl.constexpr,
+):  # fmt: skip
+    """Finish the gradients of k and W₀. With `share_gradients` in it, it would spill registers."""
+    n = tl.program_id(1)
+    initial, openings, visited = locate_head(Initial, Openings, heads, (first + count) * C, K, D)
+    slot, start, rows, shares = locate_chunk(heads, chunks, first, n, K, C)
+    state, by_unit = States + slot * 4 * D * K, ByUnit + slot * 2 * D * C
+    after, d_by_unit = DStates + (slot + tl.num_programs(0)) * 4 * D * K, DByUnit + slot * 6 * D * C
+    k = tl.load(Keys + start + rows)
     at_w, at_z, at_keep, _carry, _coast = write_shares(Shares + shares, C)
     to_w, to_z, sums = tl.load(at_w)[None, :], tl.load(at_z)[None, :], no_sums(k, TILE)
     for top in range(0, visited, TILE):

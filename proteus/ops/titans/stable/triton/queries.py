@@ -68,11 +68,11 @@ def read(
 @kernel
 def read_backward(
     Q, Keys, V, Shares, Initial, Openings, Constants, States, ByUnit, DeltaY, Bounds,
-    DOutput, DByUnit, DDeltaY, DQ, DKeys, DShares,
+    DOutput, DByUnit, DShares,
     heads, chunks, first, count,
     K: tl.constexpr, D: tl.constexpr, C: tl.constexpr, TILE: tl.constexpr, DOT: tl.constexpr,
 ):  # fmt: skip
-    """Find q's gradient, and the reads' part of all others. That of the state stays in factors."""
+    """Find the reads' gradients for each unit. That of the state stays in factors."""
     n = tl.program_id(1)
     initial, openings, visited = locate_head(Initial, Openings, heads, (first + count) * C, K, D)
     slot, start, rows, shares = locate_chunk(heads, chunks, first, n, K, C)
@@ -84,7 +84,7 @@ def read_backward(
     steps, kq = tl.load(at_steps), dot(tl.load(Keys + start + rows), tl.trans(q), DOT)
     met = dot(tl.load(DeltaY + own), tl.trans(d_output), DOT)
     scores, d_overlap = steps * kq, steps * met
-    d_kept, d_carried = tl.zeros((TILE, C), q.dtype), tl.zeros((TILE, C), q.dtype)
+    d_kept, d_carried = tl.zeros((C,), q.dtype), tl.zeros((C,), q.dtype)
     for top in range(0, visited, TILE):
         q_hidden = dot(load_tile(initial, 0, top, D, TILE, K), tl.trans(q), DOT)
         by_w1 = dot(load_tile(state, W1, top, D, TILE, K), tl.trans(q), DOT) - q_hidden
@@ -96,32 +96,51 @@ def read_backward(
         q_hidden += dot(slope * load_tile(by_unit, DELTA_ACTIVE, top, D, TILE, C), scores, DOT)
         read, q_slope = activate(q_hidden + kept * by_w1 + carried * by_z1, scales)
         d_q_hidden = q_slope * (kept * by_w2 + carried * by_z2 + dot(active, d_overlap, DOT))
-        d_kept += read * by_w2 + d_q_hidden * by_w1
-        d_carried += read * by_z2 + d_q_hidden * by_z1
+        d_kept += tl.sum(read * by_w2 + d_q_hidden * by_w1, 0)
+        d_carried += tl.sum(read * by_z2 + d_q_hidden * by_z1, 0)
         store_tile(d_by_unit, READ, top, D, read)
         store_tile(d_by_unit, D_Q_HIDDEN, top, D, d_q_hidden)
-        store_tile(d_by_unit, D_ACTIVE_READ, top, D, dot(read, tl.trans(d_overlap), DOT))
-        store_tile(d_by_unit, D_DELTA_READ, top, D, dot(d_q_hidden, tl.trans(scores), DOT))
-    into_kept, into_steps, into_carried = read_shares(DShares + shares, C)
-    tl.store(into_kept, tl.sum(d_kept, 0))
-    tl.store(into_carried, tl.sum(d_carried, 0))
+    into_kept, _steps, into_carried = read_shares(DShares + shares, C)
+    tl.store(into_kept, d_kept)
+    tl.store(into_carried, d_carried)
 
-    # The sums over units have loops of their own, to save registers.
-    tl.debug_barrier()  # a thread may load what another has stored
+
+@kernel
+def read_gradients(
+    Q, Keys, V, Shares, Initial, Openings, Constants, States, ByUnit, DeltaY, Bounds,
+    DOutput, DByUnit, DDeltaY, DQ, DKeys, DShares,
+    heads, chunks, first, count,
+    K: tl.constexpr, D: tl.constexpr, C: tl.constexpr, TILE: tl.constexpr, DOT: tl.constexpr,
+):  # fmt: skip
+    """Finish the gradients that `read_backward` began. As one kernel, the two would spill registers."""
+    n = tl.program_id(1)
+    initial, openings, visited = locate_head(Initial, Openings, heads, (first + count) * C, K, D)
+    slot, start, rows, shares = locate_chunk(heads, chunks, first, n, K, C)
+    state, by_unit = States + slot * 4 * D * K, ByUnit + slot * 2 * D * C
+    d_by_unit, own = DByUnit + slot * 6 * D * C, slot * C * K + block(C, K)
+    at_kept, at_steps, at_carried = read_shares(Shares + shares, C)
+    q, k = tl.load(Q + start + rows), tl.load(Keys + start + rows)
+    steps, d_output = tl.load(at_steps), tl.load(DOutput + start + rows)
+    kq, met = dot(k, tl.trans(q), DOT), dot(tl.load(DeltaY + own), tl.trans(d_output), DOT)
     overlaps, by_scores = no_sums(steps, TILE), no_sums(steps, TILE)
     for top in range(0, visited, TILE):
         scales = unit_scales(openings, Constants, top, first + n, C, TILE)
         active, slope = activate(load_tile(by_unit, HIDDEN, top, D, TILE, C), scales)
-        overlaps = add_across(overlaps, active, load_tile(d_by_unit, READ, top, D, TILE, C), DOT)
+        read = load_tile(d_by_unit, READ, top, D, TILE, C)
+        overlaps = add_across(overlaps, active, read, DOT)
+        store_tile(d_by_unit, D_ACTIVE_READ, top, D, dot(read, tl.trans(steps * met), DOT))
         delta = slope * load_tile(by_unit, DELTA_ACTIVE, top, D, TILE, C)
         d_q_hidden = load_tile(d_by_unit, D_Q_HIDDEN, top, D, TILE, C)
         by_scores = add_across(by_scores, delta, d_q_hidden, DOT)
+        store_tile(d_by_unit, D_DELTA_READ, top, D, dot(d_q_hidden, tl.trans(steps * kq), DOT))
     overlap, d_scores = tl.sum(overlaps, 0), tl.sum(by_scores, 0)
     d_kq = steps * d_scores
+    _kept, into_steps, _carried = read_shares(DShares + shares, C)
     tl.store(into_steps, overlap * met + d_scores * kq)
-    tl.store(DKeys + start + rows, dot(d_kq, tl.load(Q + start + rows), DOT))
-    tl.store(DDeltaY + own, dot(steps * overlap, tl.load(DOutput + start + rows), DOT))
-    d_q = d_output + dot(tl.trans(d_kq), tl.load(Keys + start + rows), DOT)
+    tl.store(DKeys + start + rows, dot(d_kq, q, DOT))
+    tl.store(DDeltaY + own, dot(steps * overlap, d_output, DOT))
+    d_q = d_output + dot(tl.trans(d_kq), k, DOT)
+    kept, carried = tl.load(at_kept)[None, :], tl.load(at_carried)[None, :]
     sums = no_sums(q, TILE)
     for top in range(0, visited, TILE):
         d_q_hidden = load_tile(d_by_unit, D_Q_HIDDEN, top, D, TILE, C)
