@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from transformers.initialization import copy_
 
 from proteus.config import ProteusConfig
+from proteus.ops.cpp import step
 
 
 def start_std(config: ProteusConfig) -> float:
@@ -16,7 +17,7 @@ def start_std(config: ProteusConfig) -> float:
 
 
 def at_least_float32(x: Tensor) -> Tensor:
-    return x.to(torch.promote_types(x.dtype, torch.float32))
+    return x if x.dtype in (torch.float32, torch.float64) else x.float()
 
 
 class Projection(nn.Linear):
@@ -62,8 +63,11 @@ class Gate(nn.Linear):
         copy_(self.bias, torch.linspace(*self.start, self.out_features))
 
     def forward(self, x: Tensor) -> Tensor:
+        weight, bias = self.weight, self.bias
+        if (*bias.shape, x.shape[-1]) == weight.shape and step.takes(x, weight, bias):
+            return step.linear(x, weight, bias)
         # The bias is added in float32: near 6, bfloat16 moves in steps of 0.03.
-        return at_least_float32(F.linear(x, self.weight)) + self.bias
+        return at_least_float32(F.linear(x, weight)) + bias
 
 
 class RMSNorm(nn.Module):
@@ -75,8 +79,11 @@ class RMSNorm(nn.Module):
         nn.init.ones_(self.weight)
 
     def forward(self, x: Tensor) -> Tensor:
+        weight = self.weight
+        if x.shape[-1:] == weight.shape and step.takes(x, weight):
+            return step.rms_norm(x, weight, self.eps)
         wide = at_least_float32(x)
-        return F.rms_norm(wide, x.shape[-1:], self.weight.to(wide.dtype), self.eps).to(x.dtype)
+        return F.rms_norm(wide, x.shape[-1:], weight.to(wide.dtype), self.eps).to(x.dtype)
 
 
 class CausalConv(nn.Conv1d):
@@ -104,14 +111,16 @@ class CausalConv(nn.Conv1d):
         """x [B, T, C], past [B, size - 1, C] -> the output [B, T, C] and the next `past`."""
         batch, length, channels = x.shape
         past = x.new_zeros(batch, self.kernel_size[0] - 1, channels) if past is None else past
+        weight = self.weight
+        fits = past.shape == (batch, weight.shape[2] - 1, channels) and channels == weight.shape[0]
+        if fits and step.takes(x, past, weight):
+            return step.convolve(x, past, weight)
         x = torch.cat([past, x], 1)
-        if length == 1:  # a convolution's set-up takes longer than this
-            y = (at_least_float32(x) * self.weight[:, 0].T).sum(1, keepdim=True).to(x.dtype)
-        elif x.is_cpu and x.dtype == torch.bfloat16:  # whose backward pass is 3x as slow there
+        if x.is_cpu and x.dtype == torch.bfloat16:  # whose backward pass is 3x as slow there
             with torch.autocast("cpu", enabled=False):
-                y = _convolve(x.float(), self.weight.float()).to(x.dtype)
+                y = _convolve(x.float(), weight.float()).to(x.dtype)
         else:
-            y = _convolve(x, self.weight)
+            y = _convolve(x, weight)
         return y, x[:, length:].clone()
 
 

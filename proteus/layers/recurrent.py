@@ -14,8 +14,11 @@ from proteus.config import ProteusConfig
 from proteus.layers.mixer import Mixer, Tokens
 from proteus.layers.openings import LearnedOpenings
 from proteus.layers.parts import CausalConv, Projection, RMSNorm, TwinProjection, at_least_float32
+from proteus.ops.cpp import step
 from proteus.ops.reading import PLAIN, Reading, open_scale
 from proteus.ops.state import group_rows, merge_rows, select_rows
+
+UNIT_EPS = 1e-12
 
 
 class RecurrentState(NamedTuple):
@@ -49,8 +52,9 @@ class RecurrentMixer(Mixer):
         self.openings: LearnedOpenings | None = None
 
     def block_width(self, schedule: Schedule) -> int:
-        others = {"values": self.config.value_dim, "heads": self.config.num_heads}
-        return others.get(schedule.axis, self.memory_width)
+        if schedule.axis == "keys":
+            return self.memory_width
+        return self.config.value_dim if schedule.axis == "values" else self.config.num_heads
 
     def learn_openings(self, schedule: Schedule) -> None:
         if (schedule.axis, schedule.renormalize) != PLAIN:
@@ -108,9 +112,7 @@ class RecurrentMixer(Mixer):
             qkv, conv = self.conv(qkv, conv)
         elif conv is None:
             conv = qkv.new_zeros(len(x), self.config.conv_size - 1, qkv.shape[-1])
-        heads = self.config.num_heads
-        q, k, v = (part.unflatten(-1, (heads, -1)) for part in F.silu(qkv).split(self.widths, -1))
-        q, k = _unit(q), _unit(k)
+        q, k, v = self._activated(qkv)
         if not self.config.write:
             k = k * 0
         recur, mask = self.recur, None
@@ -124,6 +126,14 @@ class RecurrentMixer(Mixer):
                 recur = partial(recur, reading=reading)
         y, memory = recur(x, q, k, v, mask=mask, state=state.memory, kernel=self.config.kernel)
         return y, RecurrentState(conv, memory)
+
+    def _activated(self, qkv: Tensor) -> list[Tensor]:
+        """[B, T, all widths] -> q and k of length 1, and v, as [B, T, H, ...]."""
+        heads = self.widths[0] // self.key_dim
+        if qkv.shape[-1] == sum(self.widths) and step.takes(qkv):
+            return step.activate(qkv, heads, self.key_dim, UNIT_EPS)
+        q, k, v = (part.unflatten(-1, (heads, -1)) for part in F.silu(qkv).split(self.widths, -1))
+        return [_unit(q), _unit(k), v]
 
     def _mix_padded(
         self, x: Tensor, tokens: Tokens, state: RecurrentState
@@ -149,4 +159,4 @@ class RecurrentMixer(Mixer):
 
 def _unit(x: Tensor) -> Tensor:
     x = at_least_float32(x)
-    return x * torch.rsqrt((x * x).sum(-1, keepdim=True) + 1e-12)
+    return x * torch.rsqrt((x * x).sum(-1, keepdim=True) + UNIT_EPS)

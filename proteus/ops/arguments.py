@@ -26,14 +26,15 @@ def require_inputs(inputs: dict[str, Tensor], gates: Collection[str]) -> None:
     """Check the per-token inputs, of which `gates` have one number for each head."""
     require_tensor("v", v := inputs.get("v"))
     assert v is not None
+    device, tokens = v.device, v.shape[:3]
     for name, x in inputs.items():
-        require_tensor(name, x, v.device)
+        require_tensor(name, x, device)
     if v.dtype not in FLOATS:
         raise UserError(f"v is {v.dtype}.", "Give float64, float32, bfloat16 or float16.")
     keys = {inputs[name].shape for name in ("q", "k", "p") if name in inputs}
     if (
         v.ndim != 4
-        or any(x.shape[:3] != v.shape[:3] for x in inputs.values())
+        or any(x.shape[:3] != tokens for x in inputs.values())
         or any(inputs[name].ndim != 3 for name in gates if name in inputs)
         or len(keys) > 1
         or any(len(shape) != 4 for shape in keys)

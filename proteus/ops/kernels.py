@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
 from common.errors import UserError, first_line
+from proteus.ops.cpp.step import is_unobserved
 from proteus.ops.state import state_tensors
 
 FUSED = {"fla": "cuda", "triton": "cuda", "cpp": "cpu"}  # where each runs
@@ -57,17 +57,11 @@ def choose(
 def has_fused_step(
     rule: Any, kernel: str, inputs: dict[str, Tensor], draw: Callable[..., Any]
 ) -> bool:
-    """Whether `rule.cpp_step` can take this token. It has no gradient, and no tracer sees it."""
+    """Whether `rule.cpp_step` can take this token."""
     v = inputs["v"]
-    if (
-        torch.compiler.is_compiling()
-        or torch.is_grad_enabled()
-        or kernel not in ("auto", "cpp")
-        or not (type(v) is Tensor and v.is_cpu and "cpp" in rule.fused)
-        or torch.jit.is_tracing()
-        or torch._C._are_functorch_transforms_active()
-        or is_in_torch_dispatch_mode()
-    ):
+    if not (is_unobserved() and kernel in ("auto", "cpp") and "cpp" in rule.fused):
+        return False
+    if type(v) is not Tensor or not v.is_cpu:
         return False
     key = type(rule), torch.promote_types(v.dtype, torch.float32)
     if key not in _sound_steps:

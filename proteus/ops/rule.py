@@ -278,7 +278,7 @@ class Rule(ABC):
         self.check(inputs, state)
         v = inputs["v"]
         if mask is not None:
-            require_mask(mask, len(v), v.shape[1], self.width_along(reading.axis, inputs))
+            require_mask(mask, v.shape[0], v.shape[1], self.width_along(reading.axis, inputs))
             require_tensor("mask", mask, v.device if mask.is_meta else None)
             mask = (mask if mask.ndim == 3 else mask[None]).to(v.device)
         return mask
@@ -289,12 +289,17 @@ class Rule(ABC):
         """Return the inputs and a state in float32, or in float64 if the values are."""
         v = inputs["v"]
         dtype = torch.promote_types(v.dtype, torch.float32)
-        inputs = {n: (x if n in but else x.to(dtype)).resolve_neg() for n, x in inputs.items()}
+
+        def widen(x: Tensor) -> Tensor:
+            return x if x.dtype == dtype else x.to(dtype)
+
+        inputs = {n: (x if n in but else widen(x)).resolve_neg() for n, x in inputs.items()}
         state = self.start(inputs) if state is None else state
-        for part in state_tensors(state):
-            if part.is_floating_point():
-                require_tensor("The state", part, v.device)
-        state = map_state(lambda part: part.to(dtype) if part.is_floating_point() else part, state)
+        floats = [part for part in state_tensors(state) if part.is_floating_point()]
+        for part in floats:
+            require_tensor("The state", part, v.device)
+        if any(part.dtype != dtype for part in floats):
+            state = map_state(lambda x: widen(x) if x.is_floating_point() else x, state)
         return inputs, state
 
 

@@ -5,6 +5,7 @@ import hashlib
 import os
 import platform
 import shlex
+import struct
 import subprocess
 import tempfile
 from functools import cache
@@ -49,15 +50,14 @@ def padded(width: int) -> int:
 
 def call(function: Any, *fields: int | Tensor | None) -> None:
     """Pass integers and contiguous tensors as one struct of 64-bit fields."""
-    for x in fields:
-        if isinstance(x, Tensor) and not _is_plain(x):
-            raise UserError("A tensor is not plain memory on the CPU.", "Use kernel=torch.")
-    words = [field.data_ptr() if isinstance(field, Tensor) else field or 0 for field in fields]
-    function((ctypes.c_int64 * len(words))(*words))
+    words = [x or 0 if x is None or isinstance(x, int) else _address(x) for x in fields]
+    function(struct.pack(f"{len(words)}q", *words))
 
 
-def _is_plain(x: Tensor) -> bool:
-    return x.is_cpu and x.is_contiguous() and not x.is_neg() and x.data_ptr() != 0
+def _address(x: Tensor) -> int:
+    if x.is_cpu and x.is_contiguous() and not x.is_neg() and (address := x.data_ptr()):
+        return address
+    raise UserError("A tensor is not plain memory on the CPU.", "Use kernel=torch.")
 
 
 def _digest(file: Path) -> str:

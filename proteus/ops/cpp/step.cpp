@@ -1,4 +1,4 @@
-// One token of a rule, for decoding: no gradients, any widths, and a new state beside the old one.
+// One token of a layer, for decoding: no gradients, any widths, and a new state beside the old one.
 #include "tiles.h"
 
 namespace {
@@ -29,6 +29,71 @@ INLINE void add(Real* __restrict out, Real factor, const Real* __restrict x, int
 INLINE Real logistic(Real x) { return 1 / (1 + std::exp(-x)); }
 
 }  // namespace
+
+struct Norm {
+  int64_t rows, width;
+  const double* eps;
+  const Real *x, *weight;
+  Real* y;
+};
+
+extern "C" void rms_norm(const Norm* c) {
+  for (int64_t start = 0; start < c->rows * c->width; start += c->width) {
+    const Real* x = c->x + start;
+    const Real scale = 1 / std::sqrt(dot(x, x, c->width) / c->width + Real(*c->eps));
+    for (int64_t i = 0; i < c->width; ++i) c->y[start + i] = x[i] * scale * c->weight[i];
+  }
+}
+
+struct Linear {
+  int64_t rows, outputs, width;
+  const Real *x, *weight, *bias;
+  Real* y;
+};
+
+extern "C" void linear(const Linear* c) {
+  for (int64_t row = 0; row < c->rows; ++row)
+    for (int64_t i = 0; i < c->outputs; ++i)
+      c->y[row * c->outputs + i] =
+          dot(c->x + row * c->width, c->weight + i * c->width, c->width) + c->bias[i];
+}
+
+struct Convolution {
+  int64_t batch, earlier, channels;
+  const Real *x, *past, *weight;  // [B, C], [B, earlier, C], [C, earlier + 1]
+  Real *y, *next;
+};
+
+extern "C" void convolve(const Convolution* c) {
+  const int64_t C = c->channels, earlier = c->earlier;
+  std::fill_n(c->y, c->batch * C, 0);
+  for (int64_t row = 0; row < c->batch; ++row)
+    for (int64_t t = 0; t <= earlier; ++t) {
+      const Real* token = t < earlier ? c->past + (row * earlier + t) * C : c->x + row * C;
+      for (int64_t i = 0; i < C; ++i) c->y[row * C + i] += c->weight[i * (earlier + 1) + t] * token[i];
+      if (t) std::copy_n(token, C, c->next + (row * earlier + t - 1) * C);
+    }
+}
+
+struct Activation {
+  int64_t batch, heads, keys, values;
+  const double* eps;
+  const Real* qkv;
+  Real* parts[3];
+};
+
+extern "C" void activate(const Activation* c) {
+  const Real* x = c->qkv;
+  for (int64_t row = 0; row < c->batch; ++row)
+    for (int64_t part = 0; part < 3; ++part)
+      for (int64_t head = 0; head < c->heads; ++head) {
+        const int64_t width = part < 2 ? c->keys : c->values;
+        Real* y = c->parts[part] + (row * c->heads + head) * width;
+        for (int64_t i = 0; i < width; ++i, ++x) y[i] = *x * logistic(*x);
+        const Real scale = part < 2 ? 1 / std::sqrt(dot(y, y, width) + Real(*c->eps)) : 1;
+        for (int64_t i = 0; i < width; ++i) y[i] *= scale;
+      }
+}
 
 struct Matrix {
   int64_t batch, heads, keys, values, pairs, threads, mask_rows, decays_error;
@@ -75,12 +140,11 @@ struct Titans {
   const double* constants;  // the units' scale, FLOOR, ERROR_WEIGHT, the largest rate and momentum
   const bool* mask;         // [mask_rows, D] or null
   const Real *w1, *weights, *velocity, *anchor;  // [H, K, D], and three of [B, H, 2, K, D]
-  const int64_t* offset;                         // [B], after this token
   const Real *q, *k, *v, *rate, *momentum, *log_decay;
-  Real *next_weights, *next_velocity, *next_anchor, *y;
+  Real *y, *next_weights, *next_velocity;
 };
 
-// `StableTitans.step`, whose file has the equations.
+// `StableTitans.step`, whose file has the equations. The caller moves the anchor.
 extern "C" void stable_titans(const Titans* arguments) {
   const Titans& c = *arguments;
   const int64_t K = c.dim, D = c.units, size = 2 * K * D;
@@ -126,7 +190,6 @@ extern "C" void stable_titans(const Titans* arguments) {
         next_w[d] = open[d] * (initial[d] + decay * (w[d] - initial[d]) + moving) + locked * w[d];
       }
     }
-    std::copy_n(c.offset[row] ? a1 : weights, size, c.next_anchor + head * size);
 
     for (int64_t i = 0; i < K; ++i) add(hidden, q[i], weights + i * D, D);
     for (int64_t d = 0; d < D; ++d) hidden[d] *= open[d] * scale * logistic(hidden[d]);

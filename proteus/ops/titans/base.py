@@ -85,8 +85,8 @@ class MLPRule(Rule):
                 f"Give q, k and v as [B, T, {heads}, {dim}].",
             )
         if state is not None:
-            shapes = dict.fromkeys(TitansState._fields, (len(v), heads, 2, dim, units))
-            require_state(state, {**shapes, "offset": (len(v),)}, TitansState)
+            shapes = dict.fromkeys(TitansState._fields, (v.shape[0], heads, 2, dim, units))
+            require_state(state, {**shapes, "offset": v.shape[:1]}, TitansState)
             require_tensor("The state's offset", state.offset, v.device)
             if state.offset.is_floating_point() or state.offset.dtype == torch.bool:
                 raise UserError(f"The state's offset is {state.offset.dtype}.", "Give integers.")

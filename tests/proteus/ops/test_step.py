@@ -6,7 +6,9 @@ import torch
 from proteus.contract import Case, all_rules
 from proteus.ops import cpp, kernels
 from proteus.ops.comba import Comba
+from proteus.ops.cpp import step
 from proteus.ops.state import merge_rows, select_rows, state_tensors
+from tests.helpers import RECURRENT, micro_model, random_ids
 
 NAMES = ("StableTitans", "Comba", "GatedDeltaNet", "DeltaNet", "SWLA", "RetNet")
 RULES = [next(rule for rule in all_rules() if rule.__name__ == name) for name in NAMES]
@@ -17,8 +19,10 @@ LENGTH = 37  # past two of Titans' chunks
 def _unchecked(monkeypatch):
     monkeypatch.setattr(kernels, "_sound_steps", {})
     cpp.library.cache_clear()
+    step._compiles.cache_clear()
     with torch.no_grad():
         yield
+    step._compiles.cache_clear()
 
 
 def decoded(case, kernel, mask=None, state=None):
@@ -55,13 +59,27 @@ def test_rows_may_be_at_different_positions_and_the_old_state_is_kept(rule):
 
 
 def test_a_subclass_with_its_own_step_keeps_it(monkeypatch):
-    step = Comba.step
-    monkeypatch.setattr(Comba, "step", lambda *a, v, **inputs: step(*a, v=2 * v, **inputs))
+    usual = Comba.step
+    monkeypatch.setattr(Comba, "step", lambda *a, v, **inputs: usual(*a, v=2 * v, **inputs))
     case = Case.draw(Comba, LENGTH)
     assert torch.equal(decoded(case, "auto")[0], decoded(case, "reference")[0])
 
 
+@pytest.mark.parametrize("name", RECURRENT)
+def test_a_model_decodes_the_logits_of_one_whole_pass(name, monkeypatch):
+    model, tokens, used = micro_model(name), random_ids(3, 20), set()
+    expected = model(tokens).logits
+    monkeypatch.setattr(step, "call", lambda f, *x: (used.add(f.__name__), cpp.call(f, *x)))
+    cache, logits = None, []
+    for token in tokens.split(1, 1):
+        output = model(token, cache=cache, use_cache=True)
+        cache, logits = output.cache, [*logits, output.logits]
+    torch.testing.assert_close(torch.cat(logits, 1), expected, rtol=0, atol=1e-4)
+    assert used > {"rms_norm", "convolve", "activate"}
+
+
 def test_without_a_compiler_the_definition_decodes(monkeypatch):
     monkeypatch.setenv("CXX", "no-such-compiler")
+    assert micro_model("comba")(random_ids(1, 1)).logits.isfinite().all()
     case = Case.draw(Comba, LENGTH)
     assert torch.equal(decoded(case, "auto")[0], decoded(case, "reference")[0])

@@ -112,12 +112,16 @@ class StableTitans(MLPRule):
     def cpp_step(
         self, state: TitansState, mask: Tensor | None, **inputs: Tensor
     ) -> tuple[Tensor, TitansState]:
-        w1, offset = self.w1.to(state.weights.dtype), (state.offset.long() + 1) % self.chunk
+        w1 = self.w1.to(state.weights.dtype)
         limits = FLOOR, ERROR_WEIGHT, max_rate(self.chunk), MAX_MOMENTUM
         token = (inputs[name] for name in ("q", "k", "v", *self.gates))
-        weights, velocity, anchor, output = step.stable_titans(
-            (unit_scale(w1.shape[-1]), *limits), mask, w1, *state[:3], offset, *token
-        )
+        constants = unit_scale(w1.shape[-1]), *limits
+        output, weights, velocity = step.stable_titans(constants, mask, w1, *state[:3], *token)
+        offsets = [(offset + 1) % self.chunk for offset in state.offset.tolist()]
+        offset = torch.tensor(offsets, device="cpu")
+        anchor = state.anchor if all(offsets) else weights
+        if any(offsets) and not all(offsets):
+            anchor = torch.where(offset.view(-1, 1, 1, 1, 1) == 0, weights, state.anchor)
         return output, TitansState(weights, velocity, anchor, offset)
 
     def _in_step(
