@@ -10,6 +10,10 @@ from transformers.initialization import copy_
 from proteus.config import ProteusConfig
 from proteus.ops.cpp import step
 
+SMALL = (
+    2**16
+)  # weights, below which a matrix library's set-up takes longer than one token's product
+
 
 def start_std(config: ProteusConfig) -> float:
     """Nguyen and Salazar's small init (arXiv 1910.05895): 0.02 at a width of 1,000."""
@@ -31,6 +35,9 @@ class Projection(nn.Linear):
 
     def reset_parameters(self) -> None:
         nn.init.normal_(self.weight, std=self.std)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return _linear(x, self.weight)
 
 
 class TwinProjection(Projection):
@@ -63,11 +70,8 @@ class Gate(nn.Linear):
         copy_(self.bias, torch.linspace(*self.start, self.out_features))
 
     def forward(self, x: Tensor) -> Tensor:
-        weight, bias = self.weight, self.bias
-        if (*bias.shape, x.shape[-1]) == weight.shape and step.takes(x, weight, bias):
-            return step.linear(x, weight, bias)
         # The bias is added in float32: near 6, bfloat16 moves in steps of 0.03.
-        return at_least_float32(F.linear(x, weight)) + bias
+        return at_least_float32(_linear(x, self.weight)) + self.bias
 
 
 class RMSNorm(nn.Module):
@@ -122,6 +126,12 @@ class CausalConv(nn.Conv1d):
         else:
             y = _convolve(x, weight)
         return y, x[:, length:].clone()
+
+
+def _linear(x: Tensor, weight: Tensor) -> Tensor:
+    if step.takes(x, weight) and x.shape == (1, 1, weight.shape[1]) and weight.numel() <= SMALL:
+        return step.linear(x, weight)
+    return F.linear(x, weight)
 
 
 def _convolve(x: Tensor, weight: Tensor) -> Tensor:

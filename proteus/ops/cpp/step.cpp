@@ -46,16 +46,13 @@ extern "C" void rms_norm(const Norm* c) {
 }
 
 struct Linear {
-  int64_t rows, outputs, width;
-  const Real *x, *weight, *bias;
+  int64_t outputs, width;
+  const Real *x, *weight;
   Real* y;
 };
 
 extern "C" void linear(const Linear* c) {
-  for (int64_t row = 0; row < c->rows; ++row)
-    for (int64_t i = 0; i < c->outputs; ++i)
-      c->y[row * c->outputs + i] =
-          dot(c->x + row * c->width, c->weight + i * c->width, c->width) + c->bias[i];
+  for (int64_t i = 0; i < c->outputs; ++i) c->y[i] = dot(c->x, c->weight + i * c->width, c->width);
 }
 
 struct Convolution {

@@ -45,11 +45,11 @@ def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
     return y
 
 
-def linear(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
-    """For a gate's few outputs, where a matrix library's set-up takes longer than the product."""
+def linear(x: Tensor, weight: Tensor) -> Tensor:
+    """x [1, 1, width], weight [outputs, width] -> [1, 1, outputs]."""
     outputs, width = weight.shape
-    y = x.new_empty((*x.shape[:-1], outputs))
-    call(library("step", x.dtype).linear, x.numel() // width, outputs, width, x, weight, bias, y)
+    y = x.new_empty((1, 1, outputs))
+    call(library("step", x.dtype).linear, outputs, width, x, weight, y)
     return y
 
 

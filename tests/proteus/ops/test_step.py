@@ -65,9 +65,10 @@ def test_a_subclass_with_its_own_step_keeps_it(monkeypatch):
     assert torch.equal(decoded(case, "auto")[0], decoded(case, "reference")[0])
 
 
+@pytest.mark.parametrize("batch", [1, 3])
 @pytest.mark.parametrize("name", RECURRENT)
-def test_a_model_decodes_the_logits_of_one_whole_pass(name, monkeypatch):
-    model, tokens, used = micro_model(name), random_ids(3, 20), set()
+def test_a_model_decodes_the_logits_of_one_whole_pass(name, batch, monkeypatch):
+    model, tokens, used = micro_model(name), random_ids(batch, 20), set()
     expected = model(tokens).logits
     monkeypatch.setattr(step, "call", lambda f, *x: (used.add(f.__name__), cpp.call(f, *x)))
     cache, logits = None, []
@@ -75,7 +76,7 @@ def test_a_model_decodes_the_logits_of_one_whole_pass(name, monkeypatch):
         output = model(token, cache=cache, use_cache=True)
         cache, logits = output.cache, [*logits, output.logits]
     torch.testing.assert_close(torch.cat(logits, 1), expected, rtol=0, atol=1e-4)
-    assert used > {"rms_norm", "convolve", "activate"}
+    assert used > {"rms_norm", "convolve", "activate"} and ("linear" in used) == (batch == 1)
 
 
 def test_without_a_compiler_the_definition_decodes(monkeypatch):
