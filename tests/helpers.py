@@ -24,6 +24,7 @@ from proteus.train import build_model
 
 ROOT = Path(__file__).parents[1]
 FIXTURES = ROOT / "tests" / "fixtures"
+PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), *ROOT.glob("pretrained/*/README.md")])
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 MODELS = sorted(path.stem for path in (CONFIGS / "model").glob("*.yaml"))
 RECURRENT = [name for name in MODELS if name not in ("transformer", "hope", "titans_mag")]

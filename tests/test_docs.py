@@ -7,10 +7,7 @@ import pytest
 from mone.cli import main as mone
 from proteus.cli import main as proteus
 from scripts import config_page
-from tests.helpers import ROOT, commands_of
-
-PAGES = [*ROOT.glob("*.md"), *(ROOT / "docs").glob("*.md"), *ROOT.glob("pretrained/*/README.md")]
-PAGES.sort()
+from tests.helpers import PAGES, ROOT, commands_of
 
 
 def test_the_page_of_keys_is_that_of_the_fields():
