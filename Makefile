@@ -6,15 +6,29 @@ KERNEL_TESTS := pytest --confcutdir=tests/gpu tests/gpu
 ON_ALL_CORES := --numprocesses=auto --maxprocesses=8 --dist=worksteal
 SETUP := pyproject.toml constraints.txt
 
-.PHONY: demo test test-slow test-gpu lint docs bench install
+.PHONY: demo demo-proteus demo-mone test test-slow test-gpu lint docs bench install
 
+DEMO := runs/quickstart
+DEMO_EVAL := eval run=$(DEMO)/mone eval.tasks=niah_single_2 'eval.lengths=[136,1088,4352]' \
+	eval.samples=20
+
+# The two methods train side by side, on one core each.
 demo: .venv/.base
-	$(BIN)/proteus train -m recipe=demo schedule.blocks=1,16 out=runs/demo/proteus
+	OMP_NUM_THREADS=1 $(MAKE) --jobs=2 --no-print-directory demo-proteus demo-mone
+	@echo "Open these reports in a browser:"
+	@ls $(DEMO)/*/report/index.html
+
+demo-proteus:
+	$(BIN)/proteus train -m recipe=demo schedule.blocks=1,16 trainer.max_steps=200 \
+		trainer.enable_progress_bar=false out=$(DEMO)/proteus
+	$(BIN)/proteus report $(DEMO)/proteus
+
+demo-mone:
 	$(BIN)/mone train backbone=tiny 'data.tasks=[niah_single_2,niah_multikey_1]' \
-		backbone.steps=300 trainer.max_steps=400 out=runs/demo/mone
-# A needle in 32 times the training length, beside two controls that must fail.
-	$(BIN)/mone eval run=runs/demo/mone eval.tasks=niah_single_2 eval.lengths=4352 \
-		eval.samples=30 eval.controls=true
+		backbone.steps=300 trainer.max_steps=400 out=$(DEMO)/mone
+	$(BIN)/mone $(DEMO_EVAL) eval.controls=true
+	$(BIN)/mone $(DEMO_EVAL) method=icl
+	$(BIN)/mone report $(DEMO)/mone
 
 test: .venv/.dev .venv/flash-attn
 	$(BIN)/pytest $(ON_ALL_CORES)

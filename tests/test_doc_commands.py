@@ -29,6 +29,7 @@ SMALLER = {
     r"^mone train .*(backbone=tiny|recipe=tiny)": "backbone.hidden_size=32 backbone.steps=3",
     r"^mone train .*recipe=cpu-(?!.*init_from)": "backbone.name=my-llama",
     r"^mone train .*recipe=(cpu|tiny)-": "memory.calibration_samples=4 data.batch_size=2",
+    r"recipe=cpu-ruler": "data.min_context=640",  # the small tokenizer needs more tokens
     r"^mone train .*name=my-llama": "data.batch_size=2",
     r"^mone train .*init_from": "trainer.max_steps=1",
     r" eval ": "eval.samples=2",
@@ -38,8 +39,8 @@ SMALLER = {
     r"method=rag": "method.encoder=my-llama",
     r"^proteus eval .*eval=(commonsense|longbench)": "eval.stand_ins=always",
     r"^mone eval .*eval=(commonsense|recall_qa)": "eval.stand_ins=always",
-    r"^proteus bench ": "size=micro lengths=[64] out=bench",
-    r"^mone bench ": "backbone.hidden_size=32 lengths=[64] out=bench",
+    r"^proteus bench ": "size=micro lengths=[64]",
+    r"^mone bench ": "backbone.hidden_size=32 lengths=[64]",
 }
 TASK = """
 task: mine
@@ -111,7 +112,8 @@ def test_the_commands_of_a_page_run(page, users_files, tmp_path, monkeypatch):
 
 
 def wrote(path, arguments):
-    return "dry_run=true" in arguments or path.is_file() or any(path.iterdir())
+    only_prints = "dry_run=true" in arguments or arguments[0] == "bench"
+    return only_prints or path.is_file() or any(path.iterdir())
 
 
 def earlier_runs(commands):

@@ -1,5 +1,5 @@
 # @package _global_
-# `make demo`: about a minute per run on two cores.
+# A first run: about a minute on two cores.
 defaults:
   - override /model: comba
 

@@ -7,7 +7,6 @@ from functools import cache
 
 import torch
 from torch import Tensor
-
 from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
 from proteus.ops.cpp import call, library

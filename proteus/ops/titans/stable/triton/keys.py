@@ -233,7 +233,7 @@ def write_gradients(
 ):  # fmt: skip
     """Finish the gradients of k and W₀. With `share_gradients` in it, it would spill registers."""
     n = tl.program_id(1)
-    initial, openings, visited = locate_head(Initial, Openings, heads, (first + count) * C, K, D)
+    _initial, openings, visited = locate_head(Initial, Openings, heads, (first + count) * C, K, D)
     slot, start, rows, shares = locate_chunk(heads, chunks, first, n, K, C)
     state, by_unit = States + slot * 4 * D * K, ByUnit + slot * 2 * D * C
     after, d_by_unit = DStates + (slot + tl.num_programs(0)) * 4 * D * K, DByUnit + slot * 6 * D * C

@@ -112,7 +112,7 @@ def read_gradients(
     heads, chunks, first, count,
     K: tl.constexpr, D: tl.constexpr, C: tl.constexpr, TILE: tl.constexpr, DOT: tl.constexpr,
 ):  # fmt: skip
-    """Finish the gradients that `read_backward` began. As one kernel, the two would spill registers."""
+    """Finish what `read_backward` began. As one kernel, the two would spill registers."""
     n = tl.program_id(1)
     initial, openings, visited = locate_head(Initial, Openings, heads, (first + count) * C, K, D)
     slot, start, rows, shares = locate_chunk(heads, chunks, first, n, K, C)
