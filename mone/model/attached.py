@@ -16,8 +16,8 @@ Words = Callable[[Tensor, Tensor | None], Tensor | None]
 class NarrowCache(DynamicCache):
     """Under autocast the rotary positions make the keys float32, and with them the whole cache."""
 
-    def update(self, keys: Tensor, values: Tensor, *args: Any, **kwargs: Any) -> Any:
-        return super().update(keys.to(values.dtype), values, *args, **kwargs)
+    def update(self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> Any:
+        return super().update(key_states.to(value_states.dtype), value_states, *args, **kwargs)
 
 
 class Attached(PreTrainedModel, GenerationMixin):

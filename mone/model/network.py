@@ -278,7 +278,8 @@ class MoNe(nn.Module):
             return dict(zip(known, states, strict=True)), log_rates, normed
 
         written: State = {}
-        normed, log_rates = {}, []
+        normed: dict[int, Tensor] = {}
+        log_rates = []
         for group in self._written_together():
             # Copied, as recomputing a layer notes its tensors again.
             known = {index: dict(noted[index]) or {"stream": streams[index]} for index in group}

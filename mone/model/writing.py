@@ -5,6 +5,7 @@ import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
 from itertools import count, islice
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -108,8 +109,7 @@ def _recorded(step: Step, inputs: Sequence[Tensor], expected: Sequence[Tensor]) 
         with torch.autocast(inputs[0].device.type, enabled=False, cache_enabled=False):
             # Recorded on other values, so that the check below can tell if any were baked in.
             blank = tuple(x.new_zeros(x.shape) for x in inputs)
-            graph = torch.cuda.make_graphed_callables(step, blank, num_warmup_iters=1)
-        assert not isinstance(graph, tuple)
+            graph: Any = torch.cuda.make_graphed_callables(step, blank, num_warmup_iters=1)
         for actual, after, before in zip(graph(*inputs), expected, inputs[2:], strict=True):
             error, change = ((x - after).nan_to_num().norm() for x in (actual, before))
             if error > GRAPH_TOLERANCE * change:
