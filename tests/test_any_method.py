@@ -42,17 +42,17 @@ def benchmarks(tmp_path_factory):
 @pytest.fixture
 def seen(monkeypatch):
     """The texts that are written to memories, and those that models are to continue."""
-    written, prompts, write, generate = [], [], Reader.write, Decoder.generate
+    written, prompts, write, generate = [], [], Reader.write_many, Decoder.generate
 
-    def writing(self, text):
-        written.append(text)
-        return write(self, text)
+    def writing(self, texts):
+        written.extend(texts)
+        return write(self, texts)
 
     def generating(self, rows, room):
         prompts.extend(map(self.prompts.tokenizer.decode, rows))
         return generate(self, rows, min(room, 2))
 
-    monkeypatch.setattr(Reader, "write", writing)
+    monkeypatch.setattr(Reader, "write_many", writing)
     monkeypatch.setattr(Decoder, "generate", generating)
     return written, prompts
 

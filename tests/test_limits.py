@@ -66,7 +66,7 @@ def test_the_largest_recipes_stay_far_below_the_limits():
     sizes = [("proteus", f"size={file.stem}") for file in CONFIGS.glob("size/*.yaml")]
     for name, choice in [*sizes, ("mone_cost", "backbone=qwen2.5-0.5b")]:
         for key, value in dotted(Composer(name).compose([choice])).items():
-            if key in LIMITS and value is not None:
+            if key in LIMITS and value not in (None, "auto"):
                 assert 16 * max(value if isinstance(value, list) else [value]) <= LIMITS[key], key
 
 
