@@ -22,7 +22,7 @@ STEPS = "trainer.max_steps=4 trainer.val_check_interval=4 data.validation_sample
 SMALLER = {
     r" train ": f"{STEPS} trainer.accelerator=cpu",
     r"^proteus train (?!.*_from=)": "model.hidden_size=64 model.num_hidden_layers=2",
-    r"^proteus train (?!.*(data=|data\.path))": "data=local data.path=corpus/validation",
+    r"^proteus train (?!.*(data=|data\.path|data@))": "data=local data.path=corpus/validation",
     r"^proteus train ": "data.batch_size=2 data.micro_batch_size=2",
     r"keep_every=400": "checkpoint.keep_every=2 trainer.max_steps=8",
     r"resume_from=": "resume_from=runs/wsd/checkpoints/step-00000002.ckpt trainer.max_steps=10",
@@ -33,7 +33,7 @@ SMALLER = {
     r"^mone train .*name=my-llama": "data.batch_size=2",
     r"^mone train .*init_from": "trainer.max_steps=1",
     r" eval ": "eval.samples=2",
-    r" eval .*eval.lengths=\[?(4096|32768|131072|512,)": "eval.lengths=1024",
+    r" eval .*eval.lengths=\[?(4096|32768|131072|512,|256,)": "eval.lengths=1024",
     r"eval=serving": "eval.lengths=136 eval.questions=[1,2]",
     r" hf=": "hf=my-llama",
     r"method=rag": "method.encoder=my-llama",
