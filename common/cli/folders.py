@@ -1,12 +1,12 @@
 """`eval run=` a folder: a job for each run below it, or for each of a run's checkpoints."""
 
+import os
 from pathlib import Path
 
 from common.cli.arguments import key_of
 from common.cli.jobs import Job
 from common.config.evaluation import EvalConfig
 from common.run_folder import RunFolder
-from common.walk import folders_below
 
 
 def jobs_below(job: Job, config: EvalConfig) -> list[Job]:
@@ -25,15 +25,19 @@ def jobs_below(job: Job, config: EvalConfig) -> list[Job]:
 
 
 def _models_below(root: Path) -> list[Path]:
-    """Return the checkpoints in `root`, or else the runs below it, each only once."""
+    """A run that links lead to is taken once."""
     if RunFolder(root.parent).checkpoints == root and (found := sorted(root.glob("step-*.ckpt"))):
         return found
-    runs = []
-    for path, files in folders_below(root):
-        if not files:
+    runs, seen = [], set()
+    for parent, folders, files in os.walk(root, followlinks=True):
+        real = (path := Path(parent)).resolve()
+        if real in seen or real in root.resolve().parents:
+            folders.clear()
             continue
-        if path == root and any(f == "run.json" or f.endswith(".safetensors") for f in files):
-            return []
-        if "run.json" in files:
-            runs.append(path)
-    return sorted(runs)
+        seen.add(real)
+        if "run.json" in files or any(file.endswith(".safetensors") for file in files):
+            if path == root:
+                return []
+            runs += [path] if "run.json" in files else []
+        folders[:] = sorted(folder for folder in folders if not folder.startswith("."))
+    return runs

@@ -15,7 +15,6 @@ from common.eval.results import Results, Row
 from common.failures import FAILURES, read_failures
 from common.report.exhibit import seed_mean
 from common.run_folder import RunFolder, flatten
-from common.walk import folders_below
 
 
 class Run:
@@ -95,18 +94,33 @@ def find_runs(root: Path) -> tuple[list[Run], dict[str, str]]:
 def _folders(
     root: Path, complain: Callable[[Path, str], object]
 ) -> Iterator[tuple[Path, list[str] | None]]:
-    """Like `folders_below`, but report unreadable folders and broken links to `complain`."""
+    """Yield each folder with its files, or with None where another path has led to it before.
+
+    Links come last, so that a folder goes by its own name. One that leads upward is not followed.
+    """
 
     def unreadable(error: OSError) -> None:
         complain(Path(error.filename), f"It cannot be read: {error.strerror}.")
 
-    for path, files in folders_below(root, unreadable):
-        yield path, files
-        if files is None or "wandb" in path.relative_to(root).parts:  # its links to logs go stale
-            continue
-        for link in (path / file for file in files if not file.startswith(".")):
-            if link.is_symlink() and not os.path.exists(link):  # noqa: PTH110, for a loop
-                complain(link, f"It links to {link.readlink()}, which does not exist.")
+    tops, seen = [root], set()
+    for top in tops:
+        for parent, folders, files in os.walk(top, onerror=unreadable):
+            path = Path(parent)
+            if (real := path.resolve()) in seen:
+                folders.clear()
+                yield path, None
+                continue
+            seen.add(real)
+            yield path, files
+            folders[:] = sorted(folder for folder in folders if not folder.startswith("."))
+            above = {*real.parents, *root.resolve().parents}
+            links = filter(Path.is_symlink, (path / folder for folder in folders))
+            tops += [link for link in links if link.resolve() not in above]
+            if "wandb" in path.relative_to(root).parts:  # its links to logs go stale
+                continue
+            for link in (path / file for file in files if not file.startswith(".")):
+                if link.is_symlink() and not os.path.exists(link):  # noqa: PTH110, for a loop
+                    complain(link, f"It links to {link.readlink()}, which does not exist.")
 
 
 def _name_data_alike(runs: Iterable[Run]) -> None:

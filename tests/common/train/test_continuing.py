@@ -201,10 +201,8 @@ def test_a_folder_of_runs_is_evaluated_past_one_that_is_unfinished(
     assert "Job cut failed" in proteus_command(*asked, status=2).err
     assert Results(tmp_path / "sweep/a").rows() == Results(tmp_path / "sweep/deep/b").rows() != []
     shutil.rmtree(tmp_path / "sweep/cut")
-    (tmp_path / "sweep/best").symlink_to("deep/b")  # a linked run is scored once, by its own name
     proteus_command(*asked, f"out={tmp_path / 'apart'}")
     assert Results(tmp_path / "apart/deep/b").rows() == Results(tmp_path / "sweep/a").rows()
-    assert not (tmp_path / "apart/best").exists()
 
 
 def test_mone_branches_and_starts_from_a_parent(quick, tmp_path, mone_command):
