@@ -10,9 +10,8 @@ from transformers.initialization import copy_
 from proteus.config import ProteusConfig
 from proteus.ops.cpp import step
 
-SMALL = (
-    2**16
-)  # weights, below which a matrix library's set-up takes longer than one token's product
+# With at most this many weights, a matrix library's set-up takes longer than one token's product.
+SMALL = 2**16
 
 
 def start_std(config: ProteusConfig) -> float:

@@ -11,7 +11,7 @@ from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
 from proteus.ops.cpp import call, library
 
-PLAIN = (Tensor, torch.nn.Parameter)
+PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 
 
 def is_unobserved() -> bool:
@@ -26,11 +26,11 @@ def is_unobserved() -> bool:
 
 
 def takes(x: Tensor, *others: Tensor) -> bool:
-    """Whether the next four functions can take the token `x` and these tensors."""
+    """Whether `rms_norm`, `linear`, `convolve` and `activate` can take the token `x` and these."""
     if not (is_unobserved() and x.ndim > 2 and x.shape[1] == 1):
         return False
     for each in (x, *others):
-        is_plain = type(each) in PLAIN and each.is_cpu and each.dtype == torch.float32
+        is_plain = type(each) in PLAIN_TYPES and each.is_cpu and each.dtype == torch.float32
         if not (is_plain and each.is_contiguous() and each.numel()):
             return False
     return not torch.is_autocast_enabled("cpu") and _compiles()
