@@ -16,10 +16,11 @@ it; `arguments` checks both. Unless asked to renormalize, the ops leave scaling 
 
 from proteus.ops.comba import comba
 from proteus.ops.deltanet import deltanet, gated_deltanet
+from proteus.ops.draw import Draw
 from proteus.ops.kernels import KERNELS
 from proteus.ops.reading import Reading
 from proteus.ops.retnet import retnet
-from proteus.ops.rule import Draw, MatrixRule, Rule
+from proteus.ops.rule import MatrixRule, Rule
 from proteus.ops.swla import SWLAState, swla
 from proteus.ops.titans import TitansState, stable_titans, titans
 

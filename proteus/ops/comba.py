@@ -3,10 +3,10 @@
 from torch import Tensor
 
 from proteus.ops import fla
+from proteus.ops.draw import Draw
 from proteus.ops.matrix import chunked_delta, mask_keys, outer, read, update
 from proteus.ops.matrix_fused import FusedMatrixRule
 from proteus.ops.reading import PLAIN, Reading
-from proteus.ops.rule import Draw
 
 
 class Comba(FusedMatrixRule):

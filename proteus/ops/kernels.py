@@ -74,8 +74,7 @@ def _step_agrees(rule: Any, dtype: torch.dtype, draw: Callable[..., Any]) -> boo
     with torch.device("cpu"):
         example = rule.example(draw(1, CHECKED_STEPS, 2, 5, torch.Generator().manual_seed(0)))
         inputs, weights = ({name: x.to(dtype) for name, x in part.items()} for part in example)
-        twin = copy.copy(rule)
-        vars(twin).update(weights)
+        twin = _with_weights(rule, weights)
         state, outputs = twin.start(inputs), []
         mask = (torch.arange(twin.width(inputs)) > 0).expand(1, CHECKED_STEPS, -1)
         exact, _ = twin.run("reference", state, mask, inputs, dtype)
@@ -151,14 +150,20 @@ def _fault(rule: Any, name: str, call: _Call, draw: Callable[..., Any]) -> str |
     return None
 
 
+def _with_weights(rule: Any, weights: dict[str, Tensor]) -> Any:
+    """Return a copy of `rule` that has its settings and an example's weights."""
+    twin = copy.copy(rule)
+    vars(twin).update(weights)
+    return twin
+
+
 def _results(rule: Any, kernel: str, example: Any, like: _Call) -> list[Tensor]:
     wide = torch.promote_types(like.dtype, torch.float32)
     inputs, weights = (
         {name: x.to(like.device, wide).detach().requires_grad_() for name, x in part.items()}
         for part in example
     )
-    twin = copy.copy(rule)
-    vars(twin).update(weights)
+    twin = _with_weights(rule, weights)
     width, position = twin.width(inputs), torch.arange(CHECKED_TOKENS, device=like.device)
     mask = position[:, None] >= 37 * (torch.arange(width, device=like.device) >= width // 2)
     output, state = twin.run(kernel, twin.start(inputs), mask[None], inputs, like.dtype)

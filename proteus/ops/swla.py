@@ -12,9 +12,10 @@ from proteus.ops import fla
 from proteus.ops.arguments import require_state
 from proteus.ops.cpp import step
 from proteus.ops.cpp.matrix import recur
+from proteus.ops.draw import Draw
 from proteus.ops.matrix import chunked_sum, mask_keys, outer, read, update
 from proteus.ops.reading import PLAIN, READINGS, Reading
-from proteus.ops.rule import Draw, Rule, nonzero_coordinates
+from proteus.ops.rule import Rule, nonzero_coordinates
 
 
 class SWLAState(NamedTuple):

@@ -1,5 +1,5 @@
 // Titans on a CPU, a head per thread, so that its state stays in the cache.
-// proteus/ops/titans/stable/fused.py has the layouts. K and C are set when compiling.
+// proteus/ops/titans/layout.py has the layouts. K and C are set when compiling.
 //
 // Activations are [unit or coordinate][token], so a vector runs over a chunk's tokens. Units meet
 // only in the error, so a pass takes them in tiles of U, and finishes with one before the next.

@@ -1,5 +1,5 @@
 // Titans on a CPU, a head per thread, so that its state stays in the cache.
-// proteus/ops/titans/normed/fused.py has the mathematics and the layouts. K and C are set when compiling.
+// proteus/ops/titans/layout.py has the equations and the layouts. K and C are set when compiling.
 //
 // Activations are [unit or coordinate][token], so a vector runs over a chunk's tokens, and locked
 // units are rows that no loop reaches.

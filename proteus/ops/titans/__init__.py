@@ -1,7 +1,8 @@
 """Titans' long-term memory, in two forms.
 
-Each has its definition in `rule`, its chunk form in `chunks`, and in `fused` what it hands to its
-kernels, which are in its `triton` package and in `proteus.ops.cpp`.
+Each has its definition in `rule`, its chunk-parallel form in `chunks`, and its kernel wrapper in
+`fused`. The kernels are in its `triton` package and in `proteus.ops.cpp`. `base` and `layout` hold
+what the two forms share.
 """
 
 from proteus.ops.titans.base import TitansState

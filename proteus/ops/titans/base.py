@@ -10,7 +10,8 @@ from torch import Tensor
 from common.errors import UserError, require_number
 from proteus.ops.arguments import ANY_ARGUMENTS, require_state, require_tensor
 from proteus.ops.chunks import opening_tokens
-from proteus.ops.rule import Draw, Rule, nonzero_coordinates
+from proteus.ops.draw import Draw
+from proteus.ops.rule import Rule, nonzero_coordinates
 from proteus.ops.state import group_rows, merge_rows, select_rows
 
 # The chunks that each kernel takes. At 64, Triton's would need more shared memory than an H100 has.

@@ -1,18 +1,10 @@
 """Titans' whole chunks in one kernel, forward and backward: in C++ or in Triton.
 
-With every gradient u of a chunk taken at its first weights W, and Z their velocity,
+A unit that opens at token o of a chunk has no gradient before o, and decays from o on. So of the
+coefficients in `titans.layout`, only `kept` depends on the unit, and it has one row for each o.
 
-    W[t] = kept[t] W + carried[t] Z + Σ_s steps[t, s] u[s]
-
-A unit that opens at token o of the chunk has no gradient before o, and decays from o on. So only
-`kept` depends on the unit, through o. These shares come from the gates here, under autograd, and a
-kernel takes them as rows of C numbers:
-
-    C rows  kept[o, t]      1 row  carried[t]                1 row  the share of u[s] in the last Z
-    C rows  steps[t, s]ᵀ    1 row  that in the last W        1 row  that of Z in the last Z, first
-
-A backend is a module with `padded`, `saved_like`, `forward` and `backward`. The last two change the
-state that they are given.
+A backend is a module with `padded`, `saved_like`, `forward` and `backward`. The last two update the
+state that they are given in place.
 """
 
 from importlib import import_module
@@ -22,9 +14,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from proteus.ops.chunks import LOG_FLOOR, zero_padded
+from proteus.ops.chunks import zero_padded
 from proteus.ops.custom import custom_op
 from proteus.ops.first_order import first_order_only
+from proteus.ops.titans.layout import chunk_shares, pack_state, unpack_state
 from proteus.ops.titans.normed.piece import NORM_EPS
 
 
@@ -54,15 +47,15 @@ def run_fused(
     """Return the output, and the weights and velocity [B, H, 2, K, D] after whole chunks."""
     batch, heads, _, width, units = weights.shape
     wider, more = backend.padded(width) - width, backend.padded(units) - units
-    state = zero_padded(torch.stack([weights, velocity], 3).mT, wider, more)  # [B, H, 2, 2, D, K]
+    packed = pack_state(weights, velocity, wider, more)
     q, k, v = (zero_padded(inputs[name], wider) for name in "qkv")
     rate, momentum, log_decay = (
         inputs[name].mT.reshape(batch * heads, -1, chunk)
         for name in ("rate", "momentum", "log_decay")
     )
     openings = F.pad(openings, (0, more), value=q.shape[1]).contiguous()
-    read, state = _fused(
-        state.view(-1, 4, *state.shape[-2:]),
+    read, packed = _fused(
+        packed,
         q,
         k,
         v,
@@ -72,33 +65,8 @@ def run_fused(
         exact,
         backend.__name__,
     )
-    state = state.view(batch, heads, 2, 2, *state.shape[-2:])[..., :units, :width].mT
     output = inputs["q"] + _Normed.apply(read[..., :width] if wider else read)
-    weights, velocity = state.unbind(3)
-    return output, weights, velocity
-
-
-def chunk_shares(
-    rate: Tensor, momentum: Tensor, log_decay: Tensor, kept_rows: int | None = None
-) -> Tensor:
-    """[B*H, N, C] each. The matrices are [s, t], and zero where t is before s.
-
-    With `kept_rows=1`, `kept` is given for the start of the chunk alone.
-    """
-    size = rate.shape[-1]
-    later = torch.ones(size, size, dtype=torch.bool, device=rate.device).triu(1)
-    log_decay = log_decay.clamp(min=LOG_FLOOR)
-    total = log_decay.cumsum(-1)
-    gap = (total[..., None, :] - total[..., :, None]).triu()
-    between = gap.clamp(min=LOG_FLOOR).exp().triu()
-    kept = between[..., :kept_rows, :] * log_decay[..., :kept_rows, None].exp()
-    # Products rather than logs, since a momentum of zero is a fair input.
-    in_velocity = torch.where(later, momentum[..., None, :], 1.0).cumprod(-1).triu()
-    coasted = (momentum[..., :1] * in_velocity[..., 0, :])[..., None, :]
-    in_velocity = in_velocity * -rate[..., None]
-    steps = in_velocity @ between
-    ends = torch.stack([steps[..., -1], in_velocity[..., -1]], -2)
-    return torch.cat([kept, steps, coasted @ between, ends, coasted.flip(-1)], -2)
+    return output, *unpack_state(packed, weights.shape)
 
 
 def _saved_like(state: Tensor, *arguments: Any) -> list[Tensor]:

@@ -17,9 +17,9 @@ from torch import Tensor
 
 from common.errors import UserError
 from proteus.ops.arguments import require_tensor
+from proteus.ops.draw import Draw
 from proteus.ops.matrix import outer
 from proteus.ops.reading import PLAIN
-from proteus.ops.rule import Draw
 from proteus.ops.titans.base import MLPRule, TitansState
 from proteus.ops.titans.normed.chunks import plan_cuts, run_cuts
 from proteus.ops.titans.normed.fused import run_fused

@@ -12,9 +12,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from proteus.ops.chunks import decay_from_start
-from proteus.ops.rule import Draw
+from proteus.ops.draw import Draw
 from proteus.ops.titans.base import TitansState
-from proteus.ops.titans.normed.fused import chunk_shares
+from proteus.ops.titans.layout import chunk_shares
 from proteus.ops.titans.normed.piece import NORM_EPS
 from proteus.ops.titans.normed.rule import Titans
 

@@ -17,7 +17,7 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from proteus.ops.titans.base import TitansState
-from proteus.ops.titans.normed.fused import chunk_shares
+from proteus.ops.titans.layout import chunk_shares
 
 # Of the curvature's bound; see `stable_titans`.
 FLOOR, ERROR_WEIGHT = 0.01, 2.0**-10

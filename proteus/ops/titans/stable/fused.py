@@ -1,13 +1,10 @@
 """`stable_titans`' whole chunks in one kernel, forward and backward: in C++ or in Triton.
 
-`stable.chunks` has the mathematics. The coefficients come from the gates here, under
-autograd, and a kernel takes them as rows of C numbers:
+`stable.chunks` has the equations, and `titans.layout` the layouts. Decay does not change a locked
+unit, which is still at W₀, so one row of `kept` serves every unit.
 
-    1 row   kept[t]         1 row  carried[t]                       1 row  u[s]'s in the last Z
-    C rows  steps[t, s]ᵀ    1 row  u[s]'s coefficient in the last W  1 row  Z's in the last Z, first
-
-A backend is a module with `padded`, `saved_like`, `forward` and `backward`. The last two change the
-state that they are given.
+A backend is a module with `padded`, `saved_like`, `forward` and `backward`. The last two update the
+state that they are given in place.
 """
 
 from functools import cache
@@ -21,7 +18,7 @@ from torch import Tensor
 from proteus.ops.chunks import zero_padded
 from proteus.ops.custom import custom_op
 from proteus.ops.titans.base import TitansState
-from proteus.ops.titans.normed.fused import chunk_shares
+from proteus.ops.titans.layout import chunk_shares, pack_state, unpack_state
 from proteus.ops.titans.stable.chunks import ERROR_WEIGHT, FLOOR, unit_scale
 
 
@@ -53,10 +50,10 @@ def run_fused(
     """Return the output, and the weights and velocity [B, H, 2, K, D] after whole chunks."""
     batch, heads, _, width, units = state.weights.shape
     wider, more = backend.padded(width) - width, backend.padded(units) - units
-    packed = zero_padded(torch.stack(state[:2], 3).mT, wider, more)  # [B, H, 2, 2, D, K]
+    packed = pack_state(state.weights, state.velocity, wider, more)
     rate, momentum, log_decay = (x.mT.reshape(batch * heads, -1, chunk) for x in gates)
     output, packed = _fused(
-        packed.view(-1, 4, *packed.shape[-2:]),
+        packed,
         *(zero_padded(x, wider) for x in qkv),
         chunk_shares(rate, momentum, log_decay, kept_rows=1).contiguous(),
         zero_padded(w1.mT, wider, more),
@@ -65,8 +62,7 @@ def run_fused(
         exact,
         backend.__name__,
     )
-    packed = packed.view(batch, heads, 2, 2, *packed.shape[-2:])[..., :units, :width].mT
-    weights, velocity = packed.unbind(3)
+    weights, velocity = unpack_state(packed, state.weights.shape)
     return output[..., :width] if wider else output, weights, velocity
 
 

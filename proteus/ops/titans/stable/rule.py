@@ -26,9 +26,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from proteus.ops.cpp import step
+from proteus.ops.draw import Draw
 from proteus.ops.matrix import outer
 from proteus.ops.reading import PLAIN, READINGS, Reading, open_gain
-from proteus.ops.rule import Draw, nonzero_coordinates
+from proteus.ops.rule import nonzero_coordinates
 from proteus.ops.titans.base import MLPRule, TitansState
 from proteus.ops.titans.stable.chunks import ERROR_WEIGHT, FLOOR, inner_step, run_chunks, unit_scale
 from proteus.ops.titans.stable.fused import run_fused
