@@ -1,7 +1,7 @@
 """Memory rules as pure functions. They need nothing but torch.
 
-Each takes `mask=None, state=None, kernel="auto"` and returns `(output, state)`. Pieces of a
-sequence, with the state passed on and the mask sliced to match, give what the whole gives.
+Each takes `mask=None, state=None, kernel="auto"` and returns `(output, state)`. Running a
+sequence in pieces, with the state passed on and the mask sliced, equals running it at once.
 
     q, k, p                          [B, T, H, K]
     v, output                        [B, T, H, V]
@@ -10,8 +10,8 @@ sequence, with the state passed on and the mask sliced to match, give what the w
 
 With `reading=Reading(axis, renormalize)`, the mask covers V or H instead; see `reading`.
 
-A mask may only ever open coordinates, and the locked part of a state must be as the rule started
-it; `arguments` checks both. Unless asked to renormalize, the ops leave scaling to the layer.
+An open coordinate must stay open, and the locked part of a state must hold its initial value;
+`arguments` checks both. Unless asked to renormalize, the ops leave scaling to the layer.
 """
 
 from proteus.ops.comba import comba

@@ -1,4 +1,4 @@
-"""What a rule's arguments must be. A fused kernel reads raw memory, and checks nothing itself."""
+"""Argument checks for the rules. A fused kernel reads raw memory and checks nothing itself."""
 
 from collections.abc import Collection, Mapping
 from typing import Any
@@ -73,11 +73,11 @@ def require_state(state: Any, shapes: Mapping[str, tuple[int, ...]], kind: type)
 def require_only_opens(
     mask: Tensor, written: Tensor | None, otherwise: str = ANY_ARGUMENTS
 ) -> None:
-    """Check what the chunk-parallel forms rest on.
+    """Refuse a mask that locks an open or written coordinate, as the chunked forms assume none.
 
     Args:
         mask: [B or 1, T, width].
-        written: bool [B, width], the coordinates that the state has left their start in.
+        written: bool [B, width], true where the state differs from its initial value.
     """
     if (mask[:, :-1] > mask[:, 1:]).any():
         raise UserError(

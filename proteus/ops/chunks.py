@@ -22,12 +22,12 @@ def join_chunks(x: Tensor, batch: int, length: int) -> Tensor:
 
 
 def decay_from_start(log_decay: Tensor) -> Tensor:
-    """Return the share of a chunk's first state that is left after each step: [..., time]."""
+    """Return the cumulative decay from the start of a chunk through each step: [..., time]."""
     return log_decay.cumsum(-1).clamp(min=LOG_FLOOR).exp()
 
 
 def decay_between(log_decay: Tensor) -> Tensor:
-    """Return the share of a write at step j that is left at step i (zero if j > i).
+    """Return the cumulative decay from a write at step j to step i (zero if j > i).
 
     Args:
         log_decay: [..., time], at most 0.

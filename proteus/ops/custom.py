@@ -60,7 +60,7 @@ def custom_op(
         ctx.save_for_backward(*saved, *tensors)
         ctx.saved_count, ctx.others = len(saved), arguments[len(tensors) :]
         ctx.mark_non_differentiable(*saved)
-        ctx.set_materialize_grads(False)  # or autograd would fill a zero gradient for all of those
+        ctx.set_materialize_grads(False)  # or autograd allocates zero gradients for `saved`
 
     @first_order_only
     def differentiate(ctx: Any, d_results: list[Tensor | None]) -> tuple[Tensor | None, ...]:

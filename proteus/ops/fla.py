@@ -1,9 +1,9 @@
 """The matrix rules through flash-linear-attention's kernels.
 
-It shares our layouts, [B, T, H, K] and a state [B, H, K, V]. Its default scales q by K^-0.5, which
-ours never do. The mask is already in the written keys.
+fla has our layouts: inputs [B, T, H, K] and a state [B, H, K, V]. By default it scales q by K^-0.5,
+so we pass scale=1. The caller has already applied the mask to k.
 
-Its public functions break a compiled graph, so this calls the two passes that they are made of.
+Its public functions cause a graph break, so we call their forward and backward passes directly.
 """
 
 from typing import Any
@@ -57,7 +57,7 @@ def _run(
 def _saved_like(
     state: Tensor, q: Tensor, k: Tensor, v: Tensor, p: Any, log_decay: Tensor, beta: Any
 ) -> list[Tensor]:
-    """The decays summed in each chunk, Comba's also before each token, and a delta rule's solve."""
+    """The cumulative log decays (Comba also saves exclusive ones), and a delta rule's inverse."""
     sums = [k.new_empty(k.shape[:3], dtype=torch.float32) for _ in range(1 + (p is not None))]
     return sums if beta is None else [*sums, k.new_empty(*k.shape[:3], CHUNK)]
 

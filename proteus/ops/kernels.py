@@ -1,4 +1,4 @@
-"""Choosing a rule's fused kernel, and checking it before it is trusted."""
+"""Kernel dispatch: choose a rule's fused kernel, and self-check it on first use."""
 
 import copy
 import operator
@@ -15,14 +15,14 @@ from common.errors import UserError, first_line
 from proteus.ops.cpp.step import is_unobserved
 from proteus.ops.state import state_tensors
 
-FUSED = {"fla": "cuda", "triton": "cuda", "cpp": "cpu"}  # where each runs
+FUSED = {"fla": "cuda", "triton": "cuda", "cpp": "cpu"}  # the device type of each
 KERNELS = ("auto", "torch", "reference", *FUSED)
 CHECKED_TOKENS, CHECKED_STEPS = 80, 20
 WIDEST_HEAD = 4096  # the C++ kernels keep rows of a head on a thread's stack
 
 
 class _Call(NamedTuple):
-    """What a kernel is compiled for, so that the check runs the binary that the call will run."""
+    """What a kernel is compiled for. The self-check uses the same, to test the same binary."""
 
     device: torch.device
     dtype: torch.dtype
@@ -70,7 +70,7 @@ def has_fused_step(
 
 
 def _step_agrees(rule: Any, dtype: torch.dtype, draw: Callable[..., Any]) -> bool:
-    """It may not: the compiler may be missing, or a subclass may have its own `step`."""
+    """Whether `cpp_step` compiles and matches `step`, which a subclass may have overridden."""
     with torch.device("cpu"):
         example = rule.example(draw(1, CHECKED_STEPS, 2, 5, torch.Generator().manual_seed(0)))
         inputs, weights = ({name: x.to(dtype) for name, x in part.items()} for part in example)
@@ -92,17 +92,17 @@ def _step_agrees(rule: Any, dtype: torch.dtype, draw: Callable[..., Any]) -> boo
 def _choose_for_graph(
     kind: Any, kernel: str, draw: Callable[..., Any], call: Any, settings: tuple[Any, ...]
 ) -> str:
-    """Runs once, while a graph is traced, and so takes no tensor."""
+    """`_choose` under `torch.compile`. It runs once, at trace time, so it takes no tensors."""
     try:
         return _choose(kind.with_settings(*settings), kernel, _Call(*call), draw)
-    except UserError:  # the tracer would hide it; "torch" leaves the graph, and is refused there
+    except UserError:  # Dynamo would hide it. "torch" runs eagerly, which raises it again.
         return "torch"
 
 
 def _choose(rule: Any, kernel: str, call: _Call, draw: Callable[..., Any]) -> str:
     name, dtype, device = kernel, call.dtype, call.device.type
     if kernel == "auto":
-        # fla's products are never better than TF32, which a float32 run has not asked for.
+        # fla's matmuls use TF32 at best, so `auto` takes it only for 16-bit inputs.
         usable = (n for n in rule.fused if n != "fla" or dtype.itemsize == 2)
         if (name := next((n for n in usable if FUSED[n] == device), "torch")) == "torch":
             return name
@@ -141,7 +141,7 @@ def _fault(rule: Any, name: str, call: _Call, draw: Callable[..., Any]) -> str |
             fused, exact = thread.submit(both).result()
         except ImportError as error:
             return f"{first_line(error)}; install the extra: pip install '.[cuda]'"
-        except Exception as error:  # a compiler or a driver, each with its own kinds
+        except Exception as error:  # compilers and drivers raise many exception types
             return first_line(error)
     tolerance = 0.05 if call.dtype.itemsize == 2 or name == "fla" else 1e-3
     for a, b in zip(fused, exact, strict=True):

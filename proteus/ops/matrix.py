@@ -1,4 +1,4 @@
-"""The pieces that rules with a matrix state S [B, H, K, V] are written in."""
+"""Building blocks for rules with a matrix state S [B, H, K, V]."""
 
 import torch
 from torch import Tensor

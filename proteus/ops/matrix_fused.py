@@ -1,4 +1,4 @@
-"""The built-in matrix rules' way to their fused kernels."""
+"""The base class that connects the built-in matrix rules to the C++ and fla kernels."""
 
 from collections.abc import Callable
 from typing import Any
@@ -14,7 +14,7 @@ from proteus.ops.rule import MatrixRule, nonzero_coordinates
 
 
 class FusedMatrixRule(MatrixRule):
-    """A rule that `recur` covers. It names its function of `proteus.ops.fla`."""
+    """A rule that `recur` implements. `fla_kernel` is its function in `proteus.ops.fla`."""
 
     fused = ("cpp", "fla")
     gates = ("log_decay", "beta")

@@ -1,13 +1,13 @@
-"""What a block is. The paper says only that it is a group of the memory's rows or columns.
+"""The axis along which a memory is divided into blocks. The paper says only rows or columns.
 
     axis     the mask covers                            with `renormalize`
-    keys     K, or Titans' hidden units                 q, k and p keep their lengths; Titans'
-                                                        activations are divided by the open units
+    keys     K, or Titans' hidden units                 q, k and p keep their norms; Titans'
+                                                        activations grow by sqrt(D / open)
     values   V                                          the open values grow by sqrt(V / open)
     heads    H                                          the layer scales its normalized heads
 
-Each is a change to a rule's inputs, so it runs on any kernel. The part of a memory that holds a
-value's coordinate starts at zero, and stays there while that coordinate brings no error.
+Each choice only transforms a rule's inputs and outputs, so it runs on any kernel. Zeroing a value's
+coordinate locks it: its part of the memory starts at zero, so its error and its update are zero.
 """
 
 from typing import NamedTuple
@@ -38,7 +38,7 @@ def open_scale(mask: Tensor, renormalize: bool, dtype: torch.dtype) -> Tensor:
 
 
 def keep_length(x: Tensor, mask: Tensor) -> Tensor:
-    """Return the open part of x [B, T, H, K], as long as all of x was. `mask` is [B, T, K]."""
+    """Mask x [B, T, H, K] and rescale it to its original norm. `mask` is [B, T, K]."""
     part = x * mask[:, :, None]
     whole, left = (y.square().sum(-1, keepdim=True) + 1e-12 for y in (x, part))
     return part * (whole / left).sqrt()

@@ -1,4 +1,4 @@
-"""What every memory rule is made of, and how a call reaches the right form of it."""
+"""The base classes of the memory rules, which check a call and dispatch it to a kernel."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -20,22 +20,22 @@ class Rule(ABC):
 
     Both forms take the state, the mask and then the per-token inputs by name, and return the
     output and the new state. They get float32 or float64, with autocast off.
-    `proteus.contract` holds them to one another.
+    `proteus.contract` checks that they agree.
     """
 
     # step(state, mask [B or 1, width], q [B, H, K], ...): the definition and the decode step.
     step: Callable[..., tuple[Tensor, Any]]
     # chunked(state, mask [B or 1, T, width] or None, q [B, T, H, K], ...): what training runs.
     chunked: Callable[..., tuple[Tensor, Any]]
-    # Its kernels of `kernels.FUSED`: methods by those names, which take a dtype before the rest.
+    # Its kernels, from `kernels.FUSED`. Each is a method of a dtype and `chunked`'s arguments.
     fused: tuple[str, ...] = ()
     # cpp_step(state, mask [B or 1, 1, width] or None, q [B, 1, H, K], ...): `step`, fused in C++.
     cpp_step: Callable[..., tuple[Tensor, Any]]
-    # The inputs that its `fla` kernel gets in the caller's dtype, as it would cast them back.
+    # The inputs that are not upcast for the `fla` kernel, which would only cast them down again.
     fla_takes_as_given: tuple[str, ...] = ()
     # The inputs that must be [B, T, H].
     gates: tuple[str, ...] = ()
-    # With more than the plain one, it also defines `by_value`.
+    # The block axes that it supports. Blocks of values or heads need `by_value`.
     readings: tuple[Reading, ...] = (PLAIN,)
 
     @abstractmethod
@@ -71,13 +71,13 @@ class Rule(ABC):
         return self.by_value(state).mT if axis == "heads" else self.by_value(state)
 
     def scaled_values(self, inputs: dict[str, Tensor], scale: Tensor) -> dict[str, Tensor]:
-        """Return the inputs with what is stored times `scale`, which broadcasts to v's shape."""
+        """Return inputs whose stored values are multiplied by `scale`, which broadcasts to v."""
         return inputs | {"v": inputs["v"] * scale}
 
     def renormalized(
         self, inputs: dict[str, Tensor], mask: Tensor
     ) -> tuple[dict[str, Tensor], Callable[[Tensor], Tensor]]:
-        """Return the inputs for renormalized blocks of keys, and what to do to the output."""
+        """Return the inputs for renormalized blocks of keys, and a transform of the output."""
         keys = {name: keep_length(inputs[name], mask) for name in "qkp" if name in inputs}
         return inputs | keys, _unchanged
 
@@ -88,7 +88,7 @@ class Rule(ABC):
     def written(self, state: Any) -> Tensor | None:
         """Return bool [B, width]: the coordinates that a mask may no longer lock, if known.
 
-        It refuses a state from which only the token-by-token form can go on.
+        It raises an error for a state that only the token-by-token form can continue from.
         """
         return None
 
@@ -110,18 +110,18 @@ class Rule(ABC):
         reading: Reading = PLAIN,
         **inputs: Tensor,
     ) -> tuple[Tensor, Any]:
-        """The call of a layer, whose mask comes from a schedule, and so is known only to open.
+        """`__call__` for a layer, whose mask comes from a schedule and so never locks again.
 
-        For one token, or with no state, it reads no value from the device, and `torch.compile`
-        keeps the token's step or a fused kernel in its graph.
+        For one token, or with no state, it needs no host-device sync, and `torch.compile`
+        keeps the decode step or a fused kernel in its graph.
         """
-        v, is_sound = inputs["v"], state is None
+        v, from_start = inputs["v"], state is None
         is_traced = torch.compiler.is_dynamo_compiling() and (
-            v.shape[1] == 1 or (is_sound and choose(self, kernel, inputs, v.dtype, Draw) in FUSED)
+            v.shape[1] == 1 or (from_start and choose(self, kernel, inputs, v.dtype, Draw) in FUSED)
         )
         if is_traced:
-            return self._call(mask, state, kernel, reading, inputs, is_sound)
-        return self._call_untraced(mask, state, kernel, reading, inputs, is_sound)
+            return self._call(mask, state, kernel, reading, inputs, from_start)
+        return self._call_untraced(mask, state, kernel, reading, inputs, from_start)
 
     def _call(
         self,
@@ -130,9 +130,9 @@ class Rule(ABC):
         kernel: str,
         reading: Reading,
         inputs: dict[str, Tensor],
-        is_sound: bool,
+        from_start: bool,
     ) -> tuple[Tensor, Any]:
-        """`is_sound`: there is no state and the mask only opens, which leaves no value to check."""
+        """With `from_start`, there is no state and the mask only opens, so neither is checked."""
         require_kernel(kernel)
         mask = self._checked(inputs, mask, state, reading)
         given, is_continued = inputs["v"], state is not None
@@ -146,7 +146,7 @@ class Rule(ABC):
         inputs, state = self._widened(inputs, state, narrow)
         if given.shape[1] == 0:
             return inputs["v"].to(given.dtype), state
-        is_checked = not is_sound and not given.is_meta and given.shape[1] > 1
+        is_checked = not from_start and not given.is_meta and given.shape[1] > 1
         finish: Callable[[Tensor], Tensor] = _unchanged
         if mask is not None and reading.axis != "keys":
             if is_checked:
@@ -159,7 +159,7 @@ class Rule(ABC):
             written = self.written(state) if is_continued else None
             if mask is not None:
                 require_only_opens(mask, written)
-        run = self.run_from_start if is_sound else self.run
+        run = self.run_from_start if from_start else self.run
         output, state = run(kernel, state, mask, inputs, given.dtype)
         return finish(output).to(given.dtype), state
 
@@ -192,7 +192,7 @@ class Rule(ABC):
         inputs: dict[str, Tensor],
         given: torch.dtype,
     ) -> tuple[Tensor, Any]:
-        """`run`, for a rule that can use the knowledge that `state` is `start`'s."""
+        """`run` from the initial state. A rule may override it with a faster path."""
         return self.run(kernel, state, mask, inputs, given)
 
     def settings(self) -> tuple[Any, ...]:

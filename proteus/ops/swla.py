@@ -152,7 +152,7 @@ def _pair_by_pair(
     writes: list[tuple[Tensor, Tensor]],
     log_decay: Tensor,
 ) -> tuple[Tensor, Tensor]:
-    """The rule is linear, so each place in the window is a RetNet, and the first has the state."""
+    """By linearity, sum one RetNet for each window position. The first carries the state."""
     starts = [memory, *[torch.zeros_like(memory)] * (len(writes) - 1)]
     results = [
         retnet(start, q=q, k=k, v=v, log_decay=log_decay)

@@ -26,14 +26,14 @@ REALS = {torch.float32: "float", torch.float64: "double"}
 def library(name: str, dtype: torch.dtype, **sizes: int) -> Any:
     native = "-mcpu=native" if platform.machine() in ("arm64", "aarch64") else "-march=native"
     command = [*shlex.split(os.environ.get("CXX") or "c++"), "-std=c++17", "-O3", native]
-    # The compiler's own macros name it and the CPU, so a cache that machines share stays right.
+    # The predefined macros identify the compiler and the CPU, so machines can share the cache.
     machine = _run([*command, "-dM", "-E", "-x", "c++", os.devnull])
     command += ["-ffp-contract=fast", "-fno-math-errno", "-shared", "-fPIC", "-pthread"]
     command += [f"-DREAL={REALS[dtype]}", *(f"-D{key}={size}" for key, size in sizes.items())]
     sources = [(SOURCES / file).read_text() for file in (f"{name}.cpp", "tiles.h")]
     key = hashlib.sha256(repr([machine, command, sources]).encode()).hexdigest()[:32]
     kernels = cache_folder() / "kernels"
-    # A file is named for its content too, since loading a damaged one kills the process.
+    # The file name includes a checksum, since loading a damaged library crashes the process.
     for built in kernels.glob(f"{name}-{key}-*.so"):
         if built.stem.endswith(_digest(built)):
             return ctypes.CDLL(str(built))

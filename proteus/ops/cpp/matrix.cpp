@@ -2,13 +2,13 @@
 //
 //     S = a S + k uᵀ,  y = Sᵀq,  with u = v, or u = beta (v - Sᵀp) for the delta rules
 //
-// In a chunk of C tokens, left[t][s] is what remains at t of a write at s. Gradients of decays are
-// gathered for their running sum of logs. A name that ends in _t is a transpose, [coordinate][token].
+// In a chunk of C tokens, left[t][s] is the decay from s to t. Decay gradients are first taken with
+// respect to the cumulative log decay. A name that ends in _t is a transpose, [coordinate][token].
 #include "tiles.h"
 
 struct Call {
   int64_t sequences, heads, length, span, lag, threads;  // lag 1: p reads S before its decay
-  const Real *q, *k, *v, *p, *log_decay, *beta;         // no beta: u = v. No p: k stands for it
+  const Real *q, *k, *v, *p, *log_decay, *beta;         // no beta: u = v. No p: p = k
   const int64_t* openings;
   Real *state, *saved, *y;
   Real *d_q, *d_k, *d_v, *d_p, *d_log_decay, *d_beta;  // going backward, `state` and `y` hold gradients
@@ -16,7 +16,7 @@ struct Call {
 
 constexpr int C = 16, WIDEST = std::max(K, V);
 
-// What a chunk's writing leaves behind. `kept[t + 1]` is what remains at t of the first state.
+// The intermediates of a chunk's write. `kept[t + 1]` is the decay from the chunk's start through t.
 struct Written {
   Real *k, *k_t, *p, *u, *error, *feedback, *left, kept[C + 1], beta[C];
 
@@ -183,7 +183,7 @@ class Head {
     EACH(C, C) at(d_total, column) -= at(x, i) * at(d_x, i), at(d_x, i) *= at(w.left, i - lag * C);
   }
 
-  // Turns `d_state` from the gradient of the state after the chunk into that of the one before.
+  // Backpropagates `d_state` in place, from the end of the chunk to its start.
   void differentiate(const Real* state, Real* d_state, const Written& w) {
     Real *d_y = spare[0], *turned = spare[1], *u_t = spare[2], *d_u = spare[3], *d_k = spare[4], *d_x = spare[5];
     const Real *to_end = w.left + (C - 1) * C, kept = w.kept[C];
@@ -225,7 +225,7 @@ class Head {
       against(state, turned, before, d_x);
       for (int t = 0; t < C; ++t) d_total[t - lag] += dot<K>(w.p, d_x, t);
       times<V, C>(C, d_read, u_t, d_square);
-      for (int t = 0; t < C; ++t) d_square[t * C + t] = 0;  // a token does not meet its own write
+      for (int t = 0; t < C; ++t) d_square[t * C + t] = 0;  // a token's feedback excludes its own write
       through_decay(w.feedback, d_square, w, lag, d_total);
       times<C, K, true>(C, d_square, w.k, d_x);
       across<C, K, true>(C, d_square, w.p, d_k);

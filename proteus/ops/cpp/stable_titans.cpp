@@ -1,8 +1,8 @@
 // Titans on a CPU, a head per thread, so that its state stays in the cache.
 // proteus/ops/titans/layout.py has the layouts. K and C are set when compiling.
 //
-// Activations are [unit or coordinate][token], so a vector runs over a chunk's tokens. Units meet
-// only in the error, so a pass takes them in tiles of U, and finishes with one before the next.
+// Activations are [unit or coordinate][token], so a vector runs over a chunk's tokens. Units
+// interact only through the error, so each pass handles them in tiles of U, one tile at a time.
 #include "tiles.h"
 
 struct Call {
@@ -29,12 +29,12 @@ struct alignas(64) Tokens {
   ByCoordinate columns, rows;
 };
 
-// What the keys leave in a tile of units.
+// The keys' activations and inner gradients for a tile of units.
 struct alignas(64) Tile {
   ByUnit hidden, gate, active, slope, delta_active, delta_hidden;
 };
 
-// What a tile's gradient keeps from one pass over the units to the next.
+// A tile's gradients, passed from `through_read_and_update` to `through_error`.
 struct alignas(64) TileGradient {
   ByUnit active, slope;
 };
@@ -255,7 +255,7 @@ class alignas(64) Head {
                      [=](int, int, int i, Vector x) { at(next_z2, i) = x + coast * at(z2, i); });
   }
 
-  // With `through_error`, turns the gradient of the state after the chunk into that of the one before.
+  // With `through_error`, backpropagates `d_state` in place, from the end of the chunk to its start.
   void through_read_and_update(const Real* state, Real* d_state, Real* d_initial, const Tile* tiles,
                                TileGradient* d_tiles, const Real* q_hidden) {
     Real* d_shares = call.d_shares + (shares - call.shares);
@@ -352,7 +352,7 @@ class alignas(64) Head {
     }
   }
 
-  // For a tile of both layers: the gradients of the three numbers that carry the state over.
+  // For a tile of both layers: the gradients of the scalars keep, carry and coast.
   void through_carry(const Real* w0, const Real* w1, const Real* d_w1, Real* d_shares) {
     const Real *z1 = w1 + layer, *w2 = z1 + layer, *z2 = w2 + layer;
     const Real *d_z1 = d_w1 + layer, *d_w2 = d_z1 + layer, *d_z2 = d_w2 + layer;
@@ -367,7 +367,7 @@ class alignas(64) Head {
     d_shares[COAST] += total(coast[0] + coast[1]);
   }
 
-  // For a tile of one layer: the gradient of what the state alone turns into, and that of its read.
+  // For a tile of one layer: the state's gradient through decay, momentum and the queries' read.
   void carry_back(Real* d_weights, const Real* by_unit, const Real* of_weights, const Real* of_velocity) {
     const Real keep = shares[KEPT + C - 1], carry = shares[CARRIED + C - 1], coast = shares[COAST];
     Real* d_velocity = d_weights + layer;

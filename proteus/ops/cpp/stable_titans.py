@@ -1,4 +1,4 @@
-"""The two passes of `stable.fused`, through stable_titans.cpp."""
+"""Forward and backward of `stable.fused`, through stable_titans.cpp."""
 
 from collections.abc import Sequence
 

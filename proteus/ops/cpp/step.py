@@ -1,6 +1,6 @@
 """Decoding on a CPU, through step.cpp. Inputs have one token: [B, 1, ...].
 
-A small model's token spends its time in dispatching operations, so each function replaces several.
+Dispatch overhead dominates a small model's decode step, so each function fuses several torch ops.
 """
 
 from functools import cache

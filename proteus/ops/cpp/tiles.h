@@ -57,7 +57,7 @@ INLINE Vector sigmoid(Vector x) {
   return x;
 }
 
-// GCC, tuning for AMD, would load a vector again for each product, and loads would set the pace.
+// GCC, tuning for AMD, would load a vector again for each product, and become load-bound.
 INLINE Vector in_register(Vector x) {
 #ifdef __AVX__
   asm("" : "+v"(x));
@@ -105,14 +105,14 @@ __attribute__((noinline)) void across(int inner, const Real* a, const Real* b, R
   product<N, 1, M>(M, inner, a, b, [=](int, int, int i, Vector x) { at(out, i) = ADD ? at(out, i) + x : x; });
 }
 
-// out [N][M] = the transpose of x [M][N]; either may have rows that lie further apart.
+// out [N][M] = the transpose of x [M][N]; `from` and `to` are the row strides.
 template <int M, int N>
 INLINE void transpose(const Real* __restrict x, Real* __restrict out, int64_t from = N, int64_t to = M) {
   for (int row = 0; row < M; ++row)
     for (int column = 0; column < N; ++column) out[column * to + row] = x[row * from + column];
 }
 
-// For fresh memory that is about to be filled: faulting it in by 4 KB takes as long as the work.
+// For fresh memory that is about to be filled: 4 KB page faults would take as long as the kernel.
 inline void prefer_huge_pages(Real* x, int64_t count) {
 #ifdef MADV_HUGEPAGE
   constexpr uintptr_t HUGE_PAGE = 1 << 21;

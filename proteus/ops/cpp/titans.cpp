@@ -1,8 +1,8 @@
 // Titans on a CPU, a head per thread, so that its state stays in the cache.
 // proteus/ops/titans/layout.py has the equations and the layouts. K and C are set when compiling.
 //
-// Activations are [unit or coordinate][token], so a vector runs over a chunk's tokens, and locked
-// units are rows that no loop reaches.
+// Activations are [unit or coordinate][token], so a vector runs over a chunk's tokens, and the
+// loops skip the rows of locked units.
 #include "tiles.h"
 
 struct Call {
@@ -19,7 +19,7 @@ constexpr int TO_VELOCITY = TO_WEIGHTS + C, COAST = TO_VELOCITY + C, SHARES = CO
 
 INLINE Vector slope(Vector x, Vector gate) { return gate * (1 + x * (1 - gate)); }
 
-// What a chunk's gradient step leaves behind.
+// The intermediates of a chunk's inner gradient.
 struct Written {
   Real *k, *k_rows, *hidden, *gate, *active, *delta_active, *delta_hidden;
   Real *normed, *error, *delta_y, *delta_y_rows, *scale, *along;
@@ -152,7 +152,7 @@ class Head {
     at(w.delta_hidden, i) = mask(row, column) * slope(at(w.hidden, i), at(w.gate, i)) * at(w.delta_active, i);
   }
 
-  // The queries' way through the first layer, and how they meet the chunk's own gradients.
+  // The queries' first layer, and its products with the chunk's own gradients.
   void query(const Real* state, const Written& w) {
     load(call.q, q_rows, q);
     across<C, C>(K, w.k, q, qk);
@@ -203,7 +203,7 @@ class Head {
     }
   }
 
-  // Turns `d_state` from the gradient of the state after the chunk into that of the one before.
+  // Backpropagates `d_state` in place, from the end of the chunk to its start.
   void differentiate(const Real* state, Real* d_state, const Written& w) {
     Real* d_shares = call.d_shares + (shares - call.shares);
     Real *d_read = tall[0], *d_read_rows = tall[1], *d_delta_y = tall[2], *d_k = tall[3], *d_q = tall[4];
@@ -275,7 +275,7 @@ class Head {
 
     Real* d_y_rows = tall[0];
     transpose<K, C>(d_y, d_y_rows);
-    for (int top = 0; top < open; top += 16) {  // a few units at a time stay in the nearest cache
+    for (int top = 0; top < open; top += 16) {  // a few units at a time stay in the L1 cache
       const int unit = top * C;
       Real *d1 = d_state + top * K, *d2 = d1 + 2 * layer;
       carry_back(top, d1, q_weights + unit, q_velocity + unit, q_rows);
@@ -317,7 +317,7 @@ class Head {
     d_shares[CARRIED + C - 1] += total(d_carry), d_shares[COAST] += total(d_coast);
   }
 
-  // For 16 units: the gradient of what the state alone turns into, and that of its read.
+  // For 16 units: the state's gradient through decay, momentum and the queries' read.
   void carry_back(int top, Real* d_weights, const Real* of_weights, const Real* of_velocity, const Real* rows) {
     const Real carry = shares[CARRIED + C - 1], coast = shares[COAST];
     Real *d_velocity = d_weights + layer, keep[16];

@@ -1,4 +1,4 @@
-"""The two passes of `normed.fused`, through titans.cpp."""
+"""Forward and backward of `normed.fused`, through titans.cpp."""
 
 import torch
 from torch import Tensor

@@ -14,7 +14,7 @@ from proteus.ops.draw import Draw
 from proteus.ops.rule import Rule, nonzero_coordinates
 from proteus.ops.state import group_rows, merge_rows, select_rows
 
-# The chunks that each kernel takes. At 64, Triton's would need more shared memory than an H100 has.
+# The chunk sizes of each kernel. At 64, Triton's would need more shared memory than an H100 has.
 FUSED_CHUNKS = {"cpp": (16, 32, 64), "triton": (16, 32)}
 
 
@@ -53,7 +53,7 @@ class MLPRule(Rule):
     def _in_step(
         self, state: TitansState, offset: int, openings: Tensor, inputs: dict[str, Tensor]
     ) -> tuple[Tensor, TitansState]:
-        """Run rows that share their `offset` and their `openings` [D], in torch."""
+        """Run the torch form on batch rows that have the same `offset` and `openings` [D]."""
 
     @abstractmethod
     def _whole_chunks(
@@ -115,7 +115,7 @@ class MLPRule(Rule):
         self, state: TitansState, mask: Tensor | None, **inputs: Tensor
     ) -> tuple[Tensor, TitansState]:
         openings = self._openings(state, mask)
-        # Rows of a padded batch stand at different places in their chunks and schedules.
+        # Rows of a padded batch are at different positions in their chunks and schedules.
         groups = group_rows(torch.cat([state.offset[:, None], openings], 1))
         if len(groups) == 1:
             return self._in_step(state, int(state.offset[0]), openings[0], inputs)
@@ -138,11 +138,12 @@ class MLPRule(Rule):
         inputs: dict[str, Tensor],
         given: torch.dtype,
     ) -> tuple[Tensor, TitansState]:
-        """The offsets are zero, so under one mask the rows are in step without a look at them."""
+        """Every offset is zero, so rows with one mask need no grouping and no host-device sync."""
         if kernel in ("reference", "cpp_step") or (mask is not None and len(mask) > 1):
             return self.run(kernel, state, mask, inputs, given)
         length = inputs["k"].shape[1]
-        whole, outputs = 0 if kernel == "torch" else length - length % self.chunk, []
+        whole = 0 if kernel == "torch" else length - length % self.chunk
+        outputs = []
         with torch.autocast(inputs["v"].device.type, enabled=False):
             if whole > 0:
                 own, part = _tokens(mask, inputs, 0, whole)

@@ -1,1 +1,1 @@
-"""The first release's form, with a norm on the memory's output. Saved models keep it."""
+"""Titans with a norm on the memory's output, for saved models that have `mixer=titans`."""

@@ -1,4 +1,4 @@
-"""Titans, a chunk at a time, without ever building one token's weights.
+"""Titans, a chunk at a time, without materializing per-token weights.
 
 From weights W and velocity Z, with every gradient u taken at one anchor,
 
@@ -102,7 +102,7 @@ def _run_span(
     whole_anchor = (
         [x[:, :key_dim] for x in whole] if anchor is None else anchor.flatten(0, 1).unbind(1)
     )
-    # The loop carries the open units alone, and takes on more as they open.
+    # The loop carries only the open units, and appends more as they open.
     widths = sorted({0, *(cut.width for cut in cuts)})
     blocks = [b - a for a, b in pairwise([*widths, weights.shape[-1]])]
     waiting = list(zip(*(x.split([0, *blocks], -1) for x in (*whole, *whole_anchor)), strict=True))
@@ -139,10 +139,10 @@ def _coefficients(
     Returns:
         from_start [N, BH, C, 2]: `kept` and `carried`.
         steps [N, BH, C, C].
-        to_end [N, BH, C, 2]: each gradient's share in the piece's last W and last Z.
+        to_end [N, BH, C, 2]: each gradient's coefficient in the piece's last W and last Z.
         carry [N, BH, 2, 2]: the same for the piece's first W and Z.
     """
-    # Products rather than logs, since a momentum of zero is a fair input.
+    # Products rather than logs, since the momentum may be zero.
     earlier = torch.ones(2 * live.shape[-1:], dtype=torch.bool, device=live.device).tril(-1)
     in_velocity = torch.where(earlier, momentum[..., None], 1.0).cumprod(-2).tril()
     in_velocity = in_velocity * -rate[..., None, :]

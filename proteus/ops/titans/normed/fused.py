@@ -28,7 +28,7 @@ class Problem(NamedTuple):
     shares: Tensor  # [B*H, N, 2C + 4, C]
     openings: Tensor  # [B, D]: the token at which each unit opens
     width: int  # K before padding
-    exact: bool  # False allows three TF32 products in place of one in float32
+    exact: bool  # for Triton's matmuls: IEEE float32 if true, else tf32x3
 
     @property
     def chunks(self) -> int:

@@ -32,9 +32,9 @@ class Piece(torch.autograd.Function):
         residual: Tensor,  # [C, K]: k - v
         q_pair: Tensor,  # [C, 2K]: q, scaled for the weights and for the velocity
         k_pair: Tensor,  # [C, 2K]: k, scaled by `to_end`
-        scores: Tensor,  # [C, C]: the share of each earlier gradient that each query meets
-        to_end: Tensor,  # [C, 2]: the share of each gradient in the last weights and velocity
-        carry: Tensor,  # [2, 2]: what the state alone turns into
+        scores: Tensor,  # [C, C]: steps * (q @ kᵀ)
+        to_end: Tensor,  # [C, 2]: each gradient's coefficient in the last weights and velocity
+        carry: Tensor,  # [2, 2]: maps the first weights and velocity to the last
     ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
         """Return the new states, and the three parts that the output is a weighted sum of."""
         ctx.anchored = anchor1 is not None

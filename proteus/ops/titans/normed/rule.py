@@ -27,7 +27,7 @@ from proteus.ops.titans.normed.piece import NORM_EPS
 
 
 def _backend(kernel: str) -> Any:
-    """Triton may be missing. `torch.compile` traces an import statement, and no `import_module`."""
+    """Import lazily, as Triton may be missing. `torch.compile` cannot trace `import_module`."""
     if kernel == "cpp":
         from proteus.ops.cpp import titans
 
@@ -150,7 +150,7 @@ def titans(
     state: TitansState | None = None,
     kernel: str = "auto",
 ) -> tuple[Tensor, TitansState]:
-    """Run the memory from the start weights w1 [H, K, D] and w2 [H, D, K]; `mask` covers D.
+    """Run the memory from the initial weights w1 [H, K, D] and w2 [H, D, K]; `mask` covers D.
 
     `chunk` is part of the model, not a tuning knob: it sets where gradients are taken.
     """

@@ -1,1 +1,1 @@
-"""The form that `model=titans` trains, whose inner loop cannot run away."""
+"""The form that `model=titans` trains, whose inner loop cannot diverge."""

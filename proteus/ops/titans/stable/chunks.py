@@ -19,7 +19,7 @@ from torch.utils.checkpoint import checkpoint
 from proteus.ops.titans.base import TitansState
 from proteus.ops.titans.layout import chunk_shares
 
-# Of the curvature's bound; see `stable_titans`.
+# The constants in the curvature bound, which `stable.rule` defines.
 FLOOR, ERROR_WEIGHT = 0.01, 2.0**-10
 # Autograd keeps every chunk's state. Past this many elements of weights (64 MB in float32), only a
 # span of that size is held at a time, and recomputed.

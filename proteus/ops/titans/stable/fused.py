@@ -30,7 +30,7 @@ class Problem(NamedTuple):
     initial: Tensor  # [H, D, K]: W₀ of the first layer
     openings: Tensor  # [B, D]: the token at which each unit opens
     constants: Tensor  # the units' scale, FLOOR and ERROR_WEIGHT
-    exact: bool  # False allows three TF32 products in place of one in float32
+    exact: bool  # for Triton's matmuls: IEEE float32 if true, else tf32x3
 
     @property
     def chunks(self) -> int:
@@ -66,7 +66,7 @@ def run_fused(
     return output[..., :width] if wider else output, weights, velocity
 
 
-@cache  # a copy to a GPU waits for it
+@cache  # a host-to-device copy would synchronize on every call
 def _constants(units: int, dtype: torch.dtype, device: torch.device) -> Tensor:
     return torch.tensor([unit_scale(units), FLOOR, ERROR_WEIGHT], dtype=dtype, device=device)
 

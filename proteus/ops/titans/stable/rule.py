@@ -1,4 +1,4 @@
-"""Titans' long-term memory (Behrouz et al., arXiv 2501.00663), in a form that cannot run away.
+"""Titans' long-term memory (Behrouz et al., arXiv 2501.00663), in a form that cannot diverge.
 
     h(x) = mask * silu(w1ᵀ x) / sqrt(0.36 D)        M(x; W) = x + w2ᵀ h(x)
     u = gradient of ½ |M(k; W°) - v|² at W°, divided by a bound on its curvature
@@ -42,7 +42,7 @@ def max_rate(chunk: int) -> float:
 
 
 def _backend(kernel: str) -> Any:
-    """Triton may be missing. `torch.compile` traces an import statement, and no `import_module`."""
+    """Import lazily, as Triton may be missing. `torch.compile` cannot trace `import_module`."""
     if kernel == "cpp":
         from proteus.ops.cpp import stable_titans
 

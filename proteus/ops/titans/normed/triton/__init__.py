@@ -1,4 +1,4 @@
-"""The two passes of `normed.fused`, in Triton.
+"""Forward and backward of `normed.fused`, in Triton.
 
 One program runs one head. Its state, 256 KB at the paper's shapes, is more than a multiprocessor
 holds, so it stays in global memory and passes through in tiles of units. Locked tiles are skipped.

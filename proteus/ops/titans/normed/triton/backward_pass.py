@@ -42,7 +42,7 @@ def backward_kernel(
     TILE: tl.constexpr,
     DOT: tl.constexpr,
 ):
-    """Turns `DState` from the gradient of the state after the span into that of the one before."""
+    """Backpropagate `DState` in place, from the end of the span to its start."""
     sequence = tl.program_id(0).to(tl.int64)
     d_state, t = DState + sequence * 4 * D * K, tl.arange(0, C)
     is_last = t[:, None] == C - 1
@@ -109,7 +109,7 @@ def backward_kernel(
             d_by_unit = d_keep + q_active * of_weights + d_q_hidden * q_weights
             d_kept += dot(d_by_unit, (opens_at[:, None] == t[None, :]).to(qk.dtype), DOT)
 
-            # The inner gradient, but for its way through the norm, which needs every tile.
+            # The inner gradient, except its path through the norm, which needs every tile.
             d_delta_active = slope * d_delta_hidden
             curvature = tl.where(mask, gate * (1 - gate) * (2 + hidden * (1 - 2 * gate)), 0.0)
             d_hidden = slope * d_active + curvature * d_delta_hidden * delta_active

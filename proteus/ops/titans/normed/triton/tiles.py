@@ -1,4 +1,4 @@
-"""What both passes do with a chunk, and with a tile of units."""
+"""Chunk and tile helpers for the forward and backward kernels."""
 
 # mypy: allow-untyped-defs
 
@@ -40,7 +40,7 @@ def locate_chunk(Openings, heads, chunks, chunk, K: tl.constexpr, D: tl.constexp
 
 @triton.jit
 def load_rows(shares, C: tl.constexpr):
-    """Return steps [t, s], the columns carried, to_weights and to_velocity, and two numbers."""
+    """Return steps [t, s], the columns carried, to_weights and to_velocity, carry and coast."""
     t = tl.arange(0, C)[:, None]
     steps = tl.load(shares + C * C + tl.arange(0, C)[None, :] * C + t)
     rows = shares + 2 * C * C
@@ -59,7 +59,7 @@ def locate_tile(openings, top, chunk, K: tl.constexpr, C: tl.constexpr, TILE: tl
 
 @triton.jit
 def load_kept(shares, opens_at, C: tl.constexpr):
-    """Return what is left of each unit's weights at each token, and at the last."""
+    """Return each unit's cumulative decay at each token, and at the last."""
     row, is_open = shares + opens_at * C, opens_at < C
     kept = tl.load(row[None, :] + tl.arange(0, C)[:, None], is_open[None, :], other=1.0)
     return kept, tl.load(row + C - 1, is_open, other=1.0)[:, None]
@@ -80,7 +80,7 @@ def inner_error(
     TILE: tl.constexpr,
     DOT: tl.constexpr,
 ):
-    """Run the keys through the memory, and return the loss's way back through the norm."""
+    """Run the keys through the memory, and backpropagate the inner loss through the norm."""
     y = tl.zeros_like(k)
     for top in range(0, visited, TILE):
         units, _, mask = locate_tile(openings, top, chunk, K, C, TILE)

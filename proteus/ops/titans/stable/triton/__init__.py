@@ -1,4 +1,4 @@
-"""The two passes of `stable.fused`, in Triton, a span of chunks at a time.
+"""Forward and backward of `stable.fused`, in Triton, a span of chunks at a time.
 
 Only the keys' path is serial, with one program per head. It leaves each chunk's state in a
 workspace, where the other kernels run one program per head and chunk. The state, 256 KB at the

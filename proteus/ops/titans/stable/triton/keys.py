@@ -1,6 +1,6 @@
 """The keys' path: the writes to the state, and their gradients.
 
-A loop over tiles holds few matrices, so that they fit in registers. A barrier stands wherever a
+A loop over tiles holds few matrices, so that they fit in registers. There is a barrier wherever a
 thread may load what another has stored.
 """
 
@@ -100,7 +100,7 @@ def write_backward(
     heads, chunks, first, count,
     K: tl.constexpr, D: tl.constexpr, C: tl.constexpr, TILE: tl.constexpr, DOT: tl.constexpr,
 ):  # fmt: skip
-    """Fill `DStates` from its last, with what the queries' kernel has left. Serial."""
+    """Fill `DStates` backward from its last entry, given the queries' gradients. Serial."""
     _, openings, visited = locate_head(Initial, Openings, heads, (first + count) * C, K, D)
     for back in tl.range(count, disable_licm=True):
         n = count - 1 - back
@@ -187,7 +187,7 @@ def share_gradients(
     heads, chunks, first, count,
     K: tl.constexpr, D: tl.constexpr, C: tl.constexpr, TILE: tl.constexpr, DOT: tl.constexpr,
 ):  # fmt: skip
-    """Finish the shares' gradients, which no earlier chunk waits for."""
+    """Finish the coefficients' gradients. No chunk depends on them, so this is parallel."""
     n = tl.program_id(1)
     initial, openings, visited = locate_head(Initial, Openings, heads, (first + count) * C, K, D)
     slot, start, rows, shares = locate_chunk(heads, chunks, first, n, K, C)
@@ -231,7 +231,7 @@ def write_gradients(
     heads, chunks, first, count,
     K: tl.constexpr, D: tl.constexpr, C: tl.constexpr, TILE: tl.constexpr, DOT: tl.constexpr,
 ):  # fmt: skip
-    """Finish the gradients of k and W₀. With `share_gradients` in it, it would spill registers."""
+    """Finish the gradients of k and W₀. Fused with `share_gradients`, it would spill."""
     n = tl.program_id(1)
     _initial, openings, visited = locate_head(Initial, Openings, heads, (first + count) * C, K, D)
     slot, start, rows, shares = locate_chunk(heads, chunks, first, n, K, C)

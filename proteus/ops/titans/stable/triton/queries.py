@@ -72,7 +72,7 @@ def read_backward(
     heads, chunks, first, count,
     K: tl.constexpr, D: tl.constexpr, C: tl.constexpr, TILE: tl.constexpr, DOT: tl.constexpr,
 ):  # fmt: skip
-    """Find the reads' gradients for each unit. That of the state stays in factors."""
+    """Compute the reads' per-unit gradients. The state's gradient is left in factored form."""
     n = tl.program_id(1)
     initial, openings, visited = locate_head(Initial, Openings, heads, (first + count) * C, K, D)
     slot, start, rows, shares = locate_chunk(heads, chunks, first, n, K, C)

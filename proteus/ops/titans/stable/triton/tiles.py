@@ -1,4 +1,4 @@
-"""What every kernel does with a chunk, and with a tile of units.
+"""Chunk and tile helpers for all of the kernels.
 
 Weights are [unit, coordinate], activations [unit, token], and the tokens' vectors [token,
 coordinate]. Units come first because a tensor core's instruction on Hopper takes 64 rows.
