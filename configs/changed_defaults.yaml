@@ -1,6 +1,6 @@
 # A run records the version of the defaults that it started with, and resumes with those defaults.
 # A change with `if` holds only for configs that have one of the listed values of each key.
-version: 4
+version: 5
 changes:
   - {version: 2, key: model.mixer, was: titans, now: stable_titans}
   - {version: 2, key: trainer.gradient_norm_limit, was: null, now: 1.0e+6}
@@ -61,3 +61,6 @@ changes:
   - {version: 4, key: proteus.scaling_contexts, was: [[256, 8], [2048, 1]], now: [[2048, 1]],
      if: {scale: [laptop]}}
   - {version: 4, key: proteus.scaling_steps, was: [300, 2400], now: [800], if: {scale: [laptop]}}
+  - {version: 5, key: proteus.capacity, if: {scale: [laptop]},
+     was: [size=tiny, model.num_heads=1, model.intermediate_size=128],
+     now: [size=tiny, model.num_hidden_layers=1, model.num_heads=1, model.intermediate_size=128]}

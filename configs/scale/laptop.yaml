@@ -31,7 +31,7 @@ proteus:
   study_reading: keys
   capacity_models: [comba]
   # One head, and a fixed MLP, so that only the memory grows.
-  capacity: [size=tiny, model.num_heads=1, model.intermediate_size=128]
+  capacity: [size=tiny, model.num_hidden_layers=1, model.num_heads=1, model.intermediate_size=128]
   capacity_head_dims: [16, 32, 64]
   capacity_rates: [3.0e-3, 1.0e-2, 3.0e-2]
   scaling_models: [comba]

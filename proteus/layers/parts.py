@@ -55,7 +55,8 @@ class TwinProjection(Projection):
 class Gate(nn.Linear):
     """One logit per head and token, in float32: [B, T, hidden] -> [B, T, H].
 
-    `start` is the first bias: one number, or a range to spread over the heads.
+    `start` is the initial bias: one number, or a range to spread over the heads. A single head
+    takes the range's end, which for a decay is the longest memory.
     """
 
     def __init__(self, config: ProteusConfig, start: float | tuple[float, float] = 0.0) -> None:
@@ -65,8 +66,9 @@ class Gate(nn.Linear):
 
     def reset_parameters(self) -> None:
         nn.init.normal_(self.weight, std=self.std)
-        # transformers' version leaves a loaded tensor alone, as it makes torch.nn.init's do.
-        copy_(self.bias, torch.linspace(*self.start, self.out_features))
+        first, last = self.start
+        bias = torch.linspace(first if self.out_features > 1 else last, last, self.out_features)
+        copy_(self.bias, bias)  # transformers' version, which leaves a loaded tensor alone
 
     def forward(self, x: Tensor) -> Tensor:
         # The bias is added in float32: near 6, bfloat16 moves in steps of 0.03.
