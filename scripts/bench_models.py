@@ -106,7 +106,7 @@ def decode(races: Races) -> None:
         late, early = (
             1e3 * t / DECODED for t in race(calls, races.device, 10 * races.options.rounds)
         )
-        races.costs(f"A `{name}` token at 32,768, against 100", (late, early), 1.1, "ms")
+        races.costs(f"Decoding `{name}` at position 32,768, against 100", (late, early), 1.1, "ms")
         races.costs("Its state", (sizes[0] / 1e3, sizes[1] / 1e3), 1, "KB")
 
 
@@ -127,12 +127,17 @@ def decode_against_llama(races: Races) -> None:
     for name in ("titans", "comba", "swla", "gated_deltanet", "deltanet", "retnet"):
         call, _ = decoding(ours(races, f"model={name}", "schedule.blocks=16")[0], 100, precision)
         times = [1e3 * t / DECODED for t in races.typical_pair(call, theirs)]
-        races.faster(f"A `{name}` token at 100, against Llama's", times, least=1, unit="ms")
+        races.faster(f"Decoding `{name}` at position 100, against Llama", times, least=1, unit="ms")
+
+
+def paper_mone(races: Races, **shape: int) -> MoNe:
+    """SmolLM2-135M's shape, with the memory of the paper's recipe on every layer."""
+    settings = MemorySettings(**Composer("mone").compose([])["memory"])
+    return MoNe(llama(races, **SMOLLM2 | shape), settings).to(races.device)
 
 
 def writing(races: Races) -> None:
-    """SmolLM2-135M's shape, with the paper's memory on every layer."""
-    meter = Meter(MoNe(llama(races, **SMOLLM2), MemorySettings()).to(races.device), 64, 16)
+    meter = Meter(paper_mone(races), 64, 16)
     segments = torch.randint(256, (4, 1, 512), device=races.device)
 
     @torch.no_grad()
@@ -143,18 +148,14 @@ def writing(races: Races) -> None:
 
     times = races.seconds(meter.task("write", "mone", 2048), bare)
     races.faster("MoNe writing 2,048 tokens, against the bare backbone", times, least=0.65)
-    small = Meter(
-        MoNe(llama(races, **SMOLLM2 | {"num_hidden_layers": 1}), MemorySettings()).to(races.device),
-        1,
-        1,
-    )
+    small = Meter(paper_mone(races, num_hidden_layers=1), 1, 1)
     peaks = (peak_bytes(small.task("write", "mone", n), races.device) / 1e6 for n in (131072, 4096))
-    races.costs("One layer's memory at 131,072, against 4,096", peaks, most=1.01, unit="MB")
+    races.costs("Peak RAM to write 131,072 tokens, against 4,096", peaks, most=1.01, unit="MB")
 
 
 def answering(races: Races) -> None:
     """One round, as each takes minutes on a CPU."""
-    meter = Meter(MoNe(llama(races, **SMOLLM2), MemorySettings()).to(races.device), 64, 16)
+    meter = Meter(paper_mone(races), 64, 16)
     (question,) = races.seconds(meter.task("answer", "mone", 512))
     mone, icl = (
         seconds(meter.task("total", name, 16384), races.device) for name in ("mone", "icl")

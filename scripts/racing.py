@@ -1,4 +1,4 @@
-"""What the two races share: their options, and a table of ratios against targets."""
+"""What the two benchmarks share: their options, and a table of ratios against targets."""
 
 import argparse
 from collections.abc import Callable, Iterable, Sequence

@@ -115,7 +115,7 @@ class Corpus(Data):
     """The fraction of the documents held out for validation."""
     cache_dir: Annotated[Location | None, FREE] = None
     """The folder of the [token cache](data.md#the-token-cache). Null uses `$PROTEUS_MONE_CACHE`, or
-    `~/.cache/proteus-mone` if that is unset."""
+    else `proteus-mone` in `$XDG_CACHE_HOME` or `~/.cache`."""
 
 
 class Stdlib(Corpus, when="common.data.local.Stdlib"):

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-# The loss is a mean over tokens, so a healthy norm is between 0.1 and 100 at any size.
+# The loss is a mean over tokens, so a healthy norm stays far below this as a model grows.
 SUSPECT = 1e3
 PATIENCE = 10  # steps; clipping absorbs a shorter spike
 

@@ -7,7 +7,7 @@ defaults:
 
 model: {start_as_lookup: true}
 data:
-  # One text has more targets than a step's needles together, so every other step has none.
+  # One text has more target tokens than all of a step's needles, so only every second step has one.
   weights: [1, 31]
   batch_size: 16
   micro_batch_size: 1  # the lengths differ, and padding would double the work

@@ -1,5 +1,5 @@
 # @package _global_
-# `mone train` with every switch as in the paper, on a tiny backbone that starts from random weights.
+# `mone train` with the paper's update rule in every layer, on a tiny backbone that starts from random weights.
 defaults:
   - override /backbone: tiny
   - _self_
@@ -20,7 +20,7 @@ memory:
   rope: true
   own_adapters: true
   sparsity: 0.0
-  # Our aids: docs/mone.md#the-papers-switches-from-random-weights says why they are needed.
+  # Our aids: docs/mone.md#the-papers-switches-from-random-weights explains them.
   init: calibrated
   addressing: 1.0
   token_values: true
@@ -28,7 +28,7 @@ memory:
 
 data:
   tasks: [niah_multikey_1]
-  keys: 1800  # with 512, the addresses fit the training keys and miss unseen ones
+  keys: 1800  # with fewer, the addresses fit the training keys and miss unseen ones
 
 optimizer: {lr: 0.01, eps: 1.0e-12}
 trainer: {max_steps: 400, val_check_interval: 100}

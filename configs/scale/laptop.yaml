@@ -17,8 +17,8 @@ proteus:
   study_model: titans
   study_seeds: [0, 1, 2, 3, 4]
   horizons: [2048, 4096]
-  interference: [size=tiny, trainer.max_steps=1200]  # after 400, the baseline is still learning
-  interference_hidden_ratio: 1  # with Titans' usual 4, recall is perfect
+  interference: [size=tiny, trainer.max_steps=1200]  # so that the baseline has time to converge
+  interference_hidden_ratio: 1  # a small memory, so that facts do interfere
   tuning_seeds: [100]
   # Without the lookup, a run this short ends worse than one with no memory at all.
   study_recipe: [model.num_hidden_layers=1, model.start_as_lookup=true, trainer.max_steps=400]

@@ -6,7 +6,7 @@ separate_questions: true
 
 memory:
   segment: 512
-  overlap: 1  # a text's first token is the attention's sink, and keeps little of itself
+  overlap: 1  # the first token is an attention sink, so one token goes before the text
   heads: 2
   rank: 192
   alpha: 192.0

@@ -18,7 +18,7 @@ from mone.model.network import MoNe, State
 
 TOKENS_AT_ONCE = 2048  # independent segments run together, up to this many tokens
 CHECK_EVERY = 16  # pieces between checks for overflow, each of which waits for the device
-RECORD_AFTER = 4  # pieces of one shape; recording a CUDA graph costs about as much as three
+RECORD_AFTER = 4  # pieces of one shape, so that a short text does not pay for a CUDA graph
 GRAPH_DEVICES = ("cuda",)
 GRAPH_TOLERANCE = 1e-2  # of the change that a piece makes
 

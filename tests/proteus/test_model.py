@@ -179,3 +179,13 @@ def test_only_projections_and_embeddings_decay(name):
         for key in map(names.get, group["params"]):
             spared = "norm" in key or "conv" in key or not key.endswith("weight")
             assert (group.get("weight_decay") == 0) == spared, key
+
+
+@pytest.mark.parametrize("name", ["comba", "gated_deltanet", "swla"])
+@pytest.mark.parametrize("heads", [1, 2, 4])
+def test_some_head_starts_with_a_memory_of_a_thousand_tokens(name, heads):
+    config = compose(f"model={name}", "size=micro", f"model.num_heads={heads}", "schedule.blocks=1")
+    weights = build_model(config, Tokenizer("bytes")).state_dict()
+    biases = [value for key, value in weights.items() if key.endswith(".decay.bias")]
+    assert biases
+    assert all(bias.sigmoid().max() ** 1000 > 1 / 3 for bias in biases)
