@@ -4,7 +4,8 @@ from collections.abc import Sequence
 
 from common.eval.intervals import Estimate
 from common.report.exhibit import Exhibit, Point, Table, seeds_of
-from common.report.panels import MOST_PANELS, Panels
+from common.report.measures import LOSS
+from common.report.panels import MOST_PANELS, WARM_UP, Panels, numbers, zoomed_range
 
 
 def table_key(exhibit: Exhibit, table: Table) -> str:
@@ -21,7 +22,10 @@ def plot_key(exhibit: Exhibit) -> str:
     if (panels := Panels.of(exhibit)) is None:
         return ""
     kind, every = panels.plot.kind, panels.shown.values()
-    over_seeds, others = _intervals(panels.drawn() if kind in ("lines", "dots") else [])
+    drawn = panels.drawn() if kind in ("lines", "dots") else []
+    over_seeds, others = _intervals(drawn)
+    bars = " or ".join(sorted({"bands" if panels.has_bands(p) else "bars" for p in panels.shown}))
+    losses = [numbers(point) for point in drawn if point.labels.get("measure") == LOSS]
     has_seeds = kind == "curves" and any(
         len(panels.runs(panels.points_of(series, points))) > 1
         for points in every
@@ -29,10 +33,14 @@ def plot_key(exhibit: Exhibit) -> str:
     )
     return _joined(
         over_seeds
-        and "Small dots are single seeds; markers and bars give their mean and its 95% interval "
+        and f"Small dots are single seeds; markers and {bars} give their mean and its 95% interval "
         "(Student's t).",
         others
-        and f"{'With one seed, bars' if over_seeds else 'Bars'} are 95% intervals over examples.",
+        and f"{'With one seed, ' * over_seeds}{bars} are 95% intervals over examples.".capitalize(),
+        any(value is not None and low is None for value, low, _ in losses)
+        and "The validation loss of a single seed has no interval.",
+        any(zoomed_range(panels.plot, points) for points in every)
+        and f"The y axis fits the last {1 - WARM_UP:.0%} of the steps and cuts off earlier losses.",
         has_seeds and "Faint lines are single seeds, and strong ones their mean.",
         panels.count > MOST_PANELS
         and f"These are the first {MOST_PANELS} of {panels.count} panels; the CSV file has all.",

@@ -10,11 +10,10 @@ from common.report.arms import Arm, arm_keys, arms_of, is_number
 from common.report.exhibit import Best, Exhibit, Plot, seed_mean, seeds_of
 from common.report.measures import LESSER_METRICS, LOSS, Measures
 from common.report.runs import Run, across, differing_keys
-from common.report.words import capitalized, in_sentence, label_words
+from common.report.words import BLOCKS, capitalized, in_sentence, label_words
 
 __all__ = ["BLOCKS", "LESSER_METRICS", "LOSS", "against_base", "difference", "sweeps"]
 
-BLOCKS = "schedule.blocks"
 READING = ("schedule.axis", "schedule.renormalize")  # with one block, they change nothing
 
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeVar
 
 from common.eval.intervals import Estimate, over_seeds
-from common.report.words import capitalized, label_words, value_text, value_words
+from common.report.words import capitalized, label_words, setting_text, value_words
 
 T = TypeVar("T")
 MISSING = "missing"
@@ -53,6 +53,7 @@ class Plot(NamedTuple):
     only: tuple[str, str] | None = None  # draw just the points with this value of this label
     mean_over: str | None = None  # points that differ in this label alone are a series' seeds
     below_x: str | None = None  # for dots: the label whose value stands below each tick
+    by_position: tuple[str, ...] = ()  # the panels whose x is a position, on a linear axis
 
 
 class Best(NamedTuple):
@@ -120,7 +121,7 @@ class Exhibit:
         """Return the value of a label as a reader sees it."""
         if label in WORDED or label == self.column:
             return self.names.get(value) or value_words(value)
-        return value_text(value)
+        return setting_text(label, value)
 
     def table(self) -> Table | None:
         """Columns that would be empty are left out."""

@@ -29,6 +29,7 @@ def as_html(title: str, exhibits: list[Exhibit], plots: dict[str, bytes]) -> str
     return environment.from_string(template).render(
         title=title,
         preface=PREFACE,
+        shared_scale=_shared_scale(exhibits),
         exhibits=exhibits,
         images={name: base64.b64encode(png).decode() for name, png in plots.items()},
         # Bytes 16 to 20 of a PNG hold its width.
@@ -40,9 +41,11 @@ def as_html(title: str, exhibits: list[Exhibit], plots: dict[str, bytes]) -> str
 
 
 def as_markdown(title: str, exhibits: list[Exhibit], plots: dict[str, bytes]) -> str:
-    parts = [f"# {_markdown(title)}", PREFACE]
+    shared_scale = _shared_scale(exhibits)
+    parts = [f"# {_markdown(title)}", _markdown(shared_scale), PREFACE]
     for exhibit in exhibits:
-        parts += [f"## {_markdown(exhibit.title)}", _markdown(exhibit.caption)]
+        caption = exhibit.note if shared_scale else exhibit.caption
+        parts += [f"## {_markdown(exhibit.title)}", _markdown(caption)]
         if exhibit.name in plots:
             parts += [f"![{_markdown(exhibit.title)}]({exhibit.name}.png)", plot_key(exhibit)]
         if table := exhibit.table():
@@ -71,6 +74,12 @@ def as_csv(exhibit: Exhibit) -> str:
         number = None if isinstance(value, str) else figure[0]
         writer.writerow(map(_inert, [*own, *figure, point.published, scale, number]))
     return file.getvalue()
+
+
+def _shared_scale(exhibits: list[Exhibit]) -> str:
+    """Return the scale if it is the same everywhere, so that a page can give it once."""
+    scales = {exhibit.scale for exhibit in exhibits if exhibit.scale}
+    return scales.pop() if len(scales) == 1 else ""
 
 
 def _markdown_table(table: Table) -> str:

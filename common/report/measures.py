@@ -9,11 +9,11 @@ from common.report.arms import Arm
 from common.report.exhibit import Exhibit, distinct
 from common.report.runs import Run, across, figure
 from common.report.scale import share_their_text
-from common.report.scores import CONTROLS, name_measure, named_rows, task_label
+from common.report.scores import CONTROLS, HELD_OUT, name_measure, named_rows, task_label
 from common.report.words import METRICS, direction
 
 LOSS = "val/loss"
-LESSER_METRICS = ("strict", "byte_perplexity", "bits_per_byte")
+LESSER_METRICS = ("strict", "byte_perplexity")
 PER_TOKEN = ("loss", "perplexity")
 OTHER_TEXT = "The runs differ in corpus or tokenizer, so losses per token are not comparable."
 
@@ -42,8 +42,9 @@ class Measures:
     def direction(self, labels: dict[str, Any]) -> int:
         """Return which way a point's `measure` is better, or 0 if its values cannot be ranked."""
         name = labels["measure"]
-        metric = "loss" if name == LOSS else self._examples[name][0]["metric"]
-        return direction(metric) if self._comparable or metric not in PER_TOKEN else 0
+        row: Row = {"task": "", "metric": "loss"} if name == LOSS else self._examples[name][0]
+        depends_on_text = row["metric"] in PER_TOKEN or row["task"] in HELD_OUT
+        return direction(row["metric"]) if self._comparable or not depends_on_text else 0
 
     def add_means(self, exhibit: Exhibit, arm: Arm, /, **labels: Any) -> None:
         for name in self.names:

@@ -3,6 +3,8 @@
 from collections import defaultdict
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from common.eval.intervals import Estimate
 from common.report.exhibit import Exhibit, Plot, Point, distinct
 from common.report.runs import across
@@ -10,6 +12,8 @@ from common.report.words import setting
 
 MOST_PANELS = 24
 MOST_VARIANTS = 4
+MOST_TICKS = 8
+WARM_UP = 0.1  # losses in this first fraction of the steps may lie above the y-axis range
 
 
 class Series(NamedTuple):
@@ -45,6 +49,15 @@ class Panels:
         points = [p for p in points if p.labels.get(plot.without[0]) not in plot.without[1]]
         has_values = any(isinstance(point.value, Estimate) for point in points)
         return cls(exhibit, plot, points) if has_values else None
+
+    def plot_of(self, panel: Any) -> Plot:
+        return self.plot._replace(log_x=False) if panel in self.plot.by_position else self.plot
+
+    def has_bands(self, panel: Any) -> bool:
+        """Return whether a panel's points are too close together for error bars."""
+        plot = self.plot_of(panel)
+        places = {point.labels[plot.x] for point in self.shown[panel]}
+        return plot.kind == "lines" and not plot.log_x and len(places) > MOST_TICKS
 
     def points_of(self, series: Series, points: list[Point]) -> list[Point]:
         own = [p for p in points if (self._key(p), p.published) == (series.key, series.published)]
@@ -101,6 +114,18 @@ class Panels:
 def numbers(point: Point) -> tuple[float | None, ...]:
     """Return the value and the ends of its interval."""
     return point.value[:3] if isinstance(point.value, Estimate) else (None, None, None)
+
+
+def zoomed_range(plot: Plot, points: list[Point]) -> tuple[float, float] | None:
+    """Return the y range of the later steps, if the first losses lie outside it."""
+    if plot.kind != "curves":
+        return None
+    steps, losses = np.array([(p.labels[plot.x], numbers(p)[0]) for p in points], float).T
+    later = losses[(steps >= WARM_UP * steps.max()) & np.isfinite(losses)]
+    if not len(later) or not (margin := 0.05 * np.ptp(later)):
+        return None
+    low, high = later.min() - margin, later.max() + margin
+    return (low, high) if ((losses < low) | (losses > high)).any() else None
 
 
 def _part(exhibit: Exhibit, label: str, value: Any) -> str:

@@ -13,7 +13,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, MaxNLocator, NullFormatter, NullLocator
 
 from common.report.exhibit import Exhibit, Plot, Point, distinct, seeds_of
-from common.report.panels import MOST_PANELS, Panels, Series, numbers
+from common.report.panels import MOST_PANELS, MOST_TICKS, Panels, Series, numbers, zoomed_range
 from common.report.words import capitalized, in_sentence, value_text, value_words
 
 __all__ = ["MOST_PANELS", "draw", "images"]
@@ -40,8 +40,6 @@ METADATA: dict[str, Any] = {
 COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000", "#999999")
 MARKERS = "os^Dv<>P"
 DASHES = ("-", "--", "-.", (0, (1, 1)))
-MOST_TICKS = 8
-WARM_UP = 0.1  # losses in this first fraction of the steps may lie above the y-axis range
 
 
 def draw(exhibit: Exhibit) -> bytes | None:
@@ -79,12 +77,13 @@ def _figure(exhibit: Exhibit, panels: Panels) -> Figure:
     )
     handles: dict[str, Any] = {}
     for number, (panel, points) in enumerate(panels.shown.items(), 1):
-        axes = figure.add_subplot(down, across, number)
+        first = figure.axes[0] if figure.axes and plot.kind == "curves" else None
+        axes = figure.add_subplot(down, across, number, sharex=first)
         _name_axes(axes, exhibit, plot, panel, round(width / across * 13))
         if plot.kind == "heat":
             image = _heat(axes, exhibit, plot, points)
         else:
-            handles |= _marks(axes, panels, points, width / across)
+            handles |= _marks(axes, panels, panel, width / across)
     if plot.kind == "heat":
         label = capitalized(value_words(plot.y))
         figure.colorbar(image, ax=figure.axes, label=label, shrink=min(1, 2 / down))
@@ -100,15 +99,15 @@ def _name_axes(axes: Any, exhibit: Exhibit, plot: Plot, panel: Any, room: int) -
     y = exhibit.units.get(panel) or capitalized(value_words(plot.y))
     if not y:
         title, y = "", title
-    x = exhibit.heading(plot.x)
+    x = exhibit.heading("position" if panel in plot.by_position else plot.x)
     x += f" ({in_sentence(exhibit.heading(plot.below_x))})" if plot.below_x else ""
     axes.set_title(textwrap.fill(title, room) if title != y else "")
     axes.set_xlabel(textwrap.fill(x, room))
     axes.set_ylabel(textwrap.fill(y, 30))
 
 
-def _marks(axes: Any, panels: Panels, points: list[Point], inches: float) -> dict[str, Any]:
-    plot, handles = panels.plot, {}
+def _marks(axes: Any, panels: Panels, panel: Any, inches: float) -> dict[str, Any]:
+    plot, points, handles = panels.plot_of(panel), panels.shown[panel], {}
     places = distinct(point.labels[plot.x] for point in points)
     present = [(s, own) for s in panels.series if (own := panels.points_of(s, points))]
     for order, (series, own) in enumerate(present):
@@ -122,8 +121,11 @@ def _marks(axes: Any, panels: Panels, points: list[Point], inches: float) -> dic
         has_bars = any(numbers(point)[1] is not None for point in points) or plot.mean_over
         x = _positions(plot, places, own, shift if has_bars or plot.kind == "dots" else 0)
         y, low, high = np.array(list(map(numbers, own)), float).T  # what is missing breaks the line
-        bars = np.nan_to_num([y - low, high - y]).clip(min=0)
-        axes.errorbar(x, y, bars, fmt="none", ecolor=style["color"], elinewidth=0.7, gid="bars")
+        if panels.has_bands(panel):
+            axes.fill_between(x, low, high, color=style["color"], alpha=0.18, lw=0, gid="bands")
+        else:
+            bars = np.nan_to_num([y - low, high - y]).clip(min=0)
+            axes.errorbar(x, y, bars, fmt="none", ecolor=style["color"], elinewidth=0.7, gid="bars")
         (handles[series.name],) = axes.plot(x, y, **style, markersize=4 * (len(x) <= 20), zorder=3)
         seeds = [(at, seed) for at, p in zip(x, own, strict=True) for seed in seeds_of(p.value)]
         if seeds:
@@ -191,11 +193,13 @@ def _scale_axes(
         axes.xaxis.set_major_formatter(plain)
         if plot.kind == "lines" and len(places) <= MOST_TICKS:
             _set_ticks(axes, sorted(places), _tick_texts(sorted(places)), inches)
+        elif plot.by_position and not plot.log_x:
+            axes.set_xticks([max(places) * quarter // 4 for quarter in range(5)])
         elif not plot.log_x:
             whole = all(isinstance(place, int) for place in places)
             axes.xaxis.set_major_locator(MaxNLocator(4, integer=whole, steps=[1, 2, 5, 10]))
-    if plot.kind == "curves":
-        _zoom(axes, plot, points)
+    if limits := zoomed_range(plot, points):
+        axes.set_ylim(limits)
     if plot.log_y:
         axes.set_yscale("log")
         axes.yaxis.set_major_formatter(plain)
@@ -203,14 +207,6 @@ def _scale_axes(
         axes.yaxis.set_minor_formatter(plain if high < 10 * low else NullFormatter())
     if plot.zero_line:
         axes.axhline(0, color="black", linewidth=0.6)
-
-
-def _zoom(axes: Any, plot: Plot, points: list[Point]) -> None:
-    """Fit the y axis to the later steps, which the first losses would otherwise flatten."""
-    steps, losses = np.array([(p.labels[plot.x], numbers(p)[0]) for p in points], float).T
-    later = losses[(steps >= WARM_UP * steps.max()) & np.isfinite(losses)]
-    if len(later) and (span := np.ptp(later)):
-        axes.set_ylim(later.min() - 0.05 * span, later.max() + 0.05 * span)
 
 
 def _tick_texts(places: list[Any]) -> list[str]:

@@ -7,6 +7,7 @@ from pathlib import PurePath
 
 from common.report.exhibit import distinct
 from common.report.runs import Run
+from common.report.words import value_words
 
 # Descriptions of the sources that have no path, by class name.
 CORPORA = {
@@ -47,6 +48,8 @@ def corpus(run: Run, section: str = "data") -> str:
     source = str(target or "").rpartition(".")[2]
     if source == "FineWeb":
         return f"FineWeb ({subset or 'sample-100BT'})"
+    if source == "NiahFwe" and (tasks := run.keys.get(f"{section}.tasks")):
+        return f"generated tasks ({', '.join(distinct(map(value_words, json.loads(str(tasks)))))})"
     paths = json.loads(str(several)) if str(several).startswith("[") else [several or one]
     names = [] if source in CORPORA else [_last_part(str(path)) for path in paths if path]
     parts = (re.fullmatch(rf"({section}\.sources\.[^.]+)\._target_", key) for key in run.keys)
@@ -60,7 +63,7 @@ def tokenizer(run: Run) -> str:
             return f"BPE of {size:,} tokens, trained on the corpus"
         return "byte-level" if name == "bytes" else _model_name(name)
     backbone = run.keys.get("backbone.name")
-    return f"that of the backbone, {_model_name(backbone)}" if backbone else ""
+    return f"same as the backbone ({_model_name(backbone)})" if backbone else ""
 
 
 def share_their_text(runs: Sequence[Run]) -> bool:

@@ -17,6 +17,7 @@ CURVE_POINTS = 200
 DEPTH_BINS = 5
 PREDICTIONS_SHOWN = 200
 CONTROLS = ("unwritten", "swapped", "echo")
+HELD_OUT = ("perplexity", "position")  # the tasks that score plain text
 
 
 def named_rows(run: Run) -> list[tuple[str, Row]]:
@@ -51,7 +52,7 @@ def name_measure(exhibit: Exhibit, name: str, row: Row, ending: str = "") -> Non
     """Give the exhibit the words for the measure `name`, of which `row` is a value."""
     metric = value_words(row["metric"])
     task = task_label(row).replace(row["task"], value_words(row["task"]), 1)
-    if row["task"] in ("perplexity", "position"):
+    if row["task"] in HELD_OUT:
         task = "Held-out"
     exhibit.names[name] = f"{task} {in_sentence(metric)}{ending}"
     exhibit.units[name] = capitalized(metric)
@@ -99,8 +100,10 @@ def loss_curves(runs: list[Run], keys: Sequence[str] | None = None) -> Exhibit:
 def scores(runs: list[Run]) -> Exhibit:
     has_cuts = any("cut" in row for run in runs for row in run.rows)
     note = "Truncated counts the examples whose prompt was shortened." if has_cuts else ""
-    rows = ("run", "task", "method", "length", "n", "cut")
-    exhibit = Exhibit("scores", "Scores", note, rows, "metric")
+    if any(row["task"] == "position" for run in runs for row in run.rows):
+        note = f"{note} In a Position row, the length is the end of a bucket of positions.".strip()
+    rows = (*_row_labels(runs), "n", "cut")
+    exhibit = Exhibit("scores", "Scores", note, rows, "metric", names={"position": "Position"})
     for run in runs:
         for method, row in named_rows(run):
             labels = {
@@ -118,7 +121,7 @@ def by_length(runs: list[Run], keys: Sequence[str] | None = None) -> Exhibit:
     arms = arms_of(runs, keys)
     plot = Plot("length", (*_labels(arms), "method"), "measure", log_x=True, mean_over="run")
     exhibit = Exhibit("length", "Results by context length", plot=plot)
-    lengths = defaultdict(set)
+    lengths, documents = defaultdict(set), defaultdict(set)
     for row in (row for run in runs for row in run.rows if row.get("length")):
         lengths[row["task"]].add(row["length"])
     for arm, run in [(own, run) for own in arms for run in own.runs]:
@@ -128,7 +131,42 @@ def by_length(runs: list[Run], keys: Sequence[str] | None = None) -> Exhibit:
                 name_measure(exhibit, name, row, " by position" * (row["task"] == "position"))
                 labels = {"run": run.name, "method": method, "length": row["length"]}
                 exhibit.add(figure(row), measure=name, **labels, **arm.settings)
+                if row["task"] == "position":
+                    documents[name].add(row.get("n", 1))
+    if documents:
+        counts = sorted(set().union(*documents.values()))
+        span = " to ".join(distinct(f"{count:,}" for count in (counts[0], counts[-1])))
+        exhibit.note = (
+            f"Each score by position is over {span} document{'s' * (span != '1')}, and is drawn at "
+            "the end of its bucket."
+        )
+        if all(point.labels["measure"] in documents for point in exhibit.points):
+            exhibit.title = "Results by position"
+    if repeats := _strict_repeats(exhibit):
+        exhibit.note += " The strict score is not drawn for a task where it equals the match score."
+        exhibit.note = exhibit.note.strip()
+    exhibit.plot = plot._replace(by_position=tuple(documents), without=("measure", repeats))
     return exhibit
+
+
+def _strict_repeats(exhibit: Exhibit) -> tuple[str, ...]:
+    """Return the `strict` measures whose every value is that of their task's `match`."""
+    values = defaultdict(list)
+    for point in exhibit.points:
+        values[point.labels["measure"]].append(point.value)
+    strict = [name for name in values if name.endswith(" strict")]
+    return tuple(n for n in strict if values[n] == values.get(n.removesuffix("strict") + "match"))
+
+
+def _row_labels(runs: list[Run]) -> tuple[str, ...]:
+    """Leave out the method if it says nothing: on plain text, or without a backbone."""
+    is_moot = all(
+        method == "icl"
+        and (row["task"] in HELD_OUT or (run.record and "backbone" not in run.config))
+        for run in runs
+        for method, row in named_rows(run)
+    )
+    return ("run", "task", "length") if is_moot else ("run", "task", "method", "length")
 
 
 def _labels(arms: list[Arm]) -> tuple[str, ...]:
@@ -161,12 +199,14 @@ def needle_maps(runs: list[Run]) -> list[Exhibit]:
 
 
 def predictions(runs: list[Run]) -> Exhibit:
-    note = "The first example of some evaluations. Every example is in its run's samples/."
-    exhibit = Exhibit(
-        "predictions", "Predictions", note, ("run", "task", "method", "length"), "part"
-    )
     files = {(r.name, row.get("samples")): (r, m, row) for r in runs for m, row in named_rows(r)}
-    for run, method, row in list(files.values())[:: 1 + len(files) // PREDICTIONS_SHOWN]:
+    stride = 1 + len(files) // PREDICTIONS_SHOWN
+    note = (
+        "Each row shows the first example of one evaluation. The others are in the run's samples/."
+    )
+    note += f" Only one evaluation in {stride} is listed." * (stride > 1)
+    exhibit = Exhibit("predictions", "Predictions", note, _row_labels(runs), "part")
+    for run, method, row in list(files.values())[::stride]:
         for sample in run.results.samples(row)[:1]:
             labels = {"task": task_label(row), "method": method, "length": row.get("length") or ""}
             for part in ("question", "answers", "prediction") if "prediction" in sample else ():

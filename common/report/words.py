@@ -6,9 +6,10 @@ CSV files keep the raw names. A name that is not listed here is shown as it is.
 import re
 from typing import Any
 
+BLOCKS = "schedule.blocks"
 # Config keys, and the labels of an exhibit's points.
 LABELS = {
-    "schedule.blocks": "Blocks",
+    BLOCKS: "Blocks",
     "schedule.horizon": "Horizon (tokens)",
     "optimizer.lr": "Learning rate",
     "optimizer.eps": "Adam epsilon",
@@ -106,11 +107,15 @@ def value_text(value: Any) -> str:
     return str(value)
 
 
+def setting_text(key: str | None, value: Any) -> str:
+    return "1 (baseline)" if (key, value) == (BLOCKS, 1) else value_text(value)
+
+
 def setting(key: str, value: Any) -> str:
     """Return `learning rate = 0.01`, or the value alone if it is a name."""
     if isinstance(value, str) and ("." not in key or key.endswith(".name")):
         return value
-    return f"{in_sentence(label_words(key))} = {value_text(value)}"
+    return f"{in_sentence(label_words(key))} = {setting_text(key, value)}"
 
 
 def direction(metric: str) -> int:

@@ -7,6 +7,11 @@ from html.parser import HTMLParser
 import pytest
 
 from common.eval.results import Results
+from common.report import comparisons, plots, scores
+from common.report.captions import plot_key
+from common.report.panels import Panels
+from common.report.runs import Run, find_runs
+from common.report.scale import describe_scale
 from common.reproduce.plan import Plan
 from common.run_folder import RunFolder
 from proteus.paper import PAPER
@@ -228,3 +233,68 @@ def test_children_of_one_recipes_seeds_are_seeds(tmp_path, report):
         fake_run(run := tmp_path / f"{blocks}-{seed}", blocks, seed, 2.0, init_from=f"a/{seed}")
         RunFolder(run).update_record(parent={"key": "init_from", "recipe": "the same"})
     assert [row["seeds"] for row in report(tmp_path)("sweep-schedule.blocks")] == ["2", "2"]
+
+
+def figure_of(exhibit):
+    return plots._figure(exhibit, Panels.of(exhibit))
+
+
+@pytest.fixture
+def language_models(tmp_path):
+    for blocks in (1, 4):
+        fake_run(run := tmp_path / f"blocks{blocks}", blocks, 0, 2.0)
+        samples = [{"id": i, "scores": {"bits_per_byte": [blocks + i, 8]}} for i in range(3)]
+        for task, length in [("perplexity", 64), *(("position", 8 * i) for i in range(1, 17))]:
+            Results(run).add(task, "icl", length, samples, {"model": run.name})
+    return tmp_path
+
+
+def test_a_page_of_language_models_names_the_baseline_and_no_method(language_models, report):
+    read, folder = report(language_models), language_models / "report"
+    text = (folder / "report.md").read_text()
+    assert "| 1 (baseline) |" in text and "In context" not in text
+    assert read("sweep-schedule.blocks")[0]["schedule.blocks"] == "1"
+    assert {row["method"] for row in read("scores")} == {"icl"}
+    assert "perplexity bits_per_byte at 64" in {row["measure"] for row in read("paired")}
+    paired = comparisons.against_base(find_runs(language_models)[0])
+    assert "single seed has no interval" in plot_key(paired)
+    for name in ("report.md", "index.html", "runs.tex", "scores.tex"):
+        assert (folder / name).read_text().count("Our models have") == 1
+    assert "<h2>Runs</h2>" in (folder / "index.html").read_text()
+
+
+def test_positions_get_a_linear_axis_and_bands_beside_other_tasks(language_models):
+    fake_run(language_models / "needles", 2, 0, 2.0, [0, 1])
+    exhibit = scores.by_length(find_runs(language_models)[0])
+    figure = figure_of(exhibit)
+    assert [(a.get_xlabel(), a.get_xscale(), a.collections[0].get_gid()) for a in figure.axes] == [
+        ("Position (tokens)", "linear", "bands"),
+        ("Context length (tokens)", "log", "bars"),
+    ]
+    assert figure.legends[0].get_texts()[0].get_text() == "blocks = 1 (baseline)"
+    assert "over 3 documents" in exhibit.note and "Bands or bars are 95%" in plot_key(exhibit)
+
+
+@pytest.mark.parametrize(("first", "is_cut"), [(9.0, True), (2.5, False)])
+def test_loss_panels_share_their_steps_and_a_cut_is_told(first, is_cut, tmp_path):
+    fake_run(run := tmp_path / "a", 1, 0, first)
+    RunFolder(run).log({"step": 50, "train/loss": 3.0})
+    RunFolder(run).log({"step": 100, "train/loss": 2.0})
+    exhibit = scores.loss_curves([Run(run, "a")])
+    training, validation = figure_of(exhibit).axes
+    assert training.get_xlim() == validation.get_xlim()
+    assert (training.get_ylim()[1] < first) == ("cuts off" in plot_key(exhibit)) == is_cut
+
+
+@pytest.mark.parametrize(("strict", "panels"), [(1, 1), (0, 2)])
+def test_a_backbones_run_keeps_its_method_and_draws_strict_if_it_differs(strict, panels, tmp_path):
+    data = {"context": 64, "_target_": "common.data.niah_fwe.NiahFwe", "tasks": ["niah_single_2"]}
+    fake_run(run := tmp_path / "a", 1, 0, 2.0, backbone={"name": "tiny"}, data=data)
+    for length in (64, 128):
+        samples = [{"id": 0, "scores": {"match": 1, "strict": strict}}]
+        Results(run).add("needle", "icl", length, samples, {})
+    runs = [Run(run, "a")]
+    exhibit = scores.by_length(runs)
+    assert len(Panels.of(exhibit).shown) == panels and len(exhibit.points) == 4
+    assert "Method" in scores.scores(runs).table().header
+    assert "tasks (S-NIAH-2). Tokenizer: same as the backbone (tiny)." in describe_scale(runs)
