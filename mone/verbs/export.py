@@ -50,14 +50,15 @@ memory. {where}
 
 With the proteus-mone package, `mone eval run=path/to/this/folder method=lora` scores it.
 """
-SCORES = """
-| Task | Tokens | Method | Score | Examples |
-|---|---|---|---|---|
-{rows}
-
+COLUMNS = ["Task", "Tokens", "Method", "Score", "Examples"]
+TEST_SET = " (test set "
+RULER_NOTE = """\
 A score is RULER's match, unless the task names another metric. The tasks may be easier than
 RULER's: see `data` in `mone.json`. Parentheses give the settings in which an evaluation differed
 from the training.
+"""
+QA_NOTE = """\
+A test set is named by a hash of its data. Compare only scores on the same test set.
 """
 TRAINED_ON = {
     Qa: "questions whose answers are passages of their contexts",
@@ -88,7 +89,7 @@ def export(run: str | Path, out: str | Path) -> Path:
         where="The backbone is in `backbone/`." if is_tiny else "`mone.json` names the backbone.",
     )
     if rows := _scores(Path(run).expanduser().with_suffix("") if is_checkpoint else source, saved):
-        card += SCORES.format(rows=table_lines(rows))
+        card += _score_table(rows)
     with new_folder(out, last=DESCRIPTION) as folder:
         if is_checkpoint:
             tokenizer.save(folder)
@@ -129,7 +130,12 @@ def _training(saved: dict[str, Any]) -> str:
 
 def _scores(source: Path, saved: dict[str, Any]) -> list[list[str]]:
     """Return this model's newest score in each setting, with those on its earlier card."""
-    cells = [row for row in table_rows(source) if len(row) == 5 and row[4].isdecimal()]
+    cells = [
+        # Older cards call a test set "rows", and a card may have no Tokens column.
+        [row[0].replace(" (rows ", TEST_SET), "".join(row[1:-3]), *row[-3:]]
+        for row in table_rows(source)
+        if len(row) in (4, 5) and row[-1].isdecimal()
+    ]
     run = run_of(source)
     for row in [*Results(source).rows(), *(Results(run.path).rows() if run else ())]:
         if row["settings"].get("model") != saved["fingerprint"]:
@@ -139,8 +145,17 @@ def _scores(source: Path, saved: dict[str, Any]) -> list[list[str]]:
             cells.append([_task(row, saved["data"]), *rest])
         elif row["metric"] in ("exact_match", "f1"):
             data = row["settings"].get("data", "")[:8]
-            cells.append([f"{row['task']}, {row['metric']} (rows {data})", *rest])
+            cells.append([f"{row['task']}, {row['metric']}{TEST_SET}{data})", *rest])
     return list({tuple(row[:3]): row for row in cells}.values())
+
+
+def _score_table(rows: list[list[str]]) -> str:
+    """Return the table without its empty columns, and the notes that apply to its rows."""
+    columns = [column for column in zip(COLUMNS, *rows, strict=True) if any(column[1:])]
+    header, *body = map(list, zip(*columns, strict=True))
+    notes = dict.fromkeys(QA_NOTE if TEST_SET in row[0] else RULER_NOTE for row in rows)
+    rule = "|---" * len(header) + "|"
+    return "\n".join(["", table_lines([header]), rule, table_lines(body), "", *notes])
 
 
 def _task(row: Row, trained: dict[str, Any]) -> str:

@@ -101,7 +101,16 @@ def test_questions_are_scored_with_controls_and_on_the_card(run, rows, tmp_path,
     scored = {(row["task"], row["method"], row["metric"]) for row in Results(run).rows()}
     assert len(scored) == 2 * 3 * 2 and ("qa_document", "swapped", "exact_match") in scored
     mone_command("export", f"run={run}", f"out={tmp_path / 'export'}")
-    assert "qa_sentence, f1" in (tmp_path / "export/README.md").read_text()
+    card = (path := tmp_path / "export/README.md").read_text()
+    assert "qa_sentence, f1 (test set " in card and "a hash of its data" in card
+    assert "| Tokens |" in card and "RULER" not in card
+    # An older card, with only the task that has no length.
+    lines = card.replace("(test set ", "(rows ").splitlines(keepends=True)
+    path.write_text("".join(line for line in lines if "qa_document" not in line))
+    for source, out in (("export", "second"), ("second", "third")):
+        mone_command("export", f"run={tmp_path / source}", f"out={tmp_path / out}")
+        card = (tmp_path / out / "README.md").read_text()
+        assert "| Task | Method | Score | Examples |" in card and card.count("(test set ") == 6
 
 
 def test_another_split_of_the_training_dataset_is_scored_whole(
