@@ -1,5 +1,5 @@
 # @package _global_
-# A first run: about a minute on two cores.
+# A first run, for a laptop.
 defaults:
   - override /model: comba
 
