@@ -55,25 +55,29 @@ bench: .venv/.bench
 	$(BIN)/python scripts/bench_ops.py; ops=$$?; $(BIN)/python scripts/bench_models.py && exit $$ops
 
 install: .venv/.base
+	@echo "Installed. Now run: source $(BIN)/activate"
 
 .venv/.base: $(SETUP)
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or later is needed: make PYTHON=python3.11")'
-	test -x $(BIN)/python || $(PYTHON) -m venv .venv
+	@echo "Installing into .venv, which takes a few minutes."
+	@test -x $(BIN)/python || $(PYTHON) -m venv .venv
 # On Linux, torch's default build brings gigabytes of CUDA libraries that only a GPU needs.
-	if [ "$$(uname)" = Linux ] && ! nvidia-smi > /dev/null 2>&1; then \
+	@if [ "$$(uname)" = Linux ] && ! nvidia-smi > /dev/null 2>&1; then \
 		$(PIP) $(CPU_TORCH) 2> /dev/null || \
 		$(PIP) $(CPU_TORCH) --extra-index-url https://download.pytorch.org/whl/cpu || \
 		echo "No CPU build of torch was found; taking the default one."; \
 	fi
-	if nvidia-smi > /dev/null 2>&1; then $(PIP) --editable '.[cuda]'; else $(PIP) --editable .; fi
-	touch $@
+	@if nvidia-smi > /dev/null 2>&1; then $(PIP) --editable '.[cuda]'; else $(PIP) --editable .; fi
+	@touch $@
 
 .venv/.dev .venv/.bench: .venv/.%: .venv/.base
-	$(PIP) --editable '.[$*]'
-	touch $@
+	@echo "Installing the $* packages."
+	@$(PIP) --editable '.[$*]'
+	@touch $@
 
 # flash-attn's Python files alone, off the import path, to check our call against.
 .venv/flash-attn: | .venv/.base
-	FLASH_ATTENTION_SKIP_CUDA_BUILD=TRUE FLASH_ATTENTION_FORCE_BUILD=TRUE $(PIP) --no-cache-dir \
+	@echo "Fetching flash-attn's Python files."
+	@FLASH_ATTENTION_SKIP_CUDA_BUILD=TRUE FLASH_ATTENTION_FORCE_BUILD=TRUE $(PIP) --no-cache-dir \
 		--no-build-isolation --no-deps --target $@ flash-attn==2.8.3.post2 || \
 		echo "flash-attn's files could not be fetched; one test is skipped."
