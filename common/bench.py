@@ -10,6 +10,7 @@ from common.config.training import BenchConfig, TrainingConfig
 from common.config.values import Values
 from common.device import choose_device
 from common.measure import peak_bytes, race
+from common.terminal import quantity
 from common.train import hardware
 
 ROW = "{:<22}{:>9}{:>11}{:>12}{:>10}{:>7}"
@@ -43,7 +44,8 @@ class Bench:
         peak, facts = rated or self._product_flops(), hardware.describe(self.device, 1)
         for number, case in enumerate(cases):
             if number == 0:  # printed late, so that invalid input produces no output
-                print("{name}, {threads} threads,".format(**facts), self.precision)
+                threads = quantity(torch.get_num_threads(), "thread")
+                print(f"{facts['name']}, {threads}, {self.precision}")
                 source = "rated" if rated else "measured"
                 tflops = f"{peak / 1e12:.3g} TFLOP/s"
                 print(f"Best of {self.repeats}. MFU is relative to a {source} peak of {tflops}.")

@@ -12,6 +12,7 @@ from lightning.fabric.plugins.environments import (
 )
 
 from common.errors import UserError
+from common.terminal import quantity
 
 
 class _Srun(SLURMEnvironment):
@@ -62,12 +63,14 @@ def require_launched(wanted: int, nodes: int = 1, distributed: bool = False) -> 
         return
     if started != wanted:
         raise UserError(
-            f"The launcher started {started} processes, and the trainer expects {wanted}.",
+            f"The launcher started {quantity(started, 'process', 'processes')}, and the trainer "
+            f"expects {wanted}.",
             "Add trainer=ddp, with trainer.devices per node and trainer.num_nodes to match.",
         )
     if on_nodes != nodes:
         raise UserError(
-            f"The launcher's processes are on {on_nodes} nodes, and trainer.num_nodes={nodes}.",
+            f"The launcher's processes are on {quantity(on_nodes, 'node')}, and "
+            f"trainer.num_nodes={nodes}.",
             f"Set trainer.num_nodes={on_nodes}, and start trainer.devices processes on each.",
         )
 

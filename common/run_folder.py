@@ -65,7 +65,8 @@ class RunFolder:
         if self.record() and not self.model.exists():
             raise UserError(
                 f"The run {self.path} has no final model.",
-                f"Repeat its `{program} train` command to finish it.",
+                f"If it is still training, wait. If it stopped, repeat its `{program} train` "
+                "command to finish it.",
             )
         raise UserError(f"{self.path} is neither a run nor an export of {program}.", fix)
 

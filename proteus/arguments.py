@@ -5,6 +5,7 @@ from typing import Any
 from torch import Tensor
 
 from common.errors import UserError
+from common.terminal import quantity
 from proteus.cache import ProteusCache
 from proteus.config import ProteusConfig
 
@@ -36,7 +37,7 @@ def require_supported(
         )
     if cache is not None and cache.position is not None and len(cache.position) != rows:
         raise UserError(
-            f"The cache has {len(cache.position)} rows, and the input {rows}.",
+            f"The cache has {quantity(len(cache.position), 'row')}, and the input {rows}.",
             "For beams, repeat its rows first with `cache.batch_repeat_interleave(beams)`.",
         )
     attentions = others.get("output_attentions")

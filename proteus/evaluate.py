@@ -1,5 +1,6 @@
 """`proteus eval`: score a run, an export or any Hugging Face model."""
 
+import sys
 from dataclasses import replace
 from functools import partial
 
@@ -77,4 +78,5 @@ def _corpus(run: RunFolder) -> tuple[PackedText, str]:
         raise UserError(f"The corpus of {run.path} cannot be read again: {cause}", fix) from None
     if fingerprint != run.record().get("data_fingerprint"):
         raise UserError(f"The corpus has changed since {run.path} was trained.", fix)
+    print(f"Data: {len(source.validation):,} tokens held out from training", file=sys.stderr)
     return source, fingerprint

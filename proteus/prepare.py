@@ -11,6 +11,7 @@ from common.data.workers import default_processes
 from common.errors import STOP_SIGNALS, RunStoppedError
 from common.run_folder import RunFolder
 from common.tasks.source import build_source
+from common.terminal import quantity
 from proteus.schema.training import PrepareConfig
 from proteus.tokenizer import tokenizer_of
 
@@ -21,13 +22,16 @@ def command(values: PrepareConfig | Values) -> None:
     source = build_source(data.source_keys())
     if any(run.checkpoints.glob("*.ckpt")):  # `train` will resume it
         source.use_version(run.data_version(DATA_VERSION))
-    needed = f"{config.trainer.max_steps:,} steps of {data.batch_size} x {data.context:,} tokens"
+    steps = quantity(config.trainer.max_steps, "step")
+    needed = f"{steps} of {data.batch_size} x {data.context:,} tokens"
     if config.dry_run:
-        print(f"{needed} take {config.samples * data.context:,} tokens")
+        verb = "takes" if config.trainer.max_steps == 1 else "take"
+        print(f"{needed} {verb} {config.samples * data.context:,} tokens")
         return
     with _stoppable():
         tokenizer, workers = tokenizer_of(config), config.workers or default_processes()
         fingerprint = source.prepare_ahead(tokenizer, config.samples, workers)
+    source.print_plan(config.samples)
     print(f"Ready for {needed}, with the data fingerprint {fingerprint}")
 
 

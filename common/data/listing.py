@@ -165,7 +165,8 @@ def _directness(path: Path) -> tuple[int, tuple[str, ...]]:
 
 def _say_unread(why: str, files: list[Path]) -> None:
     if files:
-        print(f"Not read, {why}: {len(files)} files, such as {files[0]}", file=sys.stderr)
+        which = f"{len(files)} files, such as {files[0]}" if len(files) > 1 else files[0]
+        print(f"Not read, {why}: {which}", file=sys.stderr)
 
 
 def _say_unreadable(error: OSError) -> None:

@@ -22,6 +22,7 @@ from common.data.token_cache import CachedShard, Holdout, TokenCache, document_h
 from common.data.tokenizer import Tokenizer
 from common.errors import UserError
 from common.hashing import stable_hash
+from common.terminal import quantity
 
 
 class TokenStream:
@@ -161,13 +162,15 @@ class PackedText(Source):
         self.validation_samples = min(
             self.validation_samples, self.validation.sequences(self.context)
         )
+        return hashlib.sha256(" ".join(digests).encode()).hexdigest()
+
+    def print_plan(self, train_samples: int) -> None:
         epochs = train_samples / self.train.sequences(self.context)
         print(
             f"Data: {len(self.train):,} tokens to train on ({epochs:.2f} epochs), "
             f"{len(self.validation):,} held out",
             file=sys.stderr,
         )
-        return hashlib.sha256(" ".join(digests).encode()).hexdigest()
 
     def prepare_ahead(self, tokenizer: Tokenizer, train_samples: int, workers: int) -> str:
         self.workers = workers
@@ -238,6 +241,7 @@ class PackedText(Source):
             raise UserError(f"{what} is empty.", "Give files that hold text.")
         if not tokens.sequences(self.context):
             raise UserError(
-                f"{what} has {len(tokens):,} tokens, and one sequence takes {self.context + 1:,}.",
+                f"{what} has {quantity(len(tokens), 'token')}, and one sequence takes "
+                f"{self.context + 1:,}.",
                 "Add text, or lower data.context.",
             )

@@ -41,6 +41,9 @@ class Source(ABC):
         """Like `prepare`, but in up to `workers` processes and ahead of training."""
         return self.prepare(tokenizer, train_samples)
 
+    def print_plan(self, train_samples: int) -> None:  # noqa: B027
+        """After `prepare`: say on stderr what a run of `train_samples` will train on."""
+
     @abstractmethod
     def train_sample(self, seed: int, index: int) -> Sample:
         """Return sample `index` of the endless training order that `seed` picks."""

@@ -21,7 +21,6 @@ from typing import Any
 import numpy as np
 from filelock import FileLock
 from numpy.typing import NDArray
-from tqdm import tqdm
 
 from common.data.integrity import SoundStates, documents_in_order, state_of, token_digest
 from common.data.shards import Shard
@@ -30,6 +29,7 @@ from common.data.workers import pool_of
 from common.errors import UserError
 from common.files import read_json, write_json, written_aside
 from common.hashing import digest, stable_hash
+from common.terminal import progress_bar
 
 CACHE_FORMAT = 1
 SIDES = ("kept", "held")
@@ -227,7 +227,7 @@ class TokenCache:
             (folder / "kept.bin").open("wb") as kept,
             (folder / "held.bin").open("wb") as held,
             (folder / "hashes.bin").open("wb") as hashes,
-            tqdm(desc=label, unit=" tokens", unit_scale=True) as progress,
+            progress_bar(label, unit=" tokens", unit_scale=True) as progress,
         ):
             for document, tokens in documents:
                 side, file = ("held", held) if document in self.holdout else ("kept", kept)

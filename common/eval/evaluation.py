@@ -1,16 +1,17 @@
 """Scoring examples in batches and across ranks, so that an interrupted evaluation resumes."""
 
+import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
-
-from tqdm import tqdm
 
 from common.errors import UserError, first_line
 from common.eval.intervals import Estimate
 from common.eval.ranks import Ranks
 from common.eval.results import Results, Row
 from common.run_folder import RunFolder
+from common.tasks.ruler import comparability_note
+from common.terminal import progress_bar
 
 
 class Output(NamedTuple):
@@ -72,9 +73,10 @@ def evaluate(cells: Sequence[Cell | Summary], results: Results, ranks: Ranks) ->
                 f"The results in {results.folder} cannot be written: {first_line(error)}.",
                 "Free some space, and run the command again. Finished scores are kept.",
             ) from None
-    for changed in dict.fromkeys(_departures(row["settings"]) for row in shown):
-        if changed:
-            print(f"Not RULER's settings: {changed}")
+    if any(row["low"] is not None for row in shown):
+        print("Parentheses give 95% intervals. n counts the examples or repeats.", file=sys.stderr)
+    if note := comparability_note(shown):
+        print(note)
 
 
 def _evaluate_cell(cell: Cell, results: Results, ranks: Ranks, rank: int, size: int) -> list[Row]:
@@ -86,8 +88,8 @@ def _evaluate_cell(cell: Cell, results: Results, ranks: Ranks, rank: int, size: 
     batches = [missing[i : i + batch] for i in range(0, len(missing), batch)][rank::size]
     scored: list[list[Row]] = [[] for _ in cell.outputs]
     length = cell.outputs[-1].length
-    with tqdm(
-        desc=cell.task + (f" at {length}" if length else ""),
+    with progress_bar(
+        cell.task + (f" at {length}" if length else ""),
         total=cell.count,
         initial=cell.count - len(missing),
         unit="example",
@@ -115,13 +117,15 @@ def _evaluate_cell(cell: Cell, results: Results, ranks: Ranks, rank: int, size: 
 def describe(rows: list[Row]) -> str:
     """Return one line for the metrics of one task, method and length."""
     first = rows[0]
-    forms = ("{metric} {value:.4g} ({low:.3g} to {high:.3g})", "{metric} {value:.4g}")
-    figures = [forms[row["low"] is None].format(**row) for row in rows]
+    figures = [_with_interval(row) for row in rows]
     figures += [f"[{first['cut']} of {first['n']} cut]"] if first.get("cut") else []
     figures += ["[a generated stand-in]"] if first["settings"].get("stand_in") else []
+    figures += [f"n={first['n']}"]
     length = f"{first['length']:>7} tokens" if first["length"] else ""
     return f"{first['task']:<16}{length:<14}  {first['method']:<9} {'  '.join(figures)}"
 
 
-def _departures(settings: Row) -> str:
-    return ", ".join(f"{key}={value}" for key, value in settings.get("not_ruler", {}).items())
+def _with_interval(row: Row) -> str:
+    digits = ".3f" if row["value"] == 0 or 0.01 <= abs(row["value"]) < 1000 else ".4g"
+    interval = "" if row["low"] is None else f" ({row['low']:{digits}} to {row['high']:{digits}})"
+    return f"{row['metric']} {row['value']:{digits}}{interval}"

@@ -12,6 +12,7 @@ from common.report.writing import short
 from common.reproduce.plan import Paper, Size
 from common.reproduce.workloads import sequences_of
 from common.run_folder import RunFolder
+from common.terminal import quantity
 
 NODE = 8  # GPUs
 
@@ -52,7 +53,7 @@ def list_jobs(
         [
             f"{'job':<{width}}{'tokens':>9}{'FLOPs':>10}{'disk':>9}{'GPU hours':>11}",
             *lines,
-            f"{f'{len(jobs)} jobs':<{width}}{_columns(total, keys)}",
+            f"{quantity(len(jobs), 'job'):<{width}}{_columns(total, keys)}",
             describe_time(total.flops, NODE, keys),
             "These are estimates, and generating answers is slower than its FLOPs suggest. The "
             "token cache needs a further 2 bytes per token of the longest run.",

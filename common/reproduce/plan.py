@@ -22,6 +22,8 @@ from common.report.comparisons import difference
 from common.report.exhibit import Exhibit, distinct
 from common.report.runs import Run, across, figure
 from common.report.writing import Wording
+from common.tasks.ruler import comparability_note
+from common.terminal import quantity
 
 DEVICE_KEYS = ("trainer", "trainer.accelerator", "trainer.devices", "trainer.num_nodes")
 PAIRED = (
@@ -195,12 +197,11 @@ def with_provenance(exhibit: Exhibit, plan: Plan, tasks: Iterable[str]) -> Exhib
     if not (rows := list(newest.values())):
         return exhibit
     least, most = min(row["n"] for row in rows), max(row["n"] for row in rows)
-    count = least if least == most else f"{least} to {most}"
-    notes = [f"Each of our values is based on {count} examples."]
+    count = ("" if least == most else f"{least:,} to ") + quantity(most, "example")
+    notes = [f"Each of our values is based on {count}."]
     if stand_ins := distinct(row["task"] for row in rows if row["settings"].get("stand_in")):
         exhibit.caveat = f"Generated stand-ins replaced these benchmarks: {', '.join(stand_ins)}."
-    if changed := {k: v for row in rows for k, v in row["settings"].get("not_ruler", {}).items()}:
-        notes.append(f"Not RULER's settings: {', '.join(f'{k}={v}' for k, v in changed.items())}.")
+    notes.append(comparability_note(rows))
     exhibit.note = " ".join([exhibit.note, *notes]).strip()
     return exhibit
 

@@ -42,6 +42,7 @@ class Example:
     separator: str = field(default="\n", repr=False)  # between context and question, in a prompt
     chat: bool = field(default=True, repr=False)  # False: a completion, never in a chat template
     query: str | None = field(default=None, repr=False)  # the question without its instructions
+    shown: str | None = field(default=None, repr=False)  # the question in results, if not `asked`
     cut: bool | None = field(default=None, repr=False)  # whether the task shortened the context
     echoed: str | None = field(default=None, repr=False)  # what `body` is, if not the context
     # The whole prompt, where a benchmark's protocol defines it in tokens.
@@ -53,7 +54,7 @@ class Example:
 
     @property
     def asked(self) -> str:
-        """The question as it is shown in the results, and as a retriever gets it."""
+        """The question as a retriever gets it, and by default as the results show it."""
         return self.question.text if self.query is None else self.query
 
     @property
@@ -63,7 +64,7 @@ class Example:
 
     def facts(self) -> dict[str, Any]:
         """Return what is saved beside a prediction."""
-        facts = {"question": self.asked, "answers": list(self.question.answers)}
+        facts = {"question": self.shown or self.asked, "answers": list(self.question.answers)}
         optional = {"depth": self.depth, "cut": self.cut}
         return facts | {key: value for key, value in optional.items() if value is not None}
 

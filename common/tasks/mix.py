@@ -25,6 +25,7 @@ from common.plugins import find
 from common.tasks.prompts import Prompts
 from common.tasks.source import TaskSource, build_source, build_task_source
 from common.tasks.task import as_list
+from common.terminal import quantity
 
 
 class Mix(Source):
@@ -103,13 +104,22 @@ class Mix(Source):
         )
 
     def _prepare_each(self, prepare: Callable[[Source, int], str], train_samples: int) -> str:
-        fingerprints, left = [], train_samples
-        for (name, part), (source, fraction) in zip(self._parts.items(), self._turns, strict=True):
-            left -= (own := _taken(left, fraction))
-            print(f"{name}: {own:,} samples ({part.share:.1%})", file=sys.stderr)
+        fingerprints = []
+        for name, source, fraction, own in self._divide(train_samples):
             with _naming(name):
                 fingerprints.append([prepare(source, own), str(fraction)])
         return digest(fingerprints)
+
+    def print_plan(self, train_samples: int) -> None:
+        for name, source, _, own in self._divide(train_samples):
+            samples = quantity(own, "training sample")
+            print(f"{name}: {samples} ({self._parts[name].share:.1%})", file=sys.stderr)
+            source.print_plan(own)
+
+    def _divide(self, samples: int) -> Iterator[tuple[str, Source, Fraction, int]]:
+        for name, (source, fraction) in zip(self._parts, self._turns, strict=True):
+            samples -= (own := _taken(samples, fraction))
+            yield name, source, fraction, own
 
     def train_sample(self, seed: int, index: int) -> Sample:
         source, own = self.locate(index)

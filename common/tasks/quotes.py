@@ -64,7 +64,8 @@ class Quotes(Task):
                 break
             first, last = min(first, added), max(last, added)
         passage = " ".join(sentences[first : last + 1])
-        return Example(passage, (question,), depth=(asked - first) / (last + 1 - first))
+        depth = (asked - first) / (last + 1 - first)
+        return Example(passage, (question,), depth=depth, shown=f"{QUESTION} {start}")
 
     def score(self, example: Example, prediction: str) -> dict[str, float]:
         """Only as many words count as the answer has."""

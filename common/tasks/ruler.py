@@ -68,6 +68,7 @@ KINDS = NEEDLES | PROBES
 TASKS = (*NEEDLES, "fwe")
 ALL_TASKS = (*TASKS, *PROBES)
 TRAINING_ONLY = ("decoys",)
+WITHOUT_SENTENCES = ("noise", "words")  # haystacks
 DEPTHS = [round(100 * index / 39) / 100 for index in range(40)]
 UUID = r"[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}"
 
@@ -190,7 +191,7 @@ class Ruler:
         values = distinct_draws(
             count, lambda: self._value(generator, kind), "values", " ".join(units)
         )
-        at_random = self.any_offset or haystack.name in ("noise", "words")
+        at_random = self.any_offset or haystack.name in WITHOUT_SENTENCES
         if at_random or count >= len(DEPTHS):
             depths = [generator.random() for _ in keys]
         else:
@@ -246,6 +247,29 @@ class Ruler:
                 key = key_words()[generator.randrange(self.keys)]
             if held_out in (None, stable_hash(key) % 5 == 0):
                 return key
+
+
+def comparability_note(rows: Iterable[dict[str, Any]]) -> str:
+    """Return a sentence on the changed settings that affect these results, if there are any."""
+    changes = dict.fromkeys(
+        f"{key}={value}"
+        for row in rows
+        for key, value in row["settings"].get("not_ruler", {}).items()
+        if _affects(key, row["task"], row["settings"]["not_ruler"].get("haystack"))
+    )
+    note = "These scores are not comparable with published RULER scores, as these settings differ"
+    return f"{note}: {', '.join(changes)}." if changes else ""
+
+
+def _affects(key: str, task: str, haystack: str | None) -> bool:
+    if (kind := KINDS.get(task)) is None:
+        return task != "fwe" or key not in ("haystack", "any_offset", "keys", "values")
+    unread = {
+        "haystack": kind.in_noise,
+        "any_offset": kind.in_noise or haystack in WITHOUT_SENTENCES,
+        "values": kind.uuids,
+    }
+    return not unread.get(key, key.startswith("fwe_"))
 
 
 def _question(wording: Wording, keys: list[str], values: list[str]) -> Question:

@@ -10,6 +10,7 @@ from common.config.training import TrainingConfig
 from common.data.tokenizer import Tokenizer
 from common.errors import UserError
 from common.run_folder import RunFolder
+from common.terminal import quantity
 from common.train.branching import start_of_branch
 from common.train.loop import Config, Metrics, ModelHooks, Training, train
 
@@ -58,9 +59,10 @@ def _dry_run(config: Config, method: ModelHooks[Config]) -> str:
         method.take_weights(model, parent, training.tokenizer)
     flops = left * method.flops(config) if method.flops else 0
     time = [describe_time(flops, batches.world_size, keys)] if flops else []
+    micro_batches = quantity(batches.accumulation, "micro-batch", "micro-batches")
     return (
         f"{keys.out}: {sum(p.numel() for p in model.parameters()):,} parameters, "
-        f"{settings.max_steps:,} steps of {batches.batch_size} x {context:,} tokens\n"
-        f"Devices: {batches.world_size}, each with {batches.accumulation} micro-batches of "
-        f"{batches.micro_batch_size} per step\n"
+        f"{quantity(settings.max_steps, 'step')} of {batches.batch_size} x {context:,} tokens\n"
+        f"Devices: {batches.world_size}, each with {micro_batches} of {batches.micro_batch_size} "
+        "per step\n"
     ) + "\n".join([*fitted, memory, *time])

@@ -68,6 +68,7 @@ class ModelHooks(Generic[Config]):
             with the model on the meta device, where it only checks.
         flops: returns the FLOPs of the whole run, for a dry run.
         workers: how many processes build the samples ahead.
+        label: what the progress bar says.
     """
 
     build_model: Callable[[Config, Tokenizer], Trainable]
@@ -81,6 +82,7 @@ class ModelHooks(Generic[Config]):
     take_weights: Callable[[Any, Parent, Tokenizer], None] | None = None
     flops: Callable[[Config], float] | None = None
     workers: Callable[[Config], int] = lambda _: 0
+    label: str = "Training"
 
 
 __getattr__ = renamed(__name__, Method=ModelHooks)
@@ -145,8 +147,8 @@ class Training(Generic[Config]):
         settings, data = trainer or keys.trainer, keys.data
         self.parent, saves = Parent.of(keys), (keys.checkpoint.every, keys.checkpoint.keep_every)
         cadence = Cadence(settings.log_every_n_steps, settings.val_check_interval, *saves)
-        limit = settings.gradient_norm_limit
-        self.monitor = Monitor(run, cadence, settings.enable_progress_bar, limit, self._advice)
+        bar, limit = settings.enable_progress_bar, settings.gradient_norm_limit
+        self.monitor = Monitor(run, cadence, bar, limit, self._advice, method.label)
         self.trainer = build_trainer(settings, self.monitor)
         keys.optimizer.find_class()
         sizes = data.batch_size, data.micro_batch_size
@@ -208,6 +210,8 @@ class Training(Generic[Config]):
             self._check_parent(self.parent, model)
         self.batches.source.use_version(self.data_version)
         self.fingerprint = self.batches.source.prepare(self.tokenizer, self.config.samples)
+        if self.trainer.is_global_zero:
+            self.batches.source.print_plan(self.config.samples)
 
     def _check_parent(self, parent: Parent, shape: Any) -> None:
         if parent.is_resumed:

@@ -15,6 +15,7 @@ from common.checkpoints import Checkpoints
 from common.config.training import Checkpoint, Trainer
 from common.errors import SIGNALLED, STOP_SIGNALS
 from common.run_folder import RunFolder
+from common.terminal import progress_bar
 from common.train.hardware import peak_flops
 from common.train.module import TrainingModule
 from common.train.runaway import RunawayWatch, general_advice
@@ -41,6 +42,7 @@ class Monitor(L.Callback):
 
     Args:
         advice: what to do about a gradient that has been too large since a given step.
+        label: what the progress bar says.
     """
 
     def __init__(
@@ -50,26 +52,25 @@ class Monitor(L.Callback):
         show_progress: bool,
         gradient_norm_limit: float | None = None,
         advice: Callable[[int | None], str] = general_advice,
+        label: str = "Training",
     ) -> None:
         self.watch, self.advice = RunawayWatch(gradient_norm_limit), advice
         self.run, self.cadence, self.show_progress = run, cadence, show_progress
         self.checkpoints = Checkpoints(run.checkpoints)
         self.handlers: dict[int, Any] = {}
-        self.progress = tqdm(disable=True)
+        self.progress, self.label = tqdm(disable=True), label
         self.shown: dict[str, str] = {}
 
     def on_train_start(self, trainer: L.Trainer, module: Any) -> None:
         SIGNALLED.clear()
         # Replace Lightning's handler, which would exit 0 between micro-batches without saving.
         self.handlers = {number: signal.signal(number, self._on_signal) for number in STOP_SIGNALS}
-        self.progress = tqdm(
-            desc="Training",
+        self.progress = progress_bar(
+            self.label,
             total=module.steps,
             initial=module.step,
             unit="step",
             smoothing=0.05,
-            mininterval=0.2 if sys.stderr.isatty() else 15,
-            maxinterval=60,
             disable=not (self.show_progress and trainer.is_global_zero),
         )
         peak = peak_flops(module.device, trainer.precision)
@@ -130,7 +131,9 @@ class Monitor(L.Callback):
         if self.peak_tokens_per_second:
             row["mfu"] = speed / self.peak_tokens_per_second
         if validate:
+            self.progress.set_description_str(f"{self.label} (validating)")
             row |= module.validate()
+            self.progress.set_description_str(self.label)
             self.shown["val"] = f"{row['val/loss']:.3f}"
         if trainer.is_global_zero:
             self.run.log({"step": module.step} | row)

@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import overload
 
 import torch
-from tqdm import tqdm
 
 from common.data.documents import read_text
 from common.data.tokenizer import PROMPT_FORMAT, Tokenizer
@@ -18,6 +17,7 @@ from common.eval.decoding import Decoder
 from common.eval.results import Row, corrections
 from common.files import rereadable
 from common.tasks.prompts import Prompts
+from common.terminal import progress_bar
 from mone.model.attached import Attached
 from mone.model.backbone import TINY, window_of
 from mone.model.memory import FastWeights
@@ -85,7 +85,7 @@ class Reader:
             total, blank = total + len(piece), blank and piece.isspace()
         if blank:
             raise UserError(f"The context {path} is empty.", "Give a file that holds text.")
-        with tqdm(desc="Writing", total=total, unit=" characters", unit_scale=True) as progress:
+        with progress_bar("Writing", total=total, unit=" characters", unit_scale=True) as progress:
 
             def pieces() -> Iterator[str]:
                 for piece in read_text(path):

@@ -9,6 +9,7 @@ from common.report.exhibit import Exhibit, Plot
 from common.report.runs import Run
 from common.reproduce.plan import PAIRED, Plan, Target, change, listed, result, with_provenance
 from common.tasks.ruler import PROBES
+from common.terminal import quantity
 from mone.paper.targets import TASKS, evaluate, variant
 from mone.schema.verbs import Scale
 
@@ -105,7 +106,7 @@ def serving(plan: Plan[Scale]) -> list[Exhibit]:
         "the repeats."
     )
     for row in rows[-1:]:
-        how = " On {device} with {threads} threads; answers take {answer_tokens} tokens."
+        how = " On {device} (threads: {threads}); answers take {answer_tokens} tokens."
         note += how.format(**row["settings"])
     plot = Plot("questions", ("method",), "at", "seconds", log_x=True, log_y=True)
     title, labels = "Many questions about one context", ("at", "method", "questions")
@@ -139,7 +140,7 @@ def break_even(ours: tuple[float, float], theirs: tuple[float, float]) -> str:
         return "always" if wins_first else "never"
     even = dearer_setup / saved_per_question
     if wins_first:
-        return f"up to {math.ceil(even) - 1:,} questions"
+        return f"up to {quantity(math.ceil(even) - 1, 'question')}"
     return f"from {math.floor(even) + 1:,} questions"
 
 

@@ -178,7 +178,7 @@ def _add_measured(exhibit: Exhibit, plan: Plan[Scale]) -> Exhibit:
                     exhibit.add(value, length=length, method=method, phase=phase, metric=metric)
     if row := run.row("total", "seconds"):
         exhibit.note = (
-            "The backbone {backbone[name]} on {device} with {threads} threads: a question of "
+            "The backbone {backbone[name]} on {device} (threads: {threads}): a question of "
             "{question_tokens} tokens, and an answer of {answer_tokens}. Peak memory counts "
             "tensors, including the float32 weights."
         ).format(**row["settings"])

@@ -119,7 +119,9 @@ def pretrain(config: TrainConfig | Values, tokenizer: Tokenizer) -> Path:
     recipe = _recipe(config, tokenizer)
     out, settings = Path(recipe.out), TinyBackbone.view(config.backbone, "backbone.")
     hooks = ModelHooks[TrainingConfig](
-        lambda *_: Pretraining(tiny_model(settings, tokenizer), settings.pairs), lambda _: tokenizer
+        lambda *_: Pretraining(tiny_model(settings, tokenizer), settings.pairs),
+        lambda _: tokenizer,
+        label="Pretraining the backbone",
     )
     print(f"The tiny backbone is pretrained once, in {out}", file=sys.stderr)
     with (

@@ -5,18 +5,17 @@ from collections import Counter
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
-from tqdm import trange
 
 from common.data.source import Sample
 from common.errors import UserError, first_line
 from common.files import require_format, written_aside
 from common.tasks.mix import TaskMix
 from common.tasks.source import TaskSource
+from common.terminal import progress_bar
 from mone.model.network import MoNe
 from mone.training.answers import AnswerFinder
 from mone.training.calibration import calibrate
@@ -35,10 +34,17 @@ class Statistics:
     Args:
         identity: a hash of the run's settings. Statistics from other settings are discarded.
         bar: whether to show the progress.
+        keeps_weights: whether trained weights will replace the calibrated ones, so that the
+            statistics only set the `coordinates`.
     """
 
-    def __init__(self, path: Path | None, identity: str, bar: bool = False) -> None:
+    def __init__(
+        self, path: Path | None, identity: str, bar: bool = False, keeps_weights: bool = False
+    ) -> None:
         self.path, self.identity, self.bar = path, identity, bar
+        self.label = (
+            "Measuring the {}'s inputs (weights kept)" if keeps_weights else "Calibrating the {}"
+        )
         self.moments: Moments = {}
         self.done: dict[str, int] = {}
         if path is None or not path.exists():
@@ -58,13 +64,14 @@ class Statistics:
 
     def gather(self, name: str, count: int, add: Callable[[Moments, int], None]) -> None:
         first = self.done.get(name, 0)
-        looks: dict[str, Any] = {
-            "desc": f"Calibrating the {name}",
-            "unit": "example",
-            "leave": False,
-        }
-        for index in trange(
-            first, count, initial=first, total=count, disable=not self.bar, **looks
+        for index in progress_bar(
+            self.label.format(name),
+            iterable=range(first, count),
+            initial=first,
+            total=count,
+            unit="example",
+            leave=False,
+            disable=not self.bar,
         ):
             add(self.moments, index)
             self.done[name] = index + 1

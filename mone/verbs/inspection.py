@@ -10,7 +10,6 @@ from typing import NamedTuple
 import jinja2
 import torch
 import torch.nn.functional as F
-from tqdm import tqdm
 
 from common.config.values import Values
 from common.data.documents import read_text
@@ -18,6 +17,7 @@ from common.device import mixed_precision
 from common.errors import UserError
 from common.files import write_text, writing
 from common.run_folder import RunFolder
+from common.terminal import progress_bar
 from mone.model.network import Segments
 from mone.model.reader import OverflowedError, Reader
 from mone.schema.verbs import InspectConfig
@@ -57,7 +57,8 @@ def trace(reader: Reader, text: str) -> list[Segment]:
     tokens = torch.tensor([*start, *reader.tokenizer.encode(text)], device=reader.device)
     offsets = [*[0] * (len(start) + 1), *reader.tokenizer.token_starts(text)[1:], len(text)]
     state, size, segments = unwritten, model.settings.segment, []
-    for number, part in enumerate(tqdm(tokens.split(size), "Writing", unit="segment", delay=2)):
+    parts = progress_bar("Writing", iterable=tokens.split(size), unit="segment", delay=2)
+    for number, part in enumerate(parts):
         seen: list[Segments] = []
         first = number * size
         lead = tokens[None, first - model.settings.overlap : first] if number else None

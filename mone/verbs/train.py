@@ -129,7 +129,8 @@ def _initialize(trainable: TrainableMoNe, config: TrainConfig, tokenizer: Tokeni
         if parent and parent.is_resumed and (theirs := parent.run.path / FILE).is_file():
             with written_aside(run.path / FILE) as aside:
                 shutil.copyfile(theirs, aside)
-        statistics = Statistics(run.path / FILE, identity, config.trainer.enable_progress_bar)
+        bar = config.trainer.enable_progress_bar
+        statistics = Statistics(run.path / FILE, identity, bar, keeps_weights=parent is not None)
         accelerator = choose_accelerator(config.trainer.accelerator).replace("gpu", "cuda")
         device = choose_device(accelerator)
         run_calibration(model, source, statistics, device, config.separate_questions)

@@ -9,6 +9,7 @@ from common.device import choose_device
 from common.errors import UserError
 from common.files import rereadable
 from common.run_folder import RunFolder
+from common.terminal import quantity
 from mone.model.loading import load
 from mone.model.reader import Reader
 from mone.model.state import require_replaceable
@@ -29,7 +30,8 @@ def write(config: WriteConfig | Values) -> None:
     earlier = reader.load_memory(config.memory_file) if config.memory_file else None
     memory = reader.write_file(config.context, earlier)
     memory.save(out)
-    print(f"{config.out}: {memory.tokens:,} tokens in {memory.segments:,} segments")
+    tokens, segments = quantity(memory.tokens, "token"), quantity(memory.segments, "segment")
+    print(f"{config.out}: {tokens} in {segments}")
 
 
 def ask(config: AskConfig | Values) -> None:

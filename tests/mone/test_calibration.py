@@ -125,7 +125,8 @@ def test_its_checkpoints_are_models_and_parents(calibrated, run, tmp_path, mone_
     unfinished = mone.load(tmp_path / "branch/checkpoints" / last.name)
     assert unfinished.fingerprint == mone.load(run).fingerprint
     frozen = (f"init_from={run}", "optimizer.lr=1e-30", "seed=1", f"out={tmp_path / 'child'}")
-    mone_command(*calibrated, *frozen)
+    said = mone_command(*calibrated, *frozen).err
+    assert "(weights kept)" in said and "Calibrating" not in said
     for key, expected in weights(run).items():
         assert (weights(tmp_path / "child")[key] - expected).norm() <= 1e-4 * expected.norm()
 

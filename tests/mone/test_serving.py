@@ -61,6 +61,7 @@ def test_the_break_even_point_is_where_counting_finds_it():
             expected = "always" if wins else "never"
         else:
             expected = f"up to {wins[-1]}" if wins[0] == 1 else f"from {wins[0]}"
-        assert break_even(ours, theirs).removesuffix(" questions") == expected
+        noun = " question" if wins == [1] else " questions"
+        assert break_even(ours, theirs).removesuffix(noun) == expected
         seen.add(expected.split()[0])
     assert len(seen) == 4

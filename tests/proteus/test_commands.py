@@ -82,7 +82,7 @@ def from_the_future(path):
         (cut_off, "model/config.json", "config.json cannot be read"),
         (from_the_future, "model/config.json", "Upgrade proteus-mone"),
         (cut_off, "model/tokenizer.json", "tokenizer in"),
-        (shutil.rmtree, "model", "has no final model"),
+        (shutil.rmtree, "model", "has no final model.\nIf it is still training, wait."),
         (shutil.rmtree, "", "does not exist"),
     ],
 )

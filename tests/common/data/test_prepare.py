@@ -69,7 +69,7 @@ def test_local_files_and_their_validation_set(corpus, tmp_path, cut_off, proteus
     validation = write_jsonl(tmp_path / "validation.jsonl", documents(5, seed=1))
     run = (*RUN, "data=local", f"data.path={corpus}", f"data.validation_path={validation}")
     run += (f"data.cache_dir={tmp_path / 'c'}", "trainer.max_steps=1", f"out={tmp_path / 'a'}")
-    assert "take 256 tokens" in proteus_command("prepare", *run, "dry_run=true").out
+    assert "takes 256 tokens" in proteus_command("prepare", *run, "dry_run=true").out
     assert not (tmp_path / "c").exists()
     # The devices of the training need not be here.
     said = proteus_command("prepare", *run, "trainer.accelerator=cuda", "trainer.devices=8").out

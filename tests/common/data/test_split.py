@@ -103,9 +103,8 @@ def test_a_run_of_version_1_resumes_and_is_scored_on_its_split(
 
     assert data in proteus_command(*train, f"out={cut.path}").err
     assert history(cut.path) == history(whole)
-    assert (
-        data in proteus_command("eval", f"run={cut.path}", "eval=perplexity", "eval.samples=1").err
-    )
+    said = proteus_command("eval", f"run={cut.path}", "eval=perplexity", "eval.samples=1").err
+    assert f"Data: {data.split()[-3]} tokens held out" in said and "to train on" not in said
     assert data not in proteus_command(*train, f"out={tmp_path / 'new'}").err
     assert RunFolder(tmp_path / "new").record()["data_version"] == 2
 

@@ -35,6 +35,14 @@ def mixed(corpora):
     return ("train", *small, *data, "data.weights=[3,2,1]", "data.context=96", "checkpoint.every=3")
 
 
+def test_the_parts_are_listed_only_when_asked(capsys):
+    mix = Mix(8, 1, sources={"a": RECALL, "b": RECALL}, weights=[3, 1])
+    mix.prepare(Tokenizer("bytes"), 4)
+    mix.print_plan(4)
+    listed = "a: 3 training samples (75.0%)\nb: 1 training sample (25.0%)\n"
+    assert capsys.readouterr().err == listed
+
+
 @pytest.mark.parametrize("weights", [[1], [3, 1], [0.7, 0.29, 0.01], [0, 5, 0, 1e-2, 2, 0]])
 def test_every_stretch_has_the_shares_and_each_part_its_own_order(weights):
     mix = Mix(8, 1, sources={f"p{i}": RECALL for i in range(len(weights))}, weights=weights)
