@@ -76,6 +76,8 @@ def build_model(config: TrainConfig | Values, tokenizer: Tokenizer) -> Trainable
         return building.build_model(config, tokenizer)
     _await_backbone(config, tokenizer)
     _initialize(model := building.build_model(config, tokenizer), config, tokenizer)
+    if parent := Parent.of(config):
+        take_weights(model, parent, tokenizer)
     return model
 
 

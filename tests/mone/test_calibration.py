@@ -7,6 +7,7 @@ import torch
 
 import mone
 from common.checkpoints import Checkpoints
+from common.cli.config import Composer
 from common.data.tokenizer import Tokenizer
 from common.loss import IGNORED
 from mone import ops
@@ -15,6 +16,7 @@ from mone.model.network import MoNe
 from mone.training import calibrating
 from mone.training.addressing import PLACE_SHARPNESS, place_loss
 from mone.training.answers import AnswerFinder
+from mone.verbs.train import build_model, load_tokenizer
 from tests.helpers import FIXTURES, SMOLLM2, downloaded, history, weights
 from tests.small_models import save_model, small_tokenizer
 
@@ -129,6 +131,14 @@ def test_its_checkpoints_are_models_and_parents(calibrated, run, tmp_path, mone_
     assert "(weights kept)" in said and "Calibrating" not in said
     for key, expected in weights(run).items():
         assert (weights(tmp_path / "child")[key] - expected).norm() <= 1e-4 * expected.norm()
+
+
+def test_a_loop_of_ones_own_starts_from_the_parent(calibrated, run, tmp_path):
+    keys = (*calibrated[1:], f"init_from={run}", "seed=1", f"out={tmp_path}")
+    config = Composer("mone").compose(keys)
+    model, tokens = build_model(config, load_tokenizer(config)).model, torch.arange(1, 9)[None]
+    ours, theirs = (m.hidden_states(tokens, m.unwritten()) for m in (model, mone.load(run).model))
+    assert (ours - theirs).norm() <= 1e-3 * theirs.norm()
 
 
 def test_cached_activations_train_the_same_and_stay_within_their_limit(
