@@ -38,14 +38,15 @@ def test_there_is_no_note_if_no_change_matters():
 @pytest.mark.parametrize(
     ("value", "low", "high", "shown"),
     [
-        (1.0, 0.8865, 1.0, "1.000 (0.886 to 1.000)"),
-        (0.0, 0.0, 0.1135, "0.000 (0.000 to 0.114)"),
-        (1 / 15, 0.01848, 0.2132, "0.067 (0.018 to 0.213)"),
-        (1.6e9, None, None, "1.6e+09"),
-        (0.00025, None, None, "0.00025"),
+        (1.0, 0.8865, 1.0, "1.000 (0.8865 to 1.000)"),
+        (0.0, 0.0, 0.1135, "0.000 (0.000 to 0.1135)"),
+        (1 / 15, 0.01848, 0.2132, "0.06667 (0.01848 to 0.2132)"),
+        (1.6e9, None, None, "1.600e+09"),
+        (1234.0, None, None, "1234"),
+        (0.00025, None, None, "0.0002500"),
     ],
 )
-def test_a_score_has_the_digits_of_its_interval_and_a_count(value, low, high, shown):
+def test_a_score_has_four_digits_and_a_count(value, low, high, shown):
     row = {"task": "t", "method": "m", "length": None, "metric": "x", "settings": {}, "n": 30}
     assert describe([row | {"value": value, "low": low, "high": high}]).endswith(f"{shown}  n=30")
 

@@ -126,6 +126,10 @@ def describe(rows: list[Row]) -> str:
 
 
 def _with_interval(row: Row) -> str:
-    digits = ".3f" if row["value"] == 0 or 0.01 <= abs(row["value"]) < 1000 else ".4g"
-    interval = "" if row["low"] is None else f" ({row['low']:{digits}} to {row['high']:{digits}})"
-    return f"{row['metric']} {row['value']:{digits}}{interval}"
+    interval = "" if row["low"] is None else f" ({_digits(row['low'])} to {_digits(row['high'])})"
+    return f"{row['metric']} {_digits(row['value'])}{interval}"
+
+
+def _digits(value: float) -> str:
+    """Return four significant digits, with trailing zeros, so that columns line up."""
+    return f"{value:#.4g}".removesuffix(".")

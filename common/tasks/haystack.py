@@ -55,11 +55,11 @@ class Haystack:
         texts = documents_in(self.files, "text", self.version, fix)
         words: list[str] = []
         for text in texts if self.files else _manual() if self.name == "manual" else _essays():
+            words += text.split()
             if len(words) >= MOST_WORDS:
-                note = f"Using only the first {len(words):,} words of data.haystack={self.name}."
+                note = f"data.haystack: {len(words):,} words are enough, so no more are read."
                 print(note, file=sys.stderr)
                 break
-            words += text.split()
         if len(words) < 100:
             raise UserError(f"data.haystack={self.name} has under 100 words.", "Give more prose.")
         return words

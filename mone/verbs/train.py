@@ -8,6 +8,7 @@ from itertools import chain, count, islice
 import torch
 from filelock import FileLock
 
+from common.checkpoints import Checkpoints
 from common.config.stored import flatten
 from common.config.values import Values
 from common.data.tokenizer import Tokenizer
@@ -69,6 +70,7 @@ def command(config: TrainConfig | Values) -> None:
 def build_model(config: TrainConfig | Values, tokenizer: Tokenizer) -> TrainableMoNe:
     """Do what `command` does before its first update, for use in your own training loop.
 
+    That includes loading `init_from`, but not a checkpoint of `out` or of `resume_from`.
     `mone.training.building.build_model` only builds the model, without reading data or training.
     """
     config = TrainConfig.view(config)
@@ -76,7 +78,11 @@ def build_model(config: TrainConfig | Values, tokenizer: Tokenizer) -> Trainable
         return building.build_model(config, tokenizer)
     _await_backbone(config, tokenizer)
     _initialize(model := building.build_model(config, tokenizer), config, tokenizer)
-    if parent := Parent.of(config):
+    parent, is_begun = Parent.of(config), Checkpoints(RunFolder(config.out).checkpoints).steps()
+    if parent and not parent.is_resumed and not is_begun:
+        with torch.device("meta"):
+            shape = building.build_model(config, tokenizer)
+        take_weights(shape, parent, tokenizer)  # which checks that they fit
         take_weights(model, parent, tokenizer)
     return model
 

@@ -9,6 +9,7 @@ import mone
 from common.checkpoints import Checkpoints
 from common.cli.config import Composer
 from common.data.tokenizer import Tokenizer
+from common.errors import UserError
 from common.loss import IGNORED
 from mone import ops
 from mone.cli import main
@@ -139,6 +140,11 @@ def test_a_loop_of_ones_own_starts_from_the_parent(calibrated, run, tmp_path):
     model, tokens = build_model(config, load_tokenizer(config)).model, torch.arange(1, 9)[None]
     ours, theirs = (m.hidden_states(tokens, m.unwritten()) for m in (model, mone.load(run).model))
     assert (ours - theirs).norm() <= 1e-3 * theirs.norm()
+    with pytest.raises(UserError, match="alpha"):
+        build_model(
+            Composer("mone").compose([*keys, "memory.alpha=99", f"out={tmp_path / 'b'}"]),
+            load_tokenizer(config),
+        )
 
 
 def test_cached_activations_train_the_same_and_stay_within_their_limit(

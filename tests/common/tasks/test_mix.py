@@ -38,6 +38,7 @@ def mixed(corpora):
 def test_the_parts_are_listed_only_when_asked(capsys):
     mix = Mix(8, 1, sources={"a": RECALL, "b": RECALL}, weights=[3, 1])
     mix.prepare(Tokenizer("bytes"), 4)
+    assert not capsys.readouterr().err
     mix.print_plan(4)
     listed = "a: 3 training samples (75.0%)\nb: 1 training sample (25.0%)\n"
     assert capsys.readouterr().err == listed
