@@ -3,7 +3,7 @@
 import random
 import re
 import sys
-from functools import cached_property
+from functools import cache, cached_property
 
 from common.data.hub import load_split
 from common.data.shards import DATA_VERSION, documents_in, find_files
@@ -57,12 +57,18 @@ class Haystack:
         for text in texts if self.files else _manual() if self.name == "manual" else _essays():
             words += text.split()
             if len(words) >= MOST_WORDS:
-                note = f"data.haystack: {len(words):,} words are enough, so no more are read."
-                print(note, file=sys.stderr)
+                _say_enough(self.name, len(words))
                 break
         if len(words) < 100:
             raise UserError(f"data.haystack={self.name} has under 100 words.", "Give more prose.")
         return words
+
+
+@cache  # a command may read one haystack several times
+def _say_enough(name: str, words: int) -> None:
+    print(
+        f"data.haystack={name}: {words:,} words are enough, so no more are read.", file=sys.stderr
+    )
 
 
 def _manual() -> list[str]:

@@ -160,11 +160,12 @@ def test_a_needle_splits_a_sentence_only_with_any_offset(any_offset, tmp_path):
 
 
 @pytest.mark.parametrize(("limit", "words"), [(100, 120), (120, 120), (181, 180)])
-def test_a_haystack_says_when_it_leaves_text_out(limit, words, tmp_path, monkeypatch, capsys):
+def test_a_haystack_says_once_that_it_leaves_text_out(limit, words, tmp_path, monkeypatch, capsys):
     for name in "abc":
         (tmp_path / f"{name}.txt").write_text(f"{name} " * 60)
     if words < 180:
         (tmp_path / "c.txt").write_bytes(b"caf\xe9")  # never read, so never refused
     monkeypatch.setattr(haystack, "MOST_WORDS", limit)
-    assert len(haystack.Haystack(str(tmp_path)).prose) == words
-    assert ("120 words are enough" in capsys.readouterr().err) == (words < 180)
+    for _ in range(2):
+        assert len(haystack.Haystack(str(tmp_path)).prose) == words
+    assert capsys.readouterr().err.count("120 words are enough") == (words < 180)
