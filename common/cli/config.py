@@ -237,7 +237,11 @@ class Composer:
                 f"Choose from: {', '.join(self.groups().get(group, error.options))}.",
             )
         if isinstance(error, OverrideParseException):
-            return f"`{error.override}` cannot be read.", "Write key=value, and lists as [1,2]."
+            quoted = """'key=["a=1","b=2"]'"""
+            return (
+                f"`{error.override}` cannot be read.",
+                f"Write key=value, and lists as [1,2]. Quote items that hold =, as in {quoted}.",
+            )
         if found := re.search(r"Ambiguous value for argument '(.*)'|Sweep parameters '(.*)'", text):
             return f"{found[1] or found[2]} has several values.", "Add -m to sweep over them."
         if found := re.search(r"Could not override '(.*?)'", text):

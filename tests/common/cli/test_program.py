@@ -23,6 +23,7 @@ AWKWARD = "données (1), ${x} it's \\${y} [a]=b"
         ("model.hidden_size=65536", "Choose a smaller model"),
         ("schedule.blocks=1,2", "Add -m"),
         ("seed", "`seed` cannot be read"),
+        ("seed=[a=1]", "Quote items that hold ="),
         ("seed=abc", "seed=abc is not valid"),
         ("kernel=triton", "kernel=triton is not available"),
         ("optimizer.lr=-1", "optimizer.lr=-1"),
