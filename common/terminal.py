@@ -1,6 +1,7 @@
 """What the commands' messages share: progress bars, and counts in words."""
 
 import sys
+from collections.abc import Collection
 from typing import Any
 
 from tqdm import tqdm
@@ -15,3 +16,9 @@ def progress_bar(label: str, **options: Any) -> "tqdm[Any]":
 def quantity(count: int, noun: str, plural: str = "") -> str:
     """Return a phrase such as `1 step` or `2,000 steps`."""
     return f"{count:,} {noun if count == 1 else plural or noun + 's'}"
+
+
+def quantity_range(counts: Collection[int], noun: str) -> str:
+    """Return a phrase such as `20 to 100 examples`, or `quantity`'s if the counts are equal."""
+    least, most = min(counts), max(counts)
+    return ("" if least == most else f"{least:,} to ") + quantity(most, noun)

@@ -12,6 +12,7 @@ from common.report.exhibit import Exhibit, Plot, distinct
 from common.report.runs import Run, figure
 from common.report.scale import corpus, tokenizer
 from common.report.words import capitalized, in_sentence, value_words
+from common.terminal import quantity_range
 
 CURVE_POINTS = 200
 DEPTH_BINS = 5
@@ -134,11 +135,9 @@ def by_length(runs: list[Run], keys: Sequence[str] | None = None) -> Exhibit:
                 if row["task"] == "position":
                     documents[name].add(row.get("n", 1))
     if documents:
-        counts = sorted(set().union(*documents.values()))
-        span = " to ".join(distinct(f"{count:,}" for count in (counts[0], counts[-1])))
+        count = quantity_range(set().union(*documents.values()), "document")
         exhibit.note = (
-            f"Each score by position is over {span} document{'s' * (span != '1')}, and is drawn at "
-            "the end of its bucket."
+            f"Each score by position is over {count}, and is drawn at the end of its bucket."
         )
         if all(point.labels["measure"] in documents for point in exhibit.points):
             exhibit.title = "Results by position"

@@ -23,7 +23,7 @@ from common.report.exhibit import Exhibit, distinct
 from common.report.runs import Run, across, figure
 from common.report.writing import Wording
 from common.tasks.ruler import comparability_note
-from common.terminal import quantity
+from common.terminal import quantity_range
 
 DEVICE_KEYS = ("trainer", "trainer.accelerator", "trainer.devices", "trainer.num_nodes")
 PAIRED = (
@@ -196,8 +196,7 @@ def with_provenance(exhibit: Exhibit, plan: Plan, tasks: Iterable[str]) -> Exhib
     }
     if not (rows := list(newest.values())):
         return exhibit
-    least, most = min(row["n"] for row in rows), max(row["n"] for row in rows)
-    count = ("" if least == most else f"{least:,} to ") + quantity(most, "example")
+    count = quantity_range([row["n"] for row in rows], "example")
     notes = [f"Each of our values is based on {count}."]
     if stand_ins := distinct(row["task"] for row in rows if row["settings"].get("stand_in")):
         exhibit.caveat = f"Generated stand-ins replaced these benchmarks: {', '.join(stand_ins)}."

@@ -14,6 +14,8 @@ from common.tasks.words import filler_words
 
 ESSAYS = "baber/paul_graham_essays"
 MOST_WORDS = 2_000_000
+HAYSTACKS = ("essays", "noise", "words", "manual")  # any other name is a path
+WITHOUT_SENTENCES = ("noise", "words")
 
 
 class Haystack:
@@ -26,7 +28,7 @@ class Haystack:
     def __init__(self, name: str) -> None:
         self.name, self.version = name, DATA_VERSION
         self.separator = "\n" if name == "noise" else " "
-        is_path = name not in ("essays", "noise", "words", "manual")
+        is_path = name not in HAYSTACKS
         self.files = find_files("data.haystack", name) if is_path else []
 
     def use_version(self, version: int) -> None:
@@ -47,7 +49,7 @@ class Haystack:
         return [self.prose[begin + (first + index) % size] for index in range(count)]
 
     def digest(self) -> str | None:
-        return None if self.name in ("noise", "words") else digest(self.prose)
+        return None if self.name in WITHOUT_SENTENCES else digest(self.prose)
 
     @cached_property
     def prose(self) -> list[str]:

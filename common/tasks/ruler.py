@@ -35,7 +35,7 @@ from common.tasks.frequent_words import (
     frequent_words,
     is_tied,
 )
-from common.tasks.haystack import Haystack
+from common.tasks.haystack import WITHOUT_SENTENCES, Haystack
 from common.tasks.wording import WORDINGS, Wording, needle_wording
 from common.tasks.words import MOST_CODED_WORDS, key_words, word_list
 
@@ -68,7 +68,6 @@ KINDS = NEEDLES | PROBES
 TASKS = (*NEEDLES, "fwe")
 ALL_TASKS = (*TASKS, *PROBES)
 TRAINING_ONLY = ("decoys",)
-WITHOUT_SENTENCES = ("noise", "words")  # haystacks
 DEPTHS = [round(100 * index / 39) / 100 for index in range(40)]
 UUID = r"[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}"
 

@@ -14,7 +14,9 @@ from common.config.verbs import ExportConfig
 from common.eval.results import Results, Row
 from common.files import new_folder, write_json
 from common.run_folder import run_of_checkpoint
+from common.tasks.haystack import HAYSTACKS
 from common.tasks.ruler import TRAINING_ONLY, Ruler
+from common.terminal import quantity
 from mone.model.loading import DESCRIPTION, TINY, WEIGHTS, load, open_parts, own_backbone
 
 CARD = """\
@@ -65,7 +67,6 @@ TRAINED_ON = {
     Quotes: "completing quotations from plain text",
     Mix: "a mixture of tasks",
 }
-HAYSTACKS = ("essays", "noise", "words", "manual")
 
 
 def command(config: ExportConfig | Values) -> None:
@@ -84,7 +85,7 @@ def export(run: str | Path, out: str | Path) -> Path:
         training=_training(saved),
         backbone=Path(reader.backbone).name,
         parameters=sum(tensor.numel() for tensor in model.trained_tensors().values()),
-        layers=f"{len(model.layers)} layer{'s' * (len(model.layers) > 1)}",
+        layers=quantity(len(model.layers), "layer"),
         segment=model.settings.segment,
         where="The backbone is in `backbone/`." if is_tiny else "`mone.json` names the backbone.",
     )
