@@ -23,7 +23,7 @@ from common.cli.arguments import is_for_launcher, key_of
 from common.cli.defaults import earlier_values, version_of
 from common.cli.inheritance import choices_of, inherited, inherits_from
 from common.config import stored
-from common.config.catalog import CONFIGS, is_group, schema_of
+from common.config.catalog import CONFIGS, is_group, own_folder, schema_of
 from common.config.command import CommandConfig
 from common.config.fields import Mark
 from common.config.key import Key
@@ -128,7 +128,7 @@ class Composer:
         if deleted := [override for override in overrides if override.startswith("~")]:
             raise UserError(f"`{deleted[0]}` would delete a key.", "Give it a value instead.")
         for key in map(key_of, overrides):
-            if re.match(r"hydra[./](?!searchpath)", key):
+            if re.match(r"hydra[./]", key):
                 raise UserError(f"{key} has no effect here.", "Leave it out; out= sets the folder.")
         # A field with a default may have no line in the YAML, and Hydra would ask for a `+`.
         optional = {key.name for key in self.schema.all_keys() if not key.field.is_required()}
@@ -200,23 +200,25 @@ class Composer:
 
     def _require_trusted(self, saved: Values, overridden: set[str]) -> None:
         trust_folder(CONFIGS)
+        trust_folder(own_folder(self.name))
         imported = self._marked(Mark.IMPORTED)
         for key, name in dotted(saved).items():
             if key not in overridden and (key in imported or key.endswith("._target_")):
                 require_trusted(key, name)
 
     def _search_path(self) -> list[str]:
-        if self.config_dir is None:
-            return []
-        folder = Path(self.config_dir).expanduser().absolute()
-        if not folder.is_dir():
-            raise UserError(f"--config-dir {self.config_dir} is not a folder.")
-        if str(folder) not in sys.path:
-            sys.path.append(str(folder))
-        trust_folder(folder)
-        return [
-            f"hydra.searchpath=[{QuotedString(f'file://{folder}', Quote.single).with_quotes()}]"
-        ]
+        """Return the override that adds the program's own groups, and then the user's."""
+        folders = list(filter(Path.is_dir, [own_folder(self.name)]))
+        if self.config_dir is not None:
+            folder = Path(self.config_dir).expanduser().absolute()
+            if not folder.is_dir():
+                raise UserError(f"--config-dir {self.config_dir} is not a folder.")
+            if str(folder) not in sys.path:
+                sys.path.append(str(folder))
+            trust_folder(folder)
+            folders.append(folder)
+        quoted = (QuotedString(f"file://{each}", Quote.single).with_quotes() for each in folders)
+        return [f"hydra.searchpath=[{','.join(quoted)}]"]
 
     @contextmanager
     def _hydra(self, overrides: list[str]) -> Iterator[None]:
@@ -244,10 +246,16 @@ class Composer:
             )
         if found := re.search(r"Ambiguous value for argument '(.*)'|Sweep parameters '(.*)'", text):
             return f"{found[1] or found[2]} has several values.", "Add -m to sweep over them."
-        if found := re.search(r"Could not override '(.*?)'", text):
+        if found := re.search(r"In '(.*?)': Could not override '(.*?)'", text):
+            return (
+                f"{found[1]}.yaml chooses a {found[2]}, and this command has no such group.",
+                f"Its groups are: {', '.join(self.groups())}.",
+            )
+        found = re.search(r"Could not override '(.*?)'", text)
+        if found and found[1] in map(key_of, overrides):
             # The keys that exist depend on the groups that were chosen.
             groups = [o for o in overrides if is_group(o.partition("=")[0])]
-            others = [group for group in groups if not group.startswith(f"{found[1]}=")]
+            others = [group for group in groups if key_of(group) != found[1]]
             raise unknown_key(self.schema, found[1], self.compose(others)) from None
         return f"The config cannot be composed: {parse_fault(error)}.", "See --help."
 

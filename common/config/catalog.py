@@ -26,19 +26,26 @@ def schema_of(name: str) -> type[CommandConfig]:
     return all_schemas().get(name, Undeclared)
 
 
+def own_folder(name: str) -> Path:
+    """Return the folder of the groups that only the program of the config `name` can choose from.
+
+    It is named after the package that declares the config's section.
+    """
+    return CONFIGS / schema_of(name).__module__.partition(".")[0]
+
+
 def is_group(name: str) -> bool:
-    return bool(re.fullmatch(r"\w{1,64}", name)) and (CONFIGS / name).is_dir()
+    return name in _all_groups()
 
 
 def groups_of(name: str) -> dict[str, list[str]]:
     """Return the shipped options of each group that the command of the config `name` takes."""
     taken = schema_of(name).options
-    return {
-        group: [
-            option for option in options_in(CONFIGS, group) if option in taken.get(group, [option])
-        ]
-        for group in sorted(_groups(name))
-    }
+    groups = {}
+    for group in sorted(_groups(name)):
+        shipped = sorted({*options_in(CONFIGS, group), *options_in(own_folder(name), group)})
+        groups[group] = [option for option in shipped if option in taken.get(group, shipped)]
+    return groups
 
 
 def options_in(folder: Path, group: str) -> list[str]:
@@ -50,6 +57,11 @@ def shipped_targets(group: str) -> dict[str, str | None]:
     """Return each option's `_target_`."""
     options = options_in(CONFIGS, group)
     return {option: _read(f"{group}/{option}").get("_target_") for option in options}
+
+
+@cache
+def _all_groups() -> set[str]:
+    return {file.parent.name for file in CONFIGS.glob("*/**/*.yaml")}
 
 
 def _groups(name: str) -> list[str]:

@@ -15,7 +15,6 @@ class TrainConfig(training.TrainingConfig):
     options: ClassVar = {
         "method": ("mone", "lora"),
         "data": ("niah_fwe", "qa", "squad", "quotes", "mix"),
-        "recipe": ("calibrated", "cpu-ruler", "cpu-fwe", "squad", "cpu-squad", "tiny-paper"),
     }
     other_method: ClassVar[tuple[str, str]] = (
         "method={} has nothing to train.",

@@ -1,6 +1,6 @@
 """The keys of `proteus train`, and of `prepare` and `bench`, which take them too."""
 
-from typing import Annotated, ClassVar, Literal
+from typing import Annotated, Literal
 
 from pydantic import Field
 
@@ -17,8 +17,6 @@ class Vocabulary(TokenizerKeys):
 
 
 class TrainConfig(training.TrainingConfig):
-    options: ClassVar = {"recipe": ("demo", "long-context", "needle-mix", "needles", "paper")}
-
     size: Name | None = None
     """The name of the chosen `size=`."""
     kernel: Annotated[Literal["auto", "torch", "reference", "fla", "triton", "cpp"], FREE]

@@ -158,3 +158,23 @@ def test_mones_advice_on_a_path_works(quick, corpus, tmp_path, mone_command):
     longer = ("data.context=400", "data.min_context=400", "trainer.max_steps=1", "backbone.steps=1")
     mone_command(*quick, *longer, f"data.haystack={corpus}", f"out={tmp_path}")
     assert RunFolder(tmp_path).is_finished()
+
+
+def test_each_program_sees_its_own_recipes_alone():
+    assert Composer("mone").compose(["recipe=paper"]) == Composer("mone").compose()
+    assert Composer("proteus").compose(["recipe=paper"])["size"] == "760m"
+    for name, foreign in (("mone", "needles"), ("proteus", "cpu-ruler")):
+        with pytest.raises(UserError, match=f"no recipe named {foreign}.\nChoose from: .*paper"):
+            Composer(name).compose([f"recipe={foreign}"])
+        assert foreign not in Composer(name).groups()["recipe"]
+
+
+def test_a_users_recipe_builds_on_ours_and_a_group_that_the_command_lacks_is_named(tmp_path):
+    (tmp_path / "recipe").mkdir()
+    for name, entry in (("mine", "cpu-ruler"), ("wrong", "override /size: tiny")):
+        text = f"# @package _global_\ndefaults:\n  - {entry}\n"
+        (tmp_path / f"recipe/{name}.yaml").write_text(text)
+    composer = Composer("mone", str(tmp_path))
+    assert composer.compose(["recipe=mine"]) == composer.compose(["recipe=cpu-ruler"])
+    with pytest.raises(UserError, match=r"recipe/wrong\.yaml chooses a size"):
+        composer.compose(["recipe=wrong"])
