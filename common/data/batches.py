@@ -25,6 +25,7 @@ class Batch(NamedTuple):
     context: Tensor | None = None  # [B, N], padded with NO_TOKEN
     step_targets: int = 0  # in training: the targets of the whole step, over all ranks
     arguments: dict[str, Tensor] | None = None  # for `score`, from the model's `host_arguments`
+    padding: int = 0  # how many of `input_ids` only fill their row
 
     @property
     def tensors(self) -> list[Tensor]:
@@ -33,9 +34,9 @@ class Batch(NamedTuple):
 
     @property
     def tokens(self) -> int:
-        """The inputs, with their padding, and the real tokens of the contexts."""
+        """The real tokens of the inputs and of the contexts."""
         written = 0 if self.context is None else int((self.context != NO_TOKEN).sum())
-        return self.input_ids.numel() + written
+        return self.input_ids.numel() - self.padding + written
 
 
 @dataclass(frozen=True)
@@ -98,4 +99,6 @@ def _collate(samples: list[Sample]) -> Batch:
 
     input_ids, targets, contexts = zip(*samples, strict=True)
     context = None if contexts[0] is None else padded(contexts, NO_TOKEN)
-    return Batch(padded(input_ids, 0), padded(targets, IGNORED), context)
+    inputs = padded(input_ids, 0)
+    padding = inputs.numel() - sum(map(len, input_ids))
+    return Batch(inputs, padded(targets, IGNORED), context, padding=padding)
