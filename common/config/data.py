@@ -290,8 +290,7 @@ class Quotes(Spans, when="common.tasks.quotes.Quotes"):
     titles = ("Quotes",)
 
     path: Location | None = None
-    """The plain text to quote from: a file, folder or glob. Only its first million sentences are
-    used."""
+    """The plain text to quote from: a file, folder or glob."""
     column: Location = "text"
     """The column or field that holds the text."""
 

@@ -1,4 +1,4 @@
-"""How many bytes of text each token stands for, to count bits per byte."""
+"""The bytes of text that each token stands for."""
 
 import re
 from functools import cache
@@ -6,10 +6,12 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 from common.data.tokenizer import Tokenizer
 
 UNDECODED = "\ufffd"
+BYTE_OF_LETTER = {letter: byte for byte, letter in bytes_to_unicode().items()}
 
 
 class ByteCounter:
@@ -17,24 +19,26 @@ class ByteCounter:
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         self.tokenizer, self.word = tokenizer, tokenizer.encode("a")
-        self._text = cache(self._text_after_a_word)
+        self._text, self.bytes_of = cache(self._text_after_a_word), cache(self._bytes_of)
         self.adds_a_space = "".join(map(self._text, self.word)).startswith(" ")
 
     def __call__(self, tokens: NDArray[Any]) -> NDArray[np.int64]:
         """Return the bytes [T] of `tokens` [T], which begin a document. Special ones have none."""
         distinct, places = np.unique(tokens, return_inverse=True)
-        counts = np.array([self._count(token) for token in distinct.tolist()], np.int64)[places]
+        counts = np.array([len(self.bytes_of(t)) for t in distinct.tolist()], np.int64)[places]
         if self.adds_a_space:  # SentencePiece puts one before each document
             for first in [0, *np.flatnonzero(tokens[:-1] == self.tokenizer.end_id) + 1]:
                 counts[first] -= self._text(int(tokens[first])).startswith(" ")
         return counts
 
-    def _count(self, token: int) -> int:
+    def _bytes_of(self, token: int) -> bytes:
         text, piece = self._text(token), self.tokenizer.backend.id_to_token(token) or ""
         if UNDECODED not in text or UNDECODED in piece:
-            return len(text.encode())
+            return text.encode()
         # Part of a character: SentencePiece names one byte; byte-level BPE has a letter for each.
-        return 1 if re.fullmatch(r"<0x\w\w>", piece) else len(piece)
+        if re.fullmatch(r"<0x\w\w>", piece):
+            return bytes.fromhex(piece[3:5])
+        return bytes(BYTE_OF_LETTER.get(letter, 0) for letter in piece)
 
     def _text_after_a_word(self, token: int) -> str:
         decode = self.tokenizer.decode

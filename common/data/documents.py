@@ -1,10 +1,19 @@
 """Reading the documents of one file. Its extension determines the format."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from common.data.rows import Rows, arrow_rows, csv_rows, json_rows, parquet_rows
+from common.data.rows import (
+    Rows,
+    Wanted,
+    arrow_rows,
+    csv_rows,
+    header_advice,
+    json_rows,
+    matching_columns,
+    parquet_rows,
+)
 from common.data.text import SAVE_AS_TEXT, ending_of, read_lines
 from common.errors import UserError
 
@@ -32,8 +41,7 @@ def read_documents(path: Path, column: str = "text", fix: str = NAME_THE_COLUMN)
     """
     texts: Iterable[str | None]
     if reader := READERS.get(kind_of(path) or ""):
-        # Without the column, all are read, so that the message can say what a row does hold.
-        rows = reader(path, lambda names: matching_columns(names, column) or names)
+        rows = reader(path, Wanted([column], alone=True))
         texts = (_text_of(row, column, where, fix) for where, row in rows)
     else:
         tables = ", ".join(ending for ending, kind in KINDS.items() if kind in READERS)
@@ -47,20 +55,18 @@ def read_text(path: Path) -> Iterator[str]:
     return read_lines(path, longest=2**16)
 
 
-def read_objects(path: Path) -> Rows:
-    """Yield a file's rows as (location, row). A file of unknown type is read as JSON."""
-    return READERS.get(kind_of(path) or "", json_rows)(path)
+def read_objects(path: Path, in_header: Sequence[str] = ()) -> Rows:
+    """Yield a file's rows as (location, row). A file of unknown type is read as JSON.
+
+    Args:
+        in_header: the names of one column, by which the header of a CSV file is found.
+    """
+    return READERS.get(kind_of(path) or "", json_rows)(path, Wanted(in_header))
 
 
 def whole_characters(text: str) -> str:
     """Replace lone surrogates, which JSON escapes can produce and tokenizers reject."""
     return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
-
-
-def matching_columns(names: Iterable[str], wanted: str) -> list[str]:
-    """Return the name itself, or else those that differ from it only in case and spaces."""
-    matches = [name for name in names if name == wanted or name.strip().lower() == wanted.lower()]
-    return [wanted] if wanted in matches else matches
 
 
 def _text_of(row: dict[str, Any], column: str, where: str, fix: str) -> str | None:
@@ -73,6 +79,7 @@ def _text_of(row: dict[str, Any], column: str, where: str, fix: str) -> str | No
             f"Join each conversation into one string, as a tokenizer's apply_chat_template does, "
             f"and save those in the column `{column}`.",
         )
+    fix += header_advice(row)
     if not any(isinstance(value, str | None) for value in row.values()):
         fix = f"No column of it holds text. Save each document as a string in `{column}`."
     if len(matches) == 1:

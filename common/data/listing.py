@@ -8,8 +8,8 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 
-from common.data.documents import KINDS, READERS, kind_of, matching_columns
-from common.data.rows import csv_columns
+from common.data.documents import KINDS, READERS, kind_of
+from common.data.rows import has_column
 from common.errors import UserError
 from common.files import read_json
 
@@ -147,7 +147,7 @@ def _saved_shards(state: Path) -> set[Path]:
 
 def _has_column(file: Path, column: str) -> bool:
     with suppress(UserError):
-        return file.is_file() and bool(matching_columns(csv_columns(file), column))
+        return file.is_file() and has_column(file, column)
     return False
 
 

@@ -2,6 +2,7 @@
 
 import hashlib
 import math
+import random
 import sys
 from abc import abstractmethod
 from bisect import bisect_right
@@ -15,14 +16,22 @@ from numpy.typing import NDArray
 
 from common.cache import cache_folder
 from common.config.data import Corpus
+from common.data.byte_counts import ByteCounter
+from common.data.held_out import PASSAGE, HeldOut
 from common.data.shards import DATA_VERSION, Shard, find_files, local_shards
 from common.data.source import Sample, Source
-from common.data.split import is_near, split_by_tokens
+from common.data.split import is_near, split_by_tokens, split_the_end
 from common.data.token_cache import CachedShard, Holdout, TokenCache, document_hash
 from common.data.tokenizer import Tokenizer
 from common.errors import UserError
 from common.hashing import stable_hash
 from common.terminal import quantity
+
+# The index of held-out text takes 8 bytes per byte, so of more tokens only the samples are indexed.
+MOST_INDEXED_TOKENS = 2**22
+# The tokens on each side of a sequence in which a passage that reaches into it may begin or end.
+MARGIN = 2 * PASSAGE
+MOST_MISSES = 1000  # sequences in a row that are all held-out text
 
 
 class TokenStream:
@@ -43,9 +52,11 @@ class TokenStream:
     def sequences(self, context: int) -> int:
         return max(0, len(self) - 1) // context
 
+    def tokens(self, begin: int, end: int) -> NDArray[np.int64]:
+        return np.concatenate(self.cut(begin, end).parts).astype(np.int64)
+
     def sample(self, index: int, context: int) -> Sample:
-        parts = self.cut(index * context, (index + 1) * context + 1).parts
-        tokens = np.concatenate(parts).astype(np.int64)
+        tokens = self.tokens(index * context, (index + 1) * context + 1)
         return Sample(tokens[:-1], tokens[1:])
 
 
@@ -79,8 +90,8 @@ class PackedText(Source):
     """A corpus with an end token after each document, in a new order of sequences each epoch.
 
     Args:
-        validation_path: a file, folder or glob to validate on. Its documents are kept from
-            training, also where the corpus has copies of them.
+        validation_path: a file, folder or glob to validate on. Its text is kept from training,
+            also where the corpus has copies of its documents or of passages from them.
         validation_share: with no `validation_path`, the fraction of documents to hold out.
         column: where tables and JSON hold the text.
         cache_dir: where tokens are cached.
@@ -90,6 +101,7 @@ class PackedText(Source):
     reads_on_demand = False
     version = DATA_VERSION
     workers = 1
+    _kept_out = HeldOut()
 
     def __init__(
         self,
@@ -153,6 +165,8 @@ class PackedText(Source):
         digests = [shard.digest for shard in cached + given]
         if not given and (too_few or too_many):
             self._hold_out_the_end(TokenStream(self.train.parts + held.parts))
+            if self.version > 2:
+                digests += self._keep_copies_together(cached, holdout, tokenizer.end_id)
         elif not given and self.version > 1 and not self.is_growing:
             digests += self._correct_the_share(cached, holdout, tokenizer.end_id)
         self._require_a_sequence(
@@ -162,7 +176,24 @@ class PackedText(Source):
         self.validation_samples = min(
             self.validation_samples, self.validation.sequences(self.context)
         )
+        self._tokenizer, self._bytes_of = tokenizer, ByteCounter(tokenizer).bytes_of
+        self._kept_out = self.held_out() if given and self.version > 2 else HeldOut()
         return hashlib.sha256(" ".join(digests).encode()).hexdigest()
+
+    def held_out(self) -> HeldOut:
+        # The held-out text of a growing corpus depends on the run's length, but its samples do not.
+        is_steady = self.validation_files or not self.is_growing
+        if is_steady and len(self.validation) <= MOST_INDEXED_TOKENS:
+            runs = [self.validation.tokens(0, len(self.validation))]
+        else:
+            samples = map(self.validation_sample, range(self.validation_samples))
+            runs = [np.r_[sample.input_ids, sample.targets[-1]] for sample in samples]
+        end = self._tokenizer.end_id
+        documents = (part for run in runs for part in np.split(run, np.flatnonzero(run == end)))
+        return HeldOut.of(b"".join(map(self._bytes_of, part.tolist())) for part in documents)
+
+    def keep_out(self, held: HeldOut) -> None:
+        self._kept_out |= held
 
     def print_plan(self, train_samples: int) -> None:
         epochs = train_samples / self.train.sequences(self.context)
@@ -182,7 +213,28 @@ class PackedText(Source):
         window = window_of(index) if self.is_growing and not epoch else range(size)
         first, end = window.start, min(size, window.stop)
         key = f"{seed}/{epoch}/{first}" if first else f"{seed}/{epoch}"
-        return self.train.sample(first + shuffled(index - first, end - first, key), self.context)
+        place = first + shuffled(index - first, end - first, key)
+        if not self._kept_out:
+            return self.train.sample(place, self.context)
+        # Filtering here, and not in the cache, lets runs share tokens whatever they hold out.
+        tokens, misses = self._without_held_out(place), 0
+        others = random.Random(f"{key}/{index}")
+        while len(tokens) <= self.context:
+            more = self._without_held_out(others.randrange(end))
+            tokens, misses = np.r_[tokens, more], 0 if len(more) else misses + 1
+            if misses == MOST_MISSES:
+                raise UserError(
+                    "Nearly all of the corpus is also in the text that the run validates on.",
+                    "Give other text to train on, or validate on less of it.",
+                )
+        return Sample(tokens[: self.context], tokens[1 : self.context + 1])
+
+    def _without_held_out(self, sequence: int) -> NDArray[np.int64]:
+        before = min(MARGIN, begin := sequence * self.context)
+        tokens = self.train.tokens(begin - before, begin + self.context + 1 + MARGIN)
+        is_held = self._kept_out.touches(list(map(self._bytes_of, tokens.tolist())))
+        own = slice(before, before + self.context + 1)
+        return tokens[own][~is_held[own]]
 
     def validation_sample(self, index: int) -> Sample:
         """Spread the samples evenly, so that a few of them still cover many documents."""
@@ -196,7 +248,8 @@ class PackedText(Source):
     def _find_validation_files(self) -> list[Path]:
         if self.validation_path is None:
             return []
-        return find_files("data.validation_path", self.validation_path, self.column, self.version)
+        key, path = "data.validation_path", self.validation_path
+        return find_files(key, path, self.column, self.version, held_out=True)
 
     def _validation_shards(self) -> list[Shard]:
         return local_shards(self.validation_files, self.column, version=self.version)
@@ -235,6 +288,23 @@ class PackedText(Source):
             )
         cut = len(tokens) - max(self.context + 1, int(self.validation_share * len(tokens)))
         self.train, self.validation = tokens.cut(0, cut), tokens.cut(cut, len(tokens))
+
+    def _keep_copies_together(
+        self, cached: list[CachedShard], holdout: Holdout, end_id: int
+    ) -> list[str]:
+        """Split the end again if documents repeat. Return the fingerprint's suffix."""
+        hashes = [document for shard in cached for document in shard.hashes()]
+        if len(set(hashes)) == len(hashes):
+            return []
+        sides = split_the_end(cached, holdout, self.context, end_id)
+        self.train, self.validation = map(TokenStream, sides)
+        if not self.train.sequences(self.context):
+            raise UserError(
+                "The corpus repeats its documents, and has too little different text to both "
+                "train and validate on.",
+                "Add text, lower data.context, or give data.validation_path.",
+            )
+        return ["copies cut alike"]
 
     def _require_a_sequence(self, tokens: TokenStream, what: str) -> None:
         if len(tokens) == 0:

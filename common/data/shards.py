@@ -7,13 +7,14 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from common.data import listing, version1
+from common.data import listing, version1, version2
 from common.data.documents import NAME_THE_COLUMN, kind_of, read_documents, read_text
+from common.data.splits import one_split
 from common.data.text import ending_of
 from common.errors import UserError
 
 # How files become documents and are split. A run records it, and keeps it when it resumes.
-DATA_VERSION = 2
+DATA_VERSION = 3
 # Small files are cached together, up to this size.
 SHARD_BYTES = 64 * 2**20
 
@@ -26,12 +27,23 @@ class Shard:
 
 
 def find_files(
-    key: str, location: str, column: str | None = "text", version: int = DATA_VERSION
+    key: str,
+    location: str,
+    column: str | None = "text",
+    version: int = DATA_VERSION,
+    held_out: bool = False,
 ) -> list[Path]:
-    """Return the corpus files of a file, folder or glob. See `listing.find_files`."""
+    """Return the corpus files of a file, folder or glob. See `listing.find_files`.
+
+    Args:
+        held_out: of a folder with splits, take the validation or test split, not the train split.
+    """
     if version == 1:
         return version1.find_files(location)
-    return listing.find_files(key, location, column)
+    if version == 2:
+        return version2.find_files(key, location, column)
+    files, path = listing.find_files(key, location, column), Path(location).expanduser()
+    return one_split(path, files, held_out) if path.is_dir() else files
 
 
 def local_shards(

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from common.config.data import Data
+from common.data.held_out import HeldOut
 from common.data.tokenizer import Tokenizer
 from common.loss import IGNORED
 
@@ -40,6 +41,13 @@ class Source(ABC):
     def prepare_ahead(self, tokenizer: Tokenizer, train_samples: int, workers: int) -> str:
         """Like `prepare`, but in up to `workers` processes and ahead of training."""
         return self.prepare(tokenizer, train_samples)
+
+    def held_out(self) -> HeldOut:
+        """After `prepare`: return the text that it validates on. Generated text needs no index."""
+        return HeldOut()
+
+    def keep_out(self, held: HeldOut) -> None:  # noqa: B027
+        """After `prepare`: train on none of this text, which another source holds out."""
 
     def print_plan(self, train_samples: int) -> None:  # noqa: B027
         """After `prepare`: say on stderr what a run of `train_samples` will train on."""

@@ -45,6 +45,23 @@ def split_by_tokens(
     )
 
 
+def split_the_end(
+    shards: list[CachedShard], holdout: Holdout, context: int, end_id: int
+) -> tuple[Parts, Parts]:
+    """Hold out the end of the distinct documents, and cut each of their copies at that place."""
+    documents = [pair for shard in shards for pair in _documents(shard, holdout, end_id)]
+    distinct = dict(documents)
+    left = max(context + 1, int(holdout.share * sum(map(len, distinct.values()))))
+    cuts = {}
+    for document, tokens in reversed(distinct.items()):
+        cuts[document] = max(0, len(tokens) - left)
+        left -= len(tokens) - cuts[document]
+    return (
+        [tokens[: cuts[document]] for document, tokens in documents if cuts[document]],
+        [tokens[cuts[each] :] for each, tokens in distinct.items() if cuts[each] < len(tokens)],
+    )
+
+
 def _documents(
     shard: CachedShard, holdout: Holdout, end_id: int
 ) -> Iterator[tuple[int, NDArray[Any]]]:

@@ -133,7 +133,7 @@ def load_rows(task: str, data_dir: str | None = None, stand_ins: str = "never") 
     if data_dir is not None and not is_stand_in:
         source = str(local_copy(data_dir, task, benchmark.split))
         files = find_files("eval.data_dir", source, column=None)
-        located = [pair for file in files for pair in read_objects(file)]
+        located = [pair for file in files for pair in read_objects(file, [*benchmark.columns])]
     else:
         source = benchmark.hub_id
         found = stand_in_rows(task) if is_stand_in else _from_hub(benchmark)

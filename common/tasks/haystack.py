@@ -3,17 +3,22 @@
 import random
 import re
 import sys
-from functools import cache, cached_property
+from collections.abc import Iterable, Iterator
+from functools import cached_property
+from itertools import chain
 
+from common.data.held_out import HeldOut
 from common.data.hub import load_split
 from common.data.shards import DATA_VERSION, documents_in, find_files
 from common.errors import UserError
-from common.hashing import digest
+from common.hashing import digest, stable_hash
+from common.tasks import version2
+from common.tasks.sampling import spread_sample
 from common.tasks.wording import NOISE
 from common.tasks.words import filler_words
 
 ESSAYS = "baber/paul_graham_essays"
-MOST_WORDS = 2_000_000
+MOST_WORDS = 2**24
 HAYSTACKS = ("essays", "noise", "words", "manual")  # any other name is a path
 WITHOUT_SENTENCES = ("noise", "words")
 
@@ -43,34 +48,63 @@ class Haystack:
             return [NOISE] * count
         if self.name == "words":
             return generator.choices(filler_words(), k=count)
-        cut = len(self.prose) * 4 // 5
-        begin, size = (cut, len(self.prose) - cut) if held_out else (0, cut)
-        first = generator.randrange(size)
-        return [self.prose[begin + (first + index) % size] for index in range(count)]
+        words = self._held_out if held_out else self._training
+        first = generator.randrange(len(words))
+        return [words[(first + index) % len(words)] for index in range(count)]
 
     def digest(self) -> str | None:
-        return None if self.name in WITHOUT_SENTENCES else digest(self.prose)
+        return None if self.name in WITHOUT_SENTENCES else self._digest
+
+    def held_out_texts(self) -> list[str]:
+        return [] if self.name in WITHOUT_SENTENCES else [" ".join(self._held_out)]
+
+    def keep_out(self, held: HeldOut) -> None:
+        if self.name in WITHOUT_SENTENCES:
+            return
+        self._training = held.without(self._training)
+        if not self._training:
+            raise UserError(
+                f"All of data.haystack={self.name} is text that the run validates on.",
+                "Give other prose.",
+            )
 
     @cached_property
     def prose(self) -> list[str]:
         fix = "A haystack's prose is read from the column `text`: rename the one that holds it."
-        texts = documents_in(self.files, "text", self.version, fix)
-        words: list[str] = []
-        for text in texts if self.files else _manual() if self.name == "manual" else _essays():
-            words += text.split()
-            if len(words) >= MOST_WORDS:
-                _say_enough(self.name, len(words))
-                break
+        in_files = documents_in(self.files, "text", self.version, fix)
+        texts = in_files if self.files else _manual() if self.name == "manual" else _essays()
+        if self.version > 2:
+            each = chain.from_iterable(map(str.split, _distinct(texts)))
+            words = spread_sample(map(sys.intern, each), MOST_WORDS)
+        else:
+            words = version2.first_documents(map(str.split, texts), version2.HAYSTACK_WORDS)
         if len(words) < 100:
-            raise UserError(f"data.haystack={self.name} has under 100 words.", "Give more prose.")
+            raise UserError(
+                f"data.haystack={self.name} has under 100 words.",
+                "Give more prose. Copies of a document count once.",
+            )
         return words
 
+    @cached_property
+    def _training(self) -> list[str]:
+        return self.prose[: len(self.prose) * 4 // 5]
 
-@cache  # a command may read one haystack several times
-def _say_enough(name: str, words: int) -> None:
-    print(
-        f"data.haystack={name}: {words:,} words are enough, so no more are read.", file=sys.stderr
-    )
+    @cached_property
+    def _held_out(self) -> list[str]:
+        return self.prose[len(self.prose) * 4 // 5 :]
+
+    @cached_property
+    def _digest(self) -> str:
+        return digest(self.prose)
+
+
+def _distinct(texts: Iterable[str]) -> Iterator[str]:
+    """A copy of a document could be on the other side of the split."""
+    seen = set()
+    for text in texts:
+        if (hashed := stable_hash(text)) not in seen:
+            seen.add(hashed)
+            yield text
 
 
 def _manual() -> list[str]:

@@ -8,11 +8,9 @@ import yaml
 from common.errors import UserError
 from common.tasks.benchmarks import LONGBENCH, load_rows
 from common.tasks.example import Example, Question
-from common.tasks.overlap import best_f1
+from common.tasks.overlap import best_f1, squads_words
 from common.tasks.prompts import Prompts
 from common.tasks.task import Request, Split, Task
-
-__all__ = ["LongBench", "best_f1"]
 
 
 class LongBench(Task):
@@ -57,7 +55,7 @@ class LongBench(Task):
         return whole if length is None else self._within(whole, length)
 
     def score(self, example: Example, prediction: str) -> dict[str, float]:
-        return best_f1(list(example.question.answers), prediction)
+        return best_f1(list(example.question.answers), prediction, squads_words)
 
     def _within(self, example: Example, length: int) -> Example:
         """The protocol cuts the prompt's tokens. The context's text loses about the same part."""

@@ -12,11 +12,15 @@ import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from fractions import Fraction
+from functools import reduce
+from operator import or_
 from pathlib import Path
 from typing import Any
 
+from common.data.held_out import HeldOut
 from common.data.local import Local
 from common.data.packed import PackedText
+from common.data.shards import DATA_VERSION
 from common.data.source import Part, Sample, Source
 from common.data.tokenizer import Tokenizer
 from common.errors import UserError
@@ -39,6 +43,8 @@ class Mix(Source):
         in_context: for a model with a memory, passed to each part. All parts must then be tasks.
         for_corpora: the default `validation_share`, `column` and `cache_dir` of the corpora.
     """
+
+    version = DATA_VERSION
 
     def __init__(
         self,
@@ -92,6 +98,7 @@ class Mix(Source):
         return self._parts
 
     def use_version(self, version: int) -> None:
+        self.version = version
         for source, _ in self._turns:
             source.use_version(version)
 
@@ -108,7 +115,26 @@ class Mix(Source):
         for name, source, fraction, own in self._divide(train_samples):
             with _naming(name):
                 fingerprints.append([prepare(source, own), str(fraction)])
+        if self.version > 2 and len(self._parts) > 1:
+            self._keep_parts_apart()
         return digest(fingerprints)
+
+    def _keep_parts_apart(self) -> None:
+        """No part trains on what another holds out."""
+        held = {name: part.source.held_out() for name, part in self._parts.items()}
+        for name, part in self._parts.items():
+            others = (texts for other, texts in held.items() if other != name)
+            if part.share:
+                with _naming(name):
+                    part.source.keep_out(reduce(or_, others))
+
+    def held_out(self) -> HeldOut:
+        return reduce(or_, (part.source.held_out() for part in self._parts.values()))
+
+    def keep_out(self, held: HeldOut) -> None:
+        for part in self._parts.values():
+            if part.share:
+                part.source.keep_out(held)
 
     def print_plan(self, train_samples: int) -> None:
         for name, source, _, own in self._divide(train_samples):

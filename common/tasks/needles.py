@@ -1,7 +1,9 @@
 """RULER's tasks, to evaluate and to train on."""
 
+from collections.abc import Iterable
 from dataclasses import fields
 
+from common.data.held_out import HeldOut
 from common.errors import UserError
 from common.tasks.benchmarks import local_copy, local_file
 from common.tasks.example import Example
@@ -37,6 +39,13 @@ class RulerTask(Task):
         seed, held_out = f"{split}/{index}", split.name != "train"
         return self.ruler.example(self.name, length, seed, held_out, self.prompts.count)
 
+    def held_out_texts(self) -> Iterable[str]:
+        return [text for each in self.ruler.haystacks(self.name) for text in each.held_out_texts()]
+
+    def keep_out(self, held: HeldOut) -> None:
+        for haystack in self.ruler.haystacks(self.name):
+            haystack.keep_out(held)
+
     def needs(self, length: int) -> int:
         seeds = (f"{self.test_split}/{index}" for index in range(self.count))
         return self.ruler.needs(self.name, length, seeds, self.prompts.count)
@@ -50,7 +59,9 @@ def _ruler(name: str, request: Request) -> Ruler:
     wants_essays = settings["haystack"] == "essays" if "haystack" in settings else needs_prose
     if wants_essays and request.data_dir is not None:
         settings["haystack"] = local_essays(request.data_dir)
-    return Ruler(**settings)
+    ruler = Ruler(**settings)
+    ruler.use_version(request.data_version)
+    return request.shared.setdefault(ruler, ruler)  # so that the tasks read their haystack once
 
 
 def local_essays(data_dir: str) -> str:

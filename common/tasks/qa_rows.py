@@ -1,29 +1,38 @@
 """Rows of a context, a question and its answers, from a user's files or from the Hub."""
 
-import ast
 import glob
-import json
 import re
 import sys
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import dataclass
+from functools import lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from common.data.documents import kind_of, matching_columns, read_objects, whole_characters
+from common.data.documents import kind_of, read_objects, whole_characters
 from common.data.hub import load_split
-from common.data.rows import Rows
-from common.data.shards import find_files
+from common.data.rows import Rows, header_advice, matching_columns
+from common.data.shards import DATA_VERSION, find_files
 from common.errors import UserError
+from common.tasks.rules import rules_of
 
 HUB_ID = re.compile(r"\w[\w.-]*/[\w.-]+")
+# In characters. A tokenizer takes about a hundred times a text's size in memory.
+LONGEST = {"context": 2**23, "question": 2**18, "answers": 2**18}
+# What public datasets call the columns, in the order of preference.
+OTHER_NAMES = {
+    "context": ("passage", "paragraphs"),
+    "question": ("input",),
+    "answers": ("answer", "answers_spans"),
+}
 
 
 class QaRow(NamedTuple):
     context: str
     question: str
-    answers: tuple[str, ...]  # alternatives, of which the first occurs in the context
+    answers: tuple[str, ...]  # alternatives. Those that occur in the context come first.
 
 
 class Columns(NamedTuple):
@@ -31,53 +40,86 @@ class Columns(NamedTuple):
     question: str = "question"
     answers: str = "answers"
 
+    def names(self, role: str) -> tuple[str, ...]:
+        name = getattr(self, role)
+        return (name, *(OTHER_NAMES[role] if name == role else [name.replace("answers", "answer")]))
+
+
+@dataclass(frozen=True)
+class QaTable:
+    """The rows of one location.
+
+    Args:
+        answered: every row that has a question and an answer, and so can be scored.
+        with_spans: those whose answer occurs in the context, and so can be trained on.
+        skipped: the locations of the unusable rows, by reason.
+        spanless: the locations of the rows that are `answered` and not `with_spans`.
+    """
+
+    name: str
+    answered: list[QaRow]
+    with_spans: list[QaRow]
+    skipped: dict[str, list[str]]
+    spanless: list[str]
+
+    def usable(self, needs_spans: bool) -> list[QaRow]:
+        """Return the rows to train on or to score, and say how many others there are."""
+        rows = self.with_spans if needs_spans else self.answered
+        spanless = {"an answer that is not in the context": self.spanless} if needs_spans else {}
+        reasons = (self.skipped | spanless).items()
+        counts = [f"{len(at):,} with {why} (the first at {at[0]})" for why, at in reasons if at]
+        if not rows:
+            raise UserError(
+                f"{self.name} has no usable rows" + "".join(f"; {each}" for each in counts) + ".",
+                "Each row needs a question and an answer. For training, the answer must occur in "
+                "the context.",
+            )
+        for count in counts:
+            print(f"Skipped rows: {count}", file=sys.stderr)
+        return rows
+
 
 def read_qa(
     key: str, location: str, columns: Columns, subset: str | None, split: str
 ) -> list[QaRow]:
-    """Return the rows that can be answered from their context, and say how many cannot.
+    """Return the rows whose answers are spans of their contexts. See `read_table`."""
+    return read_table(key, location, columns, subset, split).usable(needs_spans=True)
+
+
+def read_table(
+    key: str,
+    location: str,
+    columns: Columns,
+    subset: str | None,
+    split: str,
+    version: int = DATA_VERSION,
+) -> QaTable:
+    """Read files, or a dataset on the Hub.
 
     Args:
         key: the config key that gave `location`.
-        subset, split: of a dataset on the Hub.
+        subset: of a dataset on the Hub.
+        split: of a dataset on the Hub, or of a folder that has splits.
     """
-    rows, skipped = [], defaultdict(list)
-    for where, row in _flattened(_rows(key, location, subset, split)):
-        context, question = (_text(row, name, columns, where) for name in ("context", "question"))
-        answers = _answers(_value(row, "answers", columns, where), f"{where}: `{columns.answers}`")
-        # Those in the context come first, and otherwise they keep their order.
-        answers.sort(key=lambda answer: not occurrences(answer, context))
-        if not question or not answers:
-            skipped["no answer" if question else "no question"].append(where)
-        elif not occurrences(answers[0], context):
-            skipped["an answer that is not in the context"].append(where)
+    table, rules = QaTable(f"{key}={location}", [], [], defaultdict(list), []), rules_of(version)
+    for where, row in flattened(_rows(key, location, columns, subset, split, version)):
+        context, question = (_text(row, role, columns, where) for role in ("context", "question"))
+        value, what = _value(row, "answers", columns, where), f"{where}: `{columns.answers}`"
+        given = list(rules.answers_in(value, context, what))
+        if version > 2:  # MuSiQue's alternatives
+            given += rules.answers_in(row.get("answer_aliases"), context, what)
+        answers = [_clean(_short(answer, "answers", where)) for answer in given]
+        is_span = {a: bool(rules.occurrences(a, context)) for a in answers if a}
+        if not question or not is_span:
+            table.skipped["no answer" if question else "no question"].append(where)
+            continue
+        spans_first = sorted(is_span, key=lambda answer: not is_span[answer])
+        table.answered.append(QaRow(context, question, tuple(spans_first)))
+        if any(is_span.values()):
+            table.with_spans.append(table.answered[-1])
         else:
-            rows.append(QaRow(context, question, tuple(answers)))
-    counts = [f"{len(at):,} with {why} (the first at {at[0]})" for why, at in skipped.items()]
-    if not rows:
-        raise UserError(
-            f"{key}={location} has no usable rows" + "".join(f"; {each}" for each in counts) + ".",
-            "Each row needs a question, and an answer that occurs in its context.",
-        )
-    for count in counts:
-        print(f"Skipped rows: {count}", file=sys.stderr)
-    return rows
-
-
-def occurrences(answer: str, context: str) -> list[tuple[int, int]]:
-    """Return the spans of `answer`: as it is spelled if possible, and as whole words."""
-    spans, start = [], -1
-    while (start := context.find(answer, start + 1)) >= 0:
-        spans.append((start, start + len(answer)))
-    if not spans:  # in another case, or with other white space
-        pattern = r"\s+".join(map(re.escape, answer.split()))
-        spans = [at.span() for at in re.finditer(pattern, context, re.IGNORECASE)]
-    whole = [
-        (a, b)
-        for a, b in spans
-        if not any(map(str.isalnum, context[a - 1 : a] + context[b : b + 1]))
-    ]
-    return whole or spans
+            table.spanless.append(where)
+    return table
 
 
 def is_on_hub(location: str) -> bool:
@@ -86,18 +128,22 @@ def is_on_hub(location: str) -> bool:
     return bool(HUB_ID.fullmatch(location)) and not is_local
 
 
-def _rows(key: str, location: str, subset: str | None, split: str) -> Rows:
+def _rows(
+    key: str, location: str, columns: Columns, subset: str | None, split: str, version: int
+) -> Rows:
     if is_on_hub(location):
         found = load_split(location, subset, split, f"Or give files as {key}=.")
         yield from ((f"{location}, row {number}", row) for number, row in enumerate(found, 1))
         return
-    for file in find_files(key, location, column=None):
-        yield from read_objects(file)
+    for file in find_files(key, location, None, version, held_out=split != "train"):
+        yield from read_objects(file, columns.names("question"))
 
 
-def _flattened(rows: Rows) -> Rows:
+def flattened(rows: Rows) -> Rows:
     """SQuAD's own files nest questions in paragraphs, those in articles, and those in `data`."""
     for where, row in rows:
+        if row.keys() == {"header"}:  # MRQA's first line, which names the dataset
+            continue
         if (
             name := next((n for n in ("data", "paragraphs", "qas") if _nests(row, n)), None)
         ) is None:
@@ -105,72 +151,71 @@ def _flattened(rows: Rows) -> Rows:
         else:
             shared = {key: value for key, value in row.items() if key != name}
             inner = enumerate(row[name], 1)
-            yield from _flattened((f"{where}, {name} {n}", shared | item) for n, item in inner)
+            yield from flattened((f"{where}, {name} {n}", shared | item) for n, item in inner)
 
 
 def _nests(row: dict[str, Any], name: str) -> bool:
-    items = row.get(name)
+    if not isinstance(items := row.get(name), list):
+        return False
     is_leaf = name != "qas" and matching_columns(row, "question")
-    return isinstance(items, list) and all(isinstance(i, dict) for i in items) and not is_leaf
+    return not is_leaf and all(isinstance(item, dict) for item in items)
 
 
 def _value(row: dict[str, Any], role: str, columns: Columns, where: str) -> Any:
-    name = getattr(columns, role)
-    found = matching_columns(row, name) or matching_columns(row, name.replace("answers", "answer"))
+    found = next(filter(None, (matching_columns(row, name) for name in columns.names(role))), [])
     if len(found) != 1:
         raise UserError(
-            f"{where} has no single column `{name}`; it has {', '.join(row) or 'none'}.",
-            f"Name the column that holds the {role} with data.{role}_column=.",
+            f"{where} has no single column `{getattr(columns, role)}`; "
+            f"it has {', '.join(row) or 'none'}.",
+            f"Name the column that holds the {role} with data.{role}_column=.{header_advice(row)}",
         )
     return row[found[0]]
 
 
 def _text(row: dict[str, Any], role: str, columns: Columns, where: str) -> str:
-    if not isinstance(value := _value(row, role, columns, where), str | None):
+    value = _value(row, role, columns, where)
+    if role == "context" and isinstance(value, list | dict):
+        with suppress(TypeError):
+            value = "\n\n".join(_paragraphs(value))
+    if not isinstance(value, str | None):
         raise UserError(
             f"{where}: `{getattr(columns, role)}` holds {type(value).__name__}, not text.",
             f"Save it as text, or name another column with data.{role}_column=.",
         )
-    return _clean(value or "")
+    return _clean(_short(value or "", role, where))
 
 
-def _clean(text: str) -> str:
-    return re.sub(r"\r\n?", "\n", whole_characters(text)).strip()
+def _paragraphs(value: list[Any] | dict[str, Any]) -> Iterator[str]:
+    """Yield HotpotQA's or MuSiQue's paragraphs, each below its title, or raise TypeError."""
+    for paragraph in _by_row(value) if isinstance(value, dict) else value:
+        match paragraph:
+            case str(text):
+                yield text
+            case (
+                [str(title), body]
+                | {"title": str(title), "sentences": body}
+                | {"title": str(title), "paragraph_text": body}
+            ):
+                sentences = [body] if isinstance(body, str) else body
+                yield f"{title}\n{' '.join(map(str.strip, sentences))}"
+            case _:
+                raise TypeError
 
 
-def _answers(value: Any, what: str) -> list[str]:
-    if isinstance(value, str) and value.strip().startswith(("[", "{")):
-        value = _spelled_out(value.strip(), what)
-    return list(dict.fromkeys(filter(None, map(_clean, _texts_in(value, what)))))
+def _by_row(columns: dict[str, Any]) -> Iterator[dict[str, Any]]:
+    """The Hub stores a list of objects as an object of lists."""
+    return (dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=False))
 
 
-def _spelled_out(text: str, what: str) -> Any:
-    """A CSV file holds a list as JSON, or as Python prints it. Anything else is one answer."""
-    # NumPy prints no commas, and Python would read ['a' 'b'] as one answer.
-    if re.search(r"\barray\(\[|^\[(['\"]).*['\"]\s+['\"]", text, re.DOTALL) and not re.search(
-        r"^\[.*['\"], ['\"]", text
-    ):
+def _short(text: str, role: str, where: str) -> str:
+    if len(text) > LONGEST[role]:
         raise UserError(
-            f"{what} holds a NumPy array as text.", "Save the answers as JSON, or use parquet."
+            f"{where} has {len(text):,} characters in its {role}; the limit is {LONGEST[role]:,}.",
+            "Shorten the row, or remove it.",
         )
-    for parse in (json.loads, ast.literal_eval):
-        with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-            if isinstance(value := parse(text), list | dict):
-                return value
     return text
 
 
-def _texts_in(value: Any, what: str) -> Iterator[str]:
-    """The Hub's SQuAD has {"text": [...]}, and the original [{"text": ...}, ...]."""
-    if isinstance(value, list):
-        for item in value:
-            yield from _texts_in(item, what)
-    elif isinstance(value, dict) and "text" in value:
-        yield from _texts_in(value["text"], what)
-    elif type(value) in (str, int, float):  # tools that save tables turn the answer "7" into 7.0
-        yield value if isinstance(value, str) else str(value).removesuffix(".0")
-    elif value is not None:
-        raise UserError(
-            f"{what} holds {type(value).__name__}, not answers.",
-            'Give a text, a list of texts, or {"text": [...]}.',
-        )
+@lru_cache(8)  # so that the rows about one context share its string
+def _clean(text: str) -> str:
+    return re.sub(r"\r\n?", "\n", whole_characters(text)).strip()

@@ -4,22 +4,33 @@ The later tokens of any extractive answer are copied in this way, and the task n
 """
 
 import random
-import sys
+from collections.abc import Iterable
 from functools import lru_cache
+from itertools import chain
+from typing import NamedTuple
 
+from common.data.held_out import HeldOut
 from common.data.shards import documents_in, find_files
 from common.errors import UserError
 from common.hashing import digest
+from common.tasks import version2
 from common.tasks.example import Example, Question
 from common.tasks.overlap import best_f1, exact_match
 from common.tasks.prompts import Prompts
-from common.tasks.sentences import sentence_spans
+from common.tasks.rules import Rules, rules_of
+from common.tasks.sampling import spread_sample
+from common.tasks.scripts import spaced_words
 from common.tasks.task import Request, Split, Task
 
 QUESTION = "Complete the quotation from the text:"
 GIVEN_WORDS, QUOTED_WORDS = 5, 10
 LONGEST = 40  # words. A longer sentence counts as several.
-MOST_SENTENCES = 1_000_000
+MOST_SENTENCES = 2**20
+
+
+class Sentences(NamedTuple):
+    training: list[str]
+    held_out: list[str]
 
 
 class Quotes(Task):
@@ -27,24 +38,33 @@ class Quotes(Task):
     trains = True
     room = 48
     answers_are_spans = True
+    corrections = ("any_script",)
     data_keys = ("path", "column", "validation_path", "validation_share")
 
     def __init__(self, name: str, prompts: Prompts, request: Request) -> None:
         super().__init__(name, prompts, request)
-        data, column = request.data, request.data.get("column") or "text"
-        if data.get("path") is None:
-            raise UserError("There is no text to quote.", "Give it as data.path=<file or folder>.")
-        self.training = self.held_out = _sentences("data.path", data["path"], column)
-        if data.get("validation_path"):
-            self.held_out = _sentences("data.validation_path", data["validation_path"], column)
-        elif share := data.get("validation_share"):
-            cut = len(self.training) - max(1, round(share * len(self.training)))
-            self.training, self.held_out = self.training[:cut], self.training[cut:]
+        self.training, self.held_out = self.read(request)
+        self.rules = rules_of(request.data_version)
         self.count, self._count = request.samples or 500, lru_cache(2**16)(self._tokens)
         self.settings = {"data": digest(self.held_out), "seed": request.seed}
 
+    @classmethod
+    def read(cls, request: Request) -> Sentences:
+        """Read the text, once for all the tasks of a command. It needs no tokenizer."""
+        key = (cls, request.data_version, *map(request.data.get, cls.data_keys))
+        if key not in request.shared:
+            request.shared[key] = _split(request)
+        return request.shared[key]
+
     def training_digest(self) -> str:
         return digest(self.training)
+
+    def held_out_texts(self) -> Iterable[str]:
+        """As one text too, since another source may cut it in the middle of a sentence."""
+        return [*self.held_out, " ".join(self.held_out)]
+
+    def keep_out(self, held: HeldOut) -> None:
+        self.training = _require_some(held.without(self.training))
 
     def example(self, split: Split, index: int, length: int | None) -> Example:
         """A passage has at least one sentence, and none twice."""
@@ -52,10 +72,10 @@ class Quotes(Task):
         generator = random.Random(f"{split}/{index}")
         sentences = self.training if split.name == "train" else self.held_out
         first = last = asked = generator.randrange(len(sentences))
-        words = sentences[asked].split()
+        words = self.rules.spaced_words(sentences[asked])
         given = min(GIVEN_WORDS, len(words) - 1)
-        start, rest = " ".join(words[:given]), " ".join(words[given : given + QUOTED_WORDS])
-        question = Question(QUESTION, start, (rest,))
+        start, rest = "".join(words[:given]), "".join(words[given : given + QUOTED_WORDS])
+        question = Question(QUESTION, start := start.lstrip(), (rest.lstrip(),), rest)
         room = length - self.room - self.prompts.count(Example(sentences[asked], (question,)))
         depth = generator.random()
         while sides := [i for i in (last + 1, first - 1) if 0 <= i < len(sentences)]:
@@ -70,23 +90,64 @@ class Quotes(Task):
     def score(self, example: Example, prediction: str) -> dict[str, float]:
         """Only as many words count as the answer has."""
         (answer,) = example.question.answers
-        said = " ".join(prediction.split()[: len(answer.split())])
+        said = "".join(spaced_words(prediction)[: len(spaced_words(answer))])
         return exact_match([answer], said) | best_f1([answer], said)
 
     def _tokens(self, sentence: str) -> int:
         return len(self.prompts.tokenizer.encode(f" {sentence}"))
 
 
-def _sentences(key: str, location: str, column: str) -> list[str]:
-    found: list[str] = []
-    for text in documents_in(find_files(key, location, column), column):
-        for start, end in sentence_spans(text):
-            words = text[start:end].split()
-            pieces = (words[at : at + LONGEST] for at in range(0, len(words), LONGEST))
-            found += [" ".join(piece) for piece in pieces if len(piece) > 1]
-        if len(found) >= MOST_SENTENCES:
-            print(f"{key}: only the first {MOST_SENTENCES:,} sentences are used", file=sys.stderr)
-            break
+def _split(request: Request) -> Sentences:
+    data, version = request.data, request.data_version
+    if data.get("path") is None:
+        raise UserError("There is no text to quote.", "Give it as data.path=<file or folder>.")
+    is_given, share = data.get("validation_path"), data.get("validation_share")
+    training = _sentences("path", request, held_out=not (is_given or share))
+    if is_given:
+        held_out = _sentences("validation_path", request, held_out=True)
+    elif share:
+        cut = len(training) - max(1, round(share * len(training)))
+        training, held_out = training[:cut], training[cut:]
+    else:
+        return Sentences(training, training)
+    if version < 3:  # it trained on copies of held-out sentences, which therefore are not scored
+        unseen = held_out if request.for_training else _without_copies(held_out, training)
+        return Sentences(training, _require_some(unseen))
+    if is_given:  # its files may cut the same text into other sentences
+        training = HeldOut.of([" ".join(held_out).encode()]).without(training)
+    return Sentences(_require_some(_without_copies(training, held_out)), held_out)
+
+
+def _without_copies(sentences: list[str], others: list[str]) -> list[str]:
+    copies = set(others)
+    return [sentence for sentence in sentences if sentence not in copies]
+
+
+def _require_some(sentences: list[str]) -> list[str]:
+    if not sentences:
+        raise UserError(
+            "The text to train on and the text to validate on have the same sentences.",
+            "Give other prose as data.path=, or validate on other text.",
+        )
+    return sentences
+
+
+def _sentences(key: str, request: Request, held_out: bool) -> list[str]:
+    location, column = request.data[key], request.data.get("column") or "text"
+    version, rules = request.data_version, rules_of(request.data_version)
+    files = find_files(f"data.{key}", location, column, version, held_out)
+    documents = (_sentences_in(text, rules) for text in documents_in(files, column))
+    if version > 2:
+        found = spread_sample(chain.from_iterable(documents), MOST_SENTENCES)
+    else:
+        most = version2.QUOTED_SENTENCES
+        found = version2.first_documents(documents, most)[:most]
     if len(found) < 2:
-        raise UserError(f"{key}={location} has fewer than two sentences.", "Give more prose.")
-    return found[:MOST_SENTENCES]
+        raise UserError(f"data.{key}={location} has fewer than two sentences.", "Give more prose.")
+    return found
+
+
+def _sentences_in(text: str, rules: Rules) -> list[str]:
+    sentences = (rules.spaced_words(text[start:end]) for start, end in rules.sentence_spans(text))
+    pieces = (w[at : at + LONGEST] for w in sentences for at in range(0, len(w), LONGEST))
+    return ["".join(piece).lstrip() for piece in pieces if len(piece) > 1]

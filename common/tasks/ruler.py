@@ -132,6 +132,10 @@ class Ruler:
     def use_version(self, version: int) -> None:
         self._haystack.use_version(version)
 
+    def haystacks(self, task: str) -> list[Haystack]:
+        """Return the task's haystack. FWE has none."""
+        return [self._haystack_of(KINDS[task])] if task in KINDS else []
+
     def room_for(self, task: str) -> int:
         return self.room or (50 if task == "fwe" else 128)
 

@@ -18,6 +18,8 @@ from typing import Any
 import numpy as np
 
 from common.config import data
+from common.data.held_out import HeldOut
+from common.data.shards import DATA_VERSION
 from common.data.source import Sample, Source
 from common.data.tokenizer import Tokenizer
 from common.errors import UserError
@@ -101,10 +103,10 @@ class TaskSource(Source):
         self.questions, self.chat, self.in_context = questions, chat, in_context
         self.answers_are_spans = kind.answers_are_spans
         self._shared: dict[Any, Any] = {}
-        self.length_step, self.began_with_format_1 = length_step, False
+        self.length_step, self.version = length_step, DATA_VERSION
 
     def use_version(self, version: int) -> None:
-        self.began_with_format_1 = version == 1
+        self.version = version
 
     def use_tokenizer(self, tokenizer: Tokenizer) -> None:
         self.prompts = trained_prompts(tokenizer, self.chat)
@@ -114,18 +116,31 @@ class TaskSource(Source):
 
     def open_task(self, name: str, samples: int = PROBES) -> Task:
         request = Request(
-            samples=samples, data=self.settings, questions=self.questions, shared=self._shared
+            samples=samples,
+            data=self.settings,
+            questions=self.questions,
+            data_version=self.version,
+            for_training=True,
+            shared=self._shared,
         )
         return self.kind(name, self.prompts, request)
 
     def prepare(self, tokenizer: Tokenizer, train_samples: int) -> str:
         # The tokenizer is saved with the model, and records the format.
-        if self.began_with_format_1:
+        if self.version == 1:
             tokenizer.prompt_format, tokenizer.start = 1, []
         self.use_tokenizer(tokenizer)
         self._require_lengths()
         probes = [probe for name in self.tasks for probe in self.probes(self._task(name))]
         return hashlib.sha256(repr([tokenizer.fingerprint, probes]).encode()).hexdigest()
+
+    def held_out(self) -> HeldOut:
+        texts = (text for name in set(self.tasks) for text in self._task(name).held_out_texts())
+        return HeldOut.of(map(str.encode, texts))
+
+    def keep_out(self, held: HeldOut) -> None:
+        for name in set(self.tasks):
+            self._task(name).keep_out(held)
 
     def probes(self, task: Task) -> list[object]:
         """Return what stands for a task's data in the fingerprint."""

@@ -9,6 +9,8 @@ from typing import Any, Literal, NamedTuple
 import torch
 
 from common.config.evaluation import Evaluation
+from common.data.held_out import HeldOut
+from common.data.shards import DATA_VERSION
 from common.device import require_memory
 from common.errors import UserError
 from common.tasks.example import Example
@@ -25,6 +27,8 @@ class Request:
         context: the length that the model was trained at.
         preferred: the tasks to run where none are chosen, if the class offers any of them.
         whole_documents: cut no document unless a length is given.
+        data_version: the rules by which the run's files were read and split.
+        for_training: whether a run trains and validates on the task, rather than scores it.
         shared: where the tasks of one command keep what each would otherwise read again.
     """
 
@@ -42,6 +46,8 @@ class Request:
     context: int = 4096
     preferred: tuple[str, ...] = ()
     whole_documents: bool = False
+    data_version: int = DATA_VERSION
+    for_training: bool = False
     shared: dict[Any, Any] = field(default_factory=dict, repr=False, compare=False)
 
     def __post_init__(self) -> None:
@@ -103,6 +109,7 @@ class Task:
         answers_are_spans: whether an answer stands in its context as a whole, not word by word.
         room: the answer's token budget (`max_new_tokens`).
         count: how many test examples to score.
+        skipped: how many rows of the test data cannot be used.
         settings: whatever else the scores depend on.
         corrections: names of fixes to its prompts, before which samples must not be reused.
         typical_length: the tokens of an example that has no length set, to size a batch by.
@@ -115,6 +122,7 @@ class Task:
     answers_are_spans = False
     room: int
     count: int
+    skipped = 0
     settings: dict[str, Any]
     corrections: tuple[str, ...] = ()
     typical_length = 4096
@@ -142,6 +150,13 @@ class Task:
     def training_digest(self) -> str | None:
         """Return a hash of the training rows, if a few examples would not show a change in them."""
         return None
+
+    def held_out_texts(self) -> Iterable[str]:
+        """Return the text of the other splits, which no part of a mixture may then train on."""
+        return ()
+
+    def keep_out(self, held: HeldOut) -> None:
+        """Drop from the training split the text that another part of a mixture holds out."""
 
     def needs(self, length: int) -> int:
         """Return a greater length to try, if `length` is too short for an example."""

@@ -7,6 +7,7 @@ import io
 import json
 import lzma
 import os
+import random
 
 import datasets
 import pyarrow as pa
@@ -14,7 +15,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from common.data import rows
-from common.data.documents import read_documents, read_text
+from common.data.documents import read_documents, read_objects, read_text
 from common.data.shards import documents_in, find_files
 from common.errors import UserError
 
@@ -43,10 +44,17 @@ def read(location, column="text"):
 
 
 LINES = "".join(json.dumps(row) + "\n" for row in ROWS)
+QUOTED = [text.replace('"', '""') for text in TEXTS]
 AS_TEXT = {
     "a.csv": separated(","),
     "a.tsv": separated("\t"),
     "spaces.csv": "\n" + separated(",").replace("id,text", "Id,Text ") + "\n,\n  \n",
+    "semicolons.csv": separated(";"),
+    "tabs.csv": separated("\t"),
+    "bars.csv": "sep=|\n" + separated("|"),
+    "title.csv": "Texts, by id;;\n;;\n" + separated(";"),
+    "spaced.csv": "id, text\n" + "".join(f'0, "{t}"\n' for t in QUOTED),
+    "single.csv": "My texts\nText\n" + "".join(f'"{t}"\n' for t in QUOTED),
     "a.jl": LINES,
     "a.jsonlines": LINES,
     "lines.json": LINES,
@@ -72,6 +80,39 @@ def test_tables_of_text_however_they_are_saved(tmp_path, name):
         file.parent.mkdir()
         file.write_bytes(save(AS_TEXT[name]))
         assert read(file) == read(file.parent) == TEXTS, how
+
+
+def random_value(generator, depth=0):
+    kind = generator.randrange(6 if depth < 3 else 4)
+    inner = [random_value(generator, depth + 1) for _ in range(generator.randrange(4) * (kind > 3))]
+    text = "".join(generator.choices('a \n"\\{}[],:記\u2028\ufeff\x85😀', k=generator.randrange(6)))
+    number = generator.choice([0, -17, 10**20, 2.5, -1e-9])
+    flag = generator.choice([None, True, False])
+    return [text, text, number, flag, inner, {f"{text}{n}": v for n, v in enumerate(inner)}][kind]
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_stream_of_json_values_gives_each_row_and_line_or_is_refused_if_cut(tmp_path, seed):
+    generator, file = random.Random(seed), tmp_path / "a.json"
+    for _ in range(50):
+        text, expected, spans = "", [], []
+        for _ in range(generator.randint(1, 5)):
+            text += "".join(generator.choices(" \t\n\ufeff", k=generator.randrange(4)))
+            some = [{"v": random_value(generator)} for _ in range(generator.randrange(4))]
+            value = some[0] if len(some) == 1 else some
+            expected += [(text.count("\n") + 1, row) for row in some]
+            indent, escapes = generator.choice([None, 0, 2]), generator.random() < 0.5
+            start, text = len(text), text + json.dumps(value, indent=indent, ensure_ascii=escapes)
+            spans.append((start, len(text)))
+        file.write_text(text, "utf-8", newline=generator.choice(["\n", "\r\n"]))
+        found = [(where.split(", ")[1], row) for where, row in read_objects(file)]
+        assert found == [(f"line {line}", row) for line, row in expected]
+
+        start, end = generator.choice(spans)
+        file.write_text(text[: generator.randrange(start + 1, end)], "utf-8")
+        line = text.count("\n", 0, start) + 1
+        with pytest.raises(UserError, match=f"line {line} is not JSON"):
+            list(read_objects(file))
 
 
 def test_an_arrow_stream(tmp_path):
@@ -119,9 +160,9 @@ MALFORMED = {
     "cut.csv": ('id,text\n1,"a\nb"\n2,"half a do', "line 4 .*end of data"),
     "escaped.csv": ('id,text\n1,"a \\"b\\" c"\n', 'line 2 (?s:.*)double each "'),
     "cut.csv.gz": (gzip.compress(separated(",", TEXTS * 9999).encode())[:-99], "cannot be read"),
-    "ragged.csv": ("id,text\n1,a\n2,b,c\n", "line 3 has 3 fields, and the first row 2"),
-    "semicolons.csv": ("id;text\n1;a\n", "no single column `text`; it has id;text"),
-    "spaced.csv": ('id, text\n1, "a"\n', "a space before the column name"),
+    "ragged.csv": ("id,text\n1,a\n2,b,c\n", "line 3 has 3 fields, and the header 2"),
+    "headless.csv": ("1,a\n2,b\n", r"it has 1, a\.\n.*put the header in the first row"),
+    "named.csv": ("kind,body\ntext,a\n", "no single column `text`; it has kind, body"),
     "twice.csv": ("text,text\na,b\n", "two columns named `text`"),
 }
 

@@ -106,7 +106,7 @@ def test_a_run_of_version_1_resumes_and_is_scored_on_its_split(
     said = proteus_command("eval", f"run={cut.path}", "eval=perplexity", "eval.samples=1").err
     assert f"Data: {data.split()[-3]} tokens held out" in said and "to train on" not in said
     assert data not in proteus_command(*train, f"out={tmp_path / 'new'}").err
-    assert RunFolder(tmp_path / "new").record()["data_version"] == 2
+    assert RunFolder(tmp_path / "new").record()["data_version"] == 3
 
 
 def test_a_haystack_is_read_like_a_corpus_of_its_version(mixed):

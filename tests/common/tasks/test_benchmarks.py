@@ -6,7 +6,8 @@ import pytest
 from common.data.tokenizer import Tokenizer
 from common.errors import UserError
 from common.tasks.benchmarks import load_rows
-from common.tasks.longbench import LongBench, best_f1
+from common.tasks.longbench import LongBench
+from common.tasks.overlap import best_f1
 from common.tasks.prompts import Prompts
 from common.tasks.recall_qa import RecallQa, contains, split_cue
 from common.tasks.task import Request

@@ -12,7 +12,8 @@ from torchmetrics.functional.text import squad
 from common.data.tokenizer import Tokenizer
 from common.errors import UserError
 from common.tasks import qa_rows
-from common.tasks.overlap import best_f1, exact_match
+from common.tasks.answers import occurrences
+from common.tasks.overlap import best_f1, exact_match, squads_words
 from common.tasks.prompts import Prompts
 from common.tasks.qa import Qa
 from common.tasks.qa_rows import Columns, QaRow, read_qa
@@ -77,7 +78,7 @@ def test_rows_that_cannot_be_answered_are_counted(tmp_path, capsys):
 
 
 def test_an_answer_is_found_across_other_white_space():
-    assert qa_rows.occurrences("Zoë Marsh", "Dr. Zoë\xa0Marsh left.") == [(4, 13)]
+    assert occurrences("Zoë Marsh", "Dr. Zoë\xa0Marsh left.") == [(4, 13)]
 
 
 def test_a_missing_column_is_named_with_its_key(tmp_path):
@@ -89,13 +90,14 @@ def test_a_missing_column_is_named_with_its_key(tmp_path):
 
 def test_the_metrics_are_squads():
     generator = random.Random(0)
-    words = ["The", "a", "an", "ann", "U.S.", "(b)", "B", "é", "—", "1,000", "it's", "\t"]
+    words = ["The", "a", "an", "ann", "U.S.", "(b)", "B", "é", "-", "1,000", "it's", "\t"]
     for _ in range(500):
         said, *answers = (" ".join(generator.choices(words, k=3)) + " x" for _ in range(3))
         asked = {"id": "0", "answers": {"text": answers}}
         percents = squad({"id": "0", "prediction_text": said}, asked)
         theirs = {metric: float(percent) / 100 for metric, percent in percents.items()}
         assert exact_match(answers, said) | best_f1(answers, said) == pytest.approx(theirs)
+        assert best_f1(answers, said, squads_words)["f1"] == pytest.approx(theirs["f1"])
 
 
 def test_the_sentence_is_the_one_that_the_question_is_about(tmp_path):

@@ -7,7 +7,6 @@ import pytest
 from common.data.tokenizer import Tokenizer
 from common.errors import UserError
 from common.loss import IGNORED
-from common.tasks import haystack
 from common.tasks.niah_fwe import NiahFwe
 from common.tasks.ruler import TASKS
 from common.tasks.wording import NOISE, PLURALS, WORDINGS
@@ -157,15 +156,3 @@ def test_a_needle_splits_a_sentence_only_with_any_offset(any_offset, tmp_path):
     source.prepare(Tokenizer("bytes"), 1)
     bodies = [source.example("niah_single_2", 2000, index).body for index in range(20)]
     assert any(re.search(r"\d\. [a-z]", body) for body in bodies) == any_offset
-
-
-@pytest.mark.parametrize(("limit", "words"), [(100, 120), (120, 120), (181, 180)])
-def test_a_haystack_says_once_that_it_leaves_text_out(limit, words, tmp_path, monkeypatch, capsys):
-    for name in "abc":
-        (tmp_path / f"{name}.txt").write_text(f"{name} " * 60)
-    if words < 180:
-        (tmp_path / "c.txt").write_bytes(b"caf\xe9")  # never read, so never refused
-    monkeypatch.setattr(haystack, "MOST_WORDS", limit)
-    for _ in range(2):
-        assert len(haystack.Haystack(str(tmp_path)).prose) == words
-    assert capsys.readouterr().err.count("120 words are enough") == (words < 180)
