@@ -2,11 +2,11 @@
 
 import math
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 from itertools import chain
 from pathlib import Path
-from typing import overload
+from typing import Any, overload
 
 import torch
 
@@ -17,6 +17,7 @@ from common.eval.decoding import Decoder
 from common.eval.results import Row, corrections
 from common.files import rereadable
 from common.tasks.prompts import Prompts
+from common.tasks.questions import answer_start, require_question
 from common.terminal import progress_bar
 from mone.model.attached import Attached
 from mone.model.backbone import TINY, window_of
@@ -28,6 +29,7 @@ from mone.model.writing import Writer, finite_rows
 from mone.schema.verbs import AskConfig
 
 QUESTIONS_AT_ONCE = 16
+MOST_TOKENS_PER_CHARACTER = 4  # one for each byte
 
 
 class OverflowedError(RunFailedError):
@@ -39,6 +41,7 @@ class Reader:
 
     Args:
         prefixes: what its training put before each question, and before each answer.
+        trained_on: the `data` keys of its training.
     """
 
     def __init__(
@@ -48,7 +51,9 @@ class Reader:
         fingerprint: str,
         backbone: str,
         prefixes: tuple[str, str] = ("", ""),
+        trained_on: Mapping[str, Any] | None = None,
     ) -> None:
+        self.trained_on = trained_on or {}
         self.question_prefix, self.answer_prefix = prefixes
         self.model, self.prompts, self.tokenizer = model, prompts, prompts.tokenizer
         self.fingerprint, self.backbone = fingerprint, backbone
@@ -79,12 +84,7 @@ class Reader:
             return self._write_file(file, memory)
 
     def _write_file(self, path: Path, memory: Memory | None) -> Memory:
-        # A first pass finds invalid text before the slow work starts, and measures the length.
-        total, blank = 0, True
-        for piece in read_text(path):
-            total, blank = total + len(piece), blank and piece.isspace()
-        if blank:
-            raise UserError(f"The context {path} is empty.", "Give a file that holds text.")
+        total = characters_in(path)
         with progress_bar("Writing", total=total, unit=" characters", unit_scale=True) as progress:
 
             def pieces() -> Iterator[str]:
@@ -146,16 +146,26 @@ class Reader:
     def ask(
         self, memory: Memory, question: str | list[str], max_new_tokens: int = 64, prefix: str = ""
     ) -> str | list[str]:
-        """Return the greedy answer that continues `prefix`, or a list for a list of questions."""
+        """Return the greedy answer that continues `prefix`, or a list for a list of questions.
+
+        By default, an answer starts as it did after such a question in training.
+        """
         if isinstance(question, str):
             return self.ask(memory, [question], max_new_tokens, prefix)[0]
-        questions, answers = list(question), []
-        for each in questions:  # so that a bad one is found before the long work
-            self._prompt(each, prefix)
+        return list(self.answers(memory, list(question), max_new_tokens, prefix))
+
+    def answers(
+        self, memory: Memory, questions: Sequence[str], max_new_tokens: int = 64, prefix: str = ""
+    ) -> Iterator[str]:
+        """Like `ask`, but yield each answer as soon as its batch is done."""
+        # A bad question is found before the long work. Only a long one can exceed the window.
+        surely_short = window_of(self.model.backbone) // MOST_TOKENS_PER_CHARACTER
+        for question in map(require_question, questions):
+            if len(question) > surely_short:
+                self._prompt(question, prefix)
         for first in range(0, len(questions), QUESTIONS_AT_ONCE):
             count = len(batch := questions[first : first + QUESTIONS_AT_ONCE])
-            answers += self.ask_many([memory] * count, batch, max_new_tokens, [prefix] * count)
-        return answers
+            yield from self.ask_many([memory] * count, batch, max_new_tokens, [prefix] * count)
 
     def ask_many(
         self,
@@ -221,16 +231,19 @@ class Reader:
         return Attached(model.backbone, model.attachments(state), first, model.words)
 
     def load_memory(self, path: str | Path) -> Memory:
-        memory = self._require_ours(Memory.open(path), str(path))
+        return self.adopt(Memory.open(path), str(path))
+
+    def adopt(self, memory: Memory, what: str = "The memory") -> Memory:
+        """Return `memory` on this model's device, unless another model wrote it."""
+        self._require_ours(memory, what)
         state = {
             i: FastWeights(*(x.to(self.device) for x in fast)) for i, fast in memory.state.items()
         }
         return Memory(state, memory.tokens, memory.segments, memory.model, memory.backbone)
 
     def _prompt(self, question: str, prefix: str) -> list[int]:
-        if not question.strip():
-            raise UserError("The question is empty.", 'Add question="...".')
-        require_text("question", question + prefix)
+        require_text("question", require_question(question) + prefix)
+        prefix = prefix or self.answer_prefix or answer_start(question, self.trained_on)
         if not question.startswith(self.question_prefix):
             question = f"{self.question_prefix} {question}"
         if not prefix.startswith(self.answer_prefix):
@@ -254,6 +267,16 @@ class Reader:
                 "Use the run that wrote it, or write the text again.",
             )
         return memory
+
+
+def characters_in(path: Path) -> int:
+    """Return a text file's length. Reading it finds invalid text before the slow work starts."""
+    total, blank = 0, True
+    for piece in read_text(path):
+        total, blank = total + len(piece), blank and piece.isspace()
+    if blank:
+        raise UserError(f"The context {path} is empty.", "Give a file that holds text.")
+    return total
 
 
 def _as_in_a_file(text: str) -> str:

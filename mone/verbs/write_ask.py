@@ -1,18 +1,23 @@
-"""`mone write` and `mone ask`."""
+"""`mone write` and `mone ask`. Each checks its files before it loads the model."""
 
 import json
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from filelock import FileLock, Timeout
+
 from common.config.values import Values
-from common.data.documents import READERS, kind_of, read_text
 from common.device import choose_device
-from common.errors import UserError
-from common.files import rereadable
+from common.files import rereadable, writing
+from common.hashing import stable_hash
 from common.run_folder import RunFolder
-from common.terminal import quantity
+from common.tasks.questions import read_questions, require_question
+from common.terminal import progress_bar, quantity
 from mone.model.loading import load
-from mone.model.reader import Reader
-from mone.model.state import require_replaceable
+from mone.model.reader import Reader, characters_in
+from mone.model.state import Memory, require_replaceable
 from mone.schema.verbs import AskConfig, ReaderConfig, WriteConfig
 
 
@@ -26,34 +31,54 @@ def write(config: WriteConfig | Values) -> None:
     out = Path(config.out).expanduser()
     RunFolder(out.parent).require_writable()
     require_replaceable(out)
-    reader = open_reader(config)
-    earlier = reader.load_memory(config.memory_file) if config.memory_file else None
-    memory = reader.write_file(config.context, earlier)
-    memory.save(out)
+    with rereadable(Path(config.context).expanduser()) as context:
+        characters_in(context)
+        with _only_writer(out):
+            earlier = Memory.open(config.memory_file) if config.memory_file else None
+            reader = open_reader(config)
+            earlier = earlier and reader.adopt(earlier, str(config.memory_file))
+            memory = reader.write_file(context, earlier)
+            memory.save(out)
     tokens, segments = quantity(memory.tokens, "token"), quantity(memory.segments, "segment")
     print(f"{config.out}: {tokens} in {segments}")
 
 
 def ask(config: AskConfig | Values) -> None:
     config = AskConfig.parse(config)
-    questions = _read_questions(config.questions) if config.questions else [config.question or ""]
+    if config.questions:
+        questions = read_questions(config.questions)
+    else:
+        questions = [require_question(config.question or "")]
+    memory = Memory.open(config.memory_file)
     reader = open_reader(config)
-    memory = reader.load_memory(config.memory_file)
-    answers = reader.ask(memory, questions, config.max_new_tokens, config.prefix)
-    for question, answer in zip(questions, answers, strict=True):
-        row = {"question": question, "answer": answer}
-        print(json.dumps(row, ensure_ascii=False) if config.questions else answer)
+    memory = reader.adopt(memory, config.memory_file)
+    answers = reader.answers(memory, questions, config.max_new_tokens, config.prefix)
+    if not config.questions:
+        print(*answers)
+        return
+    with progress_bar("Answering", total=len(questions), unit="question", delay=2) as progress:
+        for question, answer in zip(questions, answers, strict=True):
+            if sys.stdout.isatty():
+                progress.clear()
+            row = {"question": question, "answer": answer}
+            print(json.dumps(row, ensure_ascii=False), flush=True)
+            progress.update()
 
 
-def _read_questions(location: str) -> list[str]:
-    path = Path(location).expanduser()
-    if kind_of(path) in READERS:
-        raise UserError(
-            f"{location} holds rows, and questions= takes plain text.",
-            "Put one question on each line of a .txt file, or score rows with `mone eval eval=qa`.",
-        )
-    with rereadable(path) as file:
-        lines = "".join(read_text(file)).split("\n")
-    if not (questions := [line.strip() for line in lines if line.strip()]):
-        raise UserError(f"{location} holds no question.", "Put one on each line.")
-    return questions
+@contextmanager
+def _only_writer(out: Path) -> Iterator[None]:
+    """Make writers of one file take turns, so that each adds to what the last one left."""
+    with writing(out):
+        out.parent.mkdir(parents=True, exist_ok=True)
+        lock = FileLock(out.with_name(f".{stable_hash(ascii(out.name)):x}.lock"))
+        try:
+            lock.acquire(timeout=0)
+        except Timeout:
+            print(f"Waiting for another `mone write` to {out}", file=sys.stderr)
+            lock.acquire()
+    try:
+        yield
+    finally:
+        with suppress(OSError):  # a waiting FileLock notices, and makes the file again
+            Path(lock.lock_file).unlink()
+        lock.release()

@@ -1,6 +1,8 @@
 """Natural questions: the losses, the commands, and a memory inside transformers' tools."""
 
 import json
+import threading
+from itertools import product
 from pathlib import Path
 
 import pytest
@@ -11,14 +13,21 @@ import transformers
 import mone
 from common.data.batches import NO_TOKEN
 from common.data.tokenizer import Tokenizer
+from common.errors import UserError
 from common.eval.results import Results
 from common.loss import IGNORED
 from common.tasks.example import Question
+from common.tasks.needles import RulerTask
 from common.tasks.prompts import Prompts
+from common.tasks.questions import answer_start
+from common.tasks.task import Request, Split
+from common.tasks.wording import WORDINGS
 from mone.cli import main
+from mone.model.reader import Reader
 from mone.training.answers import AnswerFinder
 from mone.training.distillation import Distillation
 from mone.training.questions import ask_apart
+from mone.verbs import write_ask
 from tests.common.tasks.test_qa import towns
 from tests.helpers import history, random_ids
 from tests.mone.test_model import trained
@@ -133,6 +142,77 @@ def test_many_questions_get_the_answers_that_each_gets_alone(run, tmp_path, mone
     lines = mone_command("ask", *keys, f"questions={tmp_path / 'questions.txt'}").out.splitlines()
     assert [tuple(json.loads(line).values()) for line in lines] == [*zip(QUESTIONS, alone)]  # noqa: B905
     assert "no question" in mone_command("ask", *keys, status=2).err
+
+
+def test_answers_are_printed_as_they_come(run, tmp_path, mone_command, monkeypatch):
+    mone.load(run).write(PAGE).save(tmp_path / "page.safetensors")
+    (tmp_path / "questions.txt").write_text("Question\n" + "Who?\n" * 40)
+    batches = iter([["Tom"] * 16])
+
+    def one_batch(*_):
+        if (answers := next(batches, None)) is None:
+            raise UserError("The second batch fails.")
+        return answers
+
+    monkeypatch.setattr(Reader, "ask_many", one_batch)
+    keys = (f"run={run}", f"memory_file={tmp_path / 'page.safetensors'}")
+    out = mone_command("ask", *keys, f"questions={tmp_path / 'questions.txt'}", status=2).out
+    assert out == '{"question": "Who?", "answer": "Tom"}\n' * 16
+
+
+def test_two_writers_of_one_memory_file_keep_both_texts(run, tmp_path, monkeypatch):
+    reader, file, text = mone.load(run), tmp_path / "page.safetensors", tmp_path / "page.txt"
+    text.write_text(PAGE)
+    (first := reader.write(PAGE)).save(file)
+    keys = {"run": str(run), "device": "cpu", "context": str(text)}
+    keys |= {"memory_file": str(file), "out": str(file)}
+    other = threading.Thread(target=write_ask.write, args=[keys])
+
+    def while_another_writes(_):
+        if threading.current_thread() is not other:
+            other.start()
+            other.join(0.5)
+        return reader
+
+    monkeypatch.setattr(write_ask, "open_reader", while_another_writes)
+    write_ask.write(keys)
+    other.join()
+    assert reader.load_memory(file).tokens == 3 * first.tokens
+    assert set(tmp_path.iterdir()) == {file, text}
+
+
+@pytest.mark.parametrize(
+    ("keys", "message"),
+    [
+        ("ask memory_file=nope question=Who?", "nope is missing"),
+        ("ask memory_file=nope questions=none.txt", "none.txt cannot be read"),
+        ("ask memory_file=nope questions=long.txt", "line 2 has more than 262,144 characters"),
+        ("write context=none.txt out=new", "none.txt cannot be read"),
+        ("write context=blank.txt out=new", "is empty"),
+        ("write context=long.txt memory_file=nope out=new", "nope is missing"),
+    ],
+)
+def test_files_are_checked_before_the_model_loads(
+    keys, message, tmp_path, mone_command, monkeypatch
+):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(write_ask, "load", None)
+    Path("blank.txt").write_text("\n")
+    Path("long.txt").write_text("Who?\n" + "x" * (2**18 + 1))
+    assert message in mone_command(*keys.split(), "run=.", status=2).err
+
+
+def test_an_answer_starts_as_it_did_in_training():
+    prompts = Prompts(Tokenizer("bytes"), chat=False)
+    for wording, name in product(WORDINGS, ("niah_single_3", "niah_multiquery", "fwe")):
+        keys = {"wording": wording, "haystack": "words"}
+        task = RulerTask(name, prompts, Request(data=keys))
+        question = task.example(Split("train"), 0, 1500).question
+        for data in (keys, {"sources": {"rows": {}, "needles": keys}}):
+            assert answer_start(question.text, data) == question.prefix
+    usual = "The special magic number mentioned in the provided text is"
+    assert answer_start("Red-fox's number?", {"wording": "ruler"}) == usual
+    assert answer_start("Red-fox's number?", {"path": "rows.jsonl"}) == ""
 
 
 def test_a_memory_is_read_in_a_pipeline(run):
