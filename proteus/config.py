@@ -15,6 +15,7 @@ from common.plugins import as_saved, find
 from common.versions import require_transformers
 from proteus.ops.kernels import require_kernel
 from proteus.schema.model import Model
+from proteus.schema.parents import WINDOWED
 from proteus.schema.training import TrainConfig
 
 if TYPE_CHECKING:
@@ -23,7 +24,7 @@ if TYPE_CHECKING:
 MODEL_FORMAT = 1
 HARNESS_WINDOW = 2048  # what lm_eval gives a model that states no limit
 RECURRENT_KEYS = ("conv_size", "memory_expansion", "value_expansion", "write")
-ATTENTIONS, WINDOWED = {"attention", "window"}, {"window", "titans_mag"}
+ATTENTIONS = {"attention", "window"}
 # A user's own mixer that declares one of these as an argument receives it as a mixer option.
 NEWER_KEYS = ("head_dim", "value_expansion", "pattern", "attention_window")
 HOPE_KEYS = ("decay_locked", "restart_bias_correction", "mask_forward")

@@ -23,23 +23,11 @@ from proteus.hope import GatedAdamW
 from proteus.loading import load, load_tokenizer
 from proteus.model import ProteusForCausalLM
 from proteus.ops.kernels import FUSED
+from proteus.schema.parents import ARCHITECTURE
 from proteus.schema.training import TrainConfig
 from proteus.tokenizer import keep_vocabulary, tokenizer_of
 
 NORMED_TITANS_CONTEXT = 1024
-ARCHITECTURE = (
-    "mixer",
-    "pattern",
-    "hidden_size",
-    "num_hidden_layers",
-    "num_heads",
-    "head_dim",
-    "value_expansion",
-    "intermediate_size",
-    "memory_expansion",
-    "conv_size",
-    "tie_word_embeddings",
-)
 VOCABULARIES = {"meta-llama/Llama-2-7b-hf": 32000, "openai-community/gpt2": 50257}
 
 

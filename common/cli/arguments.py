@@ -14,4 +14,4 @@ def key_of(argument: str) -> str:
 
 def is_setting(argument: str) -> bool:
     """Return whether this is `key=value`, and not a sweep's job folder with such a name."""
-    return bool(re.match(r"[+~]*[\w.@]+=", argument)) and not os.path.isdir(argument)  # noqa: PTH112
+    return bool(re.match(r"[+~]*[\w.@][\w.@-]*=", argument)) and not os.path.isdir(argument)  # noqa: PTH112

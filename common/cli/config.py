@@ -16,17 +16,25 @@ from hydra.core.global_hydra import GlobalHydra
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Quote, QuotedString
 from hydra.errors import HydraException, MissingConfigException, OverrideParseException
-from omegaconf import DictConfig, OmegaConf
+from omegaconf import MISSING, DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from common.cli.arguments import is_for_launcher, key_of
 from common.cli.defaults import earlier_values, version_of
-from common.cli.inheritance import choices_of, inherited, inherits_from
+from common.cli.inheritance import (
+    RECIPES,
+    choices_of,
+    inherited,
+    inherits_from,
+    kept_settings,
+    rules_of,
+)
+from common.cli.literal import split_literal
 from common.config import stored
 from common.config.catalog import CONFIGS, is_group, own_folder, schema_of
 from common.config.command import CommandConfig
 from common.config.fields import Mark
-from common.config.key import Key
+from common.config.key import Key, declared_name
 from common.config.reference import nearest, offered_groups, unknown_key
 from common.config.values import Values, assign, dotted, lacks_key
 from common.errors import UserError
@@ -61,7 +69,7 @@ class Composer:
             composed = self._compose(overrides, literal)
             config = _resolved(composed)
         for key, value in literal.items():
-            if key not in (*dotted(config), *self.schema.known_keys(config)):
+            if not self._takes(key, config):
                 raise unknown_key(self.schema, key, config)
             assign(config, key, value)
         for key in self.schema.unknown_keys(config):
@@ -101,21 +109,14 @@ class Composer:
         """Include the marks of `train`, as a user's class may take `data.path` in any command."""
         return stored.marked(mark) | self.schema.marked(mark)
 
-    def _split_literal(self, arguments: Sequence[str]) -> tuple[dict[str, str | None], list[str]]:
-        texts, paths = self._marked(Mark.TEXT), self._marked(Mark.PATH)
-        literal: dict[str, str | None] = {}
-        overrides = []
-        for argument in arguments:
-            key, (_, equals, value) = key_of(argument), argument.partition("=")
-            if equals and key in texts:
-                literal[key] = value
-            elif equals and key in paths:
-                if not value:
-                    raise UserError(f"{key}= is empty.", "Give it a value, or leave it out.")
-                literal[key] = None if paths[key].may_be_null and value == "null" else value
-            else:
-                overrides.append(argument)
-        return literal, overrides
+    def _split_literal(self, arguments: Sequence[str]) -> tuple[Values, list[str]]:
+        return split_literal(arguments, self._marked(Mark.TEXT) | self._marked(Mark.PATH))
+
+    def _takes(self, key: str, config: Values) -> bool:
+        """A mixture's part checks its own keys when it is built."""
+        section = key.rpartition(".")[0]
+        is_in_part = declared_name(key) != key and f"{section}._target_" in dotted(config)
+        return is_in_part or key in (*dotted(config), *self.schema.known_keys(config))
 
     def _refuse_unused(self, key: str, config: Values) -> None:
         """Refuse an unknown key, unless the run in `out` was started with it."""
@@ -138,19 +139,55 @@ class Composer:
         ]
         if self.saved is not None:
             return self._compose_saved(Path(self.saved).expanduser(), overrides)
-        if self.schema.trains and (parent := inherits_from(literal, set(map(key_of, overrides)))):
-            return self._compose_child(parent, overrides, bool(literal.get("resume_from")))
-        return hydra.compose(self.name, [*self._search_path(), *overrides])
+        parent = inherits_from(literal) if self.schema.trains else None
+        if parent is None or not (saved := self._config_of(parent)):
+            return hydra.compose(self.name, [*self._search_path(), *overrides])
+        is_branch = bool(literal.get("resume_from"))
+        composed = self._compose_child(saved, overrides, is_branch)
+        if not is_branch:
+            self._keep_settings(composed, saved, overrides)
+        return composed
 
-    def _compose_child(
-        self, parent: RunFolder, overrides: list[str], is_branch: bool
-    ) -> DictConfig:
-        if self.schema.missing_keys(parent.config()):
-            raise UserError(
-                f"{parent.config_file} is not a complete config for this command.",
-                "Use a parent that was trained by the same command.",
+    def _config_of(self, parent: RunFolder) -> Values:
+        """Return a run's config, or for an export the default one with all that it records."""
+        if parent.record():
+            if self.schema.missing_keys(parent.config()):
+                raise UserError(
+                    f"{parent.config_file} is not a complete config for this command.",
+                    "Use a parent that was trained by the same command.",
+                )
+            return self._read_saved(parent.config_file)
+        groups, recorded = rules_of(self.name).exported_keys(parent.path)
+        if not recorded:
+            return {}
+        config = _resolved(hydra.compose(self.name, [*self._search_path(), *groups]))
+        defaults = dotted(config)
+        for key, value in recorded.items():
+            assign(config, key, value)
+        for key in defaults.keys() & self.schema.missing_keys(config):
+            assign(config, key, defaults[key])
+        return config
+
+    def _keep_settings(self, composed: DictConfig, parent: Values, overrides: list[str]) -> None:
+        """Keep a group's defaults from changing how the parent's weights are used."""
+        chosen = set(map(key_of, overrides))
+        chosen |= {f"{group}.name" for group in chosen}
+        if "recipe" in chosen:
+            groups = [o for o in overrides if is_group(key_of(o))]
+            ours, plain = (
+                dotted(_resolved(hydra.compose(self.name, [*self._search_path(), *given])))
+                for given in (groups, [o for o in groups if key_of(o) != "recipe"])
             )
-        search_path, saved = self._search_path(), self._read_saved(parent.config_file)
+            chosen |= {key for key, value in ours.items() if plain.get(key) != value}
+        kept = kept_settings(parent, _resolved(composed), chosen, self.name)
+        self._require_trusted(kept, set())
+        for key, value in kept.items():
+            OmegaConf.update(composed, key, _escaped(value), merge=False, force_add=True)
+
+    def _compose_child(self, saved: Values, overrides: list[str], is_branch: bool) -> DictConfig:
+        search_path = self._search_path()
+        if any(key_of(override) in RECIPES for override in overrides):
+            return hydra.compose(self.name, [*search_path, *overrides])
         groups = {key_of(o): o for o in overrides if is_group(key_of(o))}
         keys = [o for o in overrides if key_of(o) not in groups]
         before = {
@@ -271,4 +308,6 @@ def _escaped(value: Any) -> Any:
         return {key: _escaped(item) for key, item in value.items()}
     if isinstance(value, list):
         return [_escaped(item) for item in value]
+    if value == MISSING:  # OmegaConf has no escape for it, so it is put together from pieces
+        return "?${oc.select:no_such_key,''}??"
     return re.sub(r"(\\*)\$\{", r"\1\1\\${", value) if isinstance(value, str) else value

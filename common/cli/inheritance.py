@@ -2,11 +2,14 @@
 
 import copy
 import os
+import pkgutil
 from collections.abc import Collection, Mapping
 from pathlib import Path
+from typing import Protocol
 
 from omegaconf import OmegaConf
 
+from common.config.catalog import program_of, schema_of
 from common.config.stored import flatten
 from common.config.training import Devices
 from common.config.values import Values, assign, dotted
@@ -24,24 +27,55 @@ SIZES = (
 )
 
 
-def inherits_from(literal: Values, groups: Collection[str]) -> RunFolder | None:
-    """Return the run whose config a command starts from, given its paths and chosen groups."""
+class ParentRules(Protocol):
+    """What each program's `schema.parents` module says about its models."""
+
+    def kept_keys(self, parent: Values, ours: Values) -> Values:
+        """Return the parent's keys that set how its weights are used. All keys are dotted."""
+
+    def exported_keys(self, folder: Path) -> tuple[list[str], Values]:
+        """Return the group overrides and the dotted keys or sections that an export records."""
+
+
+def rules_of(name: str) -> ParentRules:
+    """Return the rules of the program that has the config `name`."""
+    return pkgutil.resolve_name(f"{program_of(name)}.schema.parents")
+
+
+def inherits_from(literal: Values) -> RunFolder | None:
+    """Return the run or export whose settings a command starts from, given its paths."""
     key = "resume_from" if literal.get("resume_from") else "init_from"
     if literal.get(key) is None:
         return None
     path, out = Path(literal[key]).expanduser(), literal.get("out")
     if out and (record := RunFolder(out).record()):  # once begun, it does not need its parent
-        run = RunFolder(out)
-        if "parent" not in record:  # the first release ignored `+init_from=`
-            return None
-    else:
-        run = run_of_checkpoint(path) or RunFolder(path)
-        if not os.path.lexists(path):
-            raise UserError(
-                f"{key}={path} does not exist.",
-                "Give one run, export or checkpoint. A path cannot be swept.",
-            )
-    return run if run.record() and not any(group in RECIPES for group in groups) else None
+        # The first release ignored `+init_from=`.
+        return RunFolder(out) if "parent" in record else None
+    run = run_of_checkpoint(path) or RunFolder(path)
+    if not os.path.lexists(path):
+        raise UserError(
+            f"{key}={path} does not exist.",
+            "Give one run, export or checkpoint. A path cannot be swept.",
+        )
+    return run if run.record() or key == "init_from" else None
+
+
+def kept_settings(parent: Values, ours: Values, chosen: Collection[str], name: str) -> Values:
+    """Return by dotted name the parent's settings that `ours` must take over from its groups.
+
+    Args:
+        chosen: the keys that the command has set, by itself or through its recipe.
+    """
+    present = flatten(ours)
+    theirs = rules_of(name).kept_keys(flatten(parent), present).items()
+    kept = {key: x for key, x in theirs if key not in chosen and (key, x) not in present.items()}
+    result = copy.deepcopy(ours)
+    for key, value in kept.items():
+        assign(result, key, value)
+    # Another kind of section, such as another schedule, lacks some of the parent's keys.
+    known = set(schema_of(name).known_keys(result))
+    own_keys = dotted(parent).keys() - set(schema_of(name).known_keys(parent))
+    return {key: value for key, value in kept.items() if key in known or key in own_keys}
 
 
 def choices_of(parent: Values, offered: Mapping[str, Collection[str]]) -> Values:

@@ -20,6 +20,7 @@ from common.cli.verb import Verb
 from common.cli.worker import STOPPED, tell_parent
 from common.config.catalog import is_group, schema_of
 from common.config.evaluation import EvalConfig
+from common.config.key import declared_name
 from common.config.reference import keys_help, nearest, offered_groups
 from common.errors import RunFailedError, RunStoppedError, UserError
 from common.files import NO_ROOM, error_number, rereadable, writing
@@ -126,7 +127,7 @@ class Program:
         schema.parse(Composer(verb.config, config_dir).compose(own))
         known = [key.name for v in self.verbs.values() for key in schema_of(v.config).all_keys()]
         for key in (argument.partition("=")[0] for argument in settings if not config_dir):
-            if key[:1].isalpha() and key not in known and not is_group(key):
+            if key[:1].isalpha() and declared_name(key) not in known and not is_group(key):
                 raise UserError(f"There is no key {key}.", nearest(key, known))
 
     def _help(self, names: list[str], config_dir: str | None) -> str:

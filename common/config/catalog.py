@@ -26,12 +26,14 @@ def schema_of(name: str) -> type[CommandConfig]:
     return all_schemas().get(name, Undeclared)
 
 
-def own_folder(name: str) -> Path:
-    """Return the folder of the groups that only the program of the config `name` can choose from.
+def program_of(name: str) -> str:
+    """Return the package that declares the section of the config `name`."""
+    return schema_of(name).__module__.partition(".")[0]
 
-    It is named after the package that declares the config's section.
-    """
-    return CONFIGS / schema_of(name).__module__.partition(".")[0]
+
+def own_folder(name: str) -> Path:
+    """Return the folder of the groups that only the program of the config `name` chooses from."""
+    return CONFIGS / program_of(name)
 
 
 def is_group(name: str) -> bool:

@@ -299,7 +299,7 @@ class Mix(Corpus, when="common.tasks.mix.Mix"):
     titles = ("A mixture",)
     is_text = None
 
-    paths: Several[Name] = Field(default_factory=list)
+    paths: Several[Location] = Field(default_factory=list)
     """The corpora of a [mixture](data.md#mixtures), each a file, folder or glob."""
     sources: dict[str, Values] | None = None
     """Additional parts of the mixture, by name. Add one with

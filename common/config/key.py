@@ -1,8 +1,9 @@
 """One config key: its declaration, its validation and its error message."""
 
+import re
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TYPE_CHECKING, Annotated, Any, TypeVar, get_args
+from typing import TYPE_CHECKING, Annotated, Any, TypeVar, get_args, get_origin
 
 from pydantic import ConfigDict, TypeAdapter, ValidationError
 from pydantic.fields import FieldInfo
@@ -17,6 +18,11 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 EXACT = ConfigDict(strict=True, allow_inf_nan=False)
+
+
+def declared_name(key: str) -> str:
+    """Return the name under which a key is declared: a mixture's part has the keys of `data`."""
+    return re.sub(r"^data(\.sources\.[^.]+)+\.", "data.", key)
 
 
 @dataclass(frozen=True)
@@ -59,6 +65,10 @@ class Key:
     @property
     def may_be_null(self) -> bool:
         return type(None) in self.marks
+
+    @property
+    def is_list(self) -> bool:
+        return any(get_origin(mark) is list for mark in self.marks)
 
     @property
     def meaning(self) -> str:

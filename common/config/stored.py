@@ -9,9 +9,11 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
+import yaml
+
 from common.config.catalog import all_schemas
 from common.config.fields import FREE, LATER, Mark
-from common.config.key import Key
+from common.config.key import Key, declared_name
 from common.config.values import FileValues, Values
 from common.files import read_yaml
 
@@ -23,6 +25,11 @@ EXPONENT_FORM = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+")
 def marked(mark: Mark) -> dict[str, Key]:
     trainings = [schema for schema in all_schemas().values() if schema.trains]
     return {name: key for schema in trainings for name, key in schema.marked(mark).items()}
+
+
+def config_text(config: Values) -> str:
+    """PyYAML would read an unescaped U+0085 back as a line break."""
+    return yaml.safe_dump(config, sort_keys=False, allow_unicode="\\x85" not in repr(config))
 
 
 def read_config(path: Path, literal: Collection[str] = ()) -> Values:
@@ -40,7 +47,7 @@ def read_config(path: Path, literal: Collection[str] = ()) -> Values:
             return section
         if isinstance(value, list):
             return [read(item, key) for item in value]
-        if key in (*literal, *marked(Mark.TEXT), *marked(Mark.PATH)):
+        if declared_name(key) in (*literal, *marked(Mark.TEXT), *marked(Mark.PATH)):
             return None if value is None else str(value)
         return float(value) if isinstance(value, str) and EXPONENT_FORM.fullmatch(value) else value
 
@@ -77,6 +84,8 @@ def differences(before: Values, now: Values) -> list[str]:
 
 
 def _comparable(key: str, value: object) -> object:
-    if key.endswith(("path", "_from")) and isinstance(value, str):
+    if key.endswith("paths") and isinstance(value, list):
+        return [_comparable("path", item) for item in value]
+    if key.endswith(("path", "paths", "_from")) and isinstance(value, str):
         return Path(value).expanduser().resolve()
     return value

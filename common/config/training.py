@@ -21,7 +21,6 @@ from common.config.fields import (
     Length,
     Limit,
     Location,
-    Name,
     NonNegative,
     Pair,
     Positive,
@@ -158,9 +157,9 @@ class Logger(Section):
 
 
 class Wandb(Logger, when="wandb"):
-    project: Name | None
+    project: Location | None
     """The wandb project."""
-    entity: Name | None
+    entity: Location | None
     """The wandb user or team."""
     mode: Literal["auto", "online", "offline"]
     """The wandb mode. `auto` follows wandb's own settings. Without an API key, the run logs

@@ -2,12 +2,8 @@
 
 from functools import partial
 
-from hydra.core.override_parser.types import Quote, QuotedString
-
 from common.cli.arguments import key_of
 from common.config.data import Data
-from common.config.fields import Mark
-from common.config.stored import marked
 from common.eval.intervals import Estimate, mean_of
 from common.eval.perplexity import bucket_edges
 from common.report.exhibit import Best, Exhibit, Plot
@@ -121,8 +117,6 @@ def _to_the_text(override: str) -> str:
         return override
     if not key:
         return f"data@data.sources.text={value}"
-    if f"data.{key}" in marked(Mark.PATH) and value != "null":  # there it is not taken literally
-        value = QuotedString(value.replace("${", r"\${"), Quote.single).with_quotes()
     return f"++data.sources.text.{key}={value}"
 
 
@@ -172,7 +166,7 @@ def figure3(plan: Plan[Scale]) -> list[Exhibit]:
     title = "Figure 3: perplexity against the number of blocks"
     exhibit = Exhibit("figure3", title, note, ("blocks",), "metric", plot)
     exhibit.best = Best(("blocks",), lambda _: -1)
-    for blocks in (1, 2, 4, 8, 16, 32):
+    for blocks in plan.keys.figure3_blocks:
         plan.evaluate(runs := trained(plan, "titans", blocks), "perplexity", "eval=perplexity")
         for metric in ("perplexity", "bits_per_byte"):
             value = across([held_out(run, metric) for run in runs])

@@ -69,6 +69,8 @@ class Scale(verbs.Scale):
     longbench_length: Count | None
     """LongBench's maximum prompt length, in tokens. Null uses the training context minus the
     answer's token budget."""
+    figure3_blocks: Some[Count] = Field([1, 2, 4, 8, 16, 32])
+    """The numbers of blocks in Figure 3."""
     position_length: Count
     """The document length, in tokens, for the plots of loss by position. It is also the length of
     the longer sequences in the `readings` study."""
