@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
+from common.cards import origin_of
 from common.config.stored import differences, flatten
 from common.config.training import TrainingConfig
 from common.config.values import Values
@@ -85,6 +86,7 @@ class Parent:
         """Return the child's record of its parent. `recipe` does not depend on the seed."""
         record = self.run.record()
         facts = {"key": self.key, "path": str(self.path), "id": record.get("id"), "step": step}
+        facts["origin"] = origin_of(self.path)
         if not record:
             return facts
         keys = {k: v for k, v in flatten(self.run.config()).items() if not _is_lineage(k)}

@@ -3,21 +3,19 @@
 import json
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-import yaml
 from filelock import FileLock, Timeout
 
-from common.config.stored import differences, flatten, read_config
+from common.config.stored import config_text, differences, flatten, read_config
 from common.config.training import TrainingConfig
-from common.config.values import Values
+from common.config.values import Values, dotted
 from common.errors import UserError
 from common.files import (
     read_json,
     require_format,
-    whole_lines,
     write_json,
     write_text,
     writing,
@@ -74,7 +72,14 @@ class RunFolder:
         write_json(self._record, {"format": RUN_FORMAT} | self.record() | changes)
 
     def config(self) -> Values:
-        return read_config(self.config_file)
+        """YAML that is cut short is still YAML, so the record names the key that came last."""
+        config, last_key = read_config(self.config_file), self.record().get("last_config_key")
+        if last_key and last_key not in dotted(config):
+            raise UserError(
+                f"{self.config_file} is cut short, or lacks the key {last_key}.",
+                "Restore it from a copy, or put the key back.",
+            )
+        return config
 
     def training(self) -> TrainingConfig:
         """Return its config as typed sections, which check a key when it is read."""
@@ -132,14 +137,33 @@ class RunFolder:
         Args:
             history: the run whose metrics lead up to that step, if it is another.
         """
-        self.update_record(status="running", error=None, **record)
-        write_text(self.config_file, yaml.safe_dump(config, sort_keys=False, allow_unicode=True))
+        self.update_record(status="running", error=None, last_config_key=None, **record)
+        write_text(self.config_file, config_text(config))
+        self.update_record(last_config_key=[*dotted(config)][-1])
         rows = [row for row in (history or self).metrics() if row["step"] <= step]
         write_text(self._metrics, "".join(json.dumps(row) + "\n" for row in rows))
         self.checkpoints.mkdir(exist_ok=True)
 
     def metrics(self) -> list[dict[str, Any]]:
-        return whole_lines(self._metrics)
+        """Return the logged rows. Only an unfinished run may have lost its last ones."""
+        record = self.record()  # first, as the run may be about to end
+        content = self._metrics.read_bytes() if self._metrics.is_file() else b""
+        lines = [line for line in content.splitlines() if line.strip()]
+        rows = []
+        with suppress(ValueError, TypeError):
+            for line in lines:
+                rows.append(dict(json.loads(line)))
+        last_step = rows[-1]["step"] if rows else 0
+        if record.get("status") == "done" and lines:
+            is_whole = len(rows) == len(lines) and last_step >= record.get("steps", 0)
+        else:
+            is_whole = len(rows) >= len(lines) - 1
+        if not is_whole:
+            raise UserError(
+                f"{self._metrics} is damaged or cut short after step {last_step}.",
+                "Restore it from a copy, or delete it to go on without it.",
+            )
+        return rows
 
     def log(self, row: dict[str, Any]) -> None:
         with self._metrics.open("a", encoding="utf-8") as file:

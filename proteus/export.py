@@ -2,24 +2,20 @@
 
 from pathlib import Path
 
-from common.cards import CARD_FILE, run_of, table_lines, table_rows
+from common.cards import earlier_trainings, header_of, read_card, run_of, write_card
 from common.checkpoints import read_checkpoint
+from common.checksums import add_checksums
 from common.config.data import Data
 from common.config.values import Values
 from common.config.verbs import ExportConfig
 from common.files import new_folder
+from common.markdown import escaped, table_lines, table_rows
 from common.run_folder import run_of_checkpoint
 from proteus.loading import load, model_folder
 from proteus.model import ProteusForCausalLM
 
+HEADER = {"library_name": "transformers", "pipeline_tag": "text-generation", "tags": ["proteus"]}
 CARD = """\
----
-library_name: transformers
-pipeline_tag: text-generation
-tags:
-- proteus
----
-
 # {title}
 
 A model trained with proteus-mone, which implements
@@ -52,21 +48,23 @@ def command(config: ExportConfig | Values) -> None:
 
 def export(run: str | Path, out: str | Path) -> Path:
     """Write the model of `run` to the new or empty folder `out`, and return its path."""
-    model, tokenizer = load(run)
-    card = _model_card(model, Path(run).expanduser())
-    with new_folder(out, last="config.json") as folder:
+    source = Path(run).expanduser() if run_of_checkpoint(run) else model_folder(run)
+    header = HEADER | header_of(source)
+    with new_folder(out, last="config.json") as folder:  # which refuses `out` before the loading
+        model, tokenizer = load(run)
         model.save_pretrained(folder)
+        add_checksums(folder)
         tokenizer.save_pretrained(folder)
-        (folder / CARD_FILE).write_text(card, encoding="utf-8")
+        write_card(folder, header, _model_card(model, source, header), source)
     return Path(out)
 
 
-def _model_card(model: ProteusForCausalLM, source: Path) -> str:
+def _model_card(model: ProteusForCausalLM, source: Path, header: Values) -> str:
     config, schedule = model.config, model.model.schedule
     mixers = " + ".join(mixer.removeprefix("stable_") for mixer in config.mixers)
-    name = "hope" if config.periods else mixers
+    name = "hope" if config.periods else escaped(mixers)
     unit = "training steps" if config.periods else "positions"
-    blocks = f"{schedule.blocks} blocks, {schedule.name}, over {schedule.horizon:,} {unit}"
+    blocks = f"{schedule.blocks} blocks, {escaped(schedule.name)}, over {schedule.horizon:,} {unit}"
     blocks += f", along the {schedule.axis}" * (schedule.axis != "keys")
     blocks += ", renormalized" * schedule.renormalize
     facts = {
@@ -79,9 +77,19 @@ def _model_card(model: ProteusForCausalLM, source: Path) -> str:
     if config.attention_window:
         facts["Attention window"] = f"{config.attention_window:,} tokens"
     facts |= _training_facts(source)
+    purpose = _purpose(facts.get("Data source"))
+    if earlier := earlier_trainings(header):
+        facts["Earlier training"] = earlier
+        counts = [each.get("tokens") for each in header["trainings"]]
+        if all(isinstance(count, int) for count in counts):
+            facts["Trained on"] = f"{sum(counts):,} tokens in all"
+        elif isinstance(counts[-1], int):
+            facts["Trained on"] = f"{counts[-1]:,} tokens, after its earlier training"
+        if len({str(each.get("data")) for each in header["trainings"]}) > 1:
+            purpose = "What it does depends on its earlier training too."
     return CARD.format(
         title=f"{name} with Proteus" if schedule.blocks > 1 else name,
-        purpose=_purpose(facts.get("Data source")),
+        purpose=purpose,
         table=table_lines([list(fact) for fact in facts.items()]),
     )
 
@@ -91,12 +99,14 @@ def _training_facts(source: Path) -> dict[str, str]:
         saved = read_checkpoint(source)
         rows = (row for row in run.metrics() if row["step"] == saved["global_step"])
         last = next(rows, {"tokens": saved["tokens"]})
-    elif run := run_of(folder := model_folder(source)):
+    elif run := run_of(source):
         last = (run.metrics() or [{}])[-1]
     else:
-        return {row[0]: row[1] for row in table_rows(folder) if row[1:] and row[0] in OF_THE_RUN}
+        rows_of_card = table_rows(read_card(source))
+        return {row[0]: row[1] for row in rows_of_card if row[1:] and row[0] in OF_THE_RUN}
     data = run.training().data
-    facts = {"Data source": data.card_name()}
+    name = data.card_name() if data.titles else f"A custom source, {escaped(data.target)}"
+    facts = {"Data source": name}
     if "tokens" in last:
         facts["Trained on"] = f"{last['tokens']:,} tokens"
     if "val/loss" in last:

@@ -4,12 +4,12 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import SafetensorError, safe_open
 
 from common.checkpoints import read_checkpoint, weights_in
+from common.checksums import DamagedError, load_checked
 from common.data.shards import DATA_VERSION
 from common.data.tokenizer import Tokenizer, load_saved
-from common.errors import UserError, first_line
+from common.errors import UserError
 from common.files import read_json
 from common.plugins import trusting_saved_names
 from common.run_folder import RunFolder, run_of_checkpoint
@@ -24,7 +24,7 @@ RESTORE = "Copy the folder again. In a run, delete model/ and repeat its `proteu
 def load(run: str | Path, trust_remote_code: bool = False) -> tuple[ProteusForCausalLM, Any]:
     """Return the float32 model and the tokenizer of a finished run, an export or a checkpoint.
 
-    Unlike `from_pretrained`, it refuses incomplete weights rather than filling them at random.
+    Unlike `from_pretrained`, it refuses weights that are incomplete or damaged.
 
     Args:
         trust_remote_code: import the module of a mixer or schedule that the folder names.
@@ -41,12 +41,9 @@ def load(run: str | Path, trust_remote_code: bool = False) -> tuple[ProteusForCa
         )
     for file in sorted(folder.glob("*.safetensors")) or [folder / "model.safetensors"]:
         try:
-            with safe_open(file, "pt"):
-                pass
-        except (SafetensorError, OSError) as error:
-            raise UserError(
-                f"{file} is missing, truncated or damaged: {first_line(error)}.", RESTORE
-            ) from None
+            load_checked(file, required=False)
+        except DamagedError as error:
+            raise UserError(f"{file} is missing, truncated or damaged: {error}.", RESTORE) from None
     loaded: Any = ProteusForCausalLM.from_pretrained(
         folder,
         dtype=torch.float32,

@@ -203,7 +203,7 @@ def test_mones_card_tells_what_it_was_trained_on(quick, tmp_path, monkeypatch, m
     moved = shutil.copytree(tmp_path / "new", tmp_path / "moved", ignore=lambda *_: ["run.json"])
     for run in (moved, with_data(OLD_MONE, tmp_path / "old", _target_=target)):
         text = card(mone_command, run, first := run.with_suffix(".1"))
-        assert f"custom data, from `{target}`" in text and "generated tasks" not in text
+        assert f"custom data, from {target}" in text and "generated tasks" not in text
         assert card(mone_command, first, run.with_suffix(".2")) == text
     usual = card(mone_command, OLD_MONE, tmp_path / "usual")
     assert "trained on generated tasks (niah_single_2, niah_multikey_1, fwe)" in usual
@@ -232,7 +232,7 @@ def test_mones_card_has_this_models_scores_also_in_an_export_of_an_export(tmp_pa
     ("data", "said", "unsaid"),
     [
         ({"_target_": "common.data.recall.Recall"}, "random key-value pairs", "continues text"),
-        ({"_target_": "own.FineWeb"}, "A custom source, `own.FineWeb`", "continues text"),
+        ({"_target_": "own.FineWeb"}, "A custom source, own.FineWeb", "continues text"),
         ({"_target_": "common.data.fineweb.FineWeb"}, "FineWeb's layout", "| FineWeb |"),
     ],
 )
@@ -249,3 +249,63 @@ def test_an_export_inside_another_run_keeps_its_own_facts(finished_run, tmp_path
     run = shutil.copytree(finished_run, tmp_path / "run")
     text = card(proteus_command, shutil.copytree(OLD_EXPORT, run / "other"), tmp_path / "again")
     assert "| Trained on | 384 tokens |\n| Validation loss | 5.3019 nats per token |" in text
+
+
+def test_an_export_holds_the_model_and_its_card_alone(tmp_path, mone_command):
+    card(mone_command, OLD_MONE, first := tmp_path / "first")
+    clean = {path.relative_to(first) for path in first.rglob("*")}
+    private = [{"id": 0, "question": "What does Jane have?", "scores": {"f1": 1}}]
+    for folder in (first, first / "backbone"):
+        Results(folder).add("qa_paragraph", "mone", None, private, {})
+        (folder / "notes.txt").write_text("Jane")
+    (first / "LICENSE").write_text("Share alike.")
+    card(mone_command, first, second := tmp_path / "second")
+    assert {path.relative_to(second) for path in second.rglob("*")} == clean | {Path("LICENSE")}
+    assert not any(b"Jane" in content for content, _ in snapshot(second).values())
+
+
+def test_a_card_has_every_ancestors_training_and_licence(finished_run, tmp_path, proteus_command):
+    parent, child = tmp_path / "parent", tmp_path / "child"
+    text = card(proteus_command, finished_run, parent)
+    (parent / "README.md").write_text(text.replace("---\n", "---\nlicense: cc-by-sa-4.0\n", 1))
+    keys = ("data=recall", "data.pairs=4", "data.gap=0", "data.batch_size=1", "trainer.max_steps=2")
+    keys += ("trainer.accelerator=cpu",)
+    proteus_command("train", f"init_from={parent}", *keys, f"out={child}")
+    shutil.rmtree(parent)
+    branch = (f"resume_from={child}", "trainer.max_steps=3", "trainer.accelerator=cpu")
+    proteus_command("train", *branch, f"out={tmp_path / 'branch'}")
+    text = card(proteus_command, tmp_path / "branch", tmp_path / "first")
+    own = RunFolder(tmp_path / "branch").metrics()[-1]["tokens"]
+    assert f"| Trained on | {5120 + own:,} tokens in all |" in text and "seen no text" not in text
+    assert "| Earlier training | Local, for 5,120 tokens |" in text
+    assert "\nlicense: cc-by-sa-4.0\n" in text and str(tmp_path) not in text
+    assert card(proteus_command, tmp_path / "first", tmp_path / "second") == text
+
+
+def test_mones_card_has_its_parent_and_keeps_names_as_text(tmp_path, mone_command):
+    run = RunFolder(shutil.copytree(OLD_MONE, tmp_path / "run"))
+    origin = {"license": "cc-by-sa-4.0", "trainings": [{"data": "Questions and answers"}]}
+    run.update_record(parent={"key": "init_from", "origin": origin})
+    moved = run.backbone.rename(tmp_path / "<img src=x>")
+    saved = json.loads((run.model / "mone.json").read_text())
+    (run.model / "mone.json").write_text(json.dumps(saved | {"backbone": str(moved)}))
+    text = card(mone_command, run.path, tmp_path / "first")
+    assert "earlier training: Questions and answers." in text and "no other kind" not in text
+    assert "# MoNe on &lt;img src=x>" in text and "\nlicense: cc-by-sa-4.0\n" in text
+    assert card(mone_command, tmp_path / "first", tmp_path / "second") == text
+
+
+def test_wrong_paths_are_refused_before_a_model_is_loaded(
+    tmp_path, monkeypatch, proteus_command, mone_command
+):
+    for name in (
+        "proteus.export.load",
+        "mone.verbs.export.load",
+        "mone.verbs.inspection.open_reader",
+    ):
+        monkeypatch.setattr(name, lambda *_: pytest.fail("The model was loaded."))
+    (tmp_path / "mine").touch()
+    for command, run in ((proteus_command, OLD_EXPORT), (mone_command, OLD_MONE)):
+        assert "not an empty" in command("export", f"run={run}", f"out={tmp_path}", status=2).err
+    asked = ("inspect", f"run={OLD_MONE}", "context=nope.txt", f"out={tmp_path / 'a.html'}")
+    assert "nope.txt" in mone_command(*asked, status=2).err

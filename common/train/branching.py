@@ -1,11 +1,13 @@
 """`resume_from`: where a branch starts, and the check that its data continues from there."""
 
+import math
 from pathlib import Path
 
 import numpy as np
 
 from common.checkpoints import Checkpoints, read_checkpoint
-from common.config.training import TrainingConfig
+from common.config.training import Optimizer, TrainingConfig
+from common.config.values import Values
 from common.data.shards import DATA_VERSION
 from common.data.source import Sample
 from common.data.tokenizer import Tokenizer
@@ -15,6 +17,40 @@ from common.run_folder import run_of_checkpoint
 from common.tasks.source import build_source
 
 PROBES = 16  # of the samples that the parent has trained on
+MOST_RAMP_STEPS = 100
+
+
+class BranchOptimizer(Optimizer):
+    """An optimizer whose rate rises linearly from the parent's, where the schedule would jump."""
+
+    ramp_from: int  # the parent's last step
+    ramp_rate: float  # and its rate
+    ramp_steps: int
+
+    def learning_rate(self, step: int, steps: int) -> float:
+        scheduled = super().learning_rate(step, steps)
+        done = min(1, (step - self.ramp_from) / self.ramp_steps)
+        return min(scheduled, done * scheduled + (1 - done) * self.ramp_rate)
+
+
+def with_ramp(optimizer: Optimizer, ramp: Values | None) -> Optimizer:
+    return BranchOptimizer.view(optimizer.given() | ramp) if ramp else optimizer
+
+
+def ramp_of_branch(parent: Parent, config: TrainingConfig, step: int) -> Values | None:
+    """Return the warm-up of a branch at `step`, if its schedule lies above the parent's there."""
+    theirs, steps = parent.run.training(), config.trainer.max_steps
+    at_the_branch = step, theirs.trainer.max_steps
+    their_ramp = parent.run.record().get("ramp")
+    if config.optimizer.learning_rate(step, steps) <= theirs.optimizer.learning_rate(
+        *at_the_branch
+    ):
+        return their_ramp
+    return {
+        "ramp_from": step,
+        "ramp_rate": with_ramp(theirs.optimizer, their_ramp).learning_rate(*at_the_branch),
+        "ramp_steps": min(MOST_RAMP_STEPS, math.ceil((steps - step) / 4)),
+    }
 
 
 def start_of_branch(parent: Parent, config: TrainingConfig) -> tuple[Path, int]:

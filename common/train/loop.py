@@ -11,6 +11,7 @@ from typing import Any, Generic, TypeVar
 import torch
 
 from common.checkpoints import Checkpoints, read_checkpoint
+from common.checksums import add_checksums, has_damaged_weights
 from common.cli.defaults import current_version
 from common.config.data import WithTokenizer
 from common.config.training import Trainer, TrainingConfig
@@ -31,7 +32,13 @@ from common.parents import Parent
 from common.run_folder import RunFolder
 from common.tasks.source import build_source
 from common.train import hardware, provenance
-from common.train.branching import parents_step, require_same_data, start_of_branch
+from common.train.branching import (
+    parents_step,
+    ramp_of_branch,
+    require_same_data,
+    start_of_branch,
+    with_ramp,
+)
 from common.train.footprint import Footprint, can_defer_reduction, require_room
 from common.train.loggers import build_loggers, close_loggers
 from common.train.model import Trainable
@@ -41,6 +48,7 @@ from common.train.parallelize import parallelize
 from common.train.runaway import DivergedError, general_advice
 from common.train.sizing import Sizing, choose_sizing
 from common.train.trainer import build_trainer, require_ranks
+from common.train.validation import validation_fingerprint
 
 # What the caller gave the loop: a typed config, or a plain dict. Its hooks get the same.
 Config = TypeVar("Config", bound=TrainingConfig | Values)
@@ -103,16 +111,22 @@ def train(config: Config, method: ModelHooks[Config], alone: bool = False) -> Me
     if training.parent:
         training.parent.require_apart(run)
     run.require_same_run(values)
-    if not run.is_finished():
+    if not _is_complete(run):
+        if run.is_finished() and training.trainer.is_global_zero:
+            print(f"{run.model} is damaged, and is written again.", file=sys.stderr)
         run.require_writable()
         training.prepare()
         # Only rank 0 writes the folder.
         with run.locked() if training.trainer.is_global_zero else nullcontext():
             run.require_same_run(values)
-            if not run.is_finished():
+            if not _is_complete(run):
                 with _disk_errors(run):
                     training.fit()
     return (run.metrics() or [{}])[-1] if training.trainer.is_global_zero else {}
+
+
+def _is_complete(run: RunFolder) -> bool:
+    return run.is_finished() and not has_damaged_weights(run.model)
 
 
 @contextmanager
@@ -156,6 +170,7 @@ class Training(Generic[Config]):
         self.batches = Batches(build_source(data.source_keys()), keys.seed, *sizes, *ranks)
         self.checkpointing = keys.activation_checkpointing
         self.checkpoints = Checkpoints(run.checkpoints)
+        self.ramp: Values | None = None
 
     def build_shape(self) -> Any:
         """Load the tokenizer, and try the model on the meta device."""
@@ -233,8 +248,10 @@ class Training(Generic[Config]):
                 "Restore it to resume, or choose another out=.",
             )
         parent, history = None if first_step else self.parent, None
+        self.ramp = record.get("ramp")
         if parent and parent.is_resumed:
             (start, first_step), history = start_of_branch(parent, self.config), parent.run
+            self.ramp = ramp_of_branch(parent, self.config, first_step)
         if not self.trainer.is_global_zero:
             if self.method.await_inputs:
                 self.method.await_inputs(self.given, self.tokenizer)
@@ -252,7 +269,9 @@ class Training(Generic[Config]):
             history,
             id=record.get("id") or uuid.uuid4().hex[:16],
             parameters=self.parameters,
+            steps=module.steps,
             data_fingerprint=self.fingerprint,
+            validation_fingerprint=validation_fingerprint(self.batches.source, self.tokenizer),
             data_version=self.data_version,
             defaults=record.get("defaults", 1) if record else current_version(),
             versions=provenance.versions(),
@@ -266,6 +285,7 @@ class Training(Generic[Config]):
             if step == module.steps:
                 with written_aside(self.run.model) as folder:
                     self._whole_model(module, checkpoints).save_pretrained(folder)
+                    add_checksums(folder)
                     self.tokenizer.save(folder)
                     keep_others(self.run.model, folder)
             self.run.update_record(status="done" if step == module.steps else "interrupted")
@@ -285,14 +305,14 @@ class Training(Generic[Config]):
             )
 
     def _lineage(self, parent: Parent | None, first_step: int) -> Values:
-        """Return the parent and `keep_every` for run.json. Earlier launches' values still apply."""
+        """Return what run.json says of the parent and the milestones, beyond earlier launches'."""
         record, every = self.run.record(), self.config.checkpoint.keep_every
-        facts: Values = (
-            {"parent": parent.describe(first_step or parents_step(parent))} if parent else {}
-        )
-        return facts | (
-            {"keep_every": sorted({*record.get("keep_every", ()), every})} if every else {}
-        )
+        facts: Values = {"ramp": self.ramp} if self.ramp else {}
+        if parent:
+            facts["parent"] = parent.describe(first_step or parents_step(parent))
+        if every:
+            facts["keep_every"] = sorted({*record.get("keep_every", ()), every})
+        return facts
 
     def _advice(self, since: int | None) -> str:
         return self.method.instability(self.given) or general_advice(since)
@@ -316,9 +336,8 @@ class Training(Generic[Config]):
             self.method.take_weights(model, self.parent, self.tokenizer)
         steps, clip = self.config.trainer.max_steps, self.config.trainer.gradient_clip_val
         how = self.checkpointing, self.config.compile, self.method.workers(self.given)
-        return TrainingModule(
-            model, self.batches, self.config.optimizer, steps, clip, first_step, *how
-        )
+        optimizer = with_ramp(self.config.optimizer, self.ramp)
+        return TrainingModule(model, self.batches, optimizer, steps, clip, first_step, *how)
 
     def _run_steps(self, module: TrainingModule, start: Path | None) -> int:
         """Train until the last step or a signal, and return the step reached."""

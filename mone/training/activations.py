@@ -7,22 +7,22 @@ So later epochs, runs that differ in their learning rate, and a run that resumes
 import os
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import asdict
 from pathlib import Path
 
 import torch
 import torch.nn.functional as F
-from safetensors import SafetensorError, safe_open
-from safetensors.torch import save_file
+from safetensors import SafetensorError
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
+from common.checksums import DamagedError, checksum, load_checked, save_checked
 from common.data.batches import NO_TOKEN
 from common.errors import UserError
 from common.hashing import digest
 from mone.model.network import MoNe
-from mone.model.state import checksum
 
-FORMAT = 1  # part of each file's name
+FORMAT = 2  # part of each file's name
 PADDING = 96  # the tokens of padding that cost as much as another pass through the layers
 Inputs = dict[int, Tensor]  # by layer: [rows, T, hidden]
 
@@ -81,15 +81,17 @@ class ActivationCache:
         if (key := tuple(layers)) not in self.identities:
             named = self.model.adapters.named_parameters()
             frozen = {name: x.detach().cpu() for name, x in named if not x.requires_grad}
-            facts = [FORMAT, self.backbone, layers, str(self.model.backbone.dtype)]
+            settings, dtype = asdict(self.model.settings), str(self.model.backbone.dtype)
+            facts = [FORMAT, self.backbone, settings, layers, dtype]
             self.identities[key] = checksum(frozen, {"facts": digest(facts)})
         return self.identities[key]
 
     def _read(self, path: Path, layers: list[int], device: torch.device) -> Inputs:
         """A file that is missing or damaged is computed again."""
-        with suppress(OSError, SafetensorError), safe_open(path, "pt") as file:
+        with suppress(OSError, DamagedError):
+            tensors, _ = load_checked(path)
             os.utime(path)
-            return {layer: file.get_tensor(str(layer)).to(device) for layer in layers}
+            return {layer: tensors[str(layer)].to(device) for layer in layers}
         return {}
 
     def _write(self, path: Path, inputs: Inputs) -> None:
@@ -100,7 +102,7 @@ class ActivationCache:
             if size <= self.room:
                 # Not `written_aside`, which lists the folder and waits for the disk each time.
                 aside = path.with_stem(f"{os.getpid()}-unfinished")
-                save_file({str(layer): x.cpu().clone() for layer, x in inputs.items()}, aside)
+                save_checked({str(layer): x.cpu().clone() for layer, x in inputs.items()}, aside)
                 aside.replace(path)
                 self.room -= size
 

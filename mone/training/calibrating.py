@@ -1,18 +1,20 @@
 """Calibration as a resumable step of a run, which gathers the statistics."""
 
 import json
+import sys
 from collections import Counter
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
-from safetensors import SafetensorError, safe_open
-from safetensors.torch import save_file
 
+from common.checksums import DamagedError, load_checked, save_checked
 from common.data.source import Sample
-from common.errors import UserError, first_line
+from common.errors import UserError
 from common.files import require_format, written_aside
+from common.hashing import digest
 from common.tasks.mix import TaskMix
 from common.tasks.source import TaskSource
 from common.terminal import progress_bar
@@ -22,7 +24,7 @@ from mone.training.calibration import calibrate
 from mone.training.lookback import set_lookback
 from mone.training.moments import Moments, add_for_lookback, add_for_memory
 
-FILE, FORMAT = "calibration.safetensors", 1
+FILE, FORMAT = "calibration.safetensors", 2
 SAVE_EVERY = 64  # examples
 COMMON = 0.3  # a token is common if more than this fraction of the examples hold it
 SEED = -1  # no run trains on these examples
@@ -47,20 +49,22 @@ class Statistics:
         )
         self.moments: Moments = {}
         self.done: dict[str, int] = {}
+        self.method: str | None = None  # format 1 does not record it
         if path is None or not path.exists():
             return
         try:
-            with safe_open(path, "pt") as file:
-                facts = json.loads(file.metadata()["calibration"])
-                tensors = {key: file.get_tensor(key).clone() for key in file.keys()}  # noqa: SIM118
-        except (SafetensorError, OSError, KeyError, TypeError, ValueError) as error:
-            raise UserError(
-                f"{path} is damaged, or is not a calibration: {first_line(error)}.",
-                "Move it away, and run the same command to recompute it.",
-            ) from None
-        require_format(path, facts.get("format"), FORMAT)
+            tensors, facts = _read(path)
+        except DamagedError as error:
+            print(f"{path} is damaged, and is computed again: {error}.", file=sys.stderr)
+            return
         if facts["identity"] == identity:
-            self.moments, self.done = tensors, facts["done"]
+            self.moments, self.done, self.method = tensors, facts["done"], facts.get("method")
+
+    def use_method(self, method: str) -> None:
+        """Discard what was gathered in another way than the one that `method` is a hash of."""
+        if self.method not in (None, method):
+            self.moments, self.done = {}, {}
+        self.method = method
 
     def gather(self, name: str, count: int, add: Callable[[Moments, int], None]) -> None:
         first = self.done.get(name, 0)
@@ -76,10 +80,34 @@ class Statistics:
             add(self.moments, index)
             self.done[name] = index + 1
             if self.path and (self.done[name] % SAVE_EVERY == 0 or self.done[name] == count):
-                facts = {"format": FORMAT, "identity": self.identity, "done": self.done}
-                self.path.parent.mkdir(parents=True, exist_ok=True)
-                with written_aside(self.path) as aside:
-                    save_file(self.moments, aside, {"calibration": json.dumps(facts)})
+                self._save(self.path)
+
+    def _save(self, path: Path) -> None:
+        facts = {
+            "format": FORMAT,
+            "identity": self.identity,
+            "method": self.method,
+            "done": self.done,
+        }
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with written_aside(path) as aside:
+            save_checked(self.moments, aside, {"calibration": json.dumps(facts)})
+
+
+def _read(path: Path) -> tuple[Moments, dict[str, Any]]:
+    tensors, metadata = load_checked(path, required=False)
+    if "calibration" not in metadata:
+        raise UserError(f"{path} is not a calibration.", "Move it away, or choose another out=.")
+    facts = json.loads(metadata["calibration"])
+    require_format(path, facts.get("format"), FORMAT)
+    if facts["format"] == 1 and not all(map(_is_symmetric, tensors.values())):
+        raise DamagedError("its sums are not symmetric")
+    return {key: tensor.clone() for key, tensor in tensors.items()}, facts
+
+
+def _is_symmetric(moment: torch.Tensor) -> bool:
+    """Format 1 has no checksum, but damage breaks the symmetry of a sum of outer products."""
+    return bool((moment - moment.T).abs().max() <= 1e-4 * moment.abs().max())
 
 
 def run_calibration(
@@ -94,6 +122,7 @@ def run_calibration(
     The model moves to `device` only if there are statistics left to gather, so that the ranks which
     find them done do not crowd one GPU.
     """
+    statistics.use_method(digest([separate_questions]))
     count = model.settings.calibration_samples
     finder = AnswerFinder(source.prompts.tokenizer, source.answers_are_spans)
 
@@ -108,7 +137,7 @@ def run_calibration(
     if model.settings.lookback:
         holding = Counter(token for s in map(sample, range(count)) for token in _tokens_of(s))
         is_common = torch.zeros(model.backbone.config.vocab_size, dtype=torch.bool)
-        is_common[[token for token, n in holding.items() if n > COMMON * count]] = True
+        is_common[[token for token, n in holding.items() if n > max(1, COMMON * count)]] = True
         gather("lookback", partial(add_for_lookback, is_common=is_common))
         set_lookback(model, statistics.moments)
     gather("memory", partial(add_for_memory, apart=True) if separate_questions else add_for_memory)

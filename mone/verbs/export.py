@@ -7,24 +7,29 @@ from typing import Any
 
 from safetensors.torch import save_file
 
-from common.cards import CARD_FILE, run_of, table_lines, table_rows
+from common.cards import earlier_trainings, header_of, read_card, run_of, write_card
 from common.config.data import Data, Mix, NiahFwe, Qa, Quotes
 from common.config.values import Values
 from common.config.verbs import ExportConfig
 from common.eval.results import Results, Row
 from common.files import new_folder, write_json
+from common.markdown import escaped, table_lines, table_rows
 from common.run_folder import run_of_checkpoint
 from common.tasks.haystack import HAYSTACKS
 from common.tasks.ruler import TRAINING_ONLY, Ruler
 from common.terminal import quantity
 from mone.model.loading import DESCRIPTION, TINY, WEIGHTS, load, open_parts, own_backbone
+from mone.model.reader import Reader
 
+MODEL_FILES = (
+    WEIGHTS,
+    "config.json",
+    "generation_config.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "chat_template.jinja",
+)
 CARD = """\
----
-tags:
-- mone
----
-
 # MoNe on {backbone}
 
 The trained parts of a [MoNe](https://arxiv.org/abs/2608.17616) memory: {parameters:,} parameters on
@@ -76,49 +81,59 @@ def command(config: ExportConfig | Values) -> None:
 
 def export(run: str | Path, out: str | Path) -> Path:
     """Write the trained parts of `run` to the new or empty folder `out`, and return its path."""
-    reader, (saved, tensors, tokenizer, source) = load(run), open_parts(run)
-    model, is_tiny = reader.model, reader.backbone == TINY
-    trained_in, is_checkpoint = run_of(source), bool(run_of_checkpoint(run))
-    if trained_in:  # older runs name their data source in the config alone
+    parts, is_checkpoint = open_parts(run), bool(run_of_checkpoint(run))
+    saved, source = parts.saved, parts.folder
+    if trained_in := run_of(source):  # older runs name their data source in the config alone
         saved.setdefault("source", trained_in.training().data.target)
-    card = (CARD if model.memories else BASELINE_CARD).format(
-        training=_training(saved),
-        backbone=Path(reader.backbone).name,
+    header = {"tags": ["mone"]} | header_of(Path(run).expanduser() if is_checkpoint else source)
+    rows = _scores(Path(run).expanduser().with_suffix("") if is_checkpoint else source, saved)
+    with new_folder(out, last=DESCRIPTION) as folder:  # which refuses `out` before the loading
+        card = _model_card(load(run), saved, header) + (_score_table(rows) if rows else "")
+        if is_checkpoint:
+            parts.tokenizer.save(folder)
+            save_file(parts.tensors, folder / WEIGHTS)
+        else:
+            _copy_model(source, folder)
+        if saved["backbone"] == TINY:
+            _copy_model(own_backbone(source), folder / "backbone")
+        write_json(folder / DESCRIPTION, saved)
+        write_card(folder, header, card, source)
+    return Path(out)
+
+
+def _copy_model(source: Path, target: Path) -> None:
+    """Copy the model's own files alone: its folder may also hold results on private data.
+
+    Permissions are not copied, as the source may be read-only.
+    """
+    target.mkdir()
+    for name in MODEL_FILES:
+        if (source / name).is_file():
+            shutil.copyfile(source / name, target / name)
+
+
+def _model_card(reader: Reader, saved: dict[str, Any], header: Values) -> str:
+    model, is_tiny = reader.model, reader.backbone == TINY
+    training = _training(saved, is_first=not earlier_trainings(header))
+    if earlier := earlier_trainings(header):
+        training += f" It started from weights with this earlier training: {earlier}."
+    return (CARD if model.memories else BASELINE_CARD).format(
+        training=training,
+        backbone=escaped(Path(reader.backbone).name),
         parameters=sum(tensor.numel() for tensor in model.trained_tensors().values()),
         layers=quantity(len(model.layers), "layer"),
         segment=model.settings.segment,
         where="The backbone is in `backbone/`." if is_tiny else "`mone.json` names the backbone.",
     )
-    if rows := _scores(Path(run).expanduser().with_suffix("") if is_checkpoint else source, saved):
-        card += _score_table(rows)
-    with new_folder(out, last=DESCRIPTION) as folder:
-        if is_checkpoint:
-            tokenizer.save(folder)
-            save_file(tensors, folder / WEIGHTS)
-        else:
-            _copy(source, folder, leaving=(CARD_FILE, DESCRIPTION))
-        if is_tiny and not (folder / "backbone").exists():
-            _copy(own_backbone(source), folder / "backbone")
-        write_json(folder / DESCRIPTION, saved)
-        (folder / CARD_FILE).write_text(card, encoding="utf-8")
-    return Path(out)
 
 
-def _copy(source: Path, target: Path, leaving: tuple[str, ...] = ()) -> None:
-    """Copy all but hidden files, without their permissions, as the source may be read-only."""
-    target.mkdir()
-    for entry in source.iterdir():
-        if not entry.name.startswith(".") and entry.name not in leaving:
-            (_copy if entry.is_dir() else shutil.copyfile)(entry, target / entry.name)
-
-
-def _training(saved: dict[str, Any]) -> str:
+def _training(saved: dict[str, Any], is_first: bool) -> str:
     data, source = NiahFwe.view(saved["data"], "data."), saved.get("source")
     if (kind := Data.kind_named(source)) in TRAINED_ON:
         return f"It was trained on {TRAINED_ON[kind]}. `data` in `mone.json` has the settings."
     if source is not None and kind is not NiahFwe:
-        return f"It was trained on custom data, from `{source}`."
-    tasks = ", ".join(dict.fromkeys(data.tasks))
+        return f"It was trained on custom data, from {escaped(str(source))}."
+    tasks = escaped(", ".join(dict.fromkeys(data.tasks)))
     if source is None:
         return (
             f"Its settings name generated tasks ({tasks}). Whether a custom data source took their "
@@ -126,7 +141,8 @@ def _training(saved: dict[str, Any]) -> str:
         )
     is_own = data.haystack not in (*HAYSTACKS, None)
     prose = " Any needles were hidden in a custom corpus." if is_own else ""
-    return f"It was trained on generated tasks ({tasks}), and on no other kind of question.{prose}"
+    alone = ", and on no other kind of question" if is_first else ""
+    return f"It was trained on generated tasks ({tasks}){alone}.{prose}"
 
 
 def _scores(source: Path, saved: dict[str, Any]) -> list[list[str]]:
@@ -134,20 +150,33 @@ def _scores(source: Path, saved: dict[str, Any]) -> list[list[str]]:
     cells = [
         # Older cards call a test set "rows", and a card may have no Tokens column.
         [row[0].replace(" (rows ", TEST_SET), "".join(row[1:-3]), *row[-3:]]
-        for row in table_rows(source)
+        for row in table_rows(read_card(source))
         if len(row) in (4, 5) and row[-1].isdecimal()
     ]
     run = run_of(source)
     for row in [*Results(source).rows(), *(Results(run.path).rows() if run else ())]:
         if row["settings"].get("model") != saved["fingerprint"]:
             continue
-        rest = [str(row["length"] or ""), row["method"], f"{row['value']:.2f}", str(row["n"])]
+        rest = [
+            str(row["length"] or ""),
+            escaped(row["method"]),
+            f"{row['value']:.2f}",
+            str(row["n"]),
+        ]
+        flags = "".join(f" ({flag})" for flag in _flags(row))
         if row["metric"] == "match":
-            cells.append([_task(row, saved["data"]), *rest])
+            cells.append([escaped(_task(row, saved["data"]) + flags), *rest])
         elif row["metric"] in ("exact_match", "f1"):
             data = row["settings"].get("data", "")[:8]
-            cells.append([f"{row['task']}, {row['metric']}{TEST_SET}{data})", *rest])
+            task = f"{row['task']}, {row['metric']}{TEST_SET}{data}){flags}"
+            cells.append([escaped(task), *rest])
     return list({tuple(row[:3]): row for row in cells}.values())
+
+
+def _flags(row: Row) -> list[str]:
+    """Return what a reader of the score must know besides its settings."""
+    counts = [f"{row[key]} {key}" for key in ("cut", "skipped", "overflowed") if row.get(key)]
+    return ["a generated stand-in"] * bool(row["settings"].get("stand_in")) + counts
 
 
 def _score_table(rows: list[list[str]]) -> str:

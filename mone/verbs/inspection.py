@@ -58,13 +58,14 @@ def trace(reader: Reader, text: str) -> list[Segment]:
     offsets = [*[0] * (len(start) + 1), *reader.tokenizer.token_starts(text)[1:], len(text)]
     state, size, segments = unwritten, model.settings.segment, []
     parts = progress_bar("Writing", iterable=tokens.split(size), unit="segment", delay=2)
+    lead = model.first_lead(1, reader.device)
     for number, part in enumerate(parts):
         seen: list[Segments] = []
         first = number * size
-        lead = tokens[None, first - model.settings.overlap : first] if number else None
         with mixed_precision(reader.device):
             state, _ = model.write(state, part[None], first, number, seen, lead)
             logits = [model.memories[str(i)].rate(x[0, 0]) for i, x in seen[0].inputs.items()]
+        lead = torch.cat([lead, part[None]], 1)[:, len(part) :]
         norms = {i: float((state[i].weights - unwritten[i].weights).norm()) for i in state}
         if not torch.tensor(list(norms.values())).isfinite().all():
             raise OverflowedError(

@@ -1,8 +1,10 @@
+from dataclasses import replace
 from html.parser import HTMLParser
 
 import pytest
 import torch
 
+import mone
 from mone import ops
 from mone.verbs import inspection
 
@@ -51,3 +53,12 @@ def test_a_users_file_and_a_text_past_the_limit_are_refused(mone_run, tmp_path, 
     asked = ("inspect", f"run={mone_run}", f"context={text}")
     assert "not a page of" in mone_command(*asked, f"out={text}", status=2).err
     assert "2,097,152" in mone_command(*asked, f"out={tmp_path / 'a.html'}", status=2).err
+
+
+def test_the_overlap_may_be_longer_than_a_segment(mone_run):
+    reader, text = mone.load(mone_run), " meteor 1234 zebra 1777" * 5
+    reader.model.settings = replace(reader.model.settings, segment=4, overlap=9)
+    change = reader.write(text).state[1].weights - reader.unwritten().state[1].weights
+    assert inspection.trace(reader, text)[-1].norms == pytest.approx(
+        {1: float(change.norm())}, rel=1e-4
+    )

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from functools import partial
 
 import pytest
 import torch
@@ -10,11 +11,16 @@ from safetensors.torch import load_file, save_file
 import mone
 import proteus
 from common.checkpoints import Checkpoints
+from common.cli.config import Composer
 from common.config.training import Optimizer
+from common.data.tokenizer import Tokenizer
 from common.eval.results import Results
 from common.run_folder import RunFolder
 from proteus.cli import main
-from tests.helpers import FIXTURES, compose, history, random_ids, snapshot, weights
+from proteus.config import model_config
+from proteus.schema.model import Model
+from proteus.schema.training import TrainConfig
+from tests.helpers import FIXTURES, ROOT, compose, history, random_ids, snapshot, weights
 from tests.small_models import small_tokenizer
 
 
@@ -250,3 +256,72 @@ def test_a_dry_run_gives_the_time_at_the_stated_mfu(proteus_command):
     flops, usual, line = hours("trainer.max_steps=1000000000000", "gpu=a100", "mfu=0.5")
     assert usual == pytest.approx(flops / 156e12 / 3600, rel=0.01) and "MFU of 50%" in line
     assert flops == pytest.approx(6 * (2 * 12 * 32**2 + 32 * 257) * 256e12, rel=0.5)
+
+
+def test_a_child_uses_the_weights_as_its_parent_did(micro, tmp_path, proteus_command):
+    run, export = tmp_path / "run", tmp_path / "export"
+    hybrid = ("model=comba", "model.pattern=[comba,window]")
+    reading = "schedule=power schedule.blocks=2 schedule.axis=values schedule.renormalize=true"
+    keys = (*hybrid, *reading.split(), "model.attention_window=8", "trainer.max_steps=1")
+    proteus_command(*micro, *keys, f"out={run}")
+    proteus_command("export", f"run={run}", f"out={export}")
+    theirs = RunFolder(run).config()
+    for parent in (run, export):
+        for groups in ((), hybrid, ("size=micro", *hybrid)):
+            config = compose(f"init_from={parent}", *groups)
+            assert config["schedule"] == theirs["schedule"] and config["size"] == "micro"
+            config["model"]["intermediate_size"] = None  # an export has the width that null gave
+            assert (
+                Model.parse(config["model"]).model_dump()
+                == Model.parse(theirs["model"]).model_dump()
+            )
+        chosen = compose(f"init_from={parent}", "schedule=uniform", "model.attention_window=4")
+        assert (chosen["schedule"]["name"], chosen["schedule"]["axis"]) == ("uniform", "values")
+        assert "exponent" not in chosen["schedule"] and chosen["model"]["attention_window"] == 4
+    (file := run / "config.yaml").write_text(file.read_text().replace("window: 8", "window: null"))
+    assert compose(f"init_from={run}", "data.context=256")["model"]["attention_window"] == 64 / 4
+    frozen = ("optimizer.lr=1e-30", "trainer.max_steps=1", "trainer.accelerator=cpu")
+    proteus_command("train", f"init_from={export}", *micro[2:4], *frozen, f"out={tmp_path / 'c'}")
+    ours, expected = (proteus.load(p)[0](random_ids(1, 40)).logits for p in (tmp_path / "c", run))
+    torch.testing.assert_close(ours, expected)
+
+
+@pytest.mark.parametrize(
+    "name", ["proteus_export", *(f"models/{m}" for m in ("titans", "learned"))]
+)
+def test_a_released_export_is_inherited_from(name):
+    saved = json.loads((FIXTURES / "v1" / name / "config.json").read_text())
+    config = TrainConfig.parse(compose(f"init_from={FIXTURES / 'v1' / name}"))
+    built = model_config(config, Tokenizer("bytes")).to_dict()
+    for key in ("mixer", "mixer_options", "schedule", "periods", "hidden_size", "num_heads"):
+        assert built[key] == saved[key]
+
+
+def test_a_mone_export_passes_on_its_memory_unless_a_recipe_sets_it():
+    export = ROOT / "pretrained/smollm2-135m-squad"
+    saved = json.loads((export / "mone.json").read_text())
+    config = Composer("mone").compose([f"init_from={export}"])
+    assert config["memory"] == saved["memory"] and config["backbone"]["name"] == saved["backbone"]
+    assert saved["data"].items() <= config["data"].items()
+    memory = Composer("mone").compose([f"init_from={export}", "recipe=cpu-ruler"])["memory"]
+    assert (memory["overlap"], memory["token_values"]) == (32, True)
+
+
+def test_a_branch_warms_up_from_its_parents_last_rate(micro, tmp_path, proteus_command):
+    short = ("model=comba", "trainer.log_every_n_steps=1", "trainer.max_steps=8")
+    proteus_command(*micro, *short, f"out={tmp_path / 'short'}")
+    longer = ("train", f"resume_from={tmp_path / 'short'}", "trainer.max_steps=40")
+    longer += ("checkpoint.keep_every=10", "trainer.accelerator=cpu", f"out={tmp_path / 'long'}")
+    proteus_command(*longer)
+    rates = [row["learning_rate"] for row in history(tmp_path / "long")]
+    cosine = partial(RunFolder(tmp_path / "long").training().optimizer.learning_rate, steps=40)
+    assert cosine(9) > 6 * rates[7]  # which would be the jump
+    expected = [rates[7] + (cosine(8 + i) - rates[7]) * i / 8 for i in range(1, 9)]
+    assert rates[8:] == pytest.approx(expected + [cosine(step) for step in range(17, 41)])
+
+    whole = history(tmp_path / "long")
+    shutil.rmtree(tmp_path / "long/model")
+    for step in (20, 30, 40):
+        checkpoint(tmp_path / "long", step).unlink()
+    proteus_command(*longer)  # it resumes within the warm-up
+    assert history(tmp_path / "long") == whole
