@@ -52,7 +52,7 @@ def test_proteus_at_smoke_scale(tmp_path, run_command):
     require_whole(tmp_path, PROTEUS.targets)
     assert len(list((tmp_path / "runs").iterdir())) == 11 + 4  # the targets share their runs
     text = (tmp_path / "report/report.md").read_text()
-    assert text.count("Generated stand-ins replaced these benchmarks") == 3
+    assert text.count("The examples are generated stand-ins") == 3
     assert "stand-ins" in points(tmp_path, "table1")[0]["scale"]
     titans = {"model": "titans", "blocks": "16"}
     (theirs,) = points(tmp_path, "table1", **titans, measure="average", source="published, 1.3b")
@@ -184,7 +184,7 @@ def test_a_failed_training_is_named_and_its_figures_are_missing(tmp_path, run_co
         ("", "No target is given"),
         ("table9", "no target named table9"),
         ("table1 scale=huge", "no scale named huge"),
-        ("figure3 scale=smoke schedule.blocks=2", "sets schedule.blocks itself"),
+        ("figure3 scale=smoke schedule.blocks=2", "related keys: proteus.figure3_blocks"),
         ("figure3 scale=smoke trainer.max_step=2", "no key trainer.max_step"),
         ("figure3 scale=smoke proteus.seeds=[a]", "proteus.seeds=a"),
         ("schedules scale=smoke proteus.horizons=256", "at most 128"),
@@ -221,3 +221,10 @@ def test_peak_memory_is_what_lives_at_once():
             (weights.view(10, 100) * 2 + 1).sum()
 
     assert peak_bytes(work, torch.device("cpu")) == 8000
+
+
+def test_figure_3_takes_its_block_counts_from_a_key(run_command):
+    asked = ["reproduce", "figure3", "scale=smoke", "proteus.figure3_blocks=[1,16]"]
+    listing = run_command(proteus, [*asked, "dry_run=true"], 0).out
+    assert set(re.findall(r"titans-blocks(\d+)", listing)) == {"1", "16"}
+    assert "figure3_blocks" in run_command(proteus, [*asked[:3], "--cfg", "job"], 0).out

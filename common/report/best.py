@@ -36,8 +36,9 @@ class Tuning:
         arms = arms_of(runs, self.keys)
         if not all(share_their_text(arm.runs) for arm in arms):
             raise UserError(
-                f"best_over={key} would compare losses on different corpora or tokenizers.",
-                "Choose a key that leaves both unchanged, such as optimizer.lr.",
+                f"best_over={key} would compare losses on different validation text or tokens.",
+                "Choose a key that leaves both unchanged, such as optimizer.lr, and runs whose "
+                "files did not change between them.",
             )
         self.tried = [arms_of(arm.runs, [self.key]) for arm in arms]
         self.choices = [self._choose(arm, own) for arm, own in zip(arms, self.tried, strict=True)]

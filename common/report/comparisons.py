@@ -10,6 +10,7 @@ from common.report.arms import Arm, arm_keys, arms_of, is_number
 from common.report.exhibit import Best, Exhibit, Plot, seed_mean, seeds_of
 from common.report.measures import LESSER_METRICS, LOSS, Measures
 from common.report.runs import Run, across, differing_keys
+from common.report.scores import OF_THE_MODEL
 from common.report.words import BLOCKS, capitalized, in_sentence, label_words
 
 __all__ = ["BLOCKS", "LESSER_METRICS", "LOSS", "against_base", "difference", "sweeps"]
@@ -90,8 +91,8 @@ def against_base(
         best=Best(("figure",), lambda p: measures.direction(p) * (p["figure"] in ("base", method))),
         names=(names or {}) | {"base": "Baseline"},
     )
-    measures.describe(exhibit)
-    exhibit.caveat, exhibit.units = "", {}  # a pair shares its corpus and its tokenizer
+    measures.describe(exhibit, by_pairs=True)
+    exhibit.units = {}
     for arm in arms:
         pairs = [_Pair(base_of[run], run) for run in arm.runs]
         shared = Arm({key: arm.settings[key] for key in others}, arm.runs)
@@ -122,6 +123,8 @@ def _compared(measures: Measures, pairs: list[_Pair], name: str) -> tuple[Any, .
     from scipy.stats import ttest_1samp
 
     base, other = ([measures.of(run, name) for run in side] for side in zip(*pairs, strict=True))
+    if all(base) and all(other) and not all(Measures(pair).is_comparable(name) for pair in pairs):
+        return across(base), across(other), "not comparable", ""
     change, p = difference(base, other), None
     if len(set(gaps := seeds_of(change))) > 1:
         p = float(ttest_1samp(gaps, 0).pvalue)
@@ -134,7 +137,8 @@ def _compared(measures: Measures, pairs: list[_Pair], name: str) -> tuple[Any, .
 def _over_examples(*sides: tuple[Run, Row]) -> tuple[Estimate, float] | None:
     """Pair by id, if the two were given the same examples."""
     (_, first), (_, second) = sides
-    if first["settings"] | {"model": 0} != second["settings"] | {"model": 0}:
+    unknown = dict.fromkeys(OF_THE_MODEL)
+    if first["settings"] | unknown != second["settings"] | unknown:
         return None
     metric = first["metric"]
     a, b = (

@@ -10,10 +10,10 @@ from typing import Any
 import jinja2
 
 from common.eval.intervals import Estimate
+from common.markdown import escaped, printable
 from common.report.captions import plot_key, table_key
 from common.report.exhibit import MISSING, Exhibit, Table, distinct
 from common.report.latex import LATEX, as_latex
-from common.report.words import printable
 
 __all__ = ["LATEX", "PREFACE", "as_csv", "as_html", "as_latex", "as_markdown"]
 
@@ -42,12 +42,12 @@ def as_html(title: str, exhibits: list[Exhibit], plots: dict[str, bytes]) -> str
 
 def as_markdown(title: str, exhibits: list[Exhibit], plots: dict[str, bytes]) -> str:
     shared_scale = _shared_scale(exhibits)
-    parts = [f"# {_markdown(title)}", _markdown(shared_scale), PREFACE]
+    parts = [f"# {escaped(title)}", escaped(shared_scale), PREFACE]
     for exhibit in exhibits:
         caption = exhibit.note if shared_scale else exhibit.caption
-        parts += [f"## {_markdown(exhibit.title)}", _markdown(caption)]
+        parts += [f"## {escaped(exhibit.title)}", escaped(caption)]
         if exhibit.name in plots:
-            parts += [f"![{_markdown(exhibit.title)}]({exhibit.name}.png)", plot_key(exhibit)]
+            parts += [f"![{escaped(exhibit.title)}]({exhibit.name}.png)", plot_key(exhibit)]
         if table := exhibit.table():
             parts += [_markdown_table(table), table_key(exhibit, table)]
     return "\n\n".join(filter(None, parts)) + "\n"
@@ -62,7 +62,8 @@ def as_csv(exhibit: Exhibit) -> str:
     labels = [label for label in labels if label != "n"]
     file = io.StringIO()
     writer = csv.writer(file, lineterminator="\n")
-    writer.writerow(map(_inert, [*labels, *Estimate._fields, "published", "scale", "number"]))
+    columns = [*labels, *Estimate._fields, "published", "scale", "number", "note"]
+    writer.writerow(map(_inert, columns))
     for point in exhibit.points:
         value = MISSING if point.value is None else point.value
         figure: list[Any] = (
@@ -72,7 +73,7 @@ def as_csv(exhibit: Exhibit) -> str:
         own = [point.labels.get(label) for label in labels]
         scale = "" if point.published else exhibit.scale
         number = None if isinstance(value, str) else figure[0]
-        writer.writerow(map(_inert, [*own, *figure, point.published, scale, number]))
+        writer.writerow(map(_inert, [*own, *figure, point.published, scale, number, exhibit.note]))
     return file.getvalue()
 
 
@@ -84,11 +85,11 @@ def _shared_scale(exhibits: list[Exhibit]) -> str:
 
 def _markdown_table(table: Table) -> str:
     def cell(row: int, column: int) -> str:
-        text, ends = map(_markdown, table.rows[row][column])
+        text, ends = map(escaped, table.rows[row][column])
         return f"{f'**{text}**' if (row, column) in table.best else text} {ends}".strip()
 
     columns = range(len(table.header))
-    header = f"| {' | '.join(map(_markdown, table.header))} |"
+    header = f"| {' | '.join(map(escaped, table.header))} |"
     rule = "".join("|--:" if column in table.numeric else "|---" for column in columns) + "|"
     rows = [f"| {' | '.join(cell(r, c) for c in columns)} |" for r in range(len(table.rows))]
     return "\n".join([header, rule, *rows])
@@ -96,11 +97,6 @@ def _markdown_table(table: Table) -> str:
 
 def _printable(value: Any) -> Any:
     return printable(value) if isinstance(value, str) else value
-
-
-def _markdown(text: str) -> str:
-    plain = " ".join(printable(text).split()).replace("&", "&amp;").replace("<", "&lt;")
-    return re.sub(r"[\\`*\[\]|$~]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", plain)
 
 
 def _inert(value: Any) -> Any:

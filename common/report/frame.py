@@ -6,6 +6,7 @@ from pathlib import Path
 import pandas as pd
 
 from common.errors import UserError
+from common.report.caveats import COUNTS, caveats_of
 from common.report.runs import Run, find_runs, one_per_seed
 from common.run_folder import run_of_checkpoint
 
@@ -18,8 +19,9 @@ def results(folder: str | Path) -> pd.DataFrame:
     A finished run also has its last validation loss, as the task `validation` and the metric
     `loss`. A checkpoint's rows also have its `step`.
 
-    What an evaluation's score depends on is in the columns `settings.*`. A copy of a run
-    counts once, and a run that is left out or unfinished is named in a warning.
+    What an evaluation's score depends on is in the columns `settings.*`, and its caveats are in
+    `notes`. A copy of a run counts once, and one that is left out or unfinished is named in a
+    warning.
     """
     if not (root := Path(folder).expanduser()).is_dir():
         raise UserError(f"{root} is not a folder.", "Give a run, or a folder that holds runs.")
@@ -34,6 +36,8 @@ def results(folder: str | Path) -> pd.DataFrame:
 def _rows(run: Run) -> list[dict[str, object]]:
     rows: list[dict[str, object]] = [
         {key: row.get(key) for key in COLUMNS}
+        | {count: row.get(count, 0) for count in COUNTS}
+        | {"notes": " ".join(caveats_of(row))}
         | {f"settings.{key}": value for key, value in (row.get("settings") or {}).items()}
         for row in run.rows
     ]

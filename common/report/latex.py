@@ -3,9 +3,9 @@
 import re
 import textwrap
 
+from common.markdown import printable
 from common.report.captions import plot_key, table_key
 from common.report.exhibit import MISSING, Exhibit, Table
-from common.report.words import printable
 
 LATEX = {character: f"\\{character}" for character in "&%$#_{}"} | {
     "\\": r"\textbackslash{}",

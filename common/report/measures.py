@@ -6,6 +6,7 @@ from typing import Any
 from common.eval.intervals import Estimate
 from common.eval.results import Row
 from common.report.arms import Arm
+from common.report.caveats import add_caveats
 from common.report.exhibit import Exhibit, distinct
 from common.report.runs import Run, across, figure
 from common.report.scale import share_their_text
@@ -15,7 +16,9 @@ from common.report.words import METRICS, direction
 LOSS = "val/loss"
 LESSER_METRICS = ("strict", "byte_perplexity")
 PER_TOKEN = ("loss", "perplexity")
-OTHER_TEXT = "The runs differ in corpus or tokenizer, so losses per token are not comparable."
+OTHER_TEXT = "The runs differ in validation text or tokenizer, so their losses are not comparable."
+OTHER_EXAMPLES = "The runs were scored on different examples, so their scores are not ranked."
+EXAMPLES = ("data", "not_ruler", "stand_in")  # the settings that say what was scored
 
 
 class Measures:
@@ -35,28 +38,44 @@ class Measures:
                     name = f"{task_label(row)} {row['metric']}{length}{by and f', {by}'}"
                     self.rows[run][name], self._examples[name] = row, (row, by)
         self.names = distinct([LOSS, *self._examples])
+        self._unlike = {name for name in self._examples if not self._has_one_test_set(name)}
+
+    def _has_one_test_set(self, name: str) -> bool:
+        settings = [own[name].get("settings", {}) for own in self.rows.values() if name in own]
+        return all(each.get(key) == settings[0].get(key) for each in settings for key in EXAMPLES)
 
     def of(self, run: Run, name: str) -> Estimate | None:
         return run.validation_loss() if name == LOSS else figure(self.rows[run].get(name))
 
+    def is_comparable(self, name: str) -> bool:
+        row: Row = {"task": "", "metric": "loss"} if name == LOSS else self._examples[name][0]
+        depends_on_text = row["metric"] in PER_TOKEN or row["task"] in HELD_OUT
+        return name not in self._unlike and (self._comparable or not depends_on_text)
+
     def direction(self, labels: dict[str, Any]) -> int:
         """Return which way a point's `measure` is better, or 0 if its values cannot be ranked."""
         name = labels["measure"]
-        row: Row = {"task": "", "metric": "loss"} if name == LOSS else self._examples[name][0]
-        depends_on_text = row["metric"] in PER_TOKEN or row["task"] in HELD_OUT
-        return direction(row["metric"]) if self._comparable or not depends_on_text else 0
+        metric = "loss" if name == LOSS else self._examples[name][0]["metric"]
+        return direction(metric) if self.is_comparable(name) else 0
 
     def add_means(self, exhibit: Exhibit, arm: Arm, /, **labels: Any) -> None:
         for name in self.names:
             mean = across([self.of(run, name) for run in arm.runs])
             exhibit.add(mean, **arm.settings, **labels, seeds=len(arm.runs), measure=name)
 
-    def describe(self, exhibit: Exhibit) -> None:
-        """Add each measure's display name and its caveats to the exhibit."""
+    def describe(self, exhibit: Exhibit, by_pairs: bool = False) -> None:
+        """Add each measure's display name and its caveats to the exhibit.
+
+        Args:
+            by_pairs: it compares the runs only in pairs, so that their differences do not matter.
+        """
         exhibit.units[LOSS] = METRICS["nats"]
         for name, (row, method) in self._examples.items():
             length = f" at {row['length']:,} tokens" if row.get("length") else ""
             by = method and f" ({exhibit.shown('method', method)})"
             name_measure(exhibit, name, row, length + by)
-        if not self._comparable:
+        add_caveats(exhibit, ((run, row) for run, own in self.rows.items() for row in own.values()))
+        if not (self._comparable or by_pairs):
             exhibit.caveat = f"{exhibit.caveat} {OTHER_TEXT}".strip()
+        elif self._unlike and not by_pairs:
+            exhibit.caveat = f"{exhibit.caveat} {OTHER_EXAMPLES}".strip()

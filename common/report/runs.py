@@ -5,7 +5,6 @@ import math
 import os
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -25,11 +24,8 @@ class Run:
         self.record, self.rows = self.folder.record(), self.results.rows()
         self.config = self.folder.config() if self.record else {}
         self.keys = {key: _text(value) for key, value in flatten(self.config).items()}
+        self.metrics = self.folder.metrics()
         self.links: list[str] = []  # its other names
-
-    @cached_property
-    def metrics(self) -> list[Row]:
-        return self.folder.metrics()
 
     @property
     def is_done(self) -> bool:

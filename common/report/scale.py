@@ -2,12 +2,12 @@
 
 import json
 import re
+from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import PurePath
 
 from common.report.exhibit import distinct
 from common.report.runs import Run
-from common.report.words import value_words
 
 # Descriptions of the sources that have no path, by class name.
 CORPORA = {
@@ -17,10 +17,15 @@ CORPORA = {
     "Mqar": "generated associative-recall tasks",
     "NiahFwe": "generated needle and frequent-word tasks",
 }
-# With any of these changed, a loss is of other text or per another kind of token.
-TEXT_KEYS = (
-    *("data._target_", "data.path", "data.paths", "data.subset", "data.validation_path"),
-    *("data.column", "data.tasks", "tokenizer.name", "tokenizer.vocab_size", "backbone.name"),
+# With any other key of these sections changed, a loss is of other text or of other tokens.
+TEXT_SECTIONS = ("data.", "tokenizer.", "backbone.name")
+OF_THE_TRAINING = (
+    "batch_size",
+    "cache_dir",
+    "decoys",
+    "easy_context",
+    "easy_samples",
+    "train_rows",
 )
 
 
@@ -38,6 +43,8 @@ def describe_scale(runs: list[Run]) -> str:
     for heading, name_of in (("Corpus", corpus), ("Tokenizer", tokenizer)):
         if names := distinct(filter(None, map(name_of, runs))):
             sentences.append(f"{heading}: {'; '.join(names)}.")
+    if have_changed_files(runs):
+        sentences.append("The data files changed between these runs.")
     return " ".join(sentences)
 
 
@@ -49,7 +56,7 @@ def corpus(run: Run, section: str = "data") -> str:
     if source == "FineWeb":
         return f"FineWeb ({subset or 'sample-100BT'})"
     if source == "NiahFwe" and (tasks := run.keys.get(f"{section}.tasks")):
-        return f"generated tasks ({', '.join(distinct(map(value_words, json.loads(str(tasks)))))})"
+        return f"generated tasks ({', '.join(distinct(json.loads(str(tasks))))})"
     paths = json.loads(str(several)) if str(several).startswith("[") else [several or one]
     names = [] if source in CORPORA else [_last_part(str(path)) for path in paths if path]
     parts = (re.fullmatch(rf"({section}\.sources\.[^.]+)\._target_", key) for key in run.keys)
@@ -68,7 +75,32 @@ def tokenizer(run: Run) -> str:
 
 def share_their_text(runs: Sequence[Run]) -> bool:
     """Return whether the runs' losses per token can be compared."""
-    return len({tuple(run.keys.get(key) for key in TEXT_KEYS) for run in runs}) <= 1
+    return len(set(map(_text_keys, runs))) <= 1 and _read_the_same_files(runs)
+
+
+def have_changed_files(runs: Sequence[Run]) -> bool:
+    """Return whether runs with the same keys for their text have found different files there."""
+    alike = defaultdict(list)
+    for run in runs:
+        alike[_text_keys(run)].append(run)
+    return not all(map(_read_the_same_files, alike.values()))
+
+
+def _text_keys(run: Run) -> frozenset[tuple[str, object]]:
+    keys = {k: v for k, v in run.keys.items() if k.startswith(TEXT_SECTIONS) and v is not None}
+    return frozenset((k, v) for k, v in keys.items() if k.rpartition(".")[2] not in OF_THE_TRAINING)
+
+
+def _read_the_same_files(runs: Sequence[Run]) -> bool:
+    fingerprints = defaultdict(set)
+    for run in runs:
+        fingerprints["validation"].add(run.record.get("validation_fingerprint"))
+    if None in fingerprints["validation"]:
+        for run in runs:  # Older runs hash all their data, which depends on how much they read.
+            amount = [run.keys.get(f"data.{key}") for key in OF_THE_TRAINING]
+            amount.append(run.keys.get("trainer.max_steps"))
+            fingerprints[str(amount)].add(run.record.get("data_fingerprint"))
+    return all(len(found - {None}) <= 1 for found in fingerprints.values())
 
 
 def short(number: float, units: str = "KMBT") -> str:

@@ -8,6 +8,7 @@ import numpy as np
 from common.eval.intervals import Estimate, estimate
 from common.eval.results import Row
 from common.report.arms import Arm, arms_of
+from common.report.caveats import COUNTS, add_caveats, is_modified
 from common.report.exhibit import Exhibit, Plot, distinct
 from common.report.runs import Run, figure
 from common.report.scale import corpus, tokenizer
@@ -19,6 +20,8 @@ DEPTH_BINS = 5
 PREDICTIONS_SHOWN = 200
 CONTROLS = ("unwritten", "swapped", "echo")
 HELD_OUT = ("perplexity", "position")  # the tasks that score plain text
+OF_THE_MODEL = ("model", "identity")
+HASHES = (*OF_THE_MODEL, "data")
 
 
 def named_rows(run: Run) -> list[tuple[str, Row]]:
@@ -39,8 +42,8 @@ def named_rows(run: Run) -> list[tuple[str, Row]]:
             if key != "sequences" and any(other.get(key) != own[key] for other in others)
         ]
         # Fingerprints are uninformative, so they are shown only if nothing else differs.
-        telling = [key for key in keys if key not in ("model", "data")] or keys
-        notes = [f"{k}={own[k][:8] if k in ('model', 'data') else own[k]}" for k in telling]
+        telling = [key for key in keys if key not in HASHES] or keys
+        notes = [f"{k}={own[k][:8] if k in HASHES else own[k]}" for k in telling]
         named.append((", ".join([row.get("method") or "", *notes]), row))
     return named
 
@@ -49,10 +52,18 @@ def task_label(row: Row) -> str:
     return row["task"] + (" (stand-in)" if row.get("settings", {}).get("stand_in") else "")
 
 
+def _task_words(row: Row) -> str:
+    return row["task"] if is_modified(row) else value_words(row["task"])
+
+
+def _all_rows(runs: list[Run]) -> list[tuple[Run, Row]]:
+    return [(run, row) for run in runs for row in run.rows]
+
+
 def name_measure(exhibit: Exhibit, name: str, row: Row, ending: str = "") -> None:
     """Give the exhibit the words for the measure `name`, of which `row` is a value."""
     metric = value_words(row["metric"])
-    task = task_label(row).replace(row["task"], value_words(row["task"]), 1)
+    task = task_label(row).replace(row["task"], _task_words(row), 1)
     if row["task"] in HELD_OUT:
         task = "Held-out"
     exhibit.names[name] = f"{task} {in_sentence(metric)}{ending}"
@@ -103,17 +114,15 @@ def scores(runs: list[Run]) -> Exhibit:
     note = "Truncated counts the examples whose prompt was shortened." if has_cuts else ""
     if any(row["task"] == "position" for run in runs for row in run.rows):
         note = f"{note} In a Position row, the length is the end of a bucket of positions.".strip()
-    rows = (*_row_labels(runs), "n", "cut")
+    rows = (*_row_labels(runs), "n", *COUNTS)
     exhibit = Exhibit("scores", "Scores", note, rows, "metric", names={"position": "Position"})
     for run in runs:
         for method, row in named_rows(run):
-            labels = {
-                "length": row.get("length") or "",
-                "n": row.get("n"),
-                "cut": row.get("cut", ""),
-            }
+            labels = {"length": row.get("length") or "", "n": row.get("n")}
+            labels |= {count: row.get(count, "") for count in COUNTS}
             labels |= {"task": task_label(row), "method": method, "metric": row["metric"]}
             exhibit.add(figure(row), run=run.name, **labels)
+    add_caveats(exhibit, _all_rows(runs))
     return exhibit
 
 
@@ -134,6 +143,7 @@ def by_length(runs: list[Run], keys: Sequence[str] | None = None) -> Exhibit:
                 exhibit.add(figure(row), measure=name, **labels, **arm.settings)
                 if row["task"] == "position":
                     documents[name].add(row.get("n", 1))
+    add_caveats(exhibit, (pair for pair in _all_rows(runs) if len(lengths[pair[1]["task"]]) > 1))
     if documents:
         count = quantity_range(set().union(*documents.values()), "document")
         exhibit.note = (
@@ -174,6 +184,7 @@ def _labels(arms: list[Arm]) -> tuple[str, ...]:
 
 def needle_maps(runs: list[Run]) -> list[Exhibit]:
     exhibits: dict[str, Exhibit] = {}
+    shown = defaultdict(list)
     note = "The match score by the needle's place in the context. Grey cells have no example."
     for run in runs:
         for method, row in named_rows(run):
@@ -184,9 +195,10 @@ def needle_maps(runs: list[Run]) -> list[Exhibit]:
                 if "depth" in sample:
                     place = min(int(sample["depth"] * DEPTH_BINS), DEPTH_BINS - 1)
                     bins[place].append(sample["scores"]["match"])
+            shown[row["task"]].append((run, row))
             for place in range(DEPTH_BINS) if bins else ():
                 plot, task = Plot("length", ("depth",), "of", "match", "heat"), row["task"]
-                title = f"{value_words(task)} by needle depth and context length"
+                title = f"{_task_words(row)} by needle depth and context length"
                 new = Exhibit(f"depth-{task}", title, note, plot=plot)
                 exhibits.setdefault(task, new).add(
                     estimate("match", bins[place]) if bins[place] else None,
@@ -194,6 +206,8 @@ def needle_maps(runs: list[Run]) -> list[Exhibit]:
                     depth=f"{100 * place // DEPTH_BINS}-{100 * (place + 1) // DEPTH_BINS}%",
                     length=row["length"],
                 )
+    for task, exhibit in exhibits.items():
+        add_caveats(exhibit, shown[task])
     return list(exhibits.values())
 
 
@@ -213,4 +227,5 @@ def predictions(runs: list[Run]) -> Exhibit:
                 text = "; ".join(map(str, value)) if isinstance(value, list) else str(value)
                 shown = text if len(text) <= 200 else f"{text[:100]} … {text[-100:]}"
                 exhibit.add(shown, run=run.name, part=part, **labels)
+    exhibit.names |= {row["task"]: row["task"] for _, row in _all_rows(runs) if is_modified(row)}
     return exhibit

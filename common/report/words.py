@@ -33,6 +33,7 @@ LABELS = {
     "questions": "Number of questions",
     "n": "Examples",
     "cut": "Truncated",
+    "skipped": "Skipped rows",
     "at": "Context",
 }
 METRICS = {
@@ -131,8 +132,3 @@ def in_sentence(heading: str) -> str:
     """Return a heading without its unit and, unless it is a name such as F1, in lower case."""
     text = heading.partition(" (")[0]
     return text[:1].lower() + text[1:] if text[1:2].islower() and text[:4] != "Adam" else text
-
-
-def printable(text: str) -> str:
-    """A small model's output is full of control characters."""
-    return re.sub("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]", "\ufffd", text)

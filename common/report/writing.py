@@ -102,7 +102,9 @@ def _general(
         return exhibits
     for exhibit in tuned:
         exhibit.note = f"{tuning.note} {exhibit.note}".strip()
-        exhibit.scale = f"{describe_scale(shown)} {tuning.caveat}".strip()
+        exhibit.scale = " ".join(
+            filter(None, [describe_scale(shown), tuning.caveat, exhibit.caveat])
+        )
     best = tuning.exhibit(names)
     best.scale = f"{describe_scale(shown)} {best.caveat}".strip()
     return [best, *exhibits]

@@ -57,12 +57,13 @@ def reproduce(
     out = Path(config.out or f"runs/{program}-{config.scale}").expanduser()
     if kept := keep_defaults(values, set(map(key_of, settings)), out, program):
         print(f"{out} keeps the earlier defaults of: {', '.join(kept)}.", file=sys.stderr)
+    config = ReproduceConfig.view(composer.schema.parse(values))
     if show_config:
         shown = config.given_only(*(key for key in composer.schema.model_fields if key in values))
+        shown[program] = config.papers_keys.model_dump()  # with the keys that have no YAML line
         print(yaml.safe_dump(shown, sort_keys=False, allow_unicode=True), end="")
         return []
     targets = _chosen_targets(paper, [argument for argument in arguments if "=" not in argument])
-    config = ReproduceConfig.view(composer.schema.parse(values))
 
     def planned() -> Plan[Scale]:
         plan: Plan[Scale] = Plan(

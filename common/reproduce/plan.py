@@ -18,11 +18,11 @@ from common.config.values import Values
 from common.config.verbs import Scale
 from common.errors import UserError
 from common.eval.intervals import Estimate
+from common.report.caveats import add_caveats
 from common.report.comparisons import difference
 from common.report.exhibit import Exhibit, distinct
 from common.report.runs import Run, across, figure
 from common.report.writing import Wording
-from common.tasks.ruler import comparability_note
 from common.terminal import quantity_range
 
 DEVICE_KEYS = ("trainer", "trainer.accelerator", "trainer.devices", "trainer.num_nodes")
@@ -79,6 +79,7 @@ class Plan(Generic[Keys]):
         self, paper: Paper, out: Path, scale: str, settings: Values, overrides: list[str]
     ) -> None:
         self.out, self.scale = out, scale
+        self.program = paper.scale.__module__.partition(".")[0]
         # A seed that is given twice counts once.
         seeds = {key: distinct(value) for key, value in settings.items() if key.endswith("seeds")}
         self.settings: Values = settings | seeds  # as the manifest stores them
@@ -127,7 +128,7 @@ class Plan(Generic[Keys]):
             self.job(
                 f"runs/{name}-seed{seed}",
                 "train",
-                *_joined(usual, users, (*arguments, f"seed={seed}")),
+                *self._joined(usual, users, (*arguments, f"seed={seed}")),
                 scaled=False,
             )
             for seed in seeds or self.keys.seeds
@@ -135,7 +136,9 @@ class Plan(Generic[Keys]):
 
     def job(self, name: str, verb: str, *arguments: str, scaled: bool = True) -> Run:
         """Add a job that takes `train`'s keys. `scaled` adds the scale's and user's overrides."""
-        given = _joined(self.keys.train, self._for_training, arguments) if scaled else arguments
+        given = (
+            self._joined(self.keys.train, self._for_training, arguments) if scaled else arguments
+        )
         self.jobs[name] = Job(name, verb, (*given, f"out={self.out / name}"))
         if name not in self.runs:
             try:
@@ -161,8 +164,16 @@ class Plan(Generic[Keys]):
             usual = [
                 o.replace("=RUN/", f"={run.folder.path}/") for o in (*self.keys.eval, *defaults)
             ]
-            given = (*_joined(usual, users, arguments), f"run={run.folder.path}")
+            given = (*self._joined(usual, users, arguments), f"run={run.folder.path}")
             self.jobs[f"{run.name}: {name}"] = Job(f"{run.name}: {name}", "eval", given, run.name)
+
+    def _joined(self, usual: Sequence[str], users: Sequence[str], own: Sequence[str]) -> list[str]:
+        if clash := min(set(map(key_of, users)) & set(map(key_of, own)), default=None):
+            word = clash.rpartition(".")[2].replace("lr", "rates")
+            related = [f"{self.program}.{key}" for key in self.settings if word in key]
+            see = f" --help explains the related keys: {', '.join(related)}." if related else ""
+            raise UserError(f"This target sets {clash} itself.", f"Leave it out.{see}")
+        return list({key_of(o): o for o in (*usual, *users, *own)}.values())
 
 
 def result(runs: Sequence[Run], task: str, metric: str, **others: Any) -> Estimate | None:
@@ -189,19 +200,16 @@ def change(
 def with_provenance(exhibit: Exhibit, plan: Plan, tasks: Iterable[str]) -> Exhibit:
     """Add the number of examples, and any departures from the paper's data, to the caption."""
     newest = {
-        (name, row["task"], row.get("method"), row.get("length")): row
+        (name, row["task"], row.get("method"), row.get("length")): (run, row)
         for name, run in plan.runs.items()
         for row in run.rows
         if row["task"] in tasks
     }
-    if not (rows := list(newest.values())):
+    if not newest:
         return exhibit
-    count = quantity_range([row["n"] for row in rows], "example")
-    notes = [f"Each of our values is based on {count}."]
-    if stand_ins := distinct(row["task"] for row in rows if row["settings"].get("stand_in")):
-        exhibit.caveat = f"Generated stand-ins replaced these benchmarks: {', '.join(stand_ins)}."
-    notes.append(comparability_note(rows))
-    exhibit.note = " ".join([exhibit.note, *notes]).strip()
+    count = quantity_range([row["n"] for _, row in newest.values()], "example")
+    exhibit.note = f"{exhibit.note} Each of our values is based on {count}.".strip()
+    add_caveats(exhibit, newest.values())
     return exhibit
 
 
@@ -214,12 +222,3 @@ def published(package: str, name: str, **wanted: Any) -> list[dict[str, str]]:
     text = (resources.files(package) / "published" / f"{name}.csv").read_text("utf-8")
     rows = csv.DictReader(text.splitlines())
     return [row for row in rows if all(row[key] == str(value) for key, value in wanted.items())]
-
-
-def _joined(usual: Sequence[str], users: Sequence[str], own: Sequence[str]) -> list[str]:
-    if clash := set(map(key_of, users)) & set(map(key_of, own)):
-        raise UserError(
-            f"This target sets {min(clash)} itself.",
-            "Add --cfg job to see the keys that control it.",
-        )
-    return list({key_of(o): o for o in (*usual, *users, *own)}.values())

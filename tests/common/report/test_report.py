@@ -1,13 +1,17 @@
 import csv
 import itertools
+import json
 import re
 import shutil
 from html.parser import HTMLParser
 
 import pytest
 
+import proteus
+from common.errors import UserError
 from common.eval.results import Results
 from common.report import comparisons, plots, scores
+from common.report.best import Tuning
 from common.report.captions import plot_key
 from common.report.panels import Panels
 from common.report.runs import Run, find_runs
@@ -15,6 +19,7 @@ from common.report.scale import describe_scale
 from common.reproduce.plan import Plan
 from common.run_folder import RunFolder
 from proteus.paper import PAPER
+from tests.helpers import documents, write_jsonl
 
 HOSTILE = ("<script>alert(1)<", "=1+1", "%_&$x^{$")
 
@@ -297,4 +302,77 @@ def test_a_backbones_run_keeps_its_method_and_draws_strict_if_it_differs(strict,
     exhibit = scores.by_length(runs)
     assert len(Panels.of(exhibit).shown) == panels and len(exhibit.points) == 4
     assert "Method" in scores.scores(runs).table().header
-    assert "tasks (S-NIAH-2). Tokenizer: same as the backbone (tiny)." in describe_scale(runs)
+    assert "tasks (niah_single_2). Tokenizer: same as the backbone (tiny)." in describe_scale(runs)
+
+
+@pytest.mark.parametrize(
+    ("key", "values"),
+    [
+        ("weights", ([1, 1], [1, 9])),
+        ("sources", ({"t": {"path": "a"}}, {"t": {"path": "b"}})),
+        ("validation_share", (0.02, 0.1)),
+    ],
+)
+def test_no_best_value_is_chosen_among_losses_on_different_text(key, values, tmp_path):
+    for number, value in enumerate(values):
+        fake_run(tmp_path / str(number), 1, 0, 2.0 + number, data={"context": 64, key: value})
+    with pytest.raises(UserError, match="different validation text"):
+        Tuning(find_runs(tmp_path)[0], "data.sources.t.path" if key == "sources" else f"data.{key}")
+
+
+def test_a_corpus_that_was_edited_between_runs_is_other_text(tmp_path, proteus_command):
+    def train(name, seed, *keys):
+        corpus = write_jsonl(tmp_path / "corpus.jsonl", documents(100, seed))
+        own = ("model=comba", "data=local", f"data.path={corpus}", "trainer.accelerator=cpu")
+        proteus_command("train", "size=micro", *own, *keys, f"out={tmp_path / name}")
+        return Run(tmp_path / name, name)
+
+    base = train("base", 0, "trainer.max_steps=1", "schedule.blocks=1")
+    longer = train("longer", 0, "trainer.max_steps=2", "schedule.blocks=1")
+    edited = train("edited", 1, "trainer.max_steps=1", "schedule.blocks=2")
+    assert Tuning([base, longer], "trainer.max_steps").runs == [longer]
+    with pytest.raises(UserError, match="different validation text"):
+        Tuning([longer, edited], "trainer.max_steps")
+    shown = {p.labels["figure"]: p.value for p in comparisons.against_base([base, edited]).points}
+    assert shown["difference"] == "not comparable"
+    assert "files changed" in describe_scale([base, edited])
+    assert "files changed" not in describe_scale([base, longer])
+    for run in (base, edited):  # as an earlier release recorded them
+        del run.record["validation_fingerprint"]
+    with pytest.raises(UserError, match="different validation text"):
+        Tuning([base, edited], "schedule.blocks")
+
+
+def test_scores_on_different_test_sets_are_not_ranked(tmp_path):
+    for blocks, score in ((1, 0), (2, 1)):
+        fake_run(tmp_path / str(blocks), blocks, 0, 2.0)
+        samples = [{"id": 0, "scores": {"f1": score}}]
+        Results(tmp_path / str(blocks)).add("qa", "icl", None, samples, {"data": f"set {blocks}"})
+    (sweep,) = comparisons.sweeps(find_runs(tmp_path)[0])
+    assert not sweep.table().best and "different examples" in sweep.caveat
+
+
+def test_each_caveat_and_count_travels_with_its_score(tmp_path, proteus_command, monkeypatch):
+    monkeypatch.setattr("common.report.writing.images", lambda _: {})
+    for blocks in (1, 2):
+        fake_run(run := tmp_path / str(blocks), blocks, 0, 2.0)
+        samples = [{"id": 0, "depth": 0.5, "cut": True, "scores": {"match": 1}}]
+        for length in (64, 128):
+            Results(run).add("niah_single_2", "icl", length, samples, {"not_ruler": {"room": 4}})
+        rows = [row | {"skipped": 7} for row in Results(run).rows()]
+        Results(run).path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    proteus_command("report", tmp_path)
+    names = ("scores", "length", "paired", "sweep-schedule.blocks", "depth-niah_single_2")
+    files = ["index.html", "report.md", *(f"{n}.{kind}" for n in names for kind in ("csv", "tex"))]
+    texts = [(tmp_path / "report" / file).read_text() for file in files]
+    for text in (*texts, proteus.results(tmp_path)["notes"][0]):
+        assert "not comparable with published RULER" in text and "S-NIAH" not in text
+        assert "7 rows of the data" in text and "1 of 1 prompts were truncated" in text
+    assert {row["skipped"] for row in table(tmp_path / "report/scores.csv")} == {"7"}
+
+
+def test_a_caveat_names_the_scores_that_it_applies_to(tmp_path):
+    fake_run(tmp_path / "run", 1, 0, 2.0, [1, 0])
+    samples = [{"id": 0, "scores": {"match": 1}}]
+    Results(tmp_path / "run").add("piqa", "icl", None, samples, {"stand_in": True})
+    assert scores.scores(find_runs(tmp_path)[0]).caveat.startswith("For piqa: The examples are")
