@@ -55,6 +55,16 @@ def mixed_precision(device: torch.device) -> AbstractContextManager[object]:
     return torch.autocast("cuda", torch.bfloat16) if has_bfloat16(device) else nullcontext()
 
 
+def is_mixed(device: torch.device) -> bool:
+    """Whether a model runs in bfloat16 here: by `mixed_precision`, or by choice on a CPU."""
+    return has_bfloat16(device) or torch.is_autocast_enabled("cpu")
+
+
+def full_precision(device: torch.device) -> AbstractContextManager[object]:
+    """Keep float32 in float32, which a caller's autocast would round in every product."""
+    return torch.autocast(device.type, enabled=False)
+
+
 @contextmanager
 def changing_shapes() -> Iterator[None]:
     """Leave out cuDNN's attention, which builds a plan for each length, and so for each token."""

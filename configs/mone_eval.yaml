@@ -8,6 +8,7 @@ defaults:
   - trainer: single
 
 precision: auto
+chat: true  # for the plain backbone of icl and rag
 
 eval:
   samples: 100

@@ -1,23 +1,23 @@
 """The methods that need a MoNe run: its memory, that memory's controls, and its adapters."""
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from itertools import chain
 
 from torch import Tensor
 
 from common.errors import UserError
-from common.eval.decoding import Decoder
+from common.eval.decoding import Decoder, batches_of
 from common.eval.language_model import LanguageModel
-from common.eval.method import Answers, Echo, InContext, Method, Server, TextModel
+from common.eval.method import OVERFLOWED, Answers, Echo, InContext, Method, Server, TextModel
 from common.eval.retrieval import Retrieval
+from common.rotary import depends_on_length
 from common.tasks.example import Example
 from mone.model.backbone import window_of
 from mone.model.reader import Reader
 from mone.model.state import Memory, checksum
 
 __all__ = ["Adapted", "Echo", "FromMemory", "InContext", "Method", "Retrieval"]
-
-OVERFLOWED = "(overflowed)"
 
 
 def require_reader(model: TextModel, what: str) -> Reader:
@@ -27,7 +27,7 @@ def require_reader(model: TextModel, what: str) -> Reader:
 
 
 class FromMemory(Method[Reader]):
-    """MoNe. `unwritten` answers from the initial memory, and `swapped` from a neighbour's.
+    """MoNe. `unwritten` answers from the initial memory, and `swapped` from another context.
 
     Those two controls must score at chance, or else answers are leaking or can be guessed.
 
@@ -42,27 +42,31 @@ class FromMemory(Method[Reader]):
     ) -> None:
         super().__init__(require_reader(reader, f"method={name}"), name)
         self.unwritten, self.context = reader.unwritten(), context
-        self.group = 2 if name == "swapped" else 1
+        self._last_batch: dict[str, Memory | None] = {}  # memories by their context
+        self.swaps = name == "swapped"
         if controls:
             self.with_controls()
 
     def with_controls(self) -> list[Method[Reader]]:
         """Report the controls from this method too, so that each context is written once."""
-        self.names, self.group = list(dict.fromkeys([self.name, *self.CONTROLS])), 2
+        self.names, self.swaps = list(dict.fromkeys([self.name, *self.CONTROLS])), True
         return [self]
 
     def answer(self, examples: Sequence[Example], room: int) -> Answers:
+        if self.swaps:
+            raise UserError("`swapped` needs other contexts.", "Give them to `answer_swapped`.")
+        return self.answer_swapped(examples, [], room)
+
+    def answer_swapped(
+        self, examples: Sequence[Example], others: Sequence[str], room: int
+    ) -> Answers:
         if self.context:
             raise UserError("This task has its own contexts.", "Leave out method.context.")
-        if len(examples) % self.group:
-            raise UserError("Memories are swapped in pairs.", "Give an even number of examples.")
-        unwritten: list[Memory | None] = [self.unwritten] * len(examples)
-        own = unwritten if self.names == ["unwritten"] else self._write(examples)
-        answers = []
-        for name in self.names:
-            memories = unwritten if name == "unwritten" else own
-            memories = [own[i ^ 1] for i in range(len(own))] if name == "swapped" else memories
-            answers.append(self._ask(memories, examples, room))
+        own = [example.context for example in examples]
+        of_controls = {"unwritten": [""] * len(examples), "swapped": list(others)}
+        contexts = [of_controls.get(name, own) for name in self.names]
+        memories = self._write(chain(*contexts))
+        answers = [self._ask([memories[c] for c in each], examples, room) for each in contexts]
         return (dict(zip(self.names, row, strict=True)) for row in zip(*answers, strict=True))
 
     def language_model(self) -> LanguageModel:
@@ -71,7 +75,7 @@ class FromMemory(Method[Reader]):
             raise UserError(
                 "This evaluation has no contexts to write.",
                 "Give method=mone method.context=<a text file>, or method=unwritten alone. "
-                "`proteus eval hf=` scores the bare backbone.",
+                "method=icl scores the bare backbone.",
             )
         settings = self.reader.describe(self.prompts) | {"memory_of": reader.fingerprint}
         if self.context:
@@ -90,27 +94,34 @@ class FromMemory(Method[Reader]):
         memory = self.reader.write(context)
         return lambda question: self.reader.ask(memory, question.text, room, question.prefix)
 
-    def _write(self, examples: Sequence[Example]) -> list[Memory | None]:
-        texts = [example.context for example in examples if example.context.strip()]
+    def _write(self, contexts: Iterable[str]) -> dict[str, Memory | None]:
+        """Return each context's memory, or None if it overflows."""
+        wanted, reader = dict.fromkeys(contexts), self.reader
+        written = {text: self._last_batch[text] for text in wanted if text in self._last_batch}
+        written |= {text: self.unwritten for text in wanted if not text.strip()}
+        # A batch may end between two examples that swap their contexts.
+        self._last_batch = written if self.swaps else {}
+        texts = [text for text in wanted if text not in written]
         # One context keeps a CPU busy, and a batch would only add padding.
-        batches = [[text] for text in texts] if self.reader.device.type == "cpu" else [texts]
-        written = [memory for batch in batches for memory in self.reader.write_many(batch)]
-        if not all(written):
+        alone = reader.device.type == "cpu" or depends_on_length(reader.model.backbone.config)
+        for batch in [[text] for text in texts] if alone else [texts]:
+            written.update(zip(batch, reader.write_many(batch), strict=True))
+        if not all(written.values()):
             warnings.warn("A memory overflowed. Such examples count as wrong.", stacklevel=1)
-        memories = iter(written)
-        return [next(memories) if each.context.strip() else self.unwritten for each in examples]
+        return written
 
     def _ask(
         self, memories: list[Memory | None], examples: Sequence[Example], room: int
     ) -> list[str]:
-        decoder = self.reader.decoder_with([memory or self.unwritten for memory in memories])
         prompts = [self.reader.require_short(self.prompts.alone(e)) for e in examples]
-        return [
-            decoder.shown(text, not example.chat) if memory else OVERFLOWED
-            for text, example, memory in zip(
-                decoder.generate(prompts, room), examples, memories, strict=True
-            )
-        ]
+        answers = [OVERFLOWED] * len(examples)
+        for rows in batches_of(self.reader.model.backbone, prompts):
+            decoder = self.reader.decoder_with([memories[row] or self.unwritten for row in rows])
+            texts = decoder.generate([prompts[row] for row in rows], room)
+            for row, text in zip(rows, texts, strict=True):
+                if memories[row]:
+                    answers[row] = decoder.shown(text, not examples[row].chat)
+        return answers
 
 
 class Adapted(InContext[Reader]):

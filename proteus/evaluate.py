@@ -1,6 +1,5 @@
 """`proteus eval`: score a run, an export or any Hugging Face model."""
 
-import sys
 from dataclasses import replace
 from functools import partial
 
@@ -8,11 +7,18 @@ import torch
 
 from common.config.data import Corpus, Data
 from common.config.values import Values
-from common.data.packed import PackedText
 from common.data.shards import DATA_VERSION
 from common.data.source import Source
+from common.device import full_precision
 from common.errors import UserError
-from common.eval.command import build_method, cells_of, find_evaluation
+from common.eval.command import (
+    build_method,
+    cells_by_part,
+    find_evaluation,
+    inherited,
+    require_paths,
+    trained_parts,
+)
 from common.eval.evaluation import evaluate, open_results
 from common.eval.language_model import LanguageModel
 from common.eval.ranks import Ranks
@@ -29,14 +35,18 @@ def command(config: EvalConfig | Values) -> None:
     config = EvalConfig.parse(config)
     evaluation, request = find_evaluation(config.eval)
     results = open_results(config.results_folder)
+    require_paths(config, evaluation, config.data.chosen())
     ranks = Ranks(config.device, config.trainer)
-    model = _open_model(config, ranks.device)
-    # A run that was trained on tasks is evaluated with their settings.
-    trained = Data.view(model.trained_on).task_keys(config.eval.target)
-    data = config.data.given() | trained.given() | config.data.chosen()
-    request = replace(request, data=data, context=model.context)
-    method = build_method(config.method, model, model.method.removeprefix("icl"))
-    evaluate(cells_of(evaluation, method, request), results, ranks)
+    with full_precision(torch.device("cpu")):  # a caller's autocast must not change a score
+        model = _open_model(config, ranks.device)
+        # A run that was trained on tasks is evaluated with their settings.
+        requests, target = {}, config.eval.target
+        for name, keys in trained_parts(model.trained_on, target, evaluation).items():
+            trained = inherited(keys, config.data, target, evaluation)
+            data = config.data.given() | trained | config.data.chosen()
+            requests[name] = replace(request, data=data, context=model.context)
+        method = build_method(config.method, model, model.method.removeprefix("icl"))
+        evaluate(cells_by_part(evaluation, method, requests), results, ranks)
 
 
 def _open_model(config: EvalConfig, device: torch.device) -> LanguageModel:
@@ -64,7 +74,7 @@ def _open_model(config: EvalConfig, device: torch.device) -> LanguageModel:
     return opened
 
 
-def _corpus(run: RunFolder) -> tuple[PackedText, str]:
+def _corpus(run: RunFolder) -> tuple[Source, str]:
     """Prepare a run's corpus as its training did, which finds the same held-out text."""
     config, fix = TrainConfig.view(run.config()), "Give the text to score with data.path=."
     if not isinstance(config.data, Corpus):
@@ -78,5 +88,4 @@ def _corpus(run: RunFolder) -> tuple[PackedText, str]:
         raise UserError(f"The corpus of {run.path} cannot be read again: {cause}", fix) from None
     if fingerprint != run.record().get("data_fingerprint"):
         raise UserError(f"The corpus has changed since {run.path} was trained.", fix)
-    print(f"Data: {len(source.validation):,} tokens held out from training", file=sys.stderr)
     return source, fingerprint

@@ -75,3 +75,27 @@ def save_model(folder, tokenizer, kind="llama", **settings):
     model.save_pretrained(folder)
     tokenizer.save_pretrained(folder)
     return model
+
+
+def save_encoder(folder, pooling="mean", prompts=None):
+    """Save a random BERT, with the files in which sentence-transformers declares its use."""
+    tokenizer = small_tokenizer("byte_level", True)
+    shape = {"hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 1}
+    config = transformers.BertConfig(
+        vocab_size=len(tokenizer), num_attention_heads=2, initializer_range=0.3, **shape
+    )
+    torch.manual_seed(0)
+    transformers.BertModel(config, add_pooling_layer=False).save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    modules = [
+        {"idx": n, "name": str(n), "path": path, "type": f"sentence_transformers.models.{kind}"}
+        for n, (path, kind) in enumerate([("", "Transformer"), ("1_Pooling", "Pooling")])
+    ]
+    (folder / "1_Pooling").mkdir()
+    for name, value in {
+        "modules.json": modules,
+        "1_Pooling/config.json": {"embedding_dimension": 16, "pooling_mode": pooling},
+        "config_sentence_transformers.json": {"prompts": prompts or {}},
+    }.items():
+        (folder / name).write_text(json.dumps(value))
+    return folder

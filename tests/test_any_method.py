@@ -35,7 +35,8 @@ def benchmarks(tmp_path_factory):
     }
     for name, row in rows.items():
         (folder / name).parent.mkdir()
-        (folder / f"{name}.jsonl").write_text(f"{json.dumps(row)}\n" * 3)
+        lines = (json.dumps(row).replace("Mara", keeper) for keeper in ("Mara", "Nora", "Tara"))
+        (folder / f"{name}.jsonl").write_text("\n".join(lines))
     return folder
 
 
@@ -72,7 +73,7 @@ def test_mone_answers_a_benchmark_from_its_memory(
     mone_command("eval", f"run={mone_run}", *asked, "eval.controls=true", f"out={tmp_path}")
     assert labels(tmp_path) == {(task, name, metric, 3) for name in ("mone", *FromMemory.CONTROLS)}
     written, prompts = seen
-    assert written and all(PAGE in text and cue not in text for text in written)
+    assert len(written) == 3 and all(PAGE[:-13] in text and cue not in text for text in written)
     assert prompts and all(cue in text and "mill" not in text for text in prompts)
 
 

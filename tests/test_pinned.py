@@ -21,16 +21,26 @@ def inputs(tmp_path_factory):
     return pinned.make_inputs(tmp_path_factory.mktemp("pinned"))
 
 
+def without_identity(scored):
+    """It hashes a config with all of its defaults, which change with transformers."""
+    for row in scored.values():
+        del row["settings"]["identity"]
+    return scored
+
+
 @pytest.mark.parametrize("name", pinned.EVALUATIONS)
 def test_an_evaluation(name, inputs, tmp_path):
-    assert pinned.evaluated(name, inputs, tmp_path) == EXPECTED["evaluations"][name]
+    found = without_identity(pinned.evaluated(name, inputs, tmp_path))
+    assert found == EXPECTED["evaluations"][name]
 
 
 @pytest.mark.parametrize("name", pinned.TRAININGS)
 def test_a_training(name, inputs, tmp_path):
     expected = EXPECTED["trainings"][name]
     losses = pytest.approx(expected["losses"], rel=1e-4)
-    assert pinned.trained(name, inputs, tmp_path) == expected | {"losses": losses}
+    found = pinned.trained(name, inputs, tmp_path)
+    without_identity(found["scored"])
+    assert found == expected | {"losses": losses}
 
 
 def test_the_tiny_backbone_is_found_where_the_first_release_cached_it():

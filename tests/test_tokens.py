@@ -170,7 +170,6 @@ def test_mones_training_and_every_method(pretrained, chat, tmp_path):
     assert fed == [own(context).input_ids, own_tokens(own, chat, text, prefix), *written]
 
     rag = Retrieval(reader, "rag", pretrained.folder, "mean", "", "", chunk=3, k=[999])
-    rag.tokenizer.pad_token = own.eos_token
     chunks = [chunk for _, chunk in sorted(rag.retrieve(replace(example, context=PROSE)))]
     assert "".join(chunks) == PROSE and len(chunks) >= len(written[0]) // 4
     rag.chunk = 999

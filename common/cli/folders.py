@@ -1,6 +1,7 @@
-"""`eval run=` a folder: a job for each run below it, or for each of a run's checkpoints."""
+"""`eval run=` a folder: a job for each run and export below it, or for each checkpoint in it."""
 
 import os
+from collections.abc import Callable
 from pathlib import Path
 
 from common.cli.arguments import key_of
@@ -16,7 +17,7 @@ def jobs_below(job: Job, config: EvalConfig) -> list[Job]:
     root = Path(config.run).expanduser()
     others = tuple(each for each in job.arguments if key_of(each) not in ("run", "out"))
     jobs = []
-    for path in _models_below(root):
+    for path in _models_below(root, config.is_model):
         name = path.relative_to(root).as_posix().removesuffix(".ckpt")
         out = (f"out={Path(config.out, name)}",) if config.out else ()
         label = ": ".join(filter(None, [job.name, name]))
@@ -24,7 +25,7 @@ def jobs_below(job: Job, config: EvalConfig) -> list[Job]:
     return jobs
 
 
-def _models_below(root: Path) -> list[Path]:
+def _models_below(root: Path, is_model: Callable[[Path], bool]) -> list[Path]:
     """A run that links lead to is taken once."""
     if RunFolder(root.parent).checkpoints == root and (found := sorted(root.glob("step-*.ckpt"))):
         return found
@@ -35,9 +36,11 @@ def _models_below(root: Path) -> list[Path]:
             folders.clear()
             continue
         seen.add(real)
-        if "run.json" in files or any(file.endswith(".safetensors") for file in files):
+        if "run.json" in files or is_model(path):
             if path == root:
                 return []
-            runs += [path] if "run.json" in files else []
+            runs.append(path)
+        if "run.json" in files and RunFolder(path).model.name in folders:
+            folders.remove(RunFolder(path).model.name)
         folders[:] = sorted(folder for folder in folders if not folder.startswith("."))
     return runs

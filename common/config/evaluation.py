@@ -1,5 +1,6 @@
 """The keys of `eval` that both commands share."""
 
+from pathlib import Path
 from typing import Annotated, ClassVar, Literal
 
 from pydantic import Field
@@ -64,7 +65,7 @@ class Harness(Evaluation, when="common.eval.harness_tasks.harness"):
 
 class EvalConfig(CommandConfig):
     run: Location | None
-    """A finished run, an export, a checkpoint, or a folder of runs or of checkpoints."""
+    """A finished run, an export, a checkpoint, or a folder of them."""
     out: Location | None
     """The folder for the results. Null writes them into the run folder, or beside the
     checkpoint."""
@@ -73,6 +74,11 @@ class EvalConfig(CommandConfig):
     eval: Evaluation
     method: MethodKeys = Field(default_factory=MethodKeys.in_context)
     trainer: Devices
+
+    @staticmethod
+    def is_model(folder: Path) -> bool:
+        """Whether a folder holds a model that this command scores."""
+        raise NotImplementedError
 
     @property
     def results_folder(self) -> str:

@@ -29,12 +29,12 @@ class Plain(MethodKeys, when=("common.eval.method.InContext", "common.eval.metho
 class Rag(MethodKeys, when="common.eval.retrieval.Retrieval"):
     encoder: Location
     """The retrieval encoder's Hub id or folder."""
-    pooling: Literal["cls", "mean"]
-    """The pooling that the encoder was trained with."""
-    query_prefix: Text
-    """The text that the encoder expects before a question."""
-    passage_prefix: Text
-    """The text that the encoder expects before a chunk."""
+    pooling: Literal["cls", "mean"] | None
+    """The encoder's pooling. Null uses [its own](evaluation.md#retrieval)."""
+    query_prefix: Text | None
+    """The text placed before a question for the encoder. Null uses its own."""
+    passage_prefix: Text | None
+    """The text placed before a chunk for the encoder. Null uses its own."""
     chunk: Count
     """The chunk size, in tokens of the model that answers."""
     k: Some[Count]

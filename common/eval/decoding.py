@@ -12,13 +12,14 @@ from transformers import Cache
 
 from common.device import changing_shapes, mixed_precision
 from common.errors import UserError
+from common.rotary import depends_on_length
 from common.tasks.prompts import Prompts
 
 # Silence the warning about exceeding the window: `Decoder.require_fit` checks the real limit.
 logging.getLogger("transformers.generation.stopping_criteria").setLevel(logging.ERROR)
 
 # With padding, attention takes a dense mask. For two prompts of 128K tokens that is about 100 GB.
-LARGEST_MASK = 2**31  # elements
+LARGEST_MASK = 2**27  # elements
 
 
 @dataclass(frozen=True)
@@ -51,16 +52,32 @@ class Decoder:
         self, prompts: list[list[int]], room: int, cache: Cache | None = None
     ) -> list[str]:
         """Return the greedy continuation of each prompt, in at most `room` new tokens."""
-        lengths = {len(prompt) for prompt in prompts}
-        mask = len(prompts) * max(lengths) ** 2 if len(lengths) > 1 else 0
-        together = self.takes_batches and mask <= LARGEST_MASK
-        batches = [prompts] if together else [[prompt] for prompt in prompts]
-        rows = [row for b in batches for row in greedy(self.model, b, room, self.stop, cache)]
-        return [self.prompts.tokenizer.decode(row) for row in rows]
+        alone = [[row] for row in range(len(prompts))]
+        answers: dict[int, list[int]] = {}
+        for rows in batches_of(self.model, prompts) if self.takes_batches else alone:
+            tokens = greedy(self.model, [prompts[row] for row in rows], room, self.stop, cache)
+            answers |= zip(rows, tokens, strict=True)
+        return [self.prompts.tokenizer.decode(answers[row]) for row in range(len(prompts))]
 
     def shown(self, text: str, is_completion: bool = False) -> str:
         """A completion keeps its white space, since a metric may read its first line alone."""
         return text.strip() if self.strips and not is_completion else text
+
+
+def batches_of(model: Any, prompts: list[list[int]]) -> list[list[int]]:
+    """Return the prompts' indices in batches, so that a long one does not pad many short ones."""
+    if depends_on_length(model.config):
+        return [[row] for row in range(len(prompts))]
+    batches: list[list[int]] = []
+    for row in sorted(range(len(prompts)), key=lambda row: -len(prompts[row])):
+        width = len(prompts[batches[-1][0]]) if batches else 0
+        if batches and (
+            len(prompts[row]) == width or (len(batches[-1]) + 1) * width**2 <= LARGEST_MASK
+        ):
+            batches[-1].append(row)
+        else:
+            batches.append([row])
+    return [sorted(rows) for rows in batches]
 
 
 @torch.inference_mode()

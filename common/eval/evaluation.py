@@ -8,7 +8,7 @@ from typing import NamedTuple
 from common.errors import UserError, first_line
 from common.eval.intervals import Estimate
 from common.eval.ranks import Ranks
-from common.eval.results import Results, Row
+from common.eval.results import COUNTED, Results, Row
 from common.run_folder import RunFolder
 from common.tasks.ruler import comparability_note
 from common.terminal import progress_bar
@@ -28,6 +28,7 @@ class Cell:
         settings: all else that the scores depend on. Samples are reused only if these agree.
         score: the examples' indices -> for each example, a sample with `scores` per output.
         summarize: an output's samples -> the metrics that no single example has a score for.
+        skipped: how many rows of the task's data could not be used.
     """
 
     task: str
@@ -37,9 +38,11 @@ class Cell:
     batch: int
     score: Callable[[list[int]], list[list[Row]]]
     summarize: Callable[[list[Row]], dict[str, Estimate]] = field(default=lambda _: {})
+    skipped: int = 0
 
 
-class Summary(NamedTuple):
+@dataclass(frozen=True)
+class Summary:
     """Metrics that follow from the rows of the cells before it, such as a mean over tasks."""
 
     task: str
@@ -109,8 +112,11 @@ def _evaluate_cell(cell: Cell, results: Results, ranks: Ranks, rank: int, size: 
         by_id |= {sample["id"]: sample for theirs in everyone for sample in theirs[number]}
         ordered = [by_id[index] for index in range(cell.count)]
         others = cell.summarize(ordered)
-        rows += (added := results.add(cell.task, *output, ordered, cell.settings, others))
+        added = results.add(cell.task, *output, ordered, cell.settings, others, cell.skipped)
         print(describe(added), flush=True)
+        if len(by_id) > cell.count:
+            print(f"The predictions of all {len(by_id)} examples so far are kept.", file=sys.stderr)
+        rows += added
     return rows
 
 
@@ -118,7 +124,9 @@ def describe(rows: list[Row]) -> str:
     """Return one line for the metrics of one task, method and length."""
     first = rows[0]
     figures = [_with_interval(row) for row in rows]
-    figures += [f"[{first['cut']} of {first['n']} cut]"] if first.get("cut") else []
+    figures += [f"[{first[fact]} of {first['n']} {fact}]" for fact in COUNTED if first.get(fact)]
+    figures += [f"[{first['skipped']} skipped]"] if first.get("skipped") else []
+    figures += [f"[part {part}]"] if (part := first["settings"].get("part")) else []
     figures += ["[a generated stand-in]"] if first["settings"].get("stand_in") else []
     figures += [f"n={first['n']}"]
     length = f"{first['length']:>7} tokens" if first["length"] else ""

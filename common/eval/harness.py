@@ -15,6 +15,7 @@ from common.errors import UserError, first_line
 from common.eval.evaluation import Cell, Output
 from common.eval.language_model import LanguageModel
 from common.eval.results import Row
+from common.rotary import depends_on_length
 from common.tasks.benchmarks import COMMONSENSE, load_rows
 from common.tasks.task import Request
 
@@ -49,18 +50,19 @@ def commonsense(model: LanguageModel, request: Request) -> list[Cell]:
 
 
 def as_harness_model(model: LanguageModel, window: int | None, batch: int) -> Any:
-    from lm_eval.models.huggingface import HFLM
+    from common.eval.harness_model import HarnessModel
 
     model.tokenizer.model_max_length = NEVER_CUT  # or it warns of texts that are scored in windows
     # lm_eval sets autocast itself, and would turn off that of `precision=bf16-mixed`.
     is_mixed = has_bfloat16(model.model.device) or torch.is_autocast_enabled("cpu")
-    return HFLM(
+    return HarnessModel(
         model.model,
         backend="causal",
         tokenizer=model.tokenizer,
         max_length=window or model.limit or NEVER_CUT,
-        batch_size=batch,
+        batch_size=1 if depends_on_length(model.model.config) else batch,
         mixed_precision_dtype=torch.bfloat16 if is_mixed else None,
+        softmax_dtype=torch.float32,
     )
 
 

@@ -81,15 +81,11 @@ class _Scorer:
         alone = generates and not self.model.takes_batches
         batch = 1 if alone else self.request.batch(window or 4096)
         with self._calling("score"), torch.random.fork_rng():
-            torch.manual_seed(HARNESS_SEED + self.request.seed + indices[0])
             wrapped = as_harness_model(self.model, window, batch)
-            by_kind: dict[str, list[Any]] = defaultdict(list)
-            for instance in instances:
-                instance.resps = []
-                by_kind[instance.request_type] += [instance] * instance.repeats
-            for kind, asked in by_kind.items():
-                for instance, response in zip(asked, getattr(wrapped, kind)(asked), strict=True):
-                    instance.resps.append(response)
+            # A row that samples its answer runs alone, with a seed of its own.
+            for rows in [[i] for i in indices] if any(map(_samples, instances)) else [indices]:
+                torch.manual_seed(HARNESS_SEED + self.request.seed + rows[0])
+                _respond(wrapped, [each for index in rows for each in self._instances[index]])
             self.task._instances = instances
             self.task.apply_filters()
             return [[self._sample(self._instances[index], wrapped)] for index in indices]
@@ -130,6 +126,21 @@ class _Scorer:
             f"lm_eval cannot {what} the rows of {self.name}",
             "Check them against the task's YAML file.",
         )
+
+
+def _samples(instance: Any) -> bool:
+    options = instance.args[1] if instance.request_type == "generate_until" else {}
+    return bool(options.get("do_sample") or options.get("temperature"))
+
+
+def _respond(wrapped: Any, instances: list[Any]) -> None:
+    by_kind: dict[str, list[Any]] = defaultdict(list)
+    for instance in instances:
+        instance.resps = []
+        by_kind[instance.request_type] += [instance] * instance.repeats
+    for kind, asked in by_kind.items():
+        for instance, response in zip(asked, getattr(wrapped, kind)(asked), strict=True):
+            instance.resps.append(response)
 
 
 def _facts(instances: list[Any], wrapped: Any) -> Row:

@@ -9,16 +9,16 @@ import torch
 from torch import Tensor
 from transformers import AutoModelForCausalLM, GenerationConfig
 
-from common.data.packed import PackedText
+from common.data.source import Source
 from common.data.tokenizer import Tokenizer
 from common.device import mixed_precision
-from common.errors import UserError, first_line
 from common.eval.decoding import Decoder, left_padded  # noqa: F401, as it was released here
 from common.eval.losses import losses_in_pieces, losses_of_one_pass
 from common.eval.results import Row, corrections
 from common.hashing import weights_fingerprint
 from common.loss import LOGITS_AT_ONCE
-from common.pretrained import load_model, load_tokenizer
+from common.pretrained import load_model, load_tokenizer, loading
+from common.rotary import depends_on_length
 from common.tasks.prompts import Prompts
 
 LONGEST_DEFAULT_CONTEXT = 8192
@@ -32,7 +32,7 @@ class LanguageModel:
         tokenizer: the transformers tokenizer, for lm_eval.
         context: the training length, which tasks use as their default.
         limit: the model's hard limit in tokens, as with learned position embeddings.
-        held_out: returns the prepared corpus of its run.
+        held_out: returns the prepared corpus or mixture of its run, and its fingerprint.
         trained_on: the `data` keys of its run.
         exact_cache: padding, and chunked processing through its cache, do not change its output.
     """
@@ -44,7 +44,7 @@ class LanguageModel:
     limit: int | None = None
     method: str = "icl"
     settings: dict[str, Any] = field(default_factory=dict)
-    held_out: Callable[[], tuple[PackedText, str]] | None = None
+    held_out: Callable[[], tuple[Source, str]] | None = None
     trained_on: dict[str, Any] = field(default_factory=dict)
     exact_cache: bool = False
 
@@ -59,15 +59,10 @@ class LanguageModel:
     def from_hub(cls, name: str, device: torch.device, chat: bool) -> "LanguageModel":
         """Load a Hub id or folder. Neither its own code nor a pickle is ever run."""
         dtype = "auto" if device.type == "cuda" else torch.float32
-        try:
+        needs = "It needs a complete causal language model as safetensors, and its tokenizer."
+        with loading("model", name, "Give its folder or Hub id as hf=.", needs):
             model = load_model(AutoModelForCausalLM, name, dtype=dtype)
             tokenizer = load_tokenizer(name)
-        except Exception as error:  # the loaders raise all kinds
-            raise UserError(
-                f"The model {name} cannot be loaded: {first_line(error)}.",
-                "Check the name and the network. It needs a complete causal language model as "
-                "safetensors, and its tokenizer.",
-            ) from None
         config = model.config.get_text_config()
         window = getattr(config, "max_position_embeddings", None)
         extends = getattr(config, "rope_parameters", None) or getattr(model, "_is_stateful", False)
@@ -97,11 +92,10 @@ class LanguageModel:
         RWKV's state absorbs padding and other rows, and some rotary frequencies depend on the
         padded length.
         """
-        rope = str(getattr(self.model.config.get_text_config(), "rope_parameters", None))
         return self.exact_cache or (
             "position_ids" in inspect.signature(self.model.forward).parameters
             and not getattr(self.model, "_is_stateful", False)
-            and not any(kind in rope for kind in ("dynamic", "longrope"))
+            and not depends_on_length(self.model.config)
         )
 
     def generate(self, prompts: list[list[int]], room: int) -> list[str]:

@@ -2,6 +2,9 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from copy import copy
+from dataclasses import replace
+from functools import cached_property
 from types import MappingProxyType
 from typing import Generic, Protocol, TypeVar
 
@@ -11,12 +14,14 @@ from common.errors import UserError
 from common.eval.decoding import Decoder, prefill
 from common.eval.language_model import LanguageModel
 from common.eval.results import Row
+from common.hashing import config_identity, digest, tokenizer_identity, weights_identity
 from common.tasks.example import Example, Question
 from common.tasks.prompts import Prompts
 
 # One answer per example, under each name that the method reports.
 Answers = Iterator[dict[str, str]]
 Server = Callable[[Question], str]
+OVERFLOWED = "(overflowed)"  # in place of an answer. It scores 0.
 
 
 class TextModel(Protocol):
@@ -48,12 +53,12 @@ class Method(ABC, Generic[Model]):
         reader: the model that it answers with.
         names: the names under which it reports its answers.
         options: the config keys that its scores depend on.
-        group: examples arrive in aligned groups of this size, whatever the batch size.
+        swaps: it is a control that needs another example's context; see `answer_swapped`.
         reads_any_length: tasks should not truncate documents to the model's context for it.
     """
 
     options: Mapping[str, object] = MappingProxyType({})
-    group = 1
+    swaps = False
     reads_any_length = False
 
     def __init__(self, reader: Model, name: str) -> None:
@@ -63,9 +68,29 @@ class Method(ABC, Generic[Model]):
     def answer(self, examples: Sequence[Example], room: int) -> Answers:
         """Yield the answers, of at most `room` new tokens, to each example of one batch."""
 
+    def answer_swapped(
+        self, examples: Sequence[Example], others: Sequence[str], room: int
+    ) -> Answers:
+        """Like `answer`, with a context for each example that is not its own."""
+        return self.answer(examples, room)
+
     @property
     def prompts(self) -> Prompts:
         return self.reader.prompts
+
+    @cached_property
+    def identity(self) -> str:
+        """A hash of all that was loaded from files. Samples are reused only if it agrees."""
+        return digest(self.loaded())
+
+    def loaded(self) -> list[object]:
+        """Return what stands for the weights, the config and the tokenizer."""
+        reader, decoder, prompts = self.reader, self.reader.decoder, self.prompts
+        parts = [weights_identity(reader.model), config_identity(decoder.model.config)]
+        if isinstance(reader, LanguageModel):
+            parts.append(tokenizer_identity(reader.tokenizer))
+        tokens = [prompts.tokenizer.fingerprint, prompts.tokenizer.chat_template, prompts.start]
+        return [*parts, *tokens, prompts.tokenizer.prompt_format, sorted(decoder.stop)]
 
     def describe(self) -> Row:
         """Return what its answers depend on. Samples are reused only if that agrees."""
@@ -109,11 +134,19 @@ class Echo(Method[Model]):
 
 
 class InContext(Method[Model]):
-    """Answers with the whole context in the prompt, even beyond the model's window."""
+    """Answers with the whole context in the prompt, even beyond the model's window.
+
+    Attributes:
+        chat: whether to use the tokenizer's chat template. None: as the model's own prompts do.
+    """
+
+    chat: bool | None = None
 
     @property
     def decoder(self) -> Decoder:
-        return self.reader.decoder
+        decoder = self.reader.decoder
+        is_its_own = self.chat in (None, decoder.prompts.frame is not None)
+        return decoder if is_its_own else replace(decoder, prompts=self._chosen_prompts)
 
     @property
     def prompts(self) -> Prompts:
@@ -122,11 +155,21 @@ class InContext(Method[Model]):
     def answer(self, examples: Sequence[Example], room: int) -> Answers:
         return ({self.name: text} for text in self._continue(examples, room))
 
+    def describe(self) -> Row:
+        chat = {"chat": self.prompts.frame is not None} if self._has_another_template else {}
+        return super().describe() | chat
+
     def require_fit(self, tokens: int, what: str) -> None:
         self.decoder.require_fit(tokens, what)
 
     def language_model(self) -> LanguageModel:
-        return self.reader if isinstance(self.reader, LanguageModel) else super().language_model()
+        if isinstance(self.reader, LanguageModel):
+            return self.reader
+        model, tokenizer = self.decoder.model, copy(self.prompts.tokenizer)
+        tokenizer.start = self.prompts.start
+        parts = model, tokenizer.to_transformers(), self.prompts
+        window = model.config.max_position_embeddings
+        return LanguageModel(*parts, window, None, self.name, self.reader.describe(self.prompts))
 
     def serve(self, context: str, room: int) -> Server:
         """The context's keys and values are computed once, as with a server's prefix cache."""
@@ -142,8 +185,19 @@ class InContext(Method[Model]):
     def weights(self) -> list[Tensor]:
         return list(self.decoder.model.parameters())
 
+    @cached_property
+    def _chosen_prompts(self) -> Prompts:
+        own = self.reader.decoder.prompts
+        return Prompts(own.tokenizer, bool(self.chat), own.start)
+
+    @property
+    def _has_another_template(self) -> bool:
+        return (self.prompts.frame is None) != (self.reader.prompts.frame is None)
+
     def _continue(self, examples: Sequence[Example], room: int) -> list[str]:
         decoder = self.decoder
+        if self._has_another_template:  # the tokens of a truncated prompt are in the model's own
+            examples = [replace(e, tokens=None) if e.cut and e.chat else e for e in examples]
         prompts = [decoder.prompts.of(example) for example in examples]
         decoder.require_fit(max(map(len, prompts)) + room, f"A prompt of method={self.name}")
         texts = decoder.generate(prompts, room)

@@ -1,5 +1,6 @@
 """Perplexity on held-out text: over packed sequences, and by position in single documents."""
 
+import sys
 from collections.abc import Iterator
 from functools import partial
 from itertools import islice, pairwise
@@ -11,13 +12,13 @@ from numpy.typing import NDArray
 from common.cache import cache_folder
 from common.config.data import OtherText
 from common.data.byte_counts import ByteCounter
-from common.data.packed import TokenStream
+from common.data.packed import PackedText, TokenStream
 from common.data.shards import find_files, local_shards
 from common.data.token_cache import Holdout, TokenCache
 from common.errors import UserError
 from common.eval.evaluation import Cell, Output
 from common.eval.language_model import LanguageModel
-from common.eval.results import Row, corrections
+from common.eval.results import SEQUENCES, Row, corrections
 from common.hashing import digest
 from common.tasks.task import Request
 
@@ -28,7 +29,19 @@ BUCKETS = 16
 def perplexity(model: LanguageModel, request: Request) -> list[Cell]:
     """The sequences are spread evenly over the text, as validation's are."""
     request.chosen(["perplexity"])
-    (stream, settings), cells = _text(model, request), []
+    return [cell for text in _texts(model, request) for cell in _packed(model, request, *text)]
+
+
+def position(model: LanguageModel, request: Request) -> list[Cell]:
+    """Every position averages the same documents. A row's length is the end of its bucket."""
+    request.chosen(["position"])
+    return [cell for text in _texts(model, request) for cell in _by_position(model, request, *text)]
+
+
+def _packed(
+    model: LanguageModel, request: Request, stream: TokenStream, settings: Row
+) -> list[Cell]:
+    cells = []
     counter = ByteCounter(model.prompts.tokenizer)
     for length in request.lengths or [model.context]:
         model.require_fit(length, "A sequence")
@@ -40,15 +53,15 @@ def perplexity(model: LanguageModel, request: Request) -> list[Cell]:
         count = min(available, request.samples or DEFAULT_SAMPLES)
         starts = [index * available // count * length for index in range(count)]
         score = partial(_score, model, counter, stream, starts, [0, length])
-        outputs, own = [Output(model.method, length)], settings | {"sequences": count}
+        outputs, own = [Output(model.method, length)], settings | {SEQUENCES: count}
         cells.append(Cell("perplexity", outputs, own, count, request.batch(length), score))
     return cells
 
 
-def position(model: LanguageModel, request: Request) -> list[Cell]:
-    """Every position averages the same documents. A row's length is the end of its bucket."""
-    request.chosen(["position"])
-    (stream, settings), cells = _text(model, request), []
+def _by_position(
+    model: LanguageModel, request: Request, stream: TokenStream, settings: Row
+) -> list[Cell]:
+    cells = []
     counter = ByteCounter(model.prompts.tokenizer)
     for length in request.lengths or [model.limit or 4 * model.context]:
         model.require_fit(length, "A document")
@@ -69,7 +82,8 @@ def bucket_edges(length: int) -> list[int]:
     return sorted({length * bucket // BUCKETS for bucket in range(BUCKETS + 1)})
 
 
-def _text(model: LanguageModel, request: Request) -> tuple[TokenStream, Row]:
+def _texts(model: LanguageModel, request: Request) -> list[tuple[TokenStream, Row]]:
+    """Return the text to score with its settings, or that of each corpus in a mixture."""
     settings = model.settings | corrections(
         byte_counts=True, start_token=model.prompts.start, one_pass=not model.exact_cache
     )
@@ -80,13 +94,19 @@ def _text(model: LanguageModel, request: Request) -> tuple[TokenStream, Row]:
         cache = TokenCache(cache_folder(None), model.prompts.tokenizer, Holdout())
         cached = cache.load(shards)
         stream, fingerprint = TokenStream([s.kept for s in cached]), [s.digest for s in cached]
-        return stream, settings | {"data": digest(fingerprint)}
+        return [(stream, settings | {"data": digest(fingerprint)})]
     if model.held_out is None:
         raise UserError(
             "This model has no held-out text of its own.", "Add data.path=<file, folder or glob>."
         )
     source, prepared = model.held_out()
-    return source.validation, settings | {"data": prepared[:32]}
+    sources = {name: part.source for name, part in source.parts().items()} or {"": source}
+    texts = {name: own.validation for name, own in sources.items() if isinstance(own, PackedText)}
+    if not texts:
+        raise UserError("This model was trained on no plain text.", "Give some as data.path=.")
+    print(f"Data: {sum(map(len, texts.values())):,} tokens held out from training", file=sys.stderr)
+    settings |= {"data": prepared[:32]}
+    return [(text, settings | ({"part": name} if name else {})) for name, text in texts.items()]
 
 
 def _long_documents(stream: TokenStream, end_id: int, least: int) -> Iterator[int]:

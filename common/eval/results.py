@@ -3,6 +3,8 @@
 import glob
 import hashlib
 import json
+from collections import defaultdict
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
@@ -11,12 +13,17 @@ from filelock import FileLock
 from common.errors import UserError
 from common.eval.intervals import Estimate, estimate
 from common.files import require_format, whole_lines, write_text
+from common.tasks.ruler import comparability_note
+from common.terminal import quantity
 
 RESULTS_FORMAT = 1
 IDENTITY = ("task", "method", "length", "metric", "settings")
 # A setting that names the fixes which changed a score. Samples from before them are not reused,
 # and the new row replaces theirs.
 CORRECTIONS = "corrections"
+MODEL_IDENTITY = "identity"  # a setting: see `Method.identity`
+SEQUENCES = "sequences"  # a setting: perplexity spreads so many over the text
+COUNTED = ("cut", "overflowed")  # facts of a sample, which its row sums
 
 Row = dict[str, Any]
 
@@ -81,39 +88,41 @@ class Results:
         samples: list[Row],
         settings: Row,
         others: dict[str, Estimate] | None = None,
+        skipped: int = 0,
     ) -> list[Row]:
-        """Store samples with `scores`, and a row for each metric. What is there already stays.
+        """Store samples with `scores`, and return a row for each metric.
+
+        No stored sample is dropped, and no row gives way to one over fewer examples.
 
         Args:
             settings: all else that the values depend on. Rows with other settings are kept.
             others: further metrics, which are not means of the samples' scores.
+            skipped: how many rows of the task's data could not be used.
         """
         file, added = self._file(task, method, length, settings), []
         settings = json.loads(json.dumps(settings, sort_keys=True))
-        cut = {"cut": sum(s["cut"] for s in samples)} if samples and "cut" in samples[0] else {}
+        counts = {
+            fact: sum(sample.get(fact, 0) for sample in samples)
+            for fact in COUNTED
+            if any(fact in sample for sample in samples)
+        } | ({"skipped": skipped} if skipped else {})
         scores: dict[str, list[Any]] = {}
         for metric, score in (pair for sample in samples for pair in sample["scores"].items()):
             scores.setdefault(metric, []).append(score)
         estimates = {metric: estimate(metric, values) for metric, values in scores.items()}
         for metric, found in (estimates | (others or {})).items():
             row = dict(zip(IDENTITY, (task, method, length, metric, settings), strict=True))
-            row |= found._asdict()
-            added.append(
-                {"format": RESULTS_FORMAT} | row | cut | {"samples": f"samples/{file.name}"}
-            )
+            row |= found._asdict() | counts
+            row |= {"notes": notes} if (notes := notes_of(row)) else {}
+            added.append({"format": RESULTS_FORMAT} | row | {"samples": f"samples/{file.name}"})
         file.parent.mkdir(parents=True, exist_ok=True)
         with FileLock(self.folder / ".results.lock"):
-            rows, text = self.rows(), _lines(samples)
-            if not file.exists() or file.read_bytes() != text.encode():
-                write_text(file, text)
+            stored = self.rows()
+            _store_samples(file, samples)
             # Of rows that differ only in their settings, the paper's tables take the last.
-            last = {tuple(_identity(row)[:-1]): row for row in rows}
-            if any(last.get(tuple(_identity(row)[:-1])) != row for row in added):
-                replaced = list(map(_identity, added))
-                kept = [row for row in rows if _identity(row) not in replaced]
-                write_text(self.path, _lines(kept + added))
-            for part in _unfinished(file):
-                part.unlink()
+            rows = _with_rows(stored, added)
+            if _by_measure(rows) != _by_measure(stored):
+                write_text(self.path, _lines(rows))
         return added
 
     def _file(self, task: str, method: str, length: int | None, settings: Row) -> Path:
@@ -122,9 +131,67 @@ class Results:
         return self.folder / "samples" / f"{'-'.join(parts)}.jsonl"
 
 
-def _identity(row: Row) -> list[Any]:
-    settings = {k: v for k, v in (row.get("settings") or {}).items() if k != CORRECTIONS}
-    return [*(row.get(key) for key in IDENTITY[:-1]), settings]
+def notes_of(row: Row) -> list[str]:
+    """Return the caveats that belong with a row's value, as sentences."""
+    settings = row.get("settings") or {}
+    notes = [comparability_note([row | {"settings": settings}])]
+    if settings.get("stand_in"):
+        notes.append("The examples are generated stand-ins, and say nothing about the benchmark.")
+    if skipped := row.get("skipped"):
+        notes.append(f"{quantity(skipped, 'row')} of the data could not be used.")
+    if overflowed := row.get("overflowed"):
+        notes.append(f"The memory overflowed in {quantity(overflowed, 'example')}, scored as 0.")
+    return list(filter(None, notes))
+
+
+def _store_samples(file: Path, samples: list[Row]) -> None:
+    by_id = {sample["id"]: sample for sample in (*_read_samples(file), *samples)}
+    text = _lines([by_id[index] for index in sorted(by_id)])
+    if not file.exists() or file.read_bytes() != text.encode():
+        write_text(file, text)
+    for part in _unfinished(file):  # a longer evaluation that was interrupted still needs its own
+        if all(sample["id"] in by_id for sample in _read_samples(part)):
+            part.unlink()
+
+
+def _with_rows(stored: list[Row], added: list[Row]) -> list[Row]:
+    """Return `stored` with `added` at the end, but before any larger result of the same kind."""
+    rows = stored
+    for new in added:
+        larger = [row for row in rows if _same_but_for(SEQUENCES, row, new) and row["n"] > new["n"]]
+        is_needless = any(row["settings"] == new["settings"] for row in larger)
+        kept = [row for row in rows if row not in larger and not _is_replaced(row, new)]
+        rows = [*kept, *([] if is_needless else [new]), *sorted(larger, key=lambda row: row["n"])]
+    return rows
+
+
+def _is_replaced(row: Row, new: Row) -> bool:
+    """A row from before a correction is wrong. One that names no identity may well be right."""
+    settings = row.get("settings") or {}
+    unrecorded = () if MODEL_IDENTITY in settings else (MODEL_IDENTITY, "precision")
+    ignored = (CORRECTIONS, *(key for key in unrecorded if key not in settings))
+    if _measure(row) != _measure(new) or _settings(row, ignored) != _settings(new, ignored):
+        return False
+    return row["n"] <= new["n"] or settings.get(CORRECTIONS) != new["settings"].get(CORRECTIONS)
+
+
+def _same_but_for(key: str, row: Row, other: Row) -> bool:
+    return _measure(row) == _measure(other) and _settings(row, [key]) == _settings(other, [key])
+
+
+def _measure(row: Row) -> tuple[Any, ...]:
+    return tuple(row.get(key) for key in IDENTITY[:-1])
+
+
+def _settings(row: Row, without: Collection[str]) -> Row:
+    return {key: value for key, value in (row.get("settings") or {}).items() if key not in without}
+
+
+def _by_measure(rows: list[Row]) -> dict[tuple[Any, ...], list[Row]]:
+    grouped = defaultdict(list)
+    for row in rows:
+        grouped[_measure(row)].append(row)
+    return grouped
 
 
 def _unfinished(file: Path) -> list[Path]:

@@ -2,22 +2,27 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from itertools import islice, pairwise
+from itertools import pairwise
+from typing import NamedTuple
 
-import torch
-import torch.nn.functional as F
 from torch import Tensor
-from transformers import AutoModel
 
-from common.device import mixed_precision
-from common.errors import UserError, first_line, require_number
+from common.device import full_precision
+from common.errors import UserError, require_number
+from common.eval.encoder import encoder_identity, load_encoder, own_prompts
 from common.eval.language_model import LanguageModel
 from common.eval.method import Answers, InContext, Method, Model, Server
 from common.eval.results import Row, corrections, merged
-from common.pretrained import load_model, load_tokenizer
 from common.tasks.example import Example, Question
 
 Chunks = list[tuple[int, str]]  # each one's number and text, nearest first
+
+
+class Prompted(NamedTuple):
+    """A text for the encoder. Some encoders leave the prompt's tokens out of their pooling."""
+
+    prompt: str
+    text: str
 
 
 class Retrieval(InContext[Model]):
@@ -25,7 +30,7 @@ class Retrieval(InContext[Model]):
 
     Args:
         encoder: a Hub id or folder.
-        pooling: `cls` or `mean`, as the encoder was trained.
+        pooling, query_prefix, passage_prefix: None uses the encoder's own.
         chunk: the answering model's tokens per chunk.
     """
 
@@ -36,9 +41,9 @@ class Retrieval(InContext[Model]):
         reader: Model,
         name: str,
         encoder: str,
-        pooling: str,
-        query_prefix: str,
-        passage_prefix: str,
+        pooling: str | None,
+        query_prefix: str | None,
+        passage_prefix: str | None,
         chunk: int,
         k: int | list[int],
     ) -> None:
@@ -50,19 +55,14 @@ class Retrieval(InContext[Model]):
         for count in self.k:
             require_number("method.k", count, whole=True, at_least=1)
         self.names = [f"{name}@{count}" for count in self.k]
-        if pooling not in ("cls", "mean"):
+        if pooling not in (None, "cls", "mean"):
             raise UserError(f"method.pooling={pooling} is not cls or mean.")
-        self.pooling, self.chunk, self.prefixes = pooling, chunk, (query_prefix, passage_prefix)
-        device = self.decoder.model.device
-        try:
-            self.encoder = load_model(AutoModel, encoder, unused=("pooler.",)).to(device)
-            self.tokenizer = load_tokenizer(encoder)
-        except Exception as error:  # the loaders raise all kinds
-            raise UserError(
-                f"The encoder {encoder} cannot be loaded: {first_line(error)}.",
-                "Check the network, or name another with method.encoder=. It needs safetensors.",
-            ) from None
-        self.tokenizer.pad_token = self.tokenizer.pad_token or self.tokenizer.eos_token
+        self.chunk, self.encoder = chunk, load_encoder(encoder, pooling, self.decoder.model.device)
+        own_query, own_passage = own_prompts(self.encoder, encoder)
+        self.prefixes = (
+            own_query if query_prefix is None else query_prefix,
+            own_passage if passage_prefix is None else passage_prefix,
+        )
 
     def answer(self, examples: Sequence[Example], room: int) -> Answers:
         ranked = [(example, self.retrieve(example)) for example in examples]
@@ -74,6 +74,9 @@ class Retrieval(InContext[Model]):
 
     def describe(self) -> Row:
         return merged(super().describe(), corrections(chunks=True))
+
+    def loaded(self) -> list[object]:
+        return [*super().loaded(), encoder_identity(self.encoder), self.prefixes]
 
     def tokens_held(self, length: int) -> int:
         return min(length, self.chunk * max(self.k))
@@ -104,25 +107,29 @@ class Retrieval(InContext[Model]):
         # The text is cut, since decoding a slice of tokens would break a character in two.
         cuts = {0, *self.reader.prompts.tokenizer.token_starts(context)[self.chunk :: self.chunk]}
         chunks = [context[a:b] for a, b in pairwise(sorted({*cuts, len(context)}))]
-        vectors = self._embed([self.prefixes[1] + chunk for chunk in chunks])
+        query_prefix, passage_prefix = self.prefixes
+        vectors = self._embed([Prompted(passage_prefix, chunk) for chunk in chunks])
 
         def rank(query: str) -> Chunks:
             # An encoder cannot take a text with no tokens.
-            nearness = vectors @ self._embed([self.prefixes[0] + query or "?"])[0]
+            (asked,) = self._embed([Prompted(query_prefix, query or "?")])
+            with full_precision(vectors.device):
+                nearness = vectors @ asked
             return [(i, chunks[i]) for i in nearness.argsort(descending=True, stable=True).tolist()]
 
         return rank
 
-    @torch.inference_mode()
-    def _embed(self, texts: list[str]) -> Tensor:
-        vectors, stream = [], iter(texts)
-        while texts := list(islice(stream, 32)):
-            batch = self.tokenizer(texts, padding=True, truncation=True, return_tensors="pt")
-            with mixed_precision(self.encoder.device):
-                hidden = self.encoder(**batch.to(self.encoder.device)).last_hidden_state.float()
-            mask = batch.attention_mask[..., None]
-            vectors.append(hidden[:, 0] if self.pooling == "cls" else (hidden * mask).sum(1))
-        return F.normalize(torch.cat(vectors), dim=-1)
+    def _embed(self, texts: list[Prompted]) -> Tensor:
+        """Return unit vectors [N, D] for texts that have one prompt."""
+        # In bfloat16, the cosines of different chunks tie or change places.
+        with full_precision(self.encoder.device):
+            return self.encoder.encode(
+                [each.text for each in texts],
+                prompt=texts[0].prompt,
+                normalize_embeddings=True,
+                convert_to_tensor=True,
+                show_progress_bar=False,
+            )
 
 
 def _from_chunks(example: Example, chunks: Chunks) -> Example:

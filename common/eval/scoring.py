@@ -3,42 +3,44 @@
 task.example -> method.answer -> task.score -> a sample for each name that the method reports
 """
 
+import re
 from dataclasses import replace
-from functools import partial
+from functools import cache
 
 from common.errors import UserError
 from common.eval.evaluation import Cell, Output
 from common.eval.language_model import LanguageModel
-from common.eval.method import InContext, Method
+from common.eval.method import OVERFLOWED, Answers, InContext, Method
 from common.eval.results import Row, corrections, merged
 from common.tasks.example import Example
 from common.tasks.items import open_task
 from common.tasks.lengths import require_length
 from common.tasks.task import Request, Task
 
+MOST_TOKENS = 2**15  # in a batch, with its padding
+CANDIDATES = 64  # the examples among which `swapped` looks for another context
+PASSAGE = 40  # characters on each side of an answer
+
 
 def task_cells(kind: type[Task], method: Method, request: Request) -> list[Cell]:
     """Return a cell for each task and length, after validating all of them."""
     methods = method.with_controls() if request.controls else [method]
     asked = request.samples
-    if asked and (extra := -asked % method.group):  # examples that only fill the last group
-        request = replace(request, samples=asked + extra)
+    if asked and method.swaps:  # which context an example gets must not depend on their number
+        request = replace(request, samples=max(asked + asked % 2, CANDIDATES))
     cells = []
     for task, length in tasks_and_lengths(kind, method, request):
-        if task.count < method.group:
-            raise UserError(
-                f"{task.name} has too few examples for {', '.join(method.names)}.",
-                f"Give it at least {method.group}.",
-            )
-        _example(method, task, length, 0)
+        scorer = _Scorer(methods, task, length, by_tokens=request.batch_size is None)
+        scorer.check(0)
         cells.append(
             Cell(
                 task.name,
                 [Output(name, length) for each in methods for name in each.names],
                 settings_of(method, task),
-                asked if asked and task.count == request.samples else task.count,
+                asked if asked and method.swaps and asked < task.count else task.count,
                 request.batch(method.tokens_held(length or task.typical_length)),
-                partial(_score, methods, task, length),
+                scorer.score,
+                skipped=getattr(task, "skipped", 0),
             )
         )
     return cells
@@ -72,29 +74,95 @@ def settings_of(method: Method, task: Task) -> Row:
     return merged(fixes, method.describe(), task.settings)
 
 
-def _example(method: Method, task: Task, length: int | None, index: int) -> tuple[Example, int]:
-    """Also return the tokens of its whole prompt."""
-    example = task.example(task.test_split, index, length)
-    tokens = method.prompts.count(example)
-    method.require_fit(tokens + task.room, f"Example {index} of {task.name}")
-    return example, tokens
+class _Scorer:
+    """Scores one task at one length.
+
+    Args:
+        by_tokens: split a batch whose examples turn out to be longer than is typical.
+    """
+
+    def __init__(self, methods: list[Method], task: Task, length: int | None, by_tokens: bool):
+        self.methods, self.task, self.length, self.by_tokens = methods, task, length, by_tokens
+        self.example = cache(self._draw)
+
+    def check(self, index: int) -> None:
+        """Refuse an example that cannot be scored."""
+        self._tokens(index)
+        if self.methods[0].swaps:
+            self._other_context(index)
+
+    def score(self, indices: list[int]) -> list[list[Row]]:
+        tokens = {index: self._tokens(index) for index in indices}
+        samples: dict[int, list[Row]] = {index: [] for index in indices}
+        for batch in self._batches(tokens):
+            examples = list(map(self.example, batch))
+            for method in self.methods:
+                answered = zip(batch, examples, self._answer(method, batch, examples), strict=True)
+                for index, example, answers in answered:
+                    samples[index] += [
+                        {"tokens": tokens[index]} | self._sample(example, answers[name])
+                        for name in method.names
+                    ]
+        self.example.cache_clear()  # or each finished cell would keep its long contexts
+        return [samples[index] for index in indices]
+
+    def _draw(self, index: int) -> Example:
+        return self.task.example(self.task.test_split, index, self.length)
+
+    def _tokens(self, index: int) -> int:
+        """Return the length of an example's whole prompt, unless the method cannot take it."""
+        method, task = self.methods[0], self.task
+        tokens = method.prompts.count(self.example(index))
+        method.require_fit(tokens + task.room, f"Example {index} of {task.name}")
+        return tokens
+
+    def _batches(self, tokens: dict[int, int]) -> list[list[int]]:
+        batches: list[list[int]] = []
+        longest = 0
+        for index, count in tokens.items():
+            held = self.methods[0].tokens_held(count)
+            longest = max(longest, held)
+            if not batches or (self.by_tokens and longest * (len(batches[-1]) + 1) > MOST_TOKENS):
+                batches.append([])
+                longest = held
+            batches[-1].append(index)
+        return batches
+
+    def _answer(self, method: Method, batch: list[int], examples: list[Example]) -> Answers:
+        if not method.swaps:
+            return method.answer(examples, self.task.room)
+        others = list(map(self._other_context, batch))
+        return method.answer_swapped(examples, others, self.task.room)
+
+    def _other_context(self, index: int) -> str:
+        """Its neighbour's context has been written anyway, so that is tried first."""
+        example, count = self.example(index), self.task.count
+        for other in (index ^ 1, *range(CANDIDATES)):
+            if other < count and not gives_away(context := self.example(other).context, example):
+                return context
+        raise UserError(
+            f"The control `swapped` has no other context for example {index} of {self.task.name}: "
+            f"each of the first {min(count, CANDIDATES)} holds the passage with its answer.",
+            "Add rows about other contexts, or give a shorter length. Or leave out eval.controls, "
+            "and use method=unwritten as the control.",
+        )
+
+    def _sample(self, example: Example, text: str) -> Row:
+        sample = example.facts() | {"prediction": text, "scores": self.task.score(example, text)}
+        if text != OVERFLOWED:
+            return sample
+        return sample | {"scores": dict.fromkeys(sample["scores"], 0.0), "overflowed": True}
 
 
-def _score(
-    methods: list[Method], task: Task, length: int | None, indices: list[int]
-) -> list[list[Row]]:
-    size = methods[0].group
-    # Whole groups, so that an answer does not depend on the batch. The last may wrap around.
-    needed = sorted({index // size * size + offset for index in indices for offset in range(size)})
-    drawn = {i: _example(methods[0], task, length, i % task.count) for i in needed}
-    examples = [example for example, _ in drawn.values()]
-    samples: dict[int, list[Row]] = {index: [] for index in needed}
-    for method in methods:
-        for index, answers in zip(needed, method.answer(examples, task.room), strict=True):
-            example, tokens = drawn[index]
-            facts = {"tokens": tokens} | example.facts()
-            texts = [answers[name] for name in method.names]
-            samples[index] += [
-                facts | {"prediction": text, "scores": task.score(example, text)} for text in texts
-            ]
-    return [samples[index] for index in indices]
+def gives_away(context: str, example: Example) -> bool:
+    """Whether `context` is the example's own, or has a passage that holds its answer there."""
+    if context == example.context:
+        return True
+    answer = next(iter(example.question.answers), "")
+    passages = {
+        paragraph[max(0, found.start() - PASSAGE) : found.end() + PASSAGE]
+        for paragraph in example.context.split("\n\n")
+        if answer and answer in context
+        for found in re.finditer(re.escape(answer), paragraph)
+    }
+    return any(passage in context for passage in passages - {answer})

@@ -7,14 +7,16 @@ import torch
 from torch import nn
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from common.errors import UserError, first_line
-from common.pretrained import load_config, load_model
+from common.errors import UserError
+from common.pretrained import load_config, load_model, loading
 from mone.model.adapters import PROJECTIONS
+from mone.model.compatibility import late_difference, measured_difference
 from mone.model.network import MoNe
 from mone.model.settings import MemorySettings
 from mone.schema.model import TINY as TINY
 
 SUPPORTED = "Choose a Llama- or Qwen-like model with backbone.name=, or backbone=tiny."
+NAME_IT = "Give its folder or Hub id as backbone.name=, or use backbone=tiny."
 
 PAPERS_BACKBONE = "Qwen/Qwen2.5-0.5B-Instruct"
 PAPERS_SHAPE: dict[str, Any] = {
@@ -39,43 +41,35 @@ def untrained_backbone(name: str) -> Any:
     return AutoModelForCausalLM.from_config(config, dtype=torch.float32, attn_implementation="sdpa")
 
 
-def load_backbone(name: str | Path, weights: bool = True) -> Any:
+def load_backbone(name: str | Path, weights: bool = True, if_missing: str = NAME_IT) -> Any:
     """Return the float32 model of a Hub id or folder; without `weights`, just its shape."""
     options: dict[str, Any] = {"dtype": torch.float32, "attn_implementation": "sdpa"}
-    try:
+    with loading("backbone", name, if_missing, f"It needs weights as safetensors. {SUPPORTED}"):
         config = load_config(name)
         with torch.device("meta"):
             shape = AutoModelForCausalLM.from_config(config, trust_remote_code=False, **options)
         _require_layout(str(name), shape)
-        if not weights:
-            return shape
-        return load_model(AutoModelForCausalLM, name, **options)
-    except UserError:
-        raise
-    except Exception as error:  # the loaders raise many types
-        raise UserError(
-            f"The backbone {name} cannot be loaded: {first_line(error)}.",
-            f"Check the name and the network. It needs weights as safetensors. {SUPPORTED}",
-        ) from None
+        return load_model(AutoModelForCausalLM, name, **options) if weights else shape
 
 
-def attach(backbone: Any, settings: MemorySettings, with_memory: bool = True) -> MoNe:
-    """Return `backbone` with new trained parts, unless our way of running it changes its output."""
+def attach(
+    backbone: Any, settings: MemorySettings, with_memory: bool = True, is_stored: bool = False
+) -> MoNe:
+    """Return `backbone` with new trained parts, unless our way of running it changes its output.
+
+    Args:
+        is_stored: the parts were trained already. They open even if an earlier release accepted
+            a backbone that differs only in long texts, since they learned to work with that.
+    """
+    has_weights = backbone.device.type != "meta"
+    cause = None if is_stored else late_difference(backbone)
     model = MoNe(backbone, settings, with_memory)
-    if backbone.device.type == "meta":
-        return model
-    tokens = torch.arange(12)[None] % backbone.config.vocab_size
-    with torch.no_grad():
-        expected = backbone(tokens, use_cache=False).logits
-        try:
-            actual = backbone.lm_head(model.hidden_states(tokens, None))
-            same = torch.allclose(actual, expected, rtol=1e-3, atol=1e-3 * float(expected.std()))
-        except (RuntimeError, TypeError, ValueError):
-            same = False
-    if not same:
+    if has_weights and not cause:
+        cause = measured_difference(model, far=not is_stored)
+    if cause:
         raise UserError(
             f"The backbone is not supported: {backbone.config.model_type} has Llama's layout, "
-            "but computes something else.",
+            f"but computes something else: {cause}.",
             SUPPORTED,
         )
     return model

@@ -116,7 +116,8 @@ def load(
     name = backbone or (
         str(own_backbone(folder)) if saved["backbone"] == TINY else saved["backbone"]
     )
-    frozen = load_backbone(name)
+    fix = f"If it was moved, move it back, or set `backbone` in {folder / DESCRIPTION} to its path."
+    frozen = load_backbone(name, if_missing=fix)
     if weights_fingerprint(frozen) != saved["backbone_fingerprint"]:
         raise UserError(
             f"The weights of {name} are not those that {run} was trained on.",
@@ -124,7 +125,7 @@ def load(
         )
     with torch.random.fork_rng():
         settings = call("memory", MemorySettings, saved["memory"])
-        model = attach(frozen, settings, with_memory=saved["method"] == "mone")
+        model = attach(frozen, settings, saved["method"] == "mone", is_stored=True)
     expected = {key: tensor.shape for key, tensor in model.trained_tensors().items()}
     if {key: tensor.shape for key, tensor in tensors.items()} != expected:
         raise UserError(f"The weights in {folder} do not fit its {DESCRIPTION}.", RESTORE)

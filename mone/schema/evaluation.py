@@ -1,5 +1,6 @@
 """The keys of `mone eval`."""
 
+from pathlib import Path
 from typing import Annotated, ClassVar, Literal
 
 from common.config import evaluation
@@ -30,9 +31,16 @@ class EvalConfig(evaluation.EvalConfig):
     }
 
     run: Annotated[Location, Needed("the out= of a `mone train`")]
-    """A finished run, an export, a checkpoint, or a folder of runs or of checkpoints."""
+    """A finished run, an export, a checkpoint, or a folder of them."""
     data: EvalData
+    chat: bool = True
+    """Whether the plain backbone of `method=icl` and `method=rag` gets its chat template, if it has
+    one. The trained methods always get the prompts of their training."""
     precision: Literal["auto", "bf16-mixed"] = "auto"
     """The evaluation precision. `auto` uses bfloat16 on a GPU that supports it, and float32 on a
     CPU. `bf16-mixed` is two to three times as fast on a CPU with bfloat16 units, and far slower on
     other CPUs."""
+
+    @staticmethod
+    def is_model(folder: Path) -> bool:
+        return (folder / "mone.json").is_file()

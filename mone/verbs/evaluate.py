@@ -1,26 +1,40 @@
 """`mone eval`: score a method of a run on any task, by default with the run's own settings."""
 
+import sys
 from dataclasses import replace
 from typing import Any
 
 import torch
 
-from common.config.data import Data, QaKeys
+from common.config.data import Data
 from common.config.evaluation import Needles
 from common.config.values import Values
+from common.data.shards import find_files
 from common.device import has_bfloat16
 from common.errors import UserError
-from common.eval.command import build_method, cells_of, find_evaluation
+from common.eval.command import (
+    OF_ROWS,
+    build_method,
+    cells_by_part,
+    find_evaluation,
+    inherited,
+    is_needles,
+    require_path,
+    require_paths,
+    trained_parts,
+)
 from common.eval.evaluation import evaluate, open_results
+from common.eval.method import InContext
 from common.eval.ranks import Ranks
+from common.run_folder import RunFolder
+from common.tasks.haystack import HAYSTACKS
 from common.tasks.task import require_read
 from mone.model.backbone import round_to_bfloat16
-from mone.model.loading import load, open_parts
+from mone.model.loading import Parts, load, open_parts
 from mone.schema.evaluation import EvalConfig
+from mone.schema.methods import FromMemory
 
 PAPERS_NEEDLES = ("niah_single_2", "niah_multikey_1")
-# The keys that select the rows that a run trained on.
-OF_ROWS = {*QaKeys.model_fields, "column", "validation_path", "validation_share", "train_rows"}
 
 
 def command(config: EvalConfig | Values) -> None:
@@ -32,35 +46,54 @@ def command(config: EvalConfig | Values) -> None:
             "To hide their needles in your own text, give it as data.haystack=. For your own "
             "questions, add eval=qa.",
         )
+    results, parts = open_results(config.results_folder), open_parts(config.run)
+    requests = {}
+    for name, data in _data_by_part(config, evaluation, parts).items():
+        require_paths(config, evaluation, data)
+        defaults: Values = {"preferred": PAPERS_NEEDLES, "whole_documents": True}
+        requests[name] = replace(
+            request, data=data, context=Data.view(data, "data.").context, **defaults
+        )
+    if isinstance(config.method, FromMemory):
+        require_path("method.context", config.method.context)
     ranks = Ranks(config.device, config.trainer)
     reader = load(config.run, ranks.device)
-    results = open_results(config.results_folder)
-    data = _evaluation_data_keys(config, evaluation, open_parts(config.run).saved)
-    request = replace(
-        request,
-        data=data,
-        context=Data.view(data, "data.").context,
-        preferred=PAPERS_NEEDLES,
-        whole_documents=True,
-    )
     on_cpu = ranks.device.type == "cpu"
     if is_mixed := config.precision == "bf16-mixed" if on_cpu else has_bfloat16(ranks.device):
         round_to_bfloat16(reader.model.backbone)
     with torch.autocast(ranks.device.type if is_mixed else "cpu", torch.bfloat16, enabled=is_mixed):
-        evaluate(cells_of(evaluation, build_method(config.method, reader), request), results, ranks)
+        method = build_method(config.method, reader)
+        if isinstance(method, InContext):
+            method.chat = config.chat
+        evaluate(cells_by_part(evaluation, method, requests), results, ranks)
 
 
-def _evaluation_data_keys(config: EvalConfig, evaluation: Any, saved: Values) -> Values:
-    """Return the run's `data` keys, or those of its mixture's part, with the command's changes."""
-    trained, changes = saved["data"], config.data.chosen()
-    source = saved.get("source")
-    if trained.get("sources"):
-        part = Data.view(trained).task_keys(config.eval.target).given()
-        source, trained = part.get("_target_"), {"context": trained["context"]} | part
-    is_shipped = Data.kind_named(config.eval.target) is not Data
-    if is_shipped and ("path" in changes or source != config.eval.target):
-        trained = {key: value for key, value in trained.items() if key not in OF_ROWS}
-    elif is_shipped and "split" in changes:  # all of that split, and not a held-out part of it
-        trained = {key: value for key, value in trained.items() if "validation_" not in key}
-    require_read(evaluation, changes.keys() - (trained.keys() - OF_ROWS))
-    return trained | changes
+def _data_by_part(config: EvalConfig, evaluation: Any, parts: Parts) -> dict[str, Values]:
+    """Return the run's `data` keys, or those of its mixture's parts, with the command's changes."""
+    whole, target = parts.saved["data"], config.eval.target
+    by_part = {"": whole | {"_target_": parts.saved.get("source")}}
+    if whole.get("sources"):
+        by_part = trained_parts(whole, target, evaluation)
+    changes, is_export = config.data.chosen(), not RunFolder(parts.folder.parent).record()
+    for name, keys in by_part.items():
+        trained = {"context": whole["context"]} | inherited(keys, config.data, target, evaluation)
+        require_read(evaluation, changes.keys() - (trained.keys() - OF_ROWS))
+        if is_export and is_needles(evaluation) and "haystack" not in changes:
+            trained |= _haystack_at_hand(trained.get("haystack"))
+        by_part[name] = trained | changes
+    return by_part
+
+
+def _haystack_at_hand(trained: str | None) -> Values:
+    """An export travels without the prose that it was trained on."""
+    try:
+        if trained not in (None, *HAYSTACKS):
+            find_files("data.haystack", str(trained))
+    except UserError:
+        print(
+            "The prose that this model was trained on is not here, so the needles are hidden in "
+            "Python's manual. data.haystack= chooses other prose.",
+            file=sys.stderr,
+        )
+        return {"haystack": "manual"}
+    return {}

@@ -1,5 +1,6 @@
 """The keys of `proteus eval`."""
 
+from pathlib import Path
 from typing import ClassVar, Self
 
 from pydantic import model_validator
@@ -29,6 +30,11 @@ class EvalConfig(evaluation.EvalConfig):
     was trained with it."""
     schedule: Stretch
     data: EvalData
+
+    @staticmethod
+    def is_model(folder: Path) -> bool:
+        config = folder / "config.json"
+        return config.is_file() and b'"proteus"' in config.read_bytes()  # even if it is damaged
 
     @model_validator(mode="after")
     def _names_one_model(self) -> Self:

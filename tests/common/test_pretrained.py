@@ -25,7 +25,7 @@ NAME, COMMIT = "someone/model", "a" * 40
 LOADERS = {
     "hf": lambda _: LanguageModel.from_hub(NAME, torch.device("cpu"), chat=True),
     "backbone": lambda _: load_backbone(NAME),
-    "encoder": lambda reader: Retrieval(reader, "rag", NAME, "mean", "", "", chunk=8, k=[1]),
+    "encoder": lambda reader: Retrieval(reader, "rag", NAME, None, None, None, chunk=8, k=[1]),
 }
 
 

@@ -3,6 +3,7 @@
 from types import SimpleNamespace
 
 import torch
+from transformers import LlamaConfig
 
 from common.eval import decoding
 
@@ -14,7 +15,7 @@ def test_long_padded_prompts_go_alone_and_without_cudnn(monkeypatch):
         calls.append((len(tokens), torch.backends.cuda.cudnn_sdp_enabled()))
         return torch.cat([tokens, tokens[:, -1:]], 1)
 
-    model = SimpleNamespace(generate=generate, device=torch.device("cpu"))
+    model = SimpleNamespace(generate=generate, device=torch.device("cpu"), config=LlamaConfig())
     decoder = decoding.Decoder(model, SimpleNamespace(tokenizer=SimpleNamespace(decode=str)), [])
     monkeypatch.setattr(decoding, "LARGEST_MASK", 2 * 4**2)
     for lengths, rows in (((3, 4), [2]), ((5, 5), [2]), ((4, 5), [1, 1])):
