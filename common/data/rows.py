@@ -26,6 +26,8 @@ CSV_FORM = (
     'Quote any field that has a separator, a line break or a ", and double each " inside it. '
     "Or use parquet."
 )
+FENCE = "```"
+REMOVE_FENCE = f"Remove the {FENCE} lines of the Markdown code block."
 # Joining files with `cat` leaves byte-order marks in the middle.
 BETWEEN_VALUES = re.compile(r"[\s\ufeff]*")
 
@@ -100,7 +102,7 @@ def csv_rows(path: Path, wanted: Wanted) -> Rows:
     for where, fields in records:
         if len(fields) != len(names):
             cause = f"{where} has {len(fields)} fields, and the header {len(names)}."
-            raise UserError(cause, CSV_FORM)
+            raise UserError(cause, REMOVE_FENCE if fields[0].startswith(FENCE) else CSV_FORM)
         yield where, dict(zip(names, map(Cell, fields), strict=True))
 
 
@@ -231,6 +233,7 @@ def _not_json(path: Path, line: int, start: int, error: Exception) -> UserError:
         return UserError(f"{path}, line {line} is nested too deeply.", "Flatten or remove it.")
     if not isinstance(error, json.JSONDecodeError):
         return UserError(f"{path}, line {line} is not JSON: {error}.", fix)
+    fix = REMOVE_FENCE if error.doc.startswith(FENCE, start) else fix
     below = error.doc.count("\n", start, min(error.pos, len(error.doc) - 1))
     place = f" (found on line {line + below})" if below else ""
     return UserError(f"{path}, line {line} is not JSON: {error.msg}{place}.", fix)

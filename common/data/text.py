@@ -61,7 +61,8 @@ def read_lines(path: Path, longest: int = -1, fix: str = SAVE_AS_TEXT) -> Iterat
         try:
             while line := text.readline(longest):
                 if "\0" in line or not _is_unicode(line):
-                    raise UserError(f"{path}, line {number} is not UTF-8 text.", fix)
+                    why = ": it has a NUL character" if _is_unicode(line) else ""
+                    raise UserError(f"{path}, line {number} is not UTF-8 text{why}.", fix)
                 yield line
                 number += line.endswith("\n")
         except UnicodeError as error:

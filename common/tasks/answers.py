@@ -15,13 +15,14 @@ from common.tasks.sentences import Span
 
 # Where an object holds its answers: in SQuAD, DROP and TriviaQA.
 ANSWER_FIELDS = ("text", "spans", "value", "aliases")
+AS_TYPED = str.maketrans("‘’“”–—", "''\"\"--")  # what a word processor replaces
 TRUTHS = {"true": "yes", "false": "no"}  # as CSV holds them
 
 
 def occurrences(answer: str, context: str) -> list[Span]:
     """Return where `answer` stands as whole words: as it is spelled, if it does so anywhere."""
     forms = [unicodedata.normalize(form, answer) for form in ("NFC", "NFD")]
-    for find in (exact_spans, loose_spans):
+    for find in (exact_spans, _retyped_spans):
         for spelling in dict.fromkeys([answer, *forms]):
             spans = find(spelling, context)
             if whole := [s for s in spans if all(is_word_boundary(context, at) for at in s)]:
@@ -40,6 +41,10 @@ def loose_spans(answer: str, context: str) -> list[Span]:
     """Return where `answer` stands in any case, and with any white space."""
     pattern = r"\s+".join(map(re.escape, answer.split()))
     return [match.span() for match in re.finditer(pattern, context, re.IGNORECASE)]
+
+
+def _retyped_spans(answer: str, context: str) -> list[Span]:
+    return loose_spans(answer.translate(AS_TYPED), context.translate(AS_TYPED))
 
 
 def answers_in(value: Any, context: str, what: str) -> Iterator[str]:

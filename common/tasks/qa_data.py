@@ -59,7 +59,7 @@ class QaData:
 
     @property
     def skipped(self) -> int:
-        """How many rows of the tested files have no question or no answer."""
+        """How many rows of the tested files lack a context, a question or an answer."""
         return sum(map(len, self._tested.skipped.values()))
 
     def held_contexts(self) -> list[str]:

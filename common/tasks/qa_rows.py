@@ -50,7 +50,7 @@ class QaTable:
     """The rows of one location.
 
     Args:
-        answered: every row that has a question and an answer, and so can be scored.
+        answered: every row that has a context, a question and an answer, and so can be scored.
         with_spans: those whose answer occurs in the context, and so can be trained on.
         skipped: the locations of the unusable rows, by reason.
         spanless: the locations of the rows that are `answered` and not `with_spans`.
@@ -71,8 +71,8 @@ class QaTable:
         if not rows:
             raise UserError(
                 f"{self.name} has no usable rows" + "".join(f"; {each}" for each in counts) + ".",
-                "Each row needs a question and an answer. For training, the answer must occur in "
-                "the context.",
+                "Each row needs a context, a question and an answer. For training, the answer must "
+                "occur in the context.",
             )
         for count in counts:
             print(f"Skipped rows: {count}", file=sys.stderr)
@@ -110,8 +110,9 @@ def read_table(
             given += rules.answers_in(row.get("answer_aliases"), context, what)
         answers = [_clean(_short(answer, "answers", where)) for answer in given]
         is_span = {a: bool(rules.occurrences(a, context)) for a in answers if a}
-        if not question or not is_span:
-            table.skipped["no answer" if question else "no question"].append(where)
+        parts = {"context": context, "question": question, "answer": is_span}
+        if lacking := [name for name, part in parts.items() if not part]:
+            table.skipped[f"no {lacking[0]}"].append(where)
             continue
         spans_first = sorted(is_span, key=lambda answer: not is_span[answer])
         table.answered.append(QaRow(context, question, tuple(spans_first)))

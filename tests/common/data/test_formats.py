@@ -163,6 +163,9 @@ MALFORMED = {
     "ragged.csv": ("id,text\n1,a\n2,b,c\n", "line 3 has 3 fields, and the header 2"),
     "headless.csv": ("1,a\n2,b\n", r"it has 1, a\.\n.*put the header in the first row"),
     "named.csv": ("kind,body\ntext,a\n", "no single column `text`; it has kind, body"),
+    "fence.csv": ("```csv\nid,text\n1,a\n```\n", r"line 4 .*\nRemove the ``` lines"),
+    "fence.json": ('```json\n{"text": "a"}\n```\n', r"line 1 .*\nRemove the ``` lines"),
+    "nul.csv": ("text\na\0b\n", "line 2 .* a NUL character"),
     "twice.csv": ("text,text\na,b\n", "two columns named `text`"),
 }
 

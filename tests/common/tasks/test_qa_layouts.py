@@ -135,6 +135,8 @@ def test_a_character_is_a_word_where_there_are_no_spaces():
         ("It lies in [0, 1].", '"[0, 1]"', ("[0, 1]",), True),
         ("It is a probability.", '"[0, 1]"', ("[0, 1]",), False),
         ("Cafe\u0301 Roma.", '["Cafe", "Café"]', ("Café", "Cafe"), True),
+        ("At Zoë’s, 1914–18.", '"Zoë\'s, 1914-18"', ("Zoë's, 1914-18",), True),
+        ("", '"Tom"', None, False),
         ("A banana farm.", "NaN", None, False),
     ],
 )
