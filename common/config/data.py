@@ -237,7 +237,7 @@ class QaKeys(Section):
     dataset id."""
     subset: Name | None = None
     """The configuration name of a Hub dataset. It is refused for local files."""
-    split: Name | None = None
+    split: Location | None = None
     """The split of a Hub dataset. It is refused for local files. Null uses `train`, or `validation`
     in an evaluation that sets `data.path`."""
     context_column: Location | None = None
@@ -246,7 +246,7 @@ class QaKeys(Section):
     """The column or field that holds the question. Null uses `question`."""
     answers_column: Location | None = None
     """The column or field that holds the answer, or a list of alternative answers. Null uses
-    `answers` or `answer`."""
+    `answers`."""
 
 
 class Spans(Data):

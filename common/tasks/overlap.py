@@ -1,7 +1,8 @@
 """Exact match and F1 over words.
 
 The default rules are MLQA's (Lewis et al., arXiv 1910.07475), which extend SQuAD's (Rajpurkar et
-al., arXiv 1606.05250) to other scripts. On ASCII text the two agree.
+al., arXiv 1606.05250) to other scripts. On ASCII text the two agree, unless an answer is only an
+article.
 """
 
 import re

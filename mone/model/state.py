@@ -1,15 +1,14 @@
 """A written memory, and its file."""
 
-import hashlib
 import os
 from dataclasses import dataclass
 from pathlib import Path
 
 from safetensors import SafetensorError, safe_open
-from safetensors.torch import save_file
-from torch import Tensor
 
-from common.errors import UserError, first_line
+from common.checksums import DamagedError, load_checked, save_checked
+from common.checksums import checksum as checksum
+from common.errors import UserError
 from common.files import require_format, rereadable, writing, written_aside
 from mone.model.memory import FastWeights
 
@@ -42,23 +41,21 @@ class Memory:
         with writing(path):
             target.parent.mkdir(parents=True, exist_ok=True)
             with written_aside(target) as aside:
-                save_file(tensors, aside, metadata | {"checksum": checksum(tensors, metadata)})
+                save_checked(tensors, aside, metadata)
 
     @classmethod
     def open(cls, path: str | Path) -> "Memory":
         fix = "Give a file that `mone write` made, or write it again."
         try:
-            with rereadable(Path(path).expanduser()) as source, safe_open(source, "pt") as file:
-                metadata = dict(file.metadata() or {})
-                tensors = {key: file.get_tensor(key).clone() for key in file.keys()}  # noqa: SIM118
-        except (OSError, SafetensorError) as error:
-            raise UserError(f"{path} is missing or damaged: {first_line(error)}.", fix) from None
+            with rereadable(Path(path).expanduser()) as source:
+                mapped, metadata = load_checked(source, required=is_memory_file(source))
+                tensors = {key: tensor.clone() for key, tensor in mapped.items()}
+        except DamagedError as error:
+            raise UserError(f"{path} is missing or damaged: {error}.", fix) from None
         if metadata.get("kind") != KIND:
             raise UserError(f"{path} is not a memory file.", fix)
         version = metadata.get("format", "")
         require_format(path, int(version) if version.isdecimal() else version, MEMORY_FORMAT)
-        if metadata.pop("checksum", None) != checksum(tensors, metadata):
-            raise UserError(f"{path} is damaged: its checksum does not match.", fix)
         layers = sorted({int(key.partition(".")[0]) for key in tensors})
         state = {i: FastWeights(tensors[f"{i}.weights"], tensors[f"{i}.velocity"]) for i in layers}
         counts = int(metadata["tokens"]), int(metadata["segments"])
@@ -85,11 +82,3 @@ def is_memory_file(path: Path) -> bool:
             return (file.metadata() or {}).get("kind") == KIND
     except (OSError, SafetensorError):
         return False
-
-
-def checksum(tensors: dict[str, Tensor], facts: dict[str, str]) -> str:
-    digest = hashlib.sha256(repr(sorted(facts.items())).encode())
-    for key, tensor in sorted(tensors.items()):
-        digest.update(f"{key} {list(tensor.shape)} {tensor.dtype}".encode())
-        digest.update(tensor.detach().float().cpu().contiguous().numpy().data)
-    return digest.hexdigest()

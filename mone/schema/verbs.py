@@ -52,10 +52,11 @@ class AskConfig(ReaderConfig):
     question: FreeText | None
     """The question. Give either this or `questions`."""
     questions: Location | None = None
-    """A text file with one question per line, instead of `question`. Each question and its answer
-    are printed as a line of JSON."""
+    """A text file with one question per line, or a table with the column `question`, instead of
+    `question`. Each question and its answer are printed as a line of JSON."""
     prefix: Text
-    """The start of the answer, which the model continues."""
+    """The start of the answer, which the model continues. If it is empty, the answer starts as it
+    did in training."""
     max_new_tokens: Annotated[Count, Limit(2**20)]
     """The maximum number of tokens to generate."""
 
