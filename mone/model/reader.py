@@ -13,7 +13,7 @@ import torch
 from common.data.documents import read_text
 from common.data.tokenizer import PROMPT_FORMAT, Tokenizer
 from common.errors import RunFailedError, UserError, require_text
-from common.eval.decoding import Decoder
+from common.eval.decoding import Decoder, batches_of
 from common.eval.results import Row, corrections
 from common.files import rereadable
 from common.tasks.prompts import Prompts
@@ -174,7 +174,7 @@ class Reader:
         max_new_tokens: int = 64,
         prefixes: Sequence[str] | None = None,
     ) -> list[str]:
-        """Put each question to its memory, as one batch."""
+        """Put each question to its memory, in batches of similar length."""
         AskConfig.check_values("", max_new_tokens=max_new_tokens)
         AskConfig.check_limits({"max_new_tokens": max_new_tokens})
         if not questions:
@@ -183,7 +183,12 @@ class Reader:
         prompts = [
             self._prompt(q, p) for q, p, _ in zip(questions, prefixes, memories, strict=True)
         ]
-        return [t.strip() for t in self.decoder_with(memories).generate(prompts, max_new_tokens)]
+        answers: dict[int, str] = {}
+        for rows in batches_of(self.model.backbone, prompts):
+            decoder = self.decoder_with([memories[row] for row in rows])
+            texts = decoder.generate([prompts[row] for row in rows], max_new_tokens)
+            answers.update(zip(rows, texts, strict=True))
+        return [answers[row].strip() for row in range(len(prompts))]
 
     def model_with(self, memory: Memory) -> Attached:
         """Return a model of transformers that reads `memory`. It shares this one's weights."""

@@ -7,7 +7,11 @@ from contextlib import chdir
 import pytest
 
 from common.data.tokenizer import Tokenizer
+from common.tasks.prompts import Prompts
+from common.tasks.qa import Qa
+from common.tasks.quotes import Quotes
 from common.tasks.source import build_source
+from common.tasks.task import Request, Split
 from tests.helpers import documents, write_jsonl
 
 QA = {"_target_": "common.tasks.qa.Qa", "tasks": ["qa_sentence", "qa_document"], "path": "qa.jsonl"}
@@ -52,6 +56,18 @@ def prepared(name, version):
     fingerprint = source.prepare(Tokenizer("bytes"), 30)
     samples = [source.train_sample(0, index).input_ids.tolist() for index in range(30)]
     return fingerprint[:12], hashlib.sha256(repr(samples).encode()).hexdigest()[:12]
+
+
+@pytest.mark.parametrize("kind", [Qa, Quotes])
+def test_a_run_of_version_2_is_not_scored_on_what_it_trained_on(kind, tmp_path):
+    rows = [{"context": f"Box {n} is red.", "question": "Q?", "answers": "red"} for n in range(6)]
+    for name, some in (("a", rows[:4]), ("b", rows[2:])):
+        (tmp_path / f"{name}.json").write_text(json.dumps(some))
+    data = {"path": str(tmp_path / "a.json"), "validation_path": str(tmp_path / "b.json")}
+    request = Request(data=data | {"column": "context"}, data_version=2)
+    task = kind(kind.names[0], Prompts(Tokenizer("bytes"), chat=False), request)
+    scored = {task.example(Split("test"), index, 100).context for index in range(9)}
+    assert scored == {"Box 4 is red.", "Box 5 is red."}
 
 
 @pytest.mark.parametrize("name", SOURCES)
