@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import torch
 
@@ -25,6 +26,7 @@ from common.eval.ranks import Ranks
 from common.plugins import build
 from common.run_folder import RunFolder, run_of_checkpoint
 from common.tasks.prompts import Prompts
+from common.tasks.trained import with_data_read
 from proteus.loading import load, load_tokenizer
 from proteus.schema.evaluation import EvalConfig
 from proteus.schema.training import TrainConfig
@@ -35,43 +37,46 @@ def command(config: EvalConfig | Values) -> None:
     config = EvalConfig.parse(config)
     evaluation, request = find_evaluation(config.eval)
     results = open_results(config.results_folder)
-    require_paths(config, evaluation, config.data.chosen())
+    run = None if config.run is None else run_of_checkpoint(config.run) or RunFolder(config.run)
+    trained = run.training().data if run and run.record() else Data.view({})
+    tokenizer: Any = run and load_tokenizer(str(config.run))
+    # A run that was trained on tasks is evaluated with their settings.
+    requests, target = {}, config.eval.target
+    for name, keys in trained_parts(trained.source_keys(), target, evaluation).items():
+        data = config.data.given() | inherited(keys, config.data, target, evaluation)
+        data |= config.data.chosen()
+        require_paths(config, evaluation, data)
+        requests[name] = with_data_read(evaluation, replace(request, data=data), run, tokenizer)
     ranks = Ranks(config.device, config.trainer)
     with full_precision(torch.device("cpu")):  # a caller's autocast must not change a score
-        model = _open_model(config, ranks.device)
-        # A run that was trained on tasks is evaluated with their settings.
-        requests, target = {}, config.eval.target
-        for name, keys in trained_parts(model.trained_on, target, evaluation).items():
-            trained = inherited(keys, config.data, target, evaluation)
-            data = config.data.given() | trained | config.data.chosen()
-            requests[name] = replace(request, data=data, context=model.context)
+        if run is None:
+            model = LanguageModel.from_hub(str(config.hf), ranks.device, config.chat is not False)
+        else:
+            chat = trained.task_keys(target).uses_chat if config.chat is None else config.chat
+            model = _our_model(str(config.run), Prompts(tokenizer, chat), ranks.device)
+        if run and run.record():
+            model.held_out, model.trained_on = partial(_corpus, run), trained.source_keys()
+        _stretch(model, config.schedule.horizon)
+        requests = {name: replace(own, context=model.context) for name, own in requests.items()}
         method = build_method(config.method, model, model.method.removeprefix("icl"))
         evaluate(cells_by_part(evaluation, method, requests), results, ranks)
 
 
-def _open_model(config: EvalConfig, device: torch.device) -> LanguageModel:
-    chat = config.hf is not None if config.chat is None else config.chat
-    if config.hf is not None:
-        opened = LanguageModel.from_hub(config.hf, device, chat)
-    else:
-        path = str(config.run)
-        model, tokenizer = load(path)
-        run = run_of_checkpoint(path) or RunFolder(path)
-        trained = run.training().data if run.record() else Data.view({})
-        chat = trained.task_keys(config.eval.target).uses_chat if config.chat is None else chat
-        prompts = Prompts(load_tokenizer(path), chat)
-        context = model.config.max_position_embeddings
-        # Special tokens that a benchmark's text spells out stay text, as in training.
-        tokenizer.split_special_tokens = True
-        opened = LanguageModel(model.to(device), tokenizer, prompts, context, exact_cache=True)
-        if run.record():
-            opened.held_out, opened.trained_on = partial(_corpus, run), trained.source_keys()
-    if (horizon := config.schedule.horizon) is not None:
-        if not hasattr(opened.model, "stretch_horizon"):
-            raise UserError("This model has no schedule.", "Leave out schedule.horizon.")
-        opened.model.stretch_horizon(horizon)
-        opened.method = f"horizon@{horizon}"
-    return opened
+def _our_model(path: str, prompts: Prompts, device: torch.device) -> LanguageModel:
+    model, tokenizer = load(path)
+    # Special tokens that a benchmark's text spells out stay text, as in training.
+    tokenizer.split_special_tokens = True
+    context = model.config.max_position_embeddings
+    return LanguageModel(model.to(device), tokenizer, prompts, context, exact_cache=True)
+
+
+def _stretch(opened: LanguageModel, horizon: int | None) -> None:
+    if horizon is None:
+        return
+    if not hasattr(opened.model, "stretch_horizon"):
+        raise UserError("This model has no schedule.", "Leave out schedule.horizon.")
+    opened.model.stretch_horizon(horizon)
+    opened.method = f"horizon@{horizon}"
 
 
 def _corpus(run: RunFolder) -> tuple[Source, str]:

@@ -25,7 +25,6 @@ from common.pretrained import require_findable
 from common.tasks.haystack import HAYSTACKS
 from common.tasks.needles import RulerTask
 from common.tasks.qa import Qa
-from common.tasks.qa_rows import is_on_hub
 from common.tasks.quotes import Quotes
 from common.tasks.task import Request, Task
 
@@ -49,12 +48,11 @@ def find_evaluation(keys: Evaluation) -> tuple[Any, Request]:
 
 
 def require_paths(config: EvalConfig, evaluation: Any, data: Values) -> None:
-    """Refuse a path that does not exist, before any model is loaded."""
+    """Refuse a path that does not exist, before any model loads. See also `with_data_read`."""
     if is_needles(evaluation) and data.get("haystack") not in (None, *HAYSTACKS):
         find_files("data.haystack", data["haystack"])
-    path = data.get("path")
-    if evaluation in READ_PATH and path is not None and not (evaluation is Qa and is_on_hub(path)):
-        find_files("data.path", path, column=None)
+    if evaluation in (perplexity, position) and data.get("path") is not None:
+        find_files("data.path", data["path"], column=None, held_out=True)
     definitions = [task for task in config.eval.tasks or () if task.endswith((".yaml", ".yml"))]
     paths = [("eval.data_dir", config.eval.data_dir), *(("eval.tasks", x) for x in definitions)]
     for key, path in paths:

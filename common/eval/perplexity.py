@@ -90,7 +90,7 @@ def _texts(model: LanguageModel, request: Request) -> list[tuple[TokenStream, Ro
     text = OtherText.view(request.data, "data.")
     if (path := text.path) is not None:
         column = text.column
-        shards = local_shards(find_files("data.path", path, column), column)
+        shards = local_shards(find_files("data.path", path, column, held_out=True), column)
         cache = TokenCache(cache_folder(None), model.prompts.tokenizer, Holdout())
         cached = cache.load(shards)
         stream, fingerprint = TokenStream([s.kept for s in cached]), [s.digest for s in cached]

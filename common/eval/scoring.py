@@ -40,7 +40,7 @@ def task_cells(kind: type[Task], method: Method, request: Request) -> list[Cell]
                 asked if asked and method.swaps and asked < task.count else task.count,
                 request.batch(method.tokens_held(length or task.typical_length)),
                 scorer.score,
-                skipped=getattr(task, "skipped", 0),
+                skipped=task.skipped,
             )
         )
     return cells

@@ -132,7 +132,8 @@ def load(
     model.load_state_dict(tensors, strict=False)
     prompts = trained_prompts(tokenizer, saved["data"]["chat"])
     model = model.to(device).eval()
-    return Reader(model, prompts, saved["fingerprint"], saved["backbone"], _prefixes(saved))
+    names = saved["fingerprint"], saved["backbone"]
+    return Reader(model, prompts, *names, _prefixes(saved), trained_on=saved["data"])
 
 
 def _prefixes(saved: dict[str, Any]) -> tuple[str, str]:

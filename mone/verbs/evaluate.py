@@ -28,9 +28,12 @@ from common.eval.method import InContext
 from common.eval.ranks import Ranks
 from common.run_folder import RunFolder
 from common.tasks.haystack import HAYSTACKS
+from common.tasks.qa import Qa
+from common.tasks.qa_rows import is_on_hub
 from common.tasks.task import require_read
+from common.tasks.trained import with_data_read
 from mone.model.backbone import round_to_bfloat16
-from mone.model.loading import Parts, load, open_parts
+from mone.model.loading import load, open_parts
 from mone.schema.evaluation import EvalConfig
 from mone.schema.methods import FromMemory
 
@@ -47,12 +50,14 @@ def command(config: EvalConfig | Values) -> None:
             "questions, add eval=qa.",
         )
     results, parts = open_results(config.results_folder), open_parts(config.run)
-    requests = {}
-    for name, data in _data_by_part(config, evaluation, parts).items():
+    run = RunFolder(parts.folder.parent)
+    is_export = run.model != parts.folder or not run.record()
+    request, requests = replace(request, preferred=PAPERS_NEEDLES, whole_documents=True), {}
+    for name, data in _data_by_part(config, evaluation, parts.saved, is_export).items():
         require_paths(config, evaluation, data)
-        defaults: Values = {"preferred": PAPERS_NEEDLES, "whole_documents": True}
-        requests[name] = replace(
-            request, data=data, context=Data.view(data, "data.").context, **defaults
+        own = replace(request, data=data, context=Data.view(data, "data.").context)
+        requests[name] = with_data_read(
+            evaluation, own, None if is_export else run, parts.tokenizer
         )
     if isinstance(config.method, FromMemory):
         require_path("method.context", config.method.context)
@@ -68,20 +73,29 @@ def command(config: EvalConfig | Values) -> None:
         evaluate(cells_by_part(evaluation, method, requests), results, ranks)
 
 
-def _data_by_part(config: EvalConfig, evaluation: Any, parts: Parts) -> dict[str, Values]:
+def _data_by_part(
+    config: EvalConfig, evaluation: Any, saved: Values, is_export: bool
+) -> dict[str, Values]:
     """Return the run's `data` keys, or those of its mixture's parts, with the command's changes."""
-    whole, target = parts.saved["data"], config.eval.target
-    by_part = {"": whole | {"_target_": parts.saved.get("source")}}
+    whole, target = saved["data"], config.eval.target
+    by_part = {"": whole | {"_target_": saved.get("source")}}
     if whole.get("sources"):
         by_part = trained_parts(whole, target, evaluation)
-    changes, is_export = config.data.chosen(), not RunFolder(parts.folder.parent).record()
+    changes = config.data.chosen()
     for name, keys in by_part.items():
         trained = {"context": whole["context"]} | inherited(keys, config.data, target, evaluation)
         require_read(evaluation, changes.keys() - (trained.keys() - OF_ROWS))
         if is_export and is_needles(evaluation) and "haystack" not in changes:
             trained |= _haystack_at_hand(trained.get("haystack"))
+        if is_export and evaluation is Qa and _is_a_hubs_train_split(trained):
+            trained |= {"split": None, "validation_share": None}  # so its validation split
         by_part[name] = trained | changes
     return by_part
+
+
+def _is_a_hubs_train_split(trained: Values) -> bool:
+    is_whole = trained.get("split") in (None, "train") and not trained.get("validation_path")
+    return is_whole and is_on_hub(trained.get("path") or "")
 
 
 def _haystack_at_hand(trained: str | None) -> Values:

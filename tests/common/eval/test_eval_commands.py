@@ -8,7 +8,7 @@ import pytest
 from common.eval.decoding import Decoder
 from common.eval.results import Results
 from mone.cli import main
-from tests.helpers import documents, write_jsonl
+from tests.helpers import ROOT, documents, write_jsonl
 from tests.small_models import save_model, small_tokenizer
 
 pytestmark = pytest.mark.usefixtures("short_answers")
@@ -58,8 +58,9 @@ def test_proteus_scores_each_corpus_of_a_mixture_and_all_of_a_given_file(
     proteus_command("train", "size=micro", "model=transformer", *keys, *SMALL.split(), f"out={run}")
     proteus_command("eval", f"run={run}", "eval=perplexity", "eval.lengths=32", "eval.samples=2")
     assert settings(run, "part") == ['"corpus"', '"other"']
-    proteus_command("eval", f"run={run}", "eval=qa", f"data.path={qa_file}")
-    assert Results(run).rows()[-1]["n"] == 4
+    for keys, rows in (((), 1), ((f"data.path={qa_file}",), 4)):
+        proteus_command("eval", f"run={run}", "eval=qa", *keys)
+        assert Results(run).rows()[-1]["n"] == rows
 
 
 @pytest.mark.parametrize(
@@ -95,6 +96,17 @@ def test_an_export_is_scored_without_the_prose_of_its_training(mixed_run, tmp_pa
     description.write_text(description.read_text().replace("prose.txt", "gone.txt"))
     assert "manual" in mone_command("eval", f"run={export}", "eval.samples=1").err
     assert "haystack=manual" in Results(export).rows()[0]["notes"][0]
+
+
+def test_the_shipped_squad_model_is_scored_on_squads_validation_split(
+    reader, qa_file, tmp_path, mone_command, monkeypatch
+):
+    asked, rows = [], list(map(json.loads, qa_file.read_text().splitlines()))
+    monkeypatch.setattr("mone.verbs.evaluate.load", lambda *_: reader)
+    monkeypatch.setattr("common.tasks.qa_rows.load_split", lambda *a: asked.append(a[:3]) or rows)
+    mone_command("eval", f"run={ROOT}/pretrained/smollm2-135m-squad", "eval=qa", f"out={tmp_path}")
+    assert asked == [("rajpurkar/squad", None, "validation")]
+    assert Results(tmp_path).rows()[0]["n"] == 4
 
 
 @pytest.mark.parametrize("program", ["proteus", "mone"])
