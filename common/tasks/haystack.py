@@ -75,7 +75,7 @@ class Haystack:
         texts = in_files if self.files else _manual() if self.name == "manual" else _essays()
         if self.version > 2:
             each = chain.from_iterable(map(str.split, _distinct(texts)))
-            words = spread_sample(map(sys.intern, each), MOST_WORDS)
+            words = spread_sample(map(sys.intern, each), MOST_WORDS, "words")
         else:
             words = version2.first_documents(map(str.split, texts), version2.HAYSTACK_WORDS)
         if len(words) < 100:

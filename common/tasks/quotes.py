@@ -138,7 +138,7 @@ def _sentences(key: str, request: Request, held_out: bool) -> list[str]:
     files = find_files(f"data.{key}", location, column, version, held_out)
     documents = (_sentences_in(text, rules) for text in documents_in(files, column))
     if version > 2:
-        found = spread_sample(chain.from_iterable(documents), MOST_SENTENCES)
+        found = spread_sample(chain.from_iterable(documents), MOST_SENTENCES, "sentences")
     else:
         most = version2.QUOTED_SENTENCES
         found = version2.first_documents(documents, most)[:most]

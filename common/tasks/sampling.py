@@ -3,22 +3,23 @@
 import heapq
 import random
 from collections.abc import Iterable, Iterator
-from itertools import count, islice
+from itertools import islice
 
 from common.hashing import stable_hash
+from common.terminal import progress_bar
 
 RUNS = 2**13  # a sample consists of about this many runs of consecutive items
 
 
-def spread_sample(items: Iterable[str], most: int) -> list[str]:
+def spread_sample(items: Iterable[str], most: int, unit: str) -> list[str]:
     """Return all items, or if there are over `most`, runs of them from all over, in their order."""
     stream, size = iter(items), max(1, most // RUNS)
     kept: list[tuple[int, int, list[str]]] = []
-    for place in count():
-        if not (run := list(islice(stream, size))):
-            break
-        add = heapq.heappush if len(kept) < most // size else heapq.heappushpop
-        add(kept, (stable_hash(str(place)), place, run))
+    with progress_bar("Reading", unit=f" {unit}", unit_scale=True, delay=5) as progress:
+        for place, run in enumerate(iter(lambda: list(islice(stream, size)), [])):
+            add = heapq.heappush if len(kept) < most // size else heapq.heappushpop
+            add(kept, (stable_hash(str(place)), place, run))
+            progress.update(len(run))
     return [item for _, _, run in sorted(kept, key=lambda entry: entry[1]) for item in run]
 
 
