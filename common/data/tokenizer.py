@@ -219,7 +219,10 @@ def load_saved(folder: Path) -> Any:
     """Return a model folder's tokenizer, as transformers' class."""
     try:
         # Earlier releases saved a tokenizer that spelled out the template's special tokens.
-        return PreTrainedTokenizerFast.from_pretrained(folder, split_special_tokens=False)
+        saved = PreTrainedTokenizerFast.from_pretrained(folder, split_special_tokens=False)
+        if "\0" in (saved.chat_template or ""):  # Jinja would take zeroed bytes for text
+            raise ValueError("its chat template has NUL characters")
+        return saved
     except Exception as error:  # `tokenizers` raises a bare Exception
         raise UserError(
             f"The tokenizer in {folder} is missing or damaged: {first_line(error)}.",

@@ -37,6 +37,14 @@ def test_the_needle_memory_tells_keys_apart_across_segments():
         assert found == [expected] * len(NEEDLES), answers
 
 
+def test_a_bare_question_gets_the_number_and_no_more():
+    reader = mone.load(ROOT / "pretrained/smollm2-135m-ruler")
+    memory = reader.write("It rained. One of the special magic numbers for red-fox is: 4821936.")
+    asked = "What is the special magic number for red-fox"
+    questions = [f"{asked} mentioned in the provided text?", f"{asked}?"]
+    assert reader.ask(memory, questions, 12) == ["4821936"] * 2
+
+
 def test_the_first_commands_of_the_manual_print_what_it_says(tmp_path, monkeypatch, mone_command):
     page = ROOT / "docs/own-text.md"
     for name in ("pretrained", "docs"):

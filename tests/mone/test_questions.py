@@ -122,6 +122,32 @@ def test_questions_are_scored_with_controls_and_on_the_card(run, rows, tmp_path,
         assert "| Task | Method | Score | Examples |" in card and card.count("(test set ") == 6
 
 
+def test_held_out_rows_are_scored_only_while_the_file_is_unchanged(recipe, tmp_path, mone_command):
+    file, run = tmp_path / "towns.jsonl", tmp_path / "run"
+    towns(file)
+    mone_command(*recipe, f"data.path={file}", "trainer.max_steps=1", f"out={run}")
+    mone_command("eval", f"run={run}", "eval=qa")
+    assert {row["n"] for row in Results(run).rows()} == {2}
+    mone_command("export", f"run={run}", f"out={tmp_path / 'export'}")
+    exported = ("eval", f"run={tmp_path / 'export'}", "eval=qa", f"out={tmp_path / 'scores'}")
+    assert "data.path=" in mone_command(*exported, status=2).err
+    towns(file, count=11)
+    assert "has changed since" in mone_command("eval", f"run={run}", "eval=qa", status=2).err
+
+
+def test_a_long_question_does_not_pad_the_short_ones(run, monkeypatch):
+    reader, shapes = mone.load(run), []
+
+    def greedy(model, prompts, *_):
+        shapes.append((len(prompts), max(map(len, prompts))))
+        return [prompt[-1:] for prompt in prompts]
+
+    monkeypatch.setattr("common.eval.decoding.greedy", greedy)
+    monkeypatch.setattr("mone.model.reader.window_of", lambda _: 10**6)
+    reader.ask(reader.write(PAGE), ["Who?"] * 7 + ["q z " * 4000] + ["Who?"] * 8)
+    assert [rows for rows, width in shapes if width > 100] == [1]
+
+
 def test_another_split_of_the_training_dataset_is_scored_whole(
     recipe, rows, tmp_path, mone_command, monkeypatch
 ):

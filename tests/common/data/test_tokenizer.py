@@ -6,6 +6,7 @@ import tokenizers
 
 from common.data import tokenizer as module
 from common.data.tokenizer import Parts, Tokenizer
+from common.errors import UserError
 from tests.helpers import documents
 
 TEXT = "\n\n".join(documents(150)) + " 🙂" * 300 + "   1234567890" * 99 + " " * 150 + "end"
@@ -37,3 +38,10 @@ def test_a_stream_has_the_tokens_of_the_whole_text(kind, monkeypatch):
     assert list(chain.from_iterable(blocks)) == whole and len(blocks) > 50
     rows = [row.tolist()[:-1] for row in tokenizer.encode_documents(["a", TEXT])]
     assert rows == [tokenizer.encode("a"), whole]
+
+
+def test_a_partly_zeroed_chat_template_is_refused(tmp_path):
+    Tokenizer("bytes").save(tmp_path)
+    (tmp_path / "chat_template.jinja").write_bytes(b"{{ messages[0].content }}" + bytes(9))
+    with pytest.raises(UserError, match="missing or damaged: its chat template"):
+        Tokenizer.saved_in(tmp_path)
