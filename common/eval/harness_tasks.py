@@ -22,6 +22,8 @@ from common.eval.results import Row
 from common.hashing import digest
 from common.tasks.task import Request
 
+USUAL_TOKENS = 4096  # of a request
+
 
 def harness(model: LanguageModel, request: Request) -> list[Cell | Summary]:
     """`eval.lengths` sets a rolling perplexity's window, and does not affect other tasks."""
@@ -79,7 +81,7 @@ class _Scorer:
         instances = [instance for index in indices for instance in self._instances[index]]
         generates = any(instance.request_type == "generate_until" for instance in instances)
         alone = generates and not self.model.takes_batches
-        batch = 1 if alone else self.request.batch(window or 4096)
+        batch = 1 if alone else self.request.batch(window or self._longest(instances))
         with self._calling("score"), torch.random.fork_rng():
             wrapped = as_harness_model(self.model, window, batch)
             # A row that samples its answer runs alone, with a seed of its own.
@@ -120,6 +122,12 @@ class _Scorer:
         answers = _plain(self.task.doc_to_target(row))
         answers = answers if isinstance(answers, list) else [answers]
         return _facts(instances, wrapped) | {"answers": answers} | sample
+
+    def _longest(self, instances: list[Any]) -> int:
+        """Return the tokens to size a batch by. Only long texts are tokenized."""
+        texts = ("".join(x for x in each.args if isinstance(x, str)) for each in instances)
+        encode = self.model.prompts.tokenizer.encode
+        return max([USUAL_TOKENS, *(len(encode(t)) for t in texts if len(t) > USUAL_TOKENS)])
 
     def _calling(self, what: str) -> Any:
         return calling_the_harness(

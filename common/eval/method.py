@@ -96,6 +96,10 @@ class Method(ABC, Generic[Model]):
         """Return what its answers depend on. Samples are reused only if that agrees."""
         return self.reader.describe(self.prompts) | dict(self.options)
 
+    def facts(self, example: Example) -> Row:
+        """Return what to store beside its answer to an example."""
+        return {}
+
     def with_controls(self) -> list["Method[Model]"]:
         """Return this method and its controls, which should fail where it works."""
         return [self, Echo(self.reader, "echo")]

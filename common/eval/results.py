@@ -23,7 +23,7 @@ IDENTITY = ("task", "method", "length", "metric", "settings")
 CORRECTIONS = "corrections"
 MODEL_IDENTITY = "identity"  # a setting: see `Method.identity`
 SEQUENCES = "sequences"  # a setting: perplexity spreads so many over the text
-COUNTED = ("cut", "overflowed")  # facts of a sample, which its row sums
+COUNTED = ("cut", "encoder_cut", "overflowed")  # facts of a sample, which its row sums
 
 Row = dict[str, Any]
 
@@ -139,6 +139,9 @@ def notes_of(row: Row) -> list[str]:
         notes.append("The examples are generated stand-ins, and say nothing about the benchmark.")
     if skipped := row.get("skipped"):
         notes.append(f"{quantity(skipped, 'row')} of the data could not be used.")
+    if cut := row.get("encoder_cut"):
+        examples = quantity(cut, "example")
+        notes.append(f"In {examples}, a chunk or the question was too long for the encoder.")
     if overflowed := row.get("overflowed"):
         notes.append(f"The memory overflowed in {quantity(overflowed, 'example')}, scored as 0.")
     return list(filter(None, notes))

@@ -78,6 +78,13 @@ class Retrieval(InContext[Model]):
     def loaded(self) -> list[object]:
         return [*super().loaded(), encoder_identity(self.encoder), self.prefixes]
 
+    def facts(self, example: Example) -> Row:
+        query_prefix, passage_prefix = self.prefixes
+        texts = [passage_prefix + chunk for chunk in self._chunks(example.context)]
+        rows = self.encoder.tokenizer([query_prefix + example.asked, *texts], verbose=False)
+        is_cut = max(map(len, rows["input_ids"])) > self.encoder.max_seq_length
+        return {"encoder_cut": True} if is_cut else {}
+
     def tokens_held(self, length: int) -> int:
         return min(length, self.chunk * max(self.k))
 
@@ -103,10 +110,13 @@ class Retrieval(InContext[Model]):
     def retrieve(self, example: Example) -> Chunks:
         return self._index(example.context)(example.asked) if example.context else []
 
-    def _index(self, context: str) -> Callable[[str], Chunks]:
+    def _chunks(self, context: str) -> list[str]:
         # The text is cut, since decoding a slice of tokens would break a character in two.
         cuts = {0, *self.reader.prompts.tokenizer.token_starts(context)[self.chunk :: self.chunk]}
-        chunks = [context[a:b] for a, b in pairwise(sorted({*cuts, len(context)}))]
+        return [context[a:b] for a, b in pairwise(sorted({*cuts, len(context)}))]
+
+    def _index(self, context: str) -> Callable[[str], Chunks]:
+        chunks = self._chunks(context)
         query_prefix, passage_prefix = self.prefixes
         vectors = self._embed([Prompted(passage_prefix, chunk) for chunk in chunks])
 

@@ -99,10 +99,9 @@ class _Scorer:
             for method in self.methods:
                 answered = zip(batch, examples, self._answer(method, batch, examples), strict=True)
                 for index, example, answers in answered:
-                    samples[index] += [
-                        {"tokens": tokens[index]} | self._sample(example, answers[name])
-                        for name in method.names
-                    ]
+                    facts = {"tokens": tokens[index]} | method.facts(example)
+                    texts = (answers[name] for name in method.names)
+                    samples[index] += [facts | self._sample(example, text) for text in texts]
         self.example.cache_clear()  # or each finished cell would keep its long contexts
         return [samples[index] for index in indices]
 

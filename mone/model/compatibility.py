@@ -60,7 +60,7 @@ def measured_difference(model: MoNe, far: bool) -> str | None:
             return "it scales or normalizes its embeddings"
         if hidden is not None and _agree(hidden, own.hidden_states[-1]):
             return "it scales or caps its logits"
-        return "its attention differs, as with partial, interleaved or absent rotary positions"
+        return "its attention differs, as with other rotary positions or query and key norms"
     return None
 
 

@@ -156,3 +156,33 @@ def test_bad_input_exits_2(
     asked = (f"run={finished_run}", "eval=harness", f"eval.tasks={named}", "out=new")
     assert message in proteus_command("eval", *asked, status=2).err
     assert not (tmp_path / "new").exists()
+
+
+def test_sampled_answers_do_not_depend_on_the_batching(
+    tasks, finished_run, tmp_path, proteus_command, monkeypatch
+):
+    task = yaml.safe_load((tasks / "free.yaml").read_text())
+    task["generation_kwargs"] |= {"do_sample": True, "temperature": 1.0}
+    (tmp_path / "sampled.yaml").write_text(yaml.safe_dump(task))
+    asked = ("eval", f"run={finished_run}", "eval=harness", f"eval.tasks={tmp_path}/sampled.yaml")
+    answers = []
+    for at_once in (1, 3):
+        monkeypatch.setattr(harness_tasks, "ROWS_AT_ONCE", at_once)
+        results = Results(tmp_path / str(at_once))
+        proteus_command(*asked, "eval.samples=3", f"out={results.folder}")
+        answers.append([sample["prediction"] for sample in results.samples(results.rows()[0])])
+    assert answers[0] == answers[1] and len(set(answers[0])) > 1
+
+
+def test_a_long_row_makes_the_batches_smaller(
+    tasks, finished_run, tmp_path, proteus_command, monkeypatch
+):
+    sizes, wrap = [], harness_tasks.as_harness_model
+    monkeypatch.setattr(
+        harness_tasks, "as_harness_model", lambda *a: sizes.append(a[2]) or wrap(*a)
+    )
+    monkeypatch.setattr(harness_tasks, "USUAL_TOKENS", 1)
+    monkeypatch.setattr("common.tasks.task.Request.batch", lambda _, tokens: 200 // tokens)
+    asked = ("eval=harness", f"eval.tasks={tasks}/last.yaml", "eval.samples=1", f"out={tmp_path}")
+    proteus_command("eval", f"run={finished_run}", *asked)
+    assert sizes == [200 // len("Is 0 a block?the")]

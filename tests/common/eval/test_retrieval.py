@@ -10,8 +10,14 @@ from transformers import AutoModel, AutoTokenizer
 
 from common.errors import UserError
 from common.eval.encoder import own_prompts
+from common.eval.evaluation import evaluate
+from common.eval.ranks import Ranks
+from common.eval.results import Results
 from common.eval.retrieval import Prompted, Retrieval
+from common.eval.scoring import task_cells
 from common.tasks.example import Example, Question
+from common.tasks.qa import Qa
+from common.tasks.task import Request
 from tests.helpers import documents
 from tests.small_models import save_encoder
 
@@ -65,3 +71,14 @@ def test_a_module_with_code_or_a_pickle_is_refused(kind, cause, reader, encoder,
     torch.save({}, folder / "head/pytorch_model.bin")
     with pytest.raises(UserError, match=f"loaded: .*{cause}"):
         retrieval(reader, folder)
+
+
+def test_a_chunk_that_is_too_long_for_the_encoder_is_counted(reader, encoder, qa_file, tmp_path):
+    rag, request = retrieval(reader, encoder), Request(samples=2, data={"path": str(qa_file)})
+    for limit, expected in ((512, None), (4, 2)):
+        rag.encoder.max_seq_length, results = limit, Results(tmp_path / str(limit))
+        evaluate(
+            task_cells(Qa, rag, request), results, Ranks("cpu", {"devices": 1, "num_nodes": 1})
+        )
+        row = results.rows()[0]
+        assert row.get("encoder_cut") == expected and ("notes" in row) == bool(expected)
