@@ -15,6 +15,7 @@ from huggingface_hub.errors import HFValidationError
 from huggingface_hub.utils import validate_repo_id
 from transformers import AutoConfig, AutoTokenizer
 
+from common.checksums import has_damaged_weights
 from common.data.hub import http_status
 from common.errors import UserError, first_line
 from common.rotary import forget_earlier_lengths
@@ -103,6 +104,8 @@ def load_model(kind: Any, name: str | Path, unused: tuple[str, ...] = (), **opti
         kind: a class with `from_pretrained`.
         unused: prefixes of the weights that may be missing.
     """
+    if (folder := folder_of(name)) and has_damaged_weights(folder):
+        raise ValueError("its weights are truncated or damaged")
     options = safe_options(name) | options | {"output_loading_info": True}
     # Otherwise transformers asks a service to convert .bin files and to open a pull request.
     with patch.dict(os.environ, DISABLE_SAFETENSORS_CONVERSION="1"):

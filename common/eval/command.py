@@ -1,11 +1,14 @@
 """What both `eval` commands do with their `method` and `eval` keys."""
 
+import hashlib
 import os
+import sys
 from abc import ABC, abstractmethod
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from common.config.catalog import shipped_targets
 from common.config.data import Data, NiahFwe, QaKeys
 from common.config.evaluation import EvalConfig, Evaluation
 from common.config.methods import MethodKeys, Rag
@@ -20,6 +23,7 @@ from common.eval.method import Method, TextModel
 from common.eval.perplexity import perplexity, position
 from common.eval.results import MODEL_IDENTITY
 from common.eval.scoring import task_cells
+from common.hashing import digest
 from common.plugins import call, find, find_subclass
 from common.pretrained import require_findable
 from common.tasks.haystack import HAYSTACKS
@@ -30,6 +34,7 @@ from common.tasks.task import Request, Task
 
 IN_THE_LABEL = ("name", "k")  # these keys go into a row's `method`, and others into `settings`
 READ_PATH = (Qa, Quotes, perplexity, position)  # a user's task reads `data.path` in its own way
+LIBRARIES = {"torch", "transformers"}
 # The keys that select the rows that a run trained on.
 OF_ROWS = {*QaKeys.model_fields, "column", "validation_path", "validation_share", "train_rows"}
 
@@ -134,7 +139,17 @@ def cells_of(evaluation: Any, method: Method, request: Request, **labels: str) -
         cells = evaluation.of(method, request)
     else:
         cells = evaluation(method.language_model(), request)
-    labels[MODEL_IDENTITY] = method.identity
+    code = _own_code([evaluation, type(method), *map(type, method.reader.model.modules())])
+    labels[MODEL_IDENTITY] = digest([method.identity, code])
     if is_mixed(method.reader.decoder.model.device):
         labels["precision"] = "bf16-mixed"
     return [replace(cell, settings=cell.settings | labels) for cell in cells]
+
+
+def _own_code(definitions: list[Any]) -> list[str]:
+    """Hash the files in which the user has defined a task, a method or a layer."""
+    ours = {target.partition(".")[0] for target in shipped_targets("eval").values()}
+    names = {getattr(each, "__module__", "") for each in definitions}
+    theirs = (name for name in sorted(names) if name.partition(".")[0] not in ours | LIBRARIES)
+    files = (Path(getattr(sys.modules.get(name), "__file__", None) or "") for name in theirs)
+    return [hashlib.sha256(file.read_bytes()).hexdigest() for file in files if file.is_file()]

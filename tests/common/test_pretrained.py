@@ -156,3 +156,10 @@ def test_a_kernel_that_a_config_names_is_not_fetched(
 def test_a_config_may_still_ask_for_eager_attention(hub):
     name_attention(hub.folder, "eager")
     assert LOADERS["hf"](None).model.config._attn_implementation == "eager"
+
+
+def test_a_tiny_backbone_with_zeroed_weights_is_refused(mone_run, tmp_path):
+    weights = shutil.copytree(mone_run / "backbone", tmp_path / "backbone") / "model.safetensors"
+    weights.write_bytes(weights.read_bytes()[:-64] + bytes(64))
+    with pytest.raises(UserError, match="damaged"):
+        load_backbone(weights.parent)

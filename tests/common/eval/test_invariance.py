@@ -3,6 +3,7 @@
 import json
 import shutil
 from functools import cache
+from importlib import import_module
 
 import pytest
 import torch
@@ -40,7 +41,7 @@ ROPES = {
     "dynamic": {"max_position_embeddings": 200, "rope_parameters": {"factor": 8.0}},
     "longrope": {
         "max_position_embeddings": 256,
-        "rope_parameters": FACTORS | {"factor": 4.0, "original_max_position_embeddings": 64},
+        "rope_parameters": FACTORS | {"factor": 4.0, "original_max_position_embeddings": 52},
     },
 }
 NEEDLES = {"wording": "bare", "haystack": "words", "room": 4, "fwe_vocabulary": 8}
@@ -233,3 +234,14 @@ def test_a_model_whose_config_was_edited_is_scored_again(
     edit_json(rms_norm_eps=0.5)(run / "backbone/config.json")
     (fresh,) = perplexities("fresh")
     assert perplexities("scores") == [before, fresh] and fresh != before
+
+
+def test_a_method_of_ones_own_is_scored_again_after_an_edit(reader, qa_file, tmp_path, monkeypatch):
+    source = "from common.eval.method import Echo\nclass Edited(Echo): pass\n"
+    (tmp_path / "edited_method.py").write_text(source)
+    monkeypatch.syspath_prepend(tmp_path)
+    method = import_module("edited_method").Edited(reader, "mine")
+    (before,) = cells_of(Qa, method, Request(data={"path": str(qa_file)}))
+    (tmp_path / "edited_method.py").write_text(source.replace("pass", "swaps = False"))
+    (after,) = cells_of(Qa, method, Request(data={"path": str(qa_file)}))
+    assert before.settings["identity"] != after.settings["identity"]
