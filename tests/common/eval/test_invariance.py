@@ -41,7 +41,7 @@ ROPES = {
     "dynamic": {"max_position_embeddings": 200, "rope_parameters": {"factor": 8.0}},
     "longrope": {
         "max_position_embeddings": 256,
-        "rope_parameters": FACTORS | {"factor": 4.0, "original_max_position_embeddings": 52},
+        "rope_parameters": FACTORS | {"factor": 4.0, "original_max_position_embeddings": 55},
     },
 }
 NEEDLES = {"wording": "bare", "haystack": "words", "room": 4, "fwe_vocabulary": 8}
