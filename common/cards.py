@@ -84,14 +84,17 @@ def write_card(folder: Path, header: Values, text: str, source: Path) -> None:
 
 
 def _read_header(export: Path) -> Values:
-    found = re.match(r"\s*---\n(.*?\n)?---", read_card(export), re.S)
+    card = read_card(export)
+    found = re.match(r"\s*---\n(.*?\n)?---", card, re.S)
+    fix = "Repair it: the model's licence and its earlier training are taken from there."
+    if "\0" in card or (card.startswith("---") and not found):
+        raise UserError(f"{export / CARD_FILE} is damaged or cut short.", fix)
     try:
         header = dict(yaml.safe_load(found[1] or "") or {}) if found else {}
         header |= {key: list(map(dict, header[key])) for key in header.keys() & {"trainings"}}
     except (yaml.YAMLError, TypeError, ValueError) as error:
         raise UserError(
-            f"The header of {export / CARD_FILE} cannot be read: {parse_fault(error)}.",
-            "Repair it: the model's licence and its earlier training are taken from there.",
+            f"The header of {export / CARD_FILE} cannot be read: {parse_fault(error)}.", fix
         ) from None
     return header
 

@@ -15,7 +15,8 @@ from common.errors import first_line
 from common.files import written_aside
 
 CHECKSUM = "checksum"
-Tensors, Facts = dict[str, Tensor], dict[str, str]
+Tensors = dict[str, Tensor]
+Facts = dict[str, str]
 
 
 class DamagedError(Exception):

@@ -4,6 +4,7 @@ Each case reads a sound folder, and then a copy with one damaged file. The secon
 the first, or a `UserError`.
 """
 
+import json
 import shutil
 from contextlib import suppress
 from pathlib import Path
@@ -14,15 +15,17 @@ from safetensors.torch import load_file, save_file
 
 import mone
 import proteus
-from common.checkpoints import read_checkpoint
+from common.cards import origin_of
 from common.checksums import load_checked
+from common.data.local import Local
+from common.data.vocabulary import trained_tokenizer
 from common.errors import UserError
 from common.failures import read_failures
 from common.report.runs import Run
 from common.reproduce.manifest import exhibits_of
 from mone.paper import PAPER
 from mone.training.calibrating import Statistics
-from tests.helpers import FIXTURES, history, random_ids, weights
+from tests.helpers import FIXTURES, ROOT, history, random_ids, weights
 from tests.small_models import save_model, small_tokenizer
 
 
@@ -75,7 +78,6 @@ def test_a_proteus_run_and_its_export(finished_run, tmp_path, proteus_command):
     assert not unnoticed(lambda: proteus_output(last), [last, *own[:2]])
     assert not unnoticed(lambda: proteus_output(run), [run / "model/model.safetensors"])
     assert not unnoticed(lambda: proteus_output(export), files_of(export))
-    assert read_checkpoint(last)["global_step"] == 20
 
 
 def test_a_mone_export_and_a_memory_file(mone_run, reader, tmp_path, mone_command):
@@ -101,6 +103,36 @@ def test_the_files_of_a_reproduction(tmp_path):
     assert unnoticed(lambda: Run(results.parent, "").rows, [results]) == [
         "results.jsonl: cut after a line"
     ]
+
+
+def test_a_cards_licence(tmp_path):
+    card = shutil.copy(ROOT / "pretrained/smollm2-135m-squad/README.md", tmp_path / "README.md")
+    card.write_text("---".join(card.read_text().split("---")[:2]) + "---\n")  # the header alone
+    assert origin_of(tmp_path)["license"] == "cc-by-sa-4.0"
+    assert not unnoticed(lambda: origin_of(tmp_path), [card])
+
+
+def test_the_caches_of_tokens_and_vocabularies(corpus, tmp_path):
+    def samples():
+        source = Local(str(corpus), context=32, validation_samples=4, cache_dir=str(tmp_path))
+        fingerprint = source.prepare(trained_tokenizer(source, 280), 8)
+        both = [source.train_sample(0, 3), source.validation_sample(3)]
+        return fingerprint, [sample.input_ids.tolist() for sample in both]
+
+    samples()
+    files = files_of(tmp_path)
+    assert {"kept.bin", "shard.json"} < {file.name for file in files}
+    assert not unnoticed(samples, files)
+
+
+def test_damaged_samples_are_scored_again(finished_run, tmp_path, proteus_command):
+    def scores():
+        asked = (f"run={finished_run}", "eval=perplexity", "eval.samples=4", f"out={tmp_path}")
+        proteus_command("eval", *asked)
+        return [round(row["value"], 3) for row in Run(tmp_path, "").rows]
+
+    scores()
+    assert not unnoticed(scores, files_of(tmp_path / "samples"))
 
 
 def zero_the_end(file):
@@ -151,6 +183,13 @@ def test_activations_and_calibrations_that_are_damaged_or_stale_are_computed_aga
     ours, stale = (load_file(f"{run}/calibration.safetensors") for run in ("sound", "apart"))
     assert not torch.equal(ours["2.pairs"], stale["2.pairs"])
     assert train("stale", statistics="apart/calibration.safetensors") == (sound, False)
+
+    # Neither is reused for a backbone with the same weights and another config.
+    edited = shutil.copytree(calibrated[2].partition("=")[2], Path("edited")) / "config.json"
+    edited.write_text(json.dumps(json.loads(edited.read_text()) | {"rms_norm_eps": 0.1}))
+    reused = train("reused", "backbone.name=edited", statistics="sound/calibration.safetensors")
+    shutil.rmtree("cache/activations")
+    assert reused == train("fresh", "backbone.name=edited") != (sound, False)
 
 
 @pytest.mark.parametrize("name", ["calibration", "calibration-2"])

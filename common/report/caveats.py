@@ -3,11 +3,10 @@
 from collections import defaultdict
 from collections.abc import Iterable
 
-from common.eval.results import Row
+from common.eval.results import Row, notes_of
 from common.report.exhibit import Exhibit, distinct
 from common.report.runs import Run
 from common.tasks.ruler import comparability_note
-from common.terminal import quantity
 
 COUNTS = ("cut", "skipped", "overflowed")
 
@@ -26,16 +25,7 @@ def add_caveats(exhibit: Exhibit, shown: Iterable[tuple[Run, Row]]) -> None:
 
 def caveats_of(row: Row) -> list[str]:
     cut = [f"{row['cut']:,} of {row['n']:,} prompts were truncated."] if row.get("cut") else []
-    return [*_notes_of(row), *cut]
-
-
-def _notes_of(row: Row) -> list[str]:
-    notes = [comparability_note([{"settings": {}} | row])]
-    if row.get("settings", {}).get("stand_in"):
-        notes.append("The examples are generated stand-ins, and say nothing about the benchmark.")
-    if skipped := row.get("skipped"):
-        notes.append(f"{quantity(skipped, 'row')} of the data could not be used.")
-    return list(filter(None, notes))
+    return [*notes_of(row), *cut]
 
 
 def is_modified(row: Row) -> bool:

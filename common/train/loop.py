@@ -122,6 +122,8 @@ def train(config: Config, method: ModelHooks[Config], alone: bool = False) -> Me
             if not _is_complete(run):
                 with _disk_errors(run):
                     training.fit()
+    elif training.trainer.is_global_zero and not alone:
+        print(f"{run.path} is finished, so nothing is trained or read again.", file=sys.stderr)
     return (run.metrics() or [{}])[-1] if training.trainer.is_global_zero else {}
 
 

@@ -19,7 +19,7 @@ from torch.nn.utils.rnn import pad_sequence
 from common.checksums import DamagedError, checksum, load_checked, save_checked
 from common.data.batches import NO_TOKEN
 from common.errors import UserError
-from common.hashing import digest
+from common.hashing import digest, model_identity
 from mone.model.network import MoNe
 
 FORMAT = 2  # part of each file's name
@@ -41,7 +41,7 @@ class ActivationCache:
     """Once the folder exceeds `most_bytes`, the files that were used longest ago are deleted."""
 
     def __init__(self, model: MoNe, backbone: str, folder: Path, most_bytes: float) -> None:
-        self.model, self.backbone = model, backbone
+        self.model, self.backbone = model, [backbone, model_identity(model.backbone)]
         self.folder, self.most_bytes = folder, most_bytes
         self.identities: dict[tuple[int, ...], str] = {}
         self.room = 0.0  # what may be added before the folder is measured again

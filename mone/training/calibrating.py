@@ -14,7 +14,7 @@ from common.checksums import DamagedError, load_checked, save_checked
 from common.data.source import Sample
 from common.errors import UserError
 from common.files import require_format, written_aside
-from common.hashing import digest
+from common.hashing import digest, model_identity
 from common.tasks.mix import TaskMix
 from common.tasks.source import TaskSource
 from common.terminal import progress_bar
@@ -122,7 +122,7 @@ def run_calibration(
     The model moves to `device` only if there are statistics left to gather, so that the ranks which
     find them done do not crowd one GPU.
     """
-    statistics.use_method(digest([separate_questions]))
+    statistics.use_method(digest([separate_questions, model_identity(model.backbone)]))
     count = model.settings.calibration_samples
     finder = AnswerFinder(source.prompts.tokenizer, source.answers_are_spans)
 

@@ -56,7 +56,7 @@ def exported_keys(folder: Path) -> tuple[list[str], Values]:
     context = saved.get("max_position_embeddings")
     base = {"name": "uniform", "blocks": 1, "horizon": context, "start": 0.0}
     is_bytes = saved.get("vocab_size") == BYTE_VOCABULARY
-    keys = {
+    keys: Values = {
         "model": model,
         "schedule": base | (saved.get("schedule") or {}),
         "tokenizer": {"name": "bytes" if is_bytes else str(folder)},

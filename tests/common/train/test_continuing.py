@@ -226,7 +226,7 @@ def test_mone_branches_and_starts_from_a_parent(quick, tmp_path, mone_command):
         "memory.segment=16",
         "seed=1",
     )
-    mone_command(*quick, *start, f"out={tmp_path / 'child'}")
+    mone_command(*on_cpu, *start, "trainer.max_steps=1", f"out={tmp_path / 'child'}")
     early = mone.load(checkpoint(run, 2)).model.trained_tensors()
     torch.testing.assert_close(weights(tmp_path / "child"), early)
     described = (json.loads((r / "model/mone.json").read_text()) for r in (run, tmp_path / "child"))
