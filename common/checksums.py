@@ -4,6 +4,7 @@ The library itself notices a file that is cut short, but not one with zeros in p
 """
 
 import hashlib
+import json
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -62,6 +63,17 @@ def add_checksums(folder: Path) -> None:
         tensors, facts = load_checked(path, required=False)
         with written_aside(path) as aside:
             save_checked(tensors, aside, facts)
+            _sort_metadata(aside)
+
+
+def _sort_metadata(path: Path) -> None:
+    """The library writes it in a random order, and equal weights should give equal files."""
+    with path.open("r+b") as file:
+        size = int.from_bytes(file.read(8), "little")
+        header = json.loads(file.read(size))
+        header["__metadata__"] = dict(sorted(header["__metadata__"].items()))
+        file.seek(8)
+        file.write(json.dumps(header, separators=(",", ":"), ensure_ascii=False).encode())
 
 
 def has_damaged_weights(folder: Path) -> bool:

@@ -139,7 +139,7 @@ class RunFolder:
         """
         self.update_record(status="running", error=None, last_config_key=None, **record)
         write_text(self.config_file, config_text(config))
-        self.update_record(last_config_key=[*dotted(config)][-1])
+        self.update_record(last_config_key=next(reversed(dotted(config)), None))
         rows = [row for row in (history or self).metrics() if row["step"] <= step]
         write_text(self._metrics, "".join(json.dumps(row) + "\n" for row in rows))
         self.checkpoints.mkdir(exist_ok=True)
@@ -153,7 +153,7 @@ class RunFolder:
         with suppress(ValueError, TypeError):
             for line in lines:
                 rows.append(dict(json.loads(line)))
-        last_step = rows[-1]["step"] if rows else 0
+        last_step = rows[-1].get("step", 0) if rows else 0
         if record.get("status") == "done" and lines:
             is_whole = len(rows) == len(lines) and last_step >= record.get("steps", 0)
         else:

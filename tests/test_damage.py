@@ -16,7 +16,7 @@ from safetensors.torch import load_file, save_file
 import mone
 import proteus
 from common.cards import origin_of
-from common.checksums import load_checked
+from common.checksums import add_checksums, load_checked
 from common.data.local import Local
 from common.data.vocabulary import trained_tokenizer
 from common.errors import UserError
@@ -205,3 +205,12 @@ def test_weights_that_another_program_saved_need_no_checksum(finished_run, tmp_p
     doubled = {key: 2 * x for key, x in load_checked(model / "model.safetensors")[0].items()}
     save_file(doubled, model / "model.safetensors", {"format": "pt"})
     assert proteus_output(model) != proteus_output(finished_run)
+
+
+def test_equal_weights_give_equal_files(tmp_path):
+    file, contents = tmp_path / "model.safetensors", set()
+    for _ in range(12):
+        save_file({"é": torch.ones(3)}, file, {"format": "pt"})
+        add_checksums(tmp_path)
+        contents.add(file.read_bytes())
+    assert len(contents) == 1 and load_checked(file)[1] == {"format": "pt"}
