@@ -52,7 +52,8 @@ def test_proteus_at_smoke_scale(tmp_path, run_command):
     require_whole(tmp_path, PROTEUS.targets)
     assert len(list((tmp_path / "runs").iterdir())) == 11 + 4  # the targets share their runs
     text = (tmp_path / "report/report.md").read_text()
-    assert text.count("The examples are generated stand-ins") == 3
+    # In Tables 1 and 3, Figure 2, and the comparison with the baseline.
+    assert text.count("The examples are generated stand-ins") == 4
     assert "stand-ins" in points(tmp_path, "table1")[0]["scale"]
     titans = {"model": "titans", "blocks": "16"}
     (theirs,) = points(tmp_path, "table1", **titans, measure="average", source="published, 1.3b")

@@ -34,7 +34,7 @@ def is_modified(row: Row) -> bool:
 
 
 def _subject(own: list[tuple[Run, Row]], every: list[tuple[Run, Row]]) -> str:
-    """Return `task, method, length, run: `, with only the parts that single out `own`."""
+    """Return `For tasks; methods; lengths; runs: `, with only the parts that single out `own`."""
     parts = []
     for label in (
         lambda _, row: row["task"],
@@ -44,6 +44,6 @@ def _subject(own: list[tuple[Run, Row]], every: list[tuple[Run, Row]]) -> str:
     ):
         names = distinct(label(*pair) for pair in own)
         if len(narrowed := [pair for pair in every if label(*pair) in names]) < len(every):
-            parts.append(" and ".join(filter(None, names)))
+            parts.append(", ".join(filter(None, names)))
         every = narrowed
-    return f"For {', '.join(parts)}: " if (parts := list(filter(None, parts))) else ""
+    return f"For {'; '.join(parts)}: " if (parts := list(filter(None, parts))) else ""
