@@ -148,7 +148,7 @@ def cells_of(evaluation: Any, method: Method, request: Request, **labels: str) -
 
 def _own_code(definitions: list[Any]) -> list[str]:
     """Hash the files in which the user has defined a task, a method or a layer."""
-    ours = {target.partition(".")[0] for target in shipped_targets("eval").values()}
+    ours = {target.partition(".")[0] for target in shipped_targets("eval").values() if target}
     names = {getattr(each, "__module__", "") for each in definitions}
     theirs = (name for name in sorted(names) if name.partition(".")[0] not in ours | LIBRARIES)
     files = (Path(getattr(sys.modules.get(name), "__file__", None) or "") for name in theirs)
