@@ -58,6 +58,12 @@ memory. {where}
 With the proteus-mone package, `mone eval run=path/to/this/folder method=lora` scores it.
 """
 COLUMNS = ["Task", "Tokens", "Method", "Score", "Examples"]
+COUNTS = {
+    "cut": "cut",
+    "skipped": "skipped",
+    "overflowed": "overflowed",
+    "encoder_cut": "cut by the encoder",
+}
 TEST_SET = " (test set "
 RULER_NOTE = """\
 A score is RULER's match, unless the task names another metric. The tasks may be easier than
@@ -175,7 +181,7 @@ def _scores(source: Path, saved: dict[str, Any]) -> list[list[str]]:
 
 def _flags(row: Row) -> list[str]:
     """Return what a reader of the score must know besides its settings."""
-    counts = [f"{row[key]} {key}" for key in ("cut", "skipped", "overflowed") if row.get(key)]
+    counts = [f"{row[key]} {words}" for key, words in COUNTS.items() if row.get(key)]
     return ["a generated stand-in"] * bool(row["settings"].get("stand_in")) + counts
 
 
