@@ -1,5 +1,6 @@
 """FSDP2, with the checkpoints that one device writes and reads."""
 
+import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -22,6 +23,8 @@ def shard(model: Any, mesh: Any, mixed: bool = False) -> None:
         mixed: gather the blocks' `autocast_weights` in bfloat16, as autocast would round them
             anyway. A unit has one dtype, so the blocks' other weights join the rest, in float32.
     """
+    # Titans' state is a view, and no code changes a block's outputs in place.
+    warnings.filterwarnings("ignore", r"FSDP2-wrapped module .* returned a view tensor")
     frozen = {parameter for parameter in model.parameters() if not parameter.requires_grad}
     blocks = [b for b in model.repeated_blocks() if any(p.requires_grad for p in b.parameters())]
     if mixed and (narrow := set(getattr(model, "autocast_weights", list)()) - frozen):

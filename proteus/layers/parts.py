@@ -137,5 +137,7 @@ def _linear(x: Tensor, weight: Tensor) -> Tensor:
 
 def _convolve(x: Tensor, weight: Tensor) -> Tensor:
     """Seen as a channels-last image, x [B, T, C] is convolved with no transposing copy."""
-    y = F.conv2d(x[:, None].permute(0, 3, 1, 2), weight[:, :, None], groups=x.shape[-1])
+    # Through [C, size], the gradient gets the weight's own strides, which DDP warns without.
+    taps = weight.squeeze(1)[:, None, None]
+    y = F.conv2d(x[:, None].permute(0, 3, 1, 2), taps, groups=x.shape[-1])
     return y.permute(0, 2, 3, 1).squeeze(1)

@@ -155,6 +155,13 @@ def test_the_transformer_is_llama(head_dim):
     torch.testing.assert_close(ours(ids).logits, llama(ids).logits)
 
 
+@pytest.mark.parametrize("name", ["titans", "comba"])
+def test_gradients_have_their_weights_strides_as_ddp_wants(name):
+    model, ids = micro_model(name), random_ids(2, 32)
+    model.score(ids, ids).loss.backward()
+    assert [key for key, x in model.named_parameters() if x.stride() != x.grad.stride()] == []
+
+
 def test_the_loss_in_pieces_equals_the_loss_of_all_logits(monkeypatch):
     monkeypatch.setattr(loss, "LOGITS_AT_ONCE", 257 * 7)
     model, ids, targets = micro_model("comba"), random_ids(2, 30), random_ids(2, 30, seed=1)
