@@ -14,6 +14,9 @@ class Trainable(Protocol):
     It may also define these optional methods:
         autocast_weights(): the blocks' parameters that are used only in matmuls under autocast,
             which FSDP then gathers in bfloat16.
+        controls(): by name, functions that turn a source into a control, which is validated too.
+        validation_warning(): takes a validation's metrics, the step and the run's length, and
+            returns what the user must be told, if anything.
         filling_batch(): the number of sequences needed at once to keep a GPU busy.
         host_arguments(): takes `score`'s tensors before they move to the device, and returns
             further keyword arguments whose computation on the device would force a sync.
@@ -29,7 +32,10 @@ class Trainable(Protocol):
         """Get ready for optimizer step `step`, counted from 1."""
 
     def parameter_groups(self) -> list[dict[str, Any]]:
-        """Return the optimizer's groups. `lr_share` scales a group's learning rate."""
+        """Return the optimizer's groups.
+
+        `lr_share` scales a group's learning rate, and `final_lr_share` replaces the optimizer's.
+        """
 
     def flops_per_token(self, context: int) -> float | None:
         """Return the FLOPs of training on one token, where they are known."""

@@ -1,6 +1,6 @@
 """The LightningModule: what happens in a step, and in a validation."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing
 from dataclasses import replace
 from typing import Any
@@ -14,6 +14,7 @@ from common.checkpoints import CHECKPOINT_FORMAT
 from common.config.training import Optimizer
 from common.data.batches import Batch, Batches
 from common.data.prefetch import built_ahead
+from common.data.source import Source
 from common.device import gpu_memory, memory_of
 from common.errors import UserError
 from common.files import require_format
@@ -97,9 +98,15 @@ class TrainingModule(L.LightningModule):
         if batch_idx % self.batches.accumulation == 0:
             self.learning_rate = self.settings.learning_rate(self.step + 1, self.steps)
             for group in self.trainer.optimizers[0].param_groups:
-                group["lr"] = self.learning_rate * group.get("lr_share", 1.0)
+                group["lr"] = self._learning_rate_of(group)
             self.model.begin_step(self.step + 1)
             self.loss_share, self.tokens_share = torch.zeros((), device=self.device), 0
+
+    def _learning_rate_of(self, group: dict[str, Any]) -> float:
+        settings = self.settings
+        if (final := group.get("final_lr_share")) is not None:
+            settings = settings.replace(final_lr_share=final)
+        return settings.learning_rate(self.step + 1, self.steps) * group.get("lr_share", 1.0)
 
     def training_step(self, batch: Batch) -> Tensor:
         score = self.model.score(*batch.tensors, **batch.arguments or {})
@@ -128,22 +135,29 @@ class TrainingModule(L.LightningModule):
         """Return the loss in nats per token, and the top-1 accuracy.
 
         A mixture also reports them per part. Its totals weight the parts as training does.
+        Each of the model's controls adds its own total loss.
         """
+        metrics = self._validate_on(lambda source: source)
+        for name, control in getattr(self.model, "controls", dict)().items():
+            metrics[f"val/{name}_loss"] = self._validate_on(control)["val/loss"]
+        return metrics
+
+    def _validate_on(self, changed: Callable[[Source], Source]) -> dict[str, float]:
         if not (parts := self.batches.source.parts()):
-            return _per_target(self._validation_sums(self.batches))
+            return _per_target(self._validation_sums(changed(self.batches.source)))
         metrics: dict[str, float] = {}
         mixed = torch.zeros(3, dtype=torch.float64)
         for name, (source, share) in parts.items():
-            sums = self._validation_sums(replace(self.batches, source=source))
+            sums = self._validation_sums(changed(source))
             metrics |= {f"{key}/{name}": value for key, value in _per_target(sums).items()}
             mixed += share * sums / source.validation_samples
         return _per_target(mixed) | metrics
 
-    def _validation_sums(self, batches: Batches) -> Tensor:
+    def _validation_sums(self, source: Source) -> Tensor:
         """Return [3]: the nats, the right guesses and the targets, over all ranks."""
         totals = torch.zeros(3, dtype=torch.float64)
         self.eval()
-        for batch in batches.validation():
+        for batch in replace(self.batches, source=source).validation():
             with self.trainer.precision_plugin.forward_context():
                 score = self.model.score(*(tensor.to(self.device) for tensor in batch.tensors))
             totals += torch.tensor(

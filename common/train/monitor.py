@@ -139,6 +139,15 @@ class Monitor(L.Callback):
             self.run.log({"step": module.step} | row)
             for logger in trainer.loggers:
                 logger.log_metrics(row, module.step)
+            if validate and (judge := getattr(module.model, "validation_warning", None)):
+                self._note_validation(judge(row, module.step, module.steps))
+
+    def _note_validation(self, warning: str | None) -> None:
+        """The record holds the last validation's warning, so that a run that recovers has none."""
+        if warning:
+            self.progress.write(f"Warning: {warning}", file=sys.stderr)
+        if warning != self.run.record().get("validation_warning"):
+            self.run.update_record(validation_warning=warning)
 
     def _on_signal(self, *_: Any) -> None:
         SIGNALLED.set()

@@ -5,7 +5,17 @@ from typing import Annotated, ClassVar, Literal, Self
 from pydantic import Field, model_validator
 
 from common.config import training
-from common.config.fields import FREE, LATER, Count, Length, Limit, NonNegative, Several, Some
+from common.config.fields import (
+    FREE,
+    LATER,
+    Count,
+    Fraction,
+    Length,
+    Limit,
+    NonNegative,
+    Several,
+    Some,
+)
 from common.config.methods import MethodKeys
 from common.errors import UserError
 from mone.schema.model import Backbone, MemoryKeys
@@ -23,6 +33,9 @@ class TrainConfig(training.TrainingConfig):
 
     adapter_lr_share: NonNegative
     """The adapters' learning rate, as a multiple of `optimizer.lr`."""
+    adapter_final_lr_share: Annotated[Fraction | None, LATER] = None
+    """The adapters' final learning rate, as a fraction of their peak rate. Null uses
+    `optimizer.final_lr_share`."""
     workers: Annotated[Annotated[int, Field(ge=0, le=64)] | Literal["auto"], FREE] = "auto"
     """The number of processes that build training samples ahead, per device. `auto` is 2 for a
     GPU and 0 on a CPU."""

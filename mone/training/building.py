@@ -67,7 +67,7 @@ def build_model(config: TrainConfig, tokenizer: Tokenizer) -> TrainableMoNe:
     is_tiny, shape_only = config.backbone.is_tiny, torch.get_default_device().type == "meta"
     with torch.random.fork_rng():
         if not is_tiny:
-            backbone = load_backbone(name, weights=not shape_only)
+            backbone = untrained_backbone(name) if shape_only else load_backbone(name)
         elif shape_only:
             backbone = tiny_model(config.backbone, tokenizer)
         else:  # another rank may be here before rank 0 has put the copy into the run
@@ -99,8 +99,16 @@ def build_model(config: TrainConfig, tokenizer: Tokenizer) -> TrainableMoNe:
     finder, distillation = AnswerFinder(tokenizer, source.answers_are_spans), None
     if config.distillation and model.memories:
         distillation = Distillation(config.distillation, trained_prompts(tokenizer, source.chat))
-    apart = config.separate_questions
-    return TrainableMoNe(model, description, steps, share, finder, distillation, apart)
+    return TrainableMoNe(
+        model,
+        description,
+        steps,
+        share,
+        finder=finder,
+        distillation=distillation,
+        separate_questions=config.separate_questions,
+        adapter_final_lr_share=config.adapter_final_lr_share,
+    )
 
 
 def untrained_model(config: TrainConfig | Values) -> MoNe:

@@ -1,5 +1,6 @@
 """MoNe as the common training loop sees it."""
 
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -8,6 +9,7 @@ from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
 from common.data.batches import NO_TOKEN
+from common.data.source import Source
 from common.errors import UserError
 from common.loss import IGNORED, Score, score_targets
 from common.measure import peak_bytes
@@ -18,6 +20,7 @@ from mone.training.answers import AnswerFinder
 from mone.training.coordinates import fold_coordinates, plain_weights
 from mone.training.distillation import Distillation
 from mone.training.questions import ask_apart
+from mone.training.swapped import Swapped, idle_memory_warning
 
 
 class TrainableMoNe(nn.Module):
@@ -28,6 +31,7 @@ class TrainableMoNe(nn.Module):
         steps: the run's length, for `memory.sparsity_after`.
         adapter_lr_share: the adapters' learning rate, as a multiple of the optimizer's.
         finder: locates the answers, for `memory.addressing`.
+        adapter_final_lr_share: where their rate ends, as a fraction of its peak.
     """
 
     def __init__(
@@ -39,11 +43,13 @@ class TrainableMoNe(nn.Module):
         finder: AnswerFinder | None = None,
         distillation: Distillation | None = None,
         separate_questions: bool = False,
+        adapter_final_lr_share: float | None = None,
     ) -> None:
         super().__init__()
         self.model, self.description, self.finder = model, description, finder
         self.distillation, self.separate_questions = distillation, separate_questions
         self.steps, self.adapter_lr_share, self.sparsity = steps, adapter_lr_share, 0.0
+        self.adapter_final_lr_share = adapter_final_lr_share
 
     def train(self, mode: bool = True) -> "TrainableMoNe":
         """The frozen backbone never drops out."""
@@ -102,13 +108,23 @@ class TrainableMoNe(nn.Module):
         settings = self.model.settings
         self.sparsity = settings.sparsity * (step > settings.sparsity_after * self.steps)
 
+    def controls(self) -> dict[str, Callable[[Source], Source]]:
+        return {"swapped": Swapped} if self.model.memories else {}
+
+    def validation_warning(self, metrics: dict[str, float], step: int, steps: int) -> str | None:
+        return idle_memory_warning(metrics, step, steps) if self.model.memories else None
+
     def parameter_groups(self) -> list[dict[str, Any]]:
         """The initial fast weights get no weight decay, as they set the norm of each row."""
         trained = [(n, p) for n, p in self.model.named_parameters() if p.requires_grad]
         adapters = [p for name, p in trained if ".down." in name or ".up." in name]
         own = [p for name, p in trained if ".down." not in name and ".up." not in name]
         groups: list[dict[str, Any]] = [
-            {"params": adapters, "lr_share": self.adapter_lr_share},
+            {
+                "params": adapters,
+                "lr_share": self.adapter_lr_share,
+                "final_lr_share": self.adapter_final_lr_share,
+            },
             {"params": [p for p in own if p.ndim == 2]},
             {"params": [p for p in own if p.ndim != 2], "weight_decay": 0.0},
         ]

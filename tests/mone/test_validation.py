@@ -1,0 +1,71 @@
+"""The control that each validation adds, and the adapters' learning rate."""
+
+import numpy as np
+import pytest
+import torch
+
+import mone
+from common.cli.config import Composer
+from common.data.source import Sample, Source
+from common.loss import IGNORED
+from common.run_folder import RunFolder
+from mone.training.swapped import Swapped, idle_memory_warning
+from mone.verbs.train import task_source
+
+
+def test_the_swapped_loss_is_that_of_the_next_context_of_the_same_task(quick, mone_run):
+    model = (reader := mone.load(mone_run)).model
+    source = task_source(Composer("mone").compose(quick[1:]))
+    source.use_tokenizer(reader.tokenizer)
+    losses = []
+    for index in range(3):
+        question, targets, _ = map(torch.tensor, source.validation_sample(index))
+        context = torch.tensor(source.validation_sample(index + len(source.tasks)).context)
+        with torch.no_grad():
+            state, _ = model.write(model.unwritten(), context[None])
+            logits = model.backbone.lm_head(model.hidden_states(question[None], state))[0]
+        each = torch.nn.functional.cross_entropy(logits, targets, reduction="none")
+        losses.append(each[targets != IGNORED])
+    row = RunFolder(mone_run).metrics()[-1]
+    assert row["val/swapped_loss"] == pytest.approx(torch.cat(losses).mean().item(), rel=1e-5)
+    assert row["val/swapped_loss"] != row["val/loss"]
+
+
+class Shared(Source):
+    """Questions of which several in a row have one context."""
+
+    prepare = train_sample = None
+
+    def __init__(self, sharing):
+        super().__init__(1, 4)
+        self.sharing = sharing
+
+    def validation_sample(self, index):
+        return Sample(np.array([index]), np.array([0]), np.array([index // self.sharing]))
+
+
+def test_a_question_never_gets_its_own_context():
+    assert [Swapped(Shared(3)).validation_sample(i).context[0] for i in range(4)] == [1, 1, 1, 2]
+    assert Swapped(Shared(10**6)).validation_sample(0).context.tolist() == [-1]
+
+
+@pytest.mark.parametrize(
+    ("loss", "step", "warns"), [(1.95, 100, True), (1.95, 99, False), (1.85, 1000, False)]
+)
+def test_a_memory_must_help_after_a_tenth_of_the_steps(loss, step, warns):
+    metrics = {"val/loss": loss, "val/swapped_loss": 2.0}
+    assert bool(idle_memory_warning(metrics, step, 1000)) == warns
+
+
+def test_a_run_that_learns_nothing_says_so(quick, tmp_path, mone_command):
+    said = mone_command(*quick, "optimizer.lr=1e-30", f"out={tmp_path}").err
+    assert "After 6 of 6 steps the memory does not help" in said
+    assert "does not help" in RunFolder(tmp_path).record()["validation_warning"]
+
+
+def test_every_learning_rate_ends_near_the_papers(quick, tmp_path, mone_command):
+    shorter = ("trainer.max_steps=40", "data.batch_size=1", "data.context=64")
+    mone_command(*quick, *shorter, "optimizer.lr=1e-3", "adapter_lr_share=0.05", f"out={tmp_path}")
+    checkpoint = torch.load(tmp_path / "checkpoints/step-00000040.ckpt", weights_only=True)
+    rates = [group["lr"] for group in checkpoint["optimizer_states"][0]["param_groups"]]
+    assert rates == pytest.approx([1e-5] * 3, rel=0.2)
