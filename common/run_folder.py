@@ -2,6 +2,7 @@
 
 import json
 import os
+import shlex
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -98,7 +99,8 @@ class RunFolder:
         if changed := [f"  {line}" for line in differences(self.config(), config)]:
             raise UserError(
                 "\n".join([f"{self.path} holds a run with another config:", *changed]),
-                "Choose another out=, or give those keys their earlier values.",
+                "Choose another out=, or resume that run with its own config: "
+                + shlex.join(["train", "--config", str(self.config_file), f"out={self.path}"]),
             )
 
     def require_writable(self) -> None:
