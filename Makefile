@@ -24,8 +24,7 @@ demo-proteus:
 	$(BIN)/proteus report $(DEMO)/proteus
 
 demo-mone:
-	$(BIN)/mone train backbone=tiny 'data.tasks=[niah_single_2,niah_multikey_1]' \
-		backbone.steps=300 trainer.max_steps=400 out=$(DEMO)/mone
+	$(BIN)/mone train recipe=demo out=$(DEMO)/mone
 	$(BIN)/mone $(DEMO_EVAL) eval.controls=true
 	$(BIN)/mone $(DEMO_EVAL) method=icl
 	$(BIN)/mone report $(DEMO)/mone

@@ -16,6 +16,7 @@ workers: auto  # processes that build samples ahead; auto: 2 for a GPU, and none
 distillation: 0.0
 separate_questions: false
 adapter_lr_share: 0.05  # the adapters' learning rate, as a fraction of optimizer.lr
+adapter_final_lr_share: 0.2  # so that it ends at 1e-5, like the others
 
 memory:
   segment: 512  # tokens per update of the fast weights
@@ -32,9 +33,9 @@ memory:
   local_positions: true  # positions start at 0 in every segment and in the question
   sparsity: 0.0  # the weight of the mean log rate in the loss, which silences filler
   sparsity_after: 0.3  # the fraction of the steps before that term begins
-  start_rate: 0.3
+  start_rate: 0.002
   start_momentum: 0.5
-  start_gate: 1.0
+  start_gate: 0.1
   standardize: false  # start the scales and shifts so that q and k have mean 0 and variance 1
   key_lags: null  # per head: store each value under the token this many positions back; 0: no lag
   blocks: 1  # as in Proteus: the hidden units open in this many blocks, as segments are written
@@ -43,7 +44,7 @@ memory:
   rope: true
   own_adapters: true
   adapted_layers: []  # the backbone's own attention has no adapters
-  init: random
+  init: backbone  # the start values come from the backbone's activations
   calibration_samples: 256
   lookback: false
   addressing: 0.0

@@ -48,15 +48,27 @@ EVALUATIONS = {
 }
 SMALL = "data.batch_size=3 data.validation_samples=3 trainer.max_steps=2 trainer.accelerator=cpu"
 SMALL += " trainer.log_every_n_steps=1"
+SHARED_ADAPTERS = (
+    "memory.token_gate=false memory.rope=false memory.own_adapters=false "
+    "memory.adapted_layers=null memory.init=random memory.start_rate=0.3 memory.start_gate=1 "
+    "adapter_final_lr_share=null"
+)
+SIMPLE_UPDATE = (
+    "memory.layers=1 memory.read_while_writing=false memory.adapt_while_writing=false "
+    "memory.momentum=false memory.renormalize_output=false memory.sparsity=0.05 "
+    "adapter_lr_share=0.5 optimizer.lr=0.01 optimizer.weight_decay=0"
+)
 ON_LLAMA = (
     f"backbone.name={LLAMA} data.context=200 data.min_context=170 data.length_step=10 "
     "data.wording=bare data.haystack=words data.room=6 data.fwe_vocabulary=8 data.questions=2 "
     "data.easy_samples=1 data.easy_context=120 memory.segment=64 memory.heads=2 memory.rank=2 "
-    "memory.alpha=2 optimizer.lr=0.02 memory.token_gate=false memory.rope=false "
-    "memory.own_adapters=false memory.adapted_layers=null"
+    f"memory.alpha=2 optimizer.lr=0.02 {SHARED_ADAPTERS}"
 )
 TRAININGS = {
-    "tiny": ("backbone=tiny backbone.hidden_size=16 backbone.steps=2", "mone"),
+    "tiny": (
+        f"backbone=tiny backbone.hidden_size=16 backbone.steps=2 {SHARED_ADAPTERS} {SIMPLE_UPDATE}",
+        "mone",
+    ),
     "lagged": (f"{ON_LLAMA} memory.key_lags=[0,2] memory.local_positions=false", "mone"),
     "lora": (f"{ON_LLAMA} method=lora", "lora"),
 }

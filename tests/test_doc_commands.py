@@ -26,9 +26,11 @@ SMALLER = {
     r"^proteus train ": "data.batch_size=2 data.micro_batch_size=2",
     r"keep_every=400": "checkpoint.keep_every=2 trainer.max_steps=8",
     r"resume_from=": "resume_from=runs/wsd/checkpoints/step-00000002.ckpt trainer.max_steps=10",
-    r"^mone train .*(backbone=tiny|recipe=tiny)": "backbone.hidden_size=32 backbone.steps=3",
+    r"^mone train .*(backbone=tiny|recipe=(tiny|demo))": "backbone.hidden_size=32 backbone.steps=3",
     r"^mone train .*recipe=cpu-(?!.*init_from)": "backbone.name=my-llama",
-    r"^mone train .*recipe=(cpu|tiny)-": "memory.calibration_samples=4 data.batch_size=2",
+    r"^mone train .*(recipe=|backbone=tiny)": "memory.calibration_samples=4 data.batch_size=2",
+    r"recipe=cpu-(ruler|needle) ": "memory.layers=[18]",
+    r"recipe=cpu-needle": "data.min_context=1024 data.easy_context=640",
     r"recipe=cpu-ruler": "data.min_context=640",  # the small tokenizer needs more tokens
     r"^mone train .*name=my-llama": "data.batch_size=2",
     r"^mone train .*init_from": "trainer.max_steps=1",

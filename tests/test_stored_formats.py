@@ -1,6 +1,7 @@
 """What earlier releases stored still opens, whole. Add fixtures here; never change one."""
 
 import json
+import shlex
 import shutil
 from pathlib import Path
 
@@ -89,7 +90,9 @@ def test_a_cached_shard_opens():
 
 
 def test_a_mone_run_with_its_memory_and_results(copy, run_command):
-    assert "step 2" in run_command(mone_main, EXPECTED["mone_command"], 0).out
+    refusal = run_command(mone_main, EXPECTED["mone_command"], 2).err
+    resume = shlex.split(refusal.rpartition("its own config: ")[2])
+    assert "step 2" in run_command(mone_main, resume, 0).out
     reader = mone.load("mone_run")
     memory, again = reader.load_memory("memory.safetensors"), reader.write(TEXT)
     assert (memory.tokens, memory.segments) == (again.tokens, again.segments)
@@ -101,11 +104,7 @@ def test_a_mone_run_with_its_memory_and_results(copy, run_command):
 def test_a_cut_off_mone_run_keeps_the_tokens_that_it_began_with(copy, mone_command, monkeypatch):
     """Its backbone has SentencePiece, a start token and a chat template."""
     monkeypatch.chdir("mone_chat")
-    memory = "memory.rank=2 memory.heads=2 memory.segment=128 optimizer.lr=0.01"
-    data = "data.tasks=[niah_single_1] data.context=400 data.min_context=400 data.room=9"
-    sizes = "data.batch_size=1 data.validation_samples=1 trainer.max_steps=4"
-    command = f"train backbone.name=llama {memory} {data} {sizes} trainer.accelerator=cpu"
-    mone_command(*command.split(), "out=run")
+    mone_command("train", "--config", "run/config.yaml", "out=run")
     assert RunFolder("run").metrics()[-1]["val/loss"] == pytest.approx(6.386574, abs=1e-4)
 
     mone_command("export", "run=run", "out=export")

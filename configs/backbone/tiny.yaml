@@ -11,24 +11,15 @@ backbone:
   seed: ${seed}
 
 activation_checkpointing: false
-adapter_lr_share: 0.5
 
+# The paper's layer, at this backbone's width and on contexts this short.
 memory:
   segment: 32
   heads: 2
-  layers: 1
   rank: 64
   alpha: 64.0
-  read_while_writing: false
-  adapt_while_writing: false
-  # Both weigh segments by their age, which costs accuracy far past the trained length.
-  momentum: false
-  renormalize_output: false
-  sparsity: 0.05
-  token_gate: false
-  rope: false
-  own_adapters: false
-  adapted_layers: null
+  init: answers  # which writes no filler, so that a short training carries over to long contexts
+  start_momentum: 0.1
 
 data:
   tasks: [niah_single_2, niah_multikey_1, fwe, fwe, fwe, fwe]  # FWE is the slowest to learn
@@ -46,5 +37,5 @@ data:
   fwe_vocabulary: 8
   fwe_pool: 32
 
-optimizer: {lr: 1.0e-2, weight_decay: 0.0, warmup: 0.03}
-trainer: {max_steps: 3200, val_check_interval: 800}
+optimizer: {lr: 3.0e-3, warmup: 0.03}
+trainer: {max_steps: 600, val_check_interval: 200}

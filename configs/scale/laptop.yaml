@@ -46,20 +46,20 @@ mone:
   rag: [method.encoder=intfloat/e5-small-v2, method.pooling=mean, method.chunk=32,
         "method.query_prefix=query: ", "method.passage_prefix=passage: "]
   table1_recipe: [backbone=smollm2-135m, recipe=cpu-ruler]
-  table1_words_recipe: [backbone=smollm2-135m, recipe=cpu-fwe]
+  table1_words_recipe: []
   table1_lengths: [4096, 32768]
   table1_baselines_up_to: 8192  # SmolLM2's window. At 32K, one answer in context takes minutes.
   lengths: [136, 1088, 4352]  # the other targets train many models, so they use the tiny backbone
-  layers: [1, 2]
+  layers: [2, 1]
   segments: [32, 16, 64]
   study_seeds: [0, 1, 2]
-  # Without FWE a run takes a fifth of the steps, which pays for the seeds.
+  # Without FWE a run takes half the steps, which pays for the seeds.
   study_recipe: ["data.tasks=[niah_single_2,niah_multikey_1]", backbone.steps=400,
-                 trainer.max_steps=600]
+                 trainer.max_steps=300]
   facts: [1, 2, 4, 8, 16, 32, 64, 128, 256]
   facts_length: 1088
-  switches: [memory.read_while_writing=true memory.adapt_while_writing=true, memory.momentum=true,
-             memory.renormalize=false, memory.local_positions=false, memory.sparsity=0]
+  switches: [memory.read_while_writing=false, memory.momentum=false, memory.renormalize=false,
+             memory.local_positions=false, memory.sparsity=0.05]
   blocks: [2, 4]
   serving_lengths: [1088, 4352, 17408]
   serving_repeats: 3

@@ -40,18 +40,18 @@ proteus:
 mone:
   seeds: [0]
   train: [backbone=tiny, backbone.hidden_size=32, backbone.steps=3, trainer.max_steps=3,
-          data.batch_size=6, data.validation_samples=3]
+          data.batch_size=6, data.validation_samples=3, memory.calibration_samples=4]
   eval: [eval.samples=2]
   rag: [method.encoder=RUN/backbone, method.pooling=mean, method.chunk=16]  # RUN: the run's folder
   lengths: [136, 272]
-  layers: [1, 2]
+  layers: [2, 1]
   segments: [32, 16]
   study_seeds: [0]
   study_recipe: []
   facts: [1, 256]
   facts_length: 544
-  switches: [memory.read_while_writing=true memory.adapt_while_writing=true, memory.momentum=true,
-             memory.renormalize=false, memory.local_positions=false, memory.sparsity=0]
+  switches: [memory.read_while_writing=false, memory.momentum=false, memory.renormalize=false,
+             memory.local_positions=false, memory.sparsity=0.05]
   blocks: [4]
   serving_lengths: [136]
   serving_repeats: 1

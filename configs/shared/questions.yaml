@@ -2,6 +2,7 @@
 # What the recipes for natural questions share: the aids of docs/mone.md#calibration.
 activation_checkpointing: false
 adapter_lr_share: 1.0
+adapter_final_lr_share: null
 separate_questions: true
 
 memory:
@@ -11,6 +12,8 @@ memory:
   rank: 192
   alpha: 192.0
   init: calibrated
+  start_rate: 0.3
+  start_gate: 1.0
   calibration_samples: 192
   addressing: 1.0
   silence_filler: false  # any word may be asked for

@@ -18,6 +18,7 @@ __all__ = ["PROJECTIONS", "Adapters", "FastWeights", "LayerMemory"]
 
 Rotary = tuple[Tensor, Tensor]  # the backbone's cosines and sines, each [..., T, K]
 SILU_IS_ONE = 1.2784645
+NARROWEST = 4  # a rotary pair for the constant of the start values, and one for addresses
 
 
 class FastWeights(NamedTuple):
@@ -38,6 +39,11 @@ class LayerMemory(nn.Module):
             )
         self.settings, self.hidden, self.attention_head = settings, hidden, attention.head_dim
         dim = hidden // heads
+        if dim < NARROWEST and settings.init in ("backbone", "answers"):
+            raise UserError(
+                f"memory.heads={heads} leaves a head {dim} channels, and it needs {NARROWEST}.",
+                "Use fewer memory.heads.",
+            )
         if settings.blocks > dim:
             raise UserError(
                 f"memory.blocks={settings.blocks} is more than a head's {dim} hidden units.",

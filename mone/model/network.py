@@ -187,7 +187,7 @@ class MoNe(nn.Module):
         """
         decoder, attachments = self.backbone.model, self.attachments(state)
         depth = self.layers[-1] if early_exit else len(decoder.layers)
-        inputs = self._run_cached(tokens, positions, attachments, depth, writing=False)
+        inputs = self.run_cached(tokens, positions, attachments, depth, writing=False)
         x = inputs[depth]
         if early_exit:
             layer, rotary = decoder.layers[depth], decoder.rotary_emb(x, positions)
@@ -218,7 +218,7 @@ class MoNe(nn.Module):
             x = self._maybe_recomputed(partial(layer, position_embeddings=rotary, **extra), x)
         return inputs | {depth: x}
 
-    def _run_cached(
+    def run_cached(
         self,
         tokens: Tensor,
         positions: Tensor,
@@ -226,6 +226,7 @@ class MoNe(nn.Module):
         depth: int,
         writing: bool,
     ) -> dict[int, Tensor]:
+        """Like `run_layers`, but `segment_cache`, if there is one, replaces the frozen layers."""
         known = None
         if self.segment_cache and (frozen := self.frozen_depth(writing)):
             run = partial(self.run_layers, attachments=attachments, depth=frozen)
@@ -252,9 +253,7 @@ class MoNe(nn.Module):
             attachments = {i: own._replace(noted=noted.get(i)) for i, own in attachments.items()}
         places = (positions[:, :1] + torch.arange(width, device=windows.device)).repeat(batch, 1)
         # Nothing past the input of the last memory layer is needed.
-        streams = self._run_cached(
-            windows.flatten(0, 1), places, attachments, self.layers[-1], True
-        )
+        streams = self.run_cached(windows.flatten(0, 1), places, attachments, self.layers[-1], True)
         real, tokens = windows[..., overlap:] != NO_TOKEN, windows[..., overlap:].clamp(min=0)
         shared = {"real": real, "live": real.any(2), "before": before, "words": self.words(tokens)}
         shared["rotary"] = self.backbone.model.rotary_emb(streams[self.layers[-1]], positions)

@@ -6,6 +6,14 @@ from common.errors import UserError, require_number
 from common.schedule import Schedule
 from mone.schema.model import MemoryKeys
 
+_DERIVED: dict[str, int] = {"own_adapters": True, "standardize": False}
+NEEDED_BY: dict[str, dict[str, int]] = {
+    "backbone": _DERIVED,
+    "answers": _DERIVED,
+    "calibrated": {**_DERIVED, "blocks": 1},
+    "random": {},
+}
+
 
 @dataclass(frozen=True)
 class MemorySettings:
@@ -63,25 +71,20 @@ class MemorySettings:
                 "A segment cannot read the memory without the adapters.",
                 "Set memory.adapt_while_writing=true, or memory.read_while_writing=false.",
             )
-        if self.key_lags and (self.addressing or self.init == "calibrated"):
+        if self.key_lags and (self.addressing or self.init != "random"):
             raise UserError(
-                "Lagged heads have no addresses to calibrate or to train.",
+                "Lagged heads have no addresses to initialize or to train.",
                 "Set memory.key_lags=null, or memory.init=random and memory.addressing=0.",
             )
-        if self.init == "calibrated":
-            self._require_calibratable()
-            return
-        for key in ("lookback", "early_exit", "copy_suppression"):
-            if getattr(self, key):
-                raise UserError(f"memory.{key} needs memory.init=calibrated.", "Set that too.")
-
-    def _require_calibratable(self) -> None:
-        for key, value in {"own_adapters": True, "standardize": False, "blocks": 1}.items():
+        for key, value in NEEDED_BY[self.init].items():
             if getattr(self, key) != value:
                 raise UserError(
-                    f"memory.init=calibrated needs memory.{key}={str(value).lower()}.",
-                    "Set it, or start from recipe=cpu-ruler or recipe=calibrated.",
+                    f"memory.init={self.init} needs memory.{key}={str(value).lower()}.",
+                    "Set that, or memory.init=random.",
                 )
+        for key in ("lookback", "early_exit", "copy_suppression"):
+            if getattr(self, key) and self.init != "calibrated":
+                raise UserError(f"memory.{key} needs memory.init=calibrated.", "Set that too.")
 
     def schedule(self) -> Schedule:
         """Return the block schedule, whose positions count segments."""

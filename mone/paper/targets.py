@@ -74,12 +74,10 @@ def _table1_runs(plan: Plan[Scale]) -> dict[str, tuple[list[Run], list[int]]]:
     keys, (*needles, words) = plan.keys, TASKS.values()
     if keys.table1_recipe and not plan.is_given("backbone"):
         lengths, limit = keys.table1_lengths, keys.table1_baselines_up_to
-        # A calibrated memory learns to write either a needle's value or every word, and not both.
-        for_words = keys.table1_words_recipe or keys.table1_recipe
-        models = [
-            (plan.train("needles", defaults=keys.table1_recipe), needles),
-            (plan.train("words", f"data.tasks=[{words}]", defaults=for_words), [words]),
-        ]
+        models = [(plan.train("needles", defaults=keys.table1_recipe), [*needles, words])]
+        if for_words := keys.table1_words_recipe:
+            apart = plan.train("words", f"data.tasks=[{words}]", defaults=for_words)
+            models = [(models[0][0], needles), (apart, [words])]
     else:
         models, lengths, limit = [(trained(plan), [*needles, words])], keys.lengths, None
     short = [length for length in lengths if length <= (limit or length)]

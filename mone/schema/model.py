@@ -58,7 +58,8 @@ class TinyBackbone(Backbone, when=TINY):
     circuit: Annotated[bool, LATER] = True
     """Initialize the backbone as an induction circuit. False initializes it randomly."""
     pairs: Annotated[bool, LATER] = False
-    """Pretrain the backbone on repeated token pairs instead of on copying long spans."""
+    """Add a pretraining loss that makes the last layer's input show each token and the one before
+    it. A backbone without `backbone.circuit` needs this to learn to copy."""
 
     def require_even_heads(self) -> None:
         """Rotary positions turn pairs of coordinates."""
@@ -129,12 +130,13 @@ class MemoryKeys(Section):
     adapted_layers: list[Whole] | None = None
     """The indices of the layers whose attention gets adapters. Null uses the layers with a
     memory."""
-    init: Annotated[Literal["random", "calibrated"], LATER] = "random"
-    """The memory's initialization. `calibrated` [computes it](mone.md#calibration) from training
-    examples, and needs `memory.own_adapters=true`, `memory.standardize=false` and
-    `memory.blocks=1`."""
+    init: Annotated[Literal["backbone", "answers", "calibrated", "random"], LATER] = "random"
+    """How the [start values](mone.md#start-values) are chosen. `backbone` derives them from the
+    backbone's activations, and `answers` also fits the addresses to the training answers.
+    `calibrated` [computes a read-out too](mone.md#calibration). All but `random` need
+    `memory.own_adapters=true` and `memory.standardize=false`."""
     calibration_samples: Annotated[Count, Limit(10**6), LATER] = 256
-    """The number of training examples used for calibration."""
+    """The number of training examples used by `memory.init=answers` or `calibrated`."""
     lookback: Annotated[bool, LATER] = False
     """Also calibrate attention heads below the first memory layer to expose earlier tokens. It
     needs `memory.init=calibrated`."""

@@ -22,7 +22,10 @@ TINY_SHAPE = {
 def kept_keys(parent: Values, ours: Values) -> Values:
     """Return the parent's keys that set how its weights are used."""
     free = [f"memory.{name}" for name in OF_THE_TRAINING]
-    return {k: v for k, v in parent.items() if k.startswith("memory.") and k not in free}
+    kept = {k: v for k, v in parent.items() if k.startswith("memory.") and k not in free}
+    # The parent's weights replace the start values, which not every layout can derive.
+    is_derivable = parent.get("memory.own_adapters") and not parent.get("memory.key_lags")
+    return kept if is_derivable else kept | {"memory.init": "random"}
 
 
 def exported_keys(folder: Path) -> tuple[list[str], Values]:

@@ -81,10 +81,10 @@ class Scale(verbs.Scale):
     lengths: Some[Count]
     """The lengths to evaluate at, in tokens."""
     table1_recipe: Several[Name] = Field(default_factory=list)
-    """Overrides that train dedicated models for Table 1: one for the needle tasks and one for FWE.
-    They are ignored if the command sets a `backbone` key."""
+    """Overrides that train a dedicated model for Table 1. They are ignored if the command sets a
+    `backbone` key."""
     table1_words_recipe: Several[Name] = Field(default_factory=list)
-    """Overrides for Table 1's FWE model. If empty, it uses `mone.table1_recipe`."""
+    """Overrides that train a second model for Table 1's FWE. If empty, one model has all tasks."""
     table1_lengths: Several[Count] = Field(default_factory=list)
     """The evaluation lengths for Table 1's dedicated models, in tokens."""
     table1_baselines_up_to: Count | None = None

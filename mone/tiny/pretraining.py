@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from filelock import FileLock
 from torch import Tensor, nn
 from transformers import Qwen2ForCausalLM
@@ -29,7 +30,8 @@ from mone.tiny.architecture import tiny_model
 RECIPE_VERSION = 1
 # Also part of the key: the import path that `PretrainingData` was released with.
 STORED_NAME = "mone.pretraining.PretrainingData"
-COPIED, PAIRS = 12, 16
+COPIED = 12
+PAIRS_WEIGHT = 10.0
 
 
 class PretrainingData(NiahFwe):
@@ -46,42 +48,29 @@ class PretrainingData(NiahFwe):
         return Sample(input_ids, targets)
 
 
-class PairsData(NiahFwe):
-    """The tasks in context, each followed by random pairs of tokens, of which one is repeated.
-
-    To predict `a b a  c d d`, a model must keep a token and its predecessor, as one of real text
-    does. From random weights it learns that in hundreds of steps, and a long copy not in thousands.
-    """
-
-    def train_sample(self, seed: int, index: int) -> Sample:
-        task, tokenizer = super().train_sample(seed, index), self.prompts.tokenizer
-        random = np.random.default_rng([seed, index])
-        pairs = random.integers(tokenizer.end_id + 1, tokenizer.vocab_size, (PAIRS, 2))
-        repeated = random.permuted(pairs, axis=1)[:, :1]
-        text, asked = (np.hstack([x, repeated]).ravel() for x in (pairs, pairs * 0 + IGNORED))
-        input_ids = np.concatenate([task.input_ids, [tokenizer.end_id], text[:-1]])
-        return Sample(input_ids, np.concatenate([task.targets, asked]))
-
-
 class Pretraining(nn.Module):
-    """With `early_exit`, the last layer's input predicts too.
+    """With `pairs`, a second loss has the last layer's input show each token and its predecessor.
 
-    Otherwise that layer may be the one that looks back, where no memory sees the result.
+    A model of real text keeps both, and its copying heads build on that. From random weights, the
+    copying alone would take many thousands of steps to find it.
     """
 
-    def __init__(self, backbone: Qwen2ForCausalLM, early_exit: bool = False) -> None:
+    def __init__(self, backbone: Qwen2ForCausalLM, pairs: bool = False) -> None:
         super().__init__()
-        self.backbone, self.early_exit = backbone, early_exit
+        self.backbone, self.pairs = backbone, pairs
 
     def score(self, input_ids: Tensor, targets: Tensor) -> Score:
-        asked, decoder = targets != IGNORED, self.backbone.model
-
-        def scored(hidden: Tensor) -> Score:
-            return score_targets(hidden[asked][None], self.backbone.lm_head, targets[asked][None])
-
-        output = decoder(input_ids, use_cache=False, output_hidden_states=self.early_exit)
-        early = scored(decoder.norm(output.hidden_states[-2])).loss if self.early_exit else None
-        return scored(output.last_hidden_state)._replace(penalty=early)
+        asked = targets != IGNORED
+        output = self.backbone.model(input_ids, use_cache=False, output_hidden_states=self.pairs)
+        hidden = output.last_hidden_state[asked]
+        score = score_targets(hidden[None], self.backbone.lm_head, targets[asked][None])
+        if not self.pairs:
+            return score
+        embedded, last_input = output.hidden_states[0], output.hidden_states[-2]
+        half = embedded.detach().chunk(2, -1)[0]
+        wanted = torch.cat([half[:, 1:], half[:, :-1]], -1)
+        missed = 1 - F.cosine_similarity(last_input[:, 1:], wanted, dim=-1)
+        return score._replace(penalty=PAIRS_WEIGHT * missed.mean() * asked.sum())
 
     def begin_step(self, step: int) -> None:
         pass
@@ -137,7 +126,7 @@ def _recipe(config: TrainConfig, tokenizer: Tokenizer) -> TrainingConfig:
     """The cache's key is a hash of these values, so none may be added or retyped."""
     settings = TinyBackbone.view(config.backbone, "backbone.")
     data = config.data.replace(
-        _target_=f"{__name__}.{PairsData.__name__}" if settings.pairs else STORED_NAME,
+        _target_=STORED_NAME,
         in_context=True,
         context=config.data.shortest_context,
         easy_samples=0,

@@ -11,6 +11,7 @@ from filelock import FileLock
 from common.checkpoints import Checkpoints
 from common.config.stored import flatten
 from common.config.values import Values
+from common.data.shards import DATA_VERSION
 from common.data.tokenizer import Tokenizer
 from common.device import choose_device
 from common.errors import UserError
@@ -31,6 +32,7 @@ from mone.training import building
 from mone.training.building import load_tokenizer, parents_backbone, task_source, untrained_model
 from mone.training.calibrating import FILE, Statistics, run_calibration
 from mone.training.continuing import take_weights
+from mone.training.starting import set_start_values
 from mone.training.trainable import TrainableMoNe, activation_bytes
 from mone.verbs.cost import training_flops
 
@@ -55,7 +57,7 @@ def command(config: TrainConfig | Values) -> None:
         _require_own_backbone(config)
     hooks = ModelHooks[TrainConfig](
         building.build_model,
-        load_tokenizer,
+        _any_tokenizer if _needs_only_shapes(config) else load_tokenizer,
         make_backbone,
         activation_bytes,
         await_inputs=_await_backbone,
@@ -97,10 +99,19 @@ def make_backbone(config: TrainConfig | Values, tokenizer: Tokenizer) -> None:
             shutil.copytree(pretrained, folder)
 
 
+def _needs_only_shapes(config: TrainConfig) -> bool:
+    """A tiny backbone's size depends on its tokenizer, and a parent's tokenizer is compared."""
+    return config.dry_run and not config.backbone.is_tiny and not config.init_from
+
+
+def _any_tokenizer(_: TrainConfig) -> Tokenizer:
+    return Tokenizer("bytes")
+
+
 def _workers(config: TrainConfig) -> int:
     if config.workers != "auto":
         return config.workers
-    return 0 if choose_accelerator(config.trainer.accelerator) == "cpu" else GPU_WORKERS
+    return 0 if _accelerator(config) == "cpu" else GPU_WORKERS
 
 
 def _await_backbone(config: TrainConfig, tokenizer: Tokenizer) -> None:
@@ -113,20 +124,43 @@ def _await_backbone(config: TrainConfig, tokenizer: Tokenizer) -> None:
 def _make_ready(trainable: TrainableMoNe, config: TrainConfig, tokenizer: Tokenizer) -> None:
     _initialize(trainable, config, tokenizer)
     trainer = config.trainer
-    precision = choose_precision(trainer.precision, choose_accelerator(trainer.accelerator))
+    precision = choose_precision(trainer.precision, _accelerator(config))
     if precision == "bf16-mixed" and trainer.strategy != "fsdp":
         round_to_bfloat16(trainable.model.backbone)
 
 
 def _initialize(trainable: TrainableMoNe, config: TrainConfig, tokenizer: Tokenizer) -> None:
-    model = trainable.model
-    if not model.memories or not (model.settings.standardize or model.settings.init != "random"):
+    model, settings = trainable.model, trainable.model.settings
+    if not model.memories or (settings.init == "random" and not settings.standardize):
         return
+    run, parent = RunFolder(config.out), Parent.of(config)
+    is_begun = bool(Checkpoints(run.checkpoints).steps())
     source = task_source(config)
-    if model.settings.standardize:
-        source.use_tokenizer(tokenizer)
-        _standardize(model, source)
+    began = run if is_begun else parent.run if parent and parent.is_resumed else None
+    source.use_version(began.data_version(DATA_VERSION) if began else DATA_VERSION)
+    if settings.init == "calibrated":
+        _calibrate(trainable, source, config, tokenizer)
         return
+    source.use_tokenizer(tokenizer)
+    if settings.standardize:
+        _standardize(model, source)
+    elif not (is_begun or parent):  # whose weights would replace the start values
+        is_mixed = config.trainer.precision == "bf16-mixed"
+        with torch.autocast("cpu", enabled=is_mixed and _accelerator(config) == "cpu"):
+            set_start_values(model, source, config.trainer.enable_progress_bar)
+
+
+def _accelerator(config: TrainConfig) -> str:
+    return choose_accelerator(config.trainer.accelerator)
+
+
+def _calibrate(
+    trainable: TrainableMoNe,
+    source: TaskSource | TaskMix,
+    config: TrainConfig,
+    tokenizer: Tokenizer,
+) -> None:
+    model = trainable.model
     # The ranks share one file: the first computes it, and the others then find it done.
     run, weights = RunFolder(config.out), trainable.description["backbone_fingerprint"]
     keys = flatten(config.given_only("memory", "data", "seed"))
@@ -139,8 +173,7 @@ def _initialize(trainable: TrainableMoNe, config: TrainConfig, tokenizer: Tokeni
                 shutil.copyfile(theirs, aside)
         bar = config.trainer.enable_progress_bar
         statistics = Statistics(run.path / FILE, identity, bar, keeps_weights=parent is not None)
-        accelerator = choose_accelerator(config.trainer.accelerator).replace("gpu", "cuda")
-        device = choose_device(accelerator)
+        device = choose_device(_accelerator(config).replace("gpu", "cuda"))
         run_calibration(model, source, statistics, device, config.separate_questions)
     model.cpu()
 

@@ -22,12 +22,9 @@ def smollm():
 def lora_run(smollm, tmp_path_factory):
     out = tmp_path_factory.mktemp("lora")
     settings = ("method=lora", "trainer.max_steps=5", "data.batch_size=2", "data.chat=true")
-    settings += (
-        "data.context=128",
-        "data.min_context=128",
-        "data.questions=1",
-        "data.easy_samples=0",
-    )
+    settings += ("data.context=128", "data.min_context=128", "data.wording=short", "data.room=4")
+    settings += ("data.haystack=manual", "data.keys=1800", "data.values=[10,99]")
+    settings += ("data.tasks=[niah_multikey_1]", "memory.layers=[18,21,23]", "adapter_lr_share=1.5")
     settings += ("data.validation_samples=4", f"backbone.name={smollm}", f"out={out}")
     assert main(["train", "backbone=smollm2-135m", "trainer.accelerator=cpu", *settings]) == 0
     return out

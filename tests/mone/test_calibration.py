@@ -80,6 +80,7 @@ def test_with_the_papers_switches_the_last_memory_starts_to_write_and_lower_ones
     sizes = ("backbone.hidden_size=32", "backbone.steps=3", "memory.rank=8", "memory.alpha=8")
     sizes += ("memory.calibration_samples=8", "data.validation_samples=2", "trainer.max_steps=1")
     frozen = ("optimizer.lr=1e-30", "trainer.accelerator=cpu")
+    sizes += ("memory.init=calibrated", "memory.adapted_layers=[1]", "memory.start_rate=0.3")
     mone_command("train", "recipe=tiny-paper", *sizes, *frozen, f"out={tmp_path}")
     reader = mone.load(tmp_path)
     assert reader.model.memories["0"].gate.abs().max() < 1e-6
@@ -158,7 +159,7 @@ def test_cached_activations_train_the_same_and_stay_within_their_limit(
         return run_layers(model, tokens, *arguments, **options)
 
     monkeypatch.setattr(MoNe, "run_layers", counted)
-    for name, segments in (("first", 10 + 10), ("second", 0)):  # and as many questions
+    for name, segments in (("first", 12 + 10), ("second", 0)):  # and the questions
         computed.clear()
         mone_command(*calibrated, "activation_cache_gb=1", f"out={tmp_path / name}")
         assert len(computed) == segments
@@ -174,7 +175,7 @@ def test_cached_activations_train_the_same_and_stay_within_their_limit(
         ("memory.own_adapters=false", "needs memory.own_adapters=true"),
         ("memory.adapted_layers=[2]", "the layer below the first memory"),
         ("memory.adapted_layers=[1,2,3]", "would never train"),
-        ("memory.key_lags=[0,1,2,3]", "no addresses to calibrate"),
+        ("memory.key_lags=[0,1,2,3]", "no addresses to initialize"),
     ],
 )
 def test_what_cannot_work_is_refused(keys, message, calibrated, tmp_path, mone_command):
@@ -186,7 +187,12 @@ def test_a_few_calibrated_steps_of_the_real_recipe(tmp_path, mone_command):
     keys += ("trainer.max_steps=6", "trainer.log_every_n_steps=1", "trainer.accelerator=cpu")
     backbone = f"backbone.name={downloaded(SMOLLM2)}"
     mone_command(
-        "train", "recipe=cpu-ruler", backbone, "data.haystack=manual", *keys, f"out={tmp_path}"
+        "train",
+        "recipe=cpu-ruler-aided",
+        backbone,
+        "data.haystack=manual",
+        *keys,
+        f"out={tmp_path}",
     )
     first, *_, last = history(tmp_path)
     assert last["train/loss"] < first["train/loss"]

@@ -44,7 +44,7 @@ def test_training_leaves_the_backbone_alone_and_saves_only_the_trained_parts(
     parts = load_file(tmp_path / "model/model.safetensors")
     checkpoint = torch.load(tmp_path / "checkpoints/step-00000006.ckpt", weights_only=True)
     assert {key.removeprefix("model.model.") for key in checkpoint["state_dict"]} == parts.keys()
-    assert {key.partition(".")[0] for key in parts} == {"adapters", "memories"}
+    assert {key.partition(".")[0] for key in parts} == {"memories"}
 
 
 def test_a_stopped_run_resumes_exactly(quick, mone_run, tmp_path, mone_command, monkeypatch):
@@ -104,7 +104,7 @@ def test_a_memory_that_overflows_is_not_kept(mone_run):
 
 
 def test_blocks_go_on_opening_across_writes_and_files(quick, tmp_path, mone_command):
-    mone_command(*quick, "memory.blocks=2", f"out={tmp_path}")
+    mone_command(*quick, "memory.blocks=2", "memory.init=random", f"out={tmp_path}")
     reader, segment = mone.load(tmp_path), " find" * 32
     memory, units = None, []
     for _ in range(4):
@@ -113,6 +113,14 @@ def test_blocks_go_on_opening_across_writes_and_files(quick, tmp_path, mone_comm
         units.append(int(memory.state[1].weights[0, 0, 0].any(1).sum()))
     assert units == [8, 8, 16, 16]  # training has four segments
     assert_same(memory, reader.write(segment * 4), atol=1e-5)
+
+
+def test_the_first_block_of_the_start_values_can_be_written(quick, tmp_path, mone_command):
+    mone_command(*quick, "memory.blocks=2", "memory.init=backbone", f"out={tmp_path}")
+    reader = mone.load(tmp_path)
+    memories = reader.unwritten(), reader.write("find")
+    before, after = (memory.state[1].weights[0, :, 2] for memory in memories)
+    assert (after - before).abs().amax((1, 2)).min() > 1e-3
 
 
 def test_training_in_mixed_precision_follows_float32(quick, mone_run, tmp_path, mone_command):
@@ -252,16 +260,29 @@ def test_bad_input_exits_2(quick, reader, mone_run, tmp_path, mone_command, monk
 
 @pytest.mark.slow
 def test_a_sweep_of_segments_is_reported(quick, tmp_path, mone_command):
-    result = mone_command(*quick, "-m", "memory.segment=16,0,32", f"out={tmp_path}", status=2)
+    refused = mone_command(*quick, "-m", "memory.segment=16,0,32", f"out={tmp_path}", status=2)
+    assert "memory.segment=0 is not valid" in refused.err and not list(tmp_path.iterdir())
+    (tmp_path / "memory.segment=24").touch()  # so that this job fails only once it has started
+    result = mone_command(*quick, "-m", "memory.segment=16,24,32", f"out={tmp_path}", status=2)
     assert result.out.count("val/loss") == 2
     mone_command("report", tmp_path)
     report = (tmp_path / "report/report.md").read_text()
-    assert "](sweep-memory.segment.png)" in report and "memory.segment=0 is not valid" in report
+    assert "](sweep-memory.segment.png)" in report and "is a file, or read-only" in report
+
+
+def test_a_dry_run_of_the_papers_recipe_needs_no_download(tmp_path, monkeypatch, mone_command):
+    monkeypatch.setattr(
+        "common.pretrained._load", lambda *_, **__: pytest.fail("It asked the Hub.")
+    )
+    shape = ("memory.layers=1", "data.context=1024")
+    said = mone_command("train", "dry_run=true", *shape, f"out={tmp_path / 'run'}").out
+    assert "13,125 steps of 16 x 1,024 tokens" in said and not list(tmp_path.iterdir())
 
 
 @pytest.mark.parametrize("standardize", [False, True])
 def test_training_begins_by_standardizing_only_if_asked(standardize, quick, tmp_path, mone_command):
     keys = (f"memory.standardize={standardize}", "optimizer.lr=1e-30", "trainer.max_steps=1")
+    keys += ("memory.init=random", "memory.layers=1")
     mone_command(*quick, *keys, f"out={tmp_path}")
     (memory,) = mone.load(tmp_path).model.memories.values()
     assert bool((memory.k_scale != 1).all()) == standardize

@@ -37,15 +37,20 @@ def test_the_page_has_the_whole_text_as_text(mone_run, reader, tmp_path, mone_co
     assert page.tags.count("rect") == reader.write(TEXT).segments
 
 
+def changes(reader, memory):
+    unwritten = reader.unwritten().state
+    return {i: float((x.weights - unwritten[i].weights).norm()) for i, x in memory.state.items()}
+
+
 def test_it_shows_what_writing_does(reader, monkeypatch):
     text, rates, write = " meteor 1234 zebra 1777" * 20, [], ops.write
     segments = inspection.trace(reader, text)
     monkeypatch.setattr(ops, "write", lambda *given: rates.append(given[4]) or write(*given))
     memory = reader.write(text)
     shown = [piece.rate for segment in segments for piece in segment.pieces]
-    assert shown == pytest.approx(torch.cat(rates, 1).mean((0, 2, 3))[:80].tolist(), rel=1e-3)
-    change = memory.state[1].weights - reader.unwritten().state[1].weights
-    assert segments[-1].norms == pytest.approx({1: float(change.norm())}, rel=1e-3)
+    by_layer = torch.cat([torch.cat(rates[layer::2], 1) for layer in (0, 1)])
+    assert shown == pytest.approx(by_layer.mean((0, 2, 3))[:80].tolist(), rel=1e-3)
+    assert segments[-1].norms == pytest.approx(changes(reader, memory), rel=1e-3)
 
 
 def test_a_users_file_and_a_text_past_the_limit_are_refused(mone_run, tmp_path, mone_command):
@@ -58,7 +63,5 @@ def test_a_users_file_and_a_text_past_the_limit_are_refused(mone_run, tmp_path, 
 def test_the_overlap_may_be_longer_than_a_segment(mone_run):
     reader, text = mone.load(mone_run), " meteor 1234 zebra 1777" * 5
     reader.model.settings = replace(reader.model.settings, segment=4, overlap=9)
-    change = reader.write(text).state[1].weights - reader.unwritten().state[1].weights
-    assert inspection.trace(reader, text)[-1].norms == pytest.approx(
-        {1: float(change.norm())}, rel=1e-4
-    )
+    expected = changes(reader, reader.write(text))
+    assert inspection.trace(reader, text)[-1].norms == pytest.approx(expected, rel=1e-4)

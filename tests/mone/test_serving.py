@@ -46,7 +46,7 @@ def test_what_is_kept_is_the_memory_or_the_keys_and_values(mone_run, tmp_path, m
         mone_command(*asked, "eval.questions=[3,1]", "eval.lengths=[200,800]", f"method={method}")
     rows = {(r["method"], r["length"], r["metric"]): r["value"] for r in Results(tmp_path).rows()}
     for length in (200, 800):
-        assert rows["mone", length, "kept_mb"] == 4 * 2 * (2 * 3 * 16 * 16) / 1e6
+        assert rows["mone", length, "kept_mb"] == 4 * 2 * 2 * (2 * 3 * 16 * 16) / 1e6
         cache = 4 * 2 * 2 * 32 * length / 1e6
         assert rows["icl", length, "kept_mb"] == pytest.approx(cache, rel=0.05)
         assert rows["icl", length, "peak_mb@3"] > cache

@@ -2,6 +2,7 @@
 # `mone train` with the aids of docs/mone.md#calibration, which the paper does not have.
 activation_checkpointing: false
 adapter_lr_share: 1.0
+adapter_final_lr_share: null
 
 memory:
   segment: 512
@@ -12,6 +13,8 @@ memory:
   rank: 128
   alpha: 128.0
   init: calibrated
+  start_rate: 0.3
+  start_gate: 1.0
   lookback: true
   addressing: 1.0
   earlier_entries: false

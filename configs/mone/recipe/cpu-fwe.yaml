@@ -1,7 +1,7 @@
 # @package _global_
 # `mone train` on RULER's frequent words with a frozen SmolLM2-135M-Instruct, sized for a CPU.
 defaults:
-  - cpu-ruler
+  - cpu-ruler-aided
   - _self_
 
 memory:

@@ -1,8 +1,27 @@
 # @package _global_
-# `mone train` on RULER's needles with a frozen SmolLM2-135M-Instruct, sized for a CPU.
-defaults:
-  - calibrated
-  - _self_
-
+# The paper's layer on RULER's needles and frequent words, in one layer of SmolLM2-135M, for a CPU.
 backbone:
   name: HuggingFaceTB/SmolLM2-135M-Instruct
+
+activation_checkpointing: false
+separate_questions: true
+
+memory:
+  layers: [18, 23]  # whose heads copy digits, and whose inputs tell the needles' keys apart
+  init: answers
+  calibration_samples: 900
+  start_momentum: 0.1  # so that a needle in the last segment weighs as much as an earlier one
+
+data:
+  tasks: [niah_multikey_1, niah_multikey_1, fwe]
+  context: 512
+  min_context: 352
+  length_step: 32
+  questions: 4
+  decoys: 0.03  # real prose has too few numbers to teach that they are not all needles
+  batch_size: 6
+  micro_batch_size: 3
+  validation_samples: 24
+
+trainer: {max_steps: 300, val_check_interval: 50}
+checkpoint: {every: 50}

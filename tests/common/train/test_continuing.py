@@ -303,7 +303,7 @@ def test_a_mone_export_passes_on_its_memory_unless_a_recipe_sets_it():
     config = Composer("mone").compose([f"init_from={export}"])
     assert config["memory"] == saved["memory"] and config["backbone"]["name"] == saved["backbone"]
     assert saved["data"].items() <= config["data"].items()
-    memory = Composer("mone").compose([f"init_from={export}", "recipe=cpu-ruler"])["memory"]
+    memory = Composer("mone").compose([f"init_from={export}", "recipe=calibrated"])["memory"]
     assert (memory["overlap"], memory["token_values"]) == (32, True)
 
 

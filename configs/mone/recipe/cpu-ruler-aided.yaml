@@ -1,0 +1,8 @@
+# @package _global_
+# `mone train` on RULER's needles with a frozen SmolLM2-135M-Instruct, sized for a CPU.
+defaults:
+  - calibrated
+  - _self_
+
+backbone:
+  name: HuggingFaceTB/SmolLM2-135M-Instruct

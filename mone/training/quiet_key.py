@@ -1,0 +1,67 @@
+"""The key that a memory's entries start with.
+
+A key of zero is not neutral: its logit of 0 is near the log-sum-exp of many heads, so a segment's
+entries would take most of their attention. This key leaves a token's own entry a small share, from
+which training can raise it, and the entries of earlier tokens next to none.
+"""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from mone.model.attention import MemoryAttention, rotate
+from mone.model.memory import Rotary
+
+TOKENS, QUERIES, DISTANCES, ITERATIONS = 2048, 256, 512, 60
+OWN_MARGIN = 3.0  # of its own entry's logit, below the log-sum-exp of the ordinary ones
+# What missing that margin by 1, and a key of size 1, cost in attention lost to earlier entries.
+OWN_WEIGHT, SIZE_WEIGHT = 2e-3, 5e-4
+
+
+def quiet_key(
+    attention: MemoryAttention, text: Tensor, rotary: Rotary, frequencies: Tensor, reach: int
+) -> Tensor:
+    """Return the output of the k projection that best does so, for typical queries.
+
+    Args:
+        text: [B, T, hidden], the layer's normed input.
+        reach: the greatest distance between a token and an entry.
+    """
+    queries, totals = _typical_queries(attention, text, rotary)
+    distances = torch.linspace(1, reach, min(reach, DISTANCES)).round()
+    angles = distances[:, None] * frequencies.tile(2)  # [distances, K]
+    key = torch.zeros(len(queries), 1, 1, queries.shape[-1], requires_grad=True)
+    optimizer = torch.optim.LBFGS([key], max_iter=ITERATIONS, line_search_fn="strong_wolfe")
+
+    def cost() -> Tensor:
+        optimizer.zero_grad()
+        earlier_keys = rotate(key, angles.cos()[None], -angles.sin()[None])[:, 0]
+        earlier = (queries @ earlier_keys.mT).logsumexp(-1) - totals
+        own = (queries * key[:, 0]).sum(-1) - totals
+        total = F.softplus(earlier).mean() + OWN_WEIGHT * (own + OWN_MARGIN).square().mean()
+        total = total + SIZE_WEIGHT * (key * queries.std()).square().mean()
+        total.backward()
+        return total.detach()
+
+    optimizer.step(cost)
+    found = key.detach()
+    if norm := getattr(attention.frozen, "k_norm", None):  # which keeps the direction alone
+        found = found * norm.weight / (norm.weight.square() + 1e-3 * norm.weight.square().mean())
+    return found.flatten()
+
+
+def _typical_queries(
+    attention: MemoryAttention, text: Tensor, rotary: Rotary
+) -> tuple[Tensor, Tensor]:
+    """Return scaled queries by key head [groups, N, K], and their logits' log-sum-exp."""
+    frozen, length = attention.frozen, text.shape[1]
+    x = text[: max(1, TOKENS // length)]
+    q = attention.heads(frozen.q_proj(x), "q_norm") * frozen.scaling
+    k = rotate(attention.heads(frozen.k_proj(x), "k_norm"), *rotary)
+    # More of the early positions, which is where a question stands.
+    places = (length * torch.linspace(0, 1, QUERIES // len(x)) ** 2).long().clamp(1, length - 1)
+    grouped = (k.shape[1], -1)
+    logits = rotate(q, *rotary)[:, :, places].unflatten(1, grouped) @ k[:, :, None].mT
+    totals = logits.masked_fill(torch.arange(length) > places[:, None], -torch.inf).logsumexp(-1)
+    queries = q[:, :, places].unflatten(1, grouped)
+    return queries.transpose(0, 1).flatten(1, 3), totals.transpose(0, 1).flatten(1)

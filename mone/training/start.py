@@ -1,0 +1,215 @@
+"""Start values for the paper's layer, from the frozen backbone's activations on a little text.
+
+Before its first update, each memory is then a quiet induction head:
+
+    addresses   a query finds the tokens whose predecessors resembled it, wherever they stand
+    values      are what the attention itself would copy from such a token
+    entries     hold that value, under a key that leaves them about 1% of the attention
+    rates       are so low that eight segments add up, and the last does not displace the first
+
+Only trained weights are set, and the layer's formulas stay the paper's. Sizes of reads are given
+in units of the read that makes an entry's value as large as a token's.
+"""
+
+import math
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from mone.model.adapters import Adapters
+from mone.model.attention import MemoryAttention
+from mone.model.memory import Rotary
+from mone.training.coordinates import inverse_root, orthogonal
+from mone.training.quiet_key import quiet_key
+
+DOMINANCE = 10.0  # an adapter's output, as a multiple of its frozen projection's
+LARGEST_TURN = 1.0  # radians over a segment, for a rotary channel that still holds an address
+WRITE = 10.0  # what a key reads of its own write at rate 1
+CONSTANT = 10.0  # the constant channel of every read
+ROW_NORM, ANCHORS = 8.0, 8  # of W_out, and the number of hidden units that hold it
+INNER_RATE = 4e-3  # the rate of W_in and W_gate, as a fraction of W_out's
+# AdamW's steps have a fixed size, so it is an adapter's smaller factor that learns.
+SMALL_CODE, SMALL_UP = 0.05, 0.01
+
+
+class Activations(NamedTuple):
+    """One layer's normed inputs."""
+
+    text: Tensor  # [B, T, hidden], on segments of typical text
+    rotary: Rotary  # of those segments
+    written: Tensor  # [N, hidden], at tokens that are to be recalled
+    asking: Tensor  # [N, hidden], at the tokens that predict them
+
+
+@torch.no_grad()
+def start_memory(
+    memory: Any,
+    attention: MemoryAttention,
+    frequencies: Tensor,
+    seen: Activations,
+    depth: float,
+    address_size: float = SMALL_CODE,
+) -> None:
+    """Set the trained weights of one `LayerMemory`.
+
+    Args:
+        frequencies: those of the backbone's rotary positions.
+        depth: the layer's place in the backbone, up to 1. Later layers amplify what an early one
+            adds, so its entries start fainter and change more slowly.
+        address_size: of the code inside the q and k adapters. A larger one changes more slowly.
+    """
+    frozen, slow = attention.frozen, _slow_channels(memory, frequencies)
+    constant, channels = slow[:2], slow[2:]
+    _start_addresses(memory, frozen, seen, channels, address_size)
+    _give_queries_a_constant(memory, frozen, seen, constant)
+    decode, values = _start_values(memory, frozen, seen)
+    _start_fast_weights(memory, frozen, seen, channels, int(constant[0]))
+    decode = decode * CONSTANT / memory.settings.start_gate  # a read of 1 gives a code of size 1
+    factor = _rms(values) / SMALL_UP
+    _set_adapter(memory.entries, "v_proj", depth * factor * decode, values / factor)
+    key = quiet_key(attention, seen.text, seen.rotary, frequencies, memory.settings.segment)
+    _start_entry_keys(memory, frozen, key, decode, depth)
+
+
+def addresses(memory: Any, frozen: Any, seen: Activations) -> tuple[Tensor, Tensor]:
+    """Return the keys of `written` and the queries of `asking`, [N, H, D], at unrelated places."""
+
+    def address(name: str, x: Tensor) -> Tensor:
+        places = torch.randint(seen.text.shape[1], (len(x),))
+        cos, sin = (part[0, places] for part in seen.rotary)
+        return memory.address(name, getattr(frozen, name)(x), x, (cos, sin))
+
+    return address("k_proj", seen.written), address("q_proj", seen.asking)
+
+
+def _slow_channels(memory: Any, frequencies: Tensor) -> Tensor:
+    """Return a head's channels that rotary positions hardly turn, the slowest pair first."""
+    half = memory.start.shape[-1] // 2
+    turns = frequencies.tile(half)[:half] * memory.settings.segment * memory.settings.rope
+    count = max(int((turns <= LARGEST_TURN).sum()), half // 4, 2)
+    pairs = turns.argsort(stable=True)[:count]
+    return torch.stack([pairs, pairs + half], 1).flatten()
+
+
+def _start_addresses(
+    memory: Any, frozen: Any, seen: Activations, channels: Tensor, code_size: float
+) -> None:
+    """Keys and queries are the canonical correlations between `written` and `asking`."""
+    heads, _, dim, _ = memory.start.shape
+    sides = [x.double() for x in (seen.written, seen.asking)]
+    written, asking = (x - x.mean(0) for x in sides)
+    roots = [inverse_root(x.T.cov()) for x in sides]
+    cross = roots[0] @ written.T @ asking @ roots[1] / len(written)
+    left, correlations, right = torch.linalg.svd(cross)
+    rank = min(memory.settings.rank, len(correlations))
+    spread = torch.zeros(heads, dim, rank, dtype=torch.float64)
+    for head in spread:  # each sees the code through a rotation of its own
+        head[channels] = orthogonal(len(channels), rank) * correlations[:rank] ** 2
+    spread = F.normalize(spread.flatten(0, 1), dim=1)
+    for side, turn, root, x in zip("kq", (left.T, right), roots, sides, strict=True):
+        name, code = f"{side}_proj", turn[:rank] @ root
+        size = _dominant_size(frozen, name, seen)
+        _set_adapter(memory.own, name, code_size * code, size / code_size * spread)
+        # Half a deviation above zero, the SiLU passes most of the code.
+        shift = size * (spread.norm(dim=1) / 2 - spread @ code @ x.mean(0))
+        getattr(memory, f"{side}_shift").copy_(shift)
+
+
+def _give_queries_a_constant(memory: Any, frozen: Any, seen: Activations, pair: Tensor) -> None:
+    """No key has this rotary pair, so what a query reads through it is never overwritten."""
+    heads, _, dim, _ = memory.start.shape
+    size = _dominant_size(frozen, "q_proj", seen)
+    memory.q_shift.view(heads, dim)[:, pair[0]] = size * math.sqrt(dim) / 4
+    memory.k_shift.view(heads, dim)[:, pair] = -10 * _dominant_size(frozen, "k_proj", seen)
+
+
+def _start_values(memory: Any, frozen: Any, seen: Activations) -> tuple[Tensor, Tensor]:
+    """Write the principal components of the attention's values.
+
+    Returns:
+        The maps from a read to those components [rank, hidden], and from them to a value.
+    """
+    heads, _, dim, _ = memory.start.shape
+    half, x = (dim - 1) // 2, seen.text.flatten(0, 1).double()
+    weight = frozen.v_proj.weight.double()
+    variances, directions = torch.linalg.eigh(weight @ x.T.cov() @ weight.T)
+    rank = min(memory.settings.rank, len(variances), heads * half)
+    deviations = variances[-rank:].clamp(min=1e-6 * float(variances[-1])).sqrt()
+    code = directions[:, -rank:].T @ weight / deviations[:, None]
+    # An adapter has no bias to subtract the mean with, so the input's best constant stands in.
+    root = inverse_root(x.T @ x / len(x), 1e-3)
+    code = code - (code @ x.mean(0)).outer(root @ root @ x.mean(0))
+    # silu(z) - silu(-z) = z, so each channel is written twice. Channel 0 is left to the constant.
+    repeats = heads * half / rank
+    halves = orthogonal(heads * half, rank).view(heads, half, rank) * math.sqrt(repeats)
+    pairs = F.pad(torch.cat([halves, -halves], 1), (0, 0, 1, dim - 1 - 2 * half)).flatten(0, 1)
+    size = _dominant_size(frozen, "v_proj", seen)
+    _set_adapter(memory.own, "v_proj", SMALL_CODE * code, size / SMALL_CODE * pairs)
+    return pairs.T / repeats / math.sqrt(2), directions[:, -rank:] * deviations
+
+
+def _start_fast_weights(
+    memory: Any, frozen: Any, seen: Activations, channels: Tensor, constant: int
+) -> None:
+    """Unit 0 carries the constant, the next few hold the norms, and the others are written."""
+    heads, _, dim, _ = memory.start.shape
+    keys, queries = addresses(memory, frozen, seen)
+    values = F.silu(memory.own.added_to(torch.zeros(()), "v_proj", seen.written))
+    value_norm = _rms(values) * math.sqrt(dim)
+    anchors = max(1, min(ANCHORS, dim // memory.settings.blocks // 4))  # all in the first block
+    idle, live = slice(1, 1 + anchors), slice(1 + anchors, dim)
+    for k, q, (w_in, w_gate, w_out) in zip(
+        keys.unbind(1), queries.unbind(1), memory.start.zero_(), strict=True
+    ):
+        w_in[live, channels], w_gate[live, channels] = _features(k[:, channels], dim - 1 - anchors)
+        hidden_norm = _rms(F.silu(k @ w_in.T) * (k @ w_gate.T)) * math.sqrt(dim)
+        w_gate *= WRITE / value_norm / hidden_norm
+        # Renormalization would keep a row of zeros at zero, and a random row is noise in each read.
+        # So the rows' norms lie in units that are never active.
+        w_out[1:, idle] = ROW_NORM * F.normalize(orthogonal(dim - 1, anchors), dim=1)
+        w_in[0, constant], w_out[0, 0] = 1, ROW_NORM
+        level = ROW_NORM * (F.silu(q[:, constant]) * q[:, constant]).mean()
+        w_gate[0, constant] = CONSTANT * WRITE / value_norm / level
+    inner = INNER_RATE * memory.settings.start_rate
+    memory.rate.bias.view(heads, 3)[:, :2] = inner + math.log(-math.expm1(-inner))
+
+
+def _features(keys: Tensor, units: int) -> tuple[Tensor, Tensor]:
+    """Return rows of W_in and W_gate, under which unrelated `keys` [N, channels] hardly meet."""
+    whiten = inverse_root((keys.T @ keys / len(keys)).double(), ridge=1.0)
+    w_in, w_gate = ((orthogonal(units, len(whiten)) @ whiten).to(keys) for _ in range(2))
+    w_in = w_in / (keys @ w_in.T).square().mean(0).sqrt()[:, None] / math.sqrt(units)
+    # With a mean of zero in every unit, the writes of a long text do not pile up in one direction.
+    mean = F.normalize(F.silu(keys @ w_in.T).T @ keys, dim=1)
+    w_gate = w_gate - (w_gate * mean).sum(1, keepdim=True) * mean
+    return w_in, w_gate / (keys @ w_gate.T).square().mean(0).sqrt()[:, None] / math.sqrt(units)
+
+
+def _start_entry_keys(memory: Any, frozen: Any, key: Tensor, decode: Tensor, depth: float) -> None:
+    """Turn the reads' constant into `key`. What was recalled starts with no effect on it."""
+    heads, _, dim, _ = memory.start.shape
+    read = torch.zeros(heads, dim)
+    read[:, 0] = memory.settings.start_gate * math.sqrt(dim)
+    read = read.flatten()
+    up = (key - frozen.k_proj(read))[:, None]
+    factor = depth * _rms(up) / SMALL_UP
+    down = factor * torch.cat([read[None] / read.square().sum(), 0.1 * decode])
+    _set_adapter(memory.entries, "k_proj", down, F.pad(up / factor, (0, len(decode))))
+
+
+def _dominant_size(frozen: Any, name: str, seen: Activations) -> float:
+    """An adapter this large outweighs its projection, and the SiLU after it acts as a ReLU."""
+    return DOMINANCE * max(1.0, _rms(getattr(frozen, name)(seen.text[0])))
+
+
+def _set_adapter(adapters: Adapters, name: str, down: Tensor, up: Tensor) -> None:
+    """Make an adapter `up` @ `down`. Any further rank keeps LoRA's usual start."""
+    rank = min(len(down), adapters.down[name].out_features)
+    adapters.down[name].weight[:rank] = down[:rank]
+    adapters.up[name].weight[:, :rank] = up[:, :rank] / adapters.scale
+
+
+def _rms(x: Tensor) -> float:
+    return float(x.square().mean().sqrt())

@@ -1,0 +1,111 @@
+"""Every shipped recipe starts well on a pretrained backbone, at its real width and wording."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from common.cli.config import CONFIGS, Composer
+from common.data.batches import Batches
+from common.loss import IGNORED
+from common.train.runaway import SUSPECT
+from mone.schema.training import TrainConfig
+from mone.training import starting
+from mone.verbs.train import build_model, load_tokenizer, task_source
+from tests.helpers import SMOLLM2, downloaded
+from tests.small_models import save_model, small_tokenizer
+from tests.test_doc_commands import questions
+
+RECIPES = sorted(path.stem for path in (CONFIGS / "mone/recipe").glob("*.yaml"))
+# The tiny backbone is trained by test_learning.py, and the paper's recipe has its own test below.
+# On this backbone, `calibrated` is `cpu-ruler-aided`.
+OTHERS = [name for name in RECIPES if name not in ("paper", "demo", "tiny-paper", "calibrated")]
+
+
+def started(tmp_path, backbone, *keys):
+    """Return the model before its first update, its first example and its source."""
+    keys += (f"backbone.name={backbone}", f"out={tmp_path / 'run'}", "trainer.accelerator=cpu")
+    config = TrainConfig.parse(Composer("mone").compose([*keys, "trainer.enable_progress_bar=0"]))
+    tokenizer, source = load_tokenizer(config), task_source(config)
+    source.use_tokenizer(tokenizer)
+    torch.manual_seed(0)
+    batch = next(Batches(source, 0, 1, 1).training(range(1)))
+    return build_model(config, tokenizer), batch, source
+
+
+def first_step(trainable, batch):
+    """Return the loss, the bare backbone's, and the gradient's norm."""
+    targets = (batch.targets != IGNORED).sum()
+    with torch.no_grad():
+        logits = trainable.model.backbone(batch.input_ids).logits
+    loss = trainable.score(*batch.tensors).loss / targets
+    loss.backward()
+    gradients = [x.grad for x in trainable.parameters() if x.grad is not None]
+    norm = torch.nn.utils.get_total_norm(gradients)
+    return loss.item(), F.cross_entropy(logits[0], batch.targets[0]).item(), norm.item()
+
+
+def largest_share(weights):
+    """The fraction of a matrix's squared norm that lies in its first singular direction."""
+    energy = torch.linalg.svdvals(weights).square()
+    return (energy[..., 0] / energy.sum(-1)).max().item()
+
+
+@pytest.mark.parametrize(
+    "backbone", [SMOLLM2, pytest.param(SMOLLM2.replace("135", "360"), marks=pytest.mark.slow)]
+)
+def test_the_default_recipe_leaves_the_backbone_undisturbed(backbone, tmp_path):
+    lengths = ("data.context=2048", "data.min_context=2048", "data.haystack=manual")
+    trainable, batch, source = started(tmp_path, downloaded(backbone), *lengths)
+    model = trainable.model
+    assert len(model.memories) == len(model.backbone.model.layers)
+    loss, bare, norm = first_step(trainable, batch)
+    assert abs(loss - bare) < 0.5 and 0 < norm < 100
+
+    contexts = [source.validation_sample(index).context for index in (0, 1, 3)]
+    text = torch.cat([torch.tensor(context) for context in contexts])[None]
+    written, unrelated = text[:, : 8 * 512], text[:, -512:]
+
+    def prose_loss(state):
+        logits = model.backbone.lm_head(model.hidden_states(unrelated, state))
+        return F.cross_entropy(logits[0, :-1], unrelated[0, 1:])
+
+    with torch.no_grad():
+        state, _ = model.write(model.unwritten(), written)
+        assert max(largest_share(fast.weights) for fast in state.values()) < 0.5
+        assert prose_loss(state) < prose_loss(None) + 0.25
+        for memory in model.memories.values():  # the control: entries whose keys are about zero
+            memory.entries.up["k_proj"].weight.zero_()
+        assert prose_loss(state) > prose_loss(None) + 0.5
+
+
+@pytest.mark.parametrize("recipe", OTHERS)
+def test_a_recipe_starts(recipe, tmp_path, monkeypatch):
+    monkeypatch.setattr(starting, "TOKENS", 2048)
+    (rows := tmp_path / "questions.jsonl").write_text("".join(questions(400)))
+    data = f"data.path={rows}" if "squad" in recipe else "data.haystack=manual"
+    keys = (f"recipe={recipe}", data, "memory.calibration_samples=4", "data.questions=1")
+    trainable, batch, _ = started(tmp_path, downloaded(SMOLLM2), *keys)
+    loss, bare, norm = first_step(trainable.eval(), batch)
+    assert 0 < norm < SUSPECT
+    if trainable.model.settings.init != "calibrated":  # whose read-out replaces the backbone's
+        assert abs(loss - bare) < 0.5
+
+
+@pytest.mark.parametrize("kind", ["llama", "qwen2", "qwen3"])
+@pytest.mark.parametrize(("rate", "is_kept"), [(None, True), (30, False)])
+def test_the_first_of_eight_segments_is_still_in_the_memory(kind, rate, is_kept, tmp_path):
+    shape = {"hidden_size": 128, "num_attention_heads": 4, "head_dim": 32, "num_hidden_layers": 2}
+    save_model(tmp_path, small_tokenizer("byte_level", False), kind, **shape)
+    keys = ("data.haystack=manual", "data.context=1024", "memory.segment=16", "memory.heads=1")
+    keys += (f"memory.start_rate={rate}",) if rate else ()
+    trainable, batch, _ = started(tmp_path, tmp_path, *keys)
+    model, text = trainable.model, batch.context[:, : 8 * 16]
+    other = torch.cat([batch.context[:, -16:], text[:, 16:]], 1)
+
+    @torch.no_grad()
+    def trace(tokens):
+        """How much the first segment's text shows in the first layer's W_out."""
+        one, two = (model.write(model.unwritten(), x[:, :tokens])[0] for x in (text, other))
+        return (one[0].weights - two[0].weights)[0, :, 2].norm()
+
+    assert bool(trace(8 * 16) > 0.9 * trace(16)) == is_kept
