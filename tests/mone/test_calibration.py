@@ -159,7 +159,8 @@ def test_cached_activations_train_the_same_and_stay_within_their_limit(
         return run_layers(model, tokens, *arguments, **options)
 
     monkeypatch.setattr(MoNe, "run_layers", counted)
-    for name, segments in (("first", 12 + 10), ("second", 0)):  # and the questions
+    # Ten examples' contexts and questions, and one further context for the swapped control.
+    for name, segments in (("first", 10 + 10 + 1), ("second", 0)):
         computed.clear()
         mone_command(*calibrated, "activation_cache_gb=1", f"out={tmp_path / name}")
         assert len(computed) == segments
