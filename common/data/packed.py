@@ -177,7 +177,7 @@ class PackedText(Source):
             self.validation_samples, self.validation.sequences(self.context)
         )
         self._tokenizer, self._bytes_of = tokenizer, ByteCounter(tokenizer).bytes_of
-        self._kept_out = self.held_out() if given and self.version > 2 else HeldOut()
+        self._kept_out = self.held_out() if self.version > 2 else HeldOut()
         return hashlib.sha256(" ".join(digests).encode()).hexdigest()
 
     def held_out(self) -> HeldOut:

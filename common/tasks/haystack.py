@@ -87,7 +87,15 @@ class Haystack:
 
     @cached_property
     def _training(self) -> list[str]:
-        return self.prose[: len(self.prose) * 4 // 5]
+        words = self.prose[: len(self.prose) * 4 // 5]
+        if self.version < 3:
+            return words
+        if not (words := HeldOut.of(map(str.encode, self.held_out_texts())).without(words)):
+            raise UserError(
+                f"All of data.haystack={self.name} repeats its last fifth, which is held out.",
+                "Give prose that does not repeat itself.",
+            )
+        return words
 
     @cached_property
     def _held_out(self) -> list[str]:

@@ -78,11 +78,10 @@ class QaData:
         copies = set(map(_compared, contexts))
         kept = {text for text in _contexts(self._rows) if _compared(text) not in copies}
         rows = [row for row in self._rows if row.context in kept]
-        if self.validation_path:
-            rows = _apart_from(HeldOut.of(map(str.encode, contexts)), rows)
-            if dropped := len(self._rows) - len(rows):
-                count = quantity(dropped, "row")
-                print(f"Not trained on: {count} with text of data.validation_path", file=sys.stderr)
+        rows = _apart_from(HeldOut.of(map(str.encode, contexts)), rows)
+        if self.validation_path and (dropped := len(self._rows) - len(rows)):
+            count = quantity(dropped, "row")
+            print(f"Not trained on: {count} with text of data.validation_path", file=sys.stderr)
         return rows
 
     def _in_order(self, rows: list[QaRow]) -> list[QaRow]:

@@ -113,8 +113,8 @@ def _split(request: Request) -> Sentences:
     if version < 3:  # it trained on copies of held-out sentences, which therefore are not scored
         unseen = held_out if request.for_training else _without_copies(held_out, training)
         return Sentences(training, _require_some(unseen))
-    if is_given:  # its files may cut the same text into other sentences
-        training = HeldOut.of([" ".join(held_out).encode()]).without(training)
+    # The same text may stand elsewhere, cut into other sentences.
+    training = HeldOut.of([" ".join(held_out).encode()]).without(training)
     return Sentences(_require_some(_without_copies(training, held_out)), held_out)
 
 

@@ -141,10 +141,12 @@ def _initialize(trainable: TrainableMoNe, config: TrainConfig, tokenizer: Tokeni
     if settings.init == "calibrated":
         _calibrate(trainable, source, config, tokenizer)
         return
-    source.use_tokenizer(tokenizer)
+    if not settings.standardize and (is_begun or parent):  # whose weights replace the start values
+        return
+    source.prepare(tokenizer, 0)  # which keeps the held-out text out of a mixture's parts
     if settings.standardize:
         _standardize(model, source)
-    elif not (is_begun or parent):  # whose weights would replace the start values
+    else:
         is_mixed = config.trainer.precision == "bf16-mixed"
         with torch.autocast("cpu", enabled=is_mixed and _accelerator(config) == "cpu"):
             set_start_values(model, source, config.trainer.enable_progress_bar)

@@ -11,6 +11,7 @@ from common.train.runaway import SUSPECT
 from mone.schema.training import TrainConfig
 from mone.training import starting
 from mone.verbs.train import build_model, load_tokenizer, task_source
+from tests.common.tasks.test_held_out import MARK, PARAGRAPHS, save_rows
 from tests.helpers import SMOLLM2, downloaded
 from tests.small_models import save_model, small_tokenizer
 from tests.test_doc_commands import questions
@@ -109,3 +110,23 @@ def test_the_first_of_eight_segments_is_still_in_the_memory(kind, rate, is_kept,
         return (one[0].weights - two[0].weights)[0, :, 2].norm()
 
     assert bool(trace(8 * 16) > 0.9 * trace(16)) == is_kept
+
+
+def test_start_values_see_no_text_that_another_part_holds_out(tmp_path, monkeypatch):
+    save_model(tmp_path, small_tokenizer("byte_level", False))
+    rows = save_rows(tmp_path / "rows.jsonl", PARAGRAPHS)
+    held = save_rows(tmp_path / "held.jsonl", PARAGRAPHS[:20])
+    parts = ("+data@data.sources.a=qa", "+data@data.sources.b=qa", "data.context=1024")
+    paths = (f"data.sources.{name}.path={rows}" for name in "ab")
+    seen = set()
+
+    def note(model, source, bar):
+        decode = source.prompts.tokenizer.decode
+        for index in range(60):
+            seen.update(MARK.findall(decode(source.train_sample(0, index).context.tolist())))
+
+    monkeypatch.setattr("mone.verbs.train.set_start_values", note)
+    started(
+        tmp_path, tmp_path, "data=mix", *parts, *paths, f"data.sources.b.validation_path={held}"
+    )
+    assert seen and not seen & set(MARK.findall("".join(PARAGRAPHS[:20])))
