@@ -16,7 +16,7 @@ workers: auto  # processes that build samples ahead; auto: 2 for a GPU, and none
 distillation: 0.0
 separate_questions: false
 adapter_lr_share: 0.05  # the adapters' learning rate, as a fraction of optimizer.lr
-adapter_final_lr_share: 0.2  # so that it ends at 1e-5, like the others
+same_final_lr: true  # the adapters' rate ends at 1e-5, like the others
 
 memory:
   segment: 512  # tokens per update of the fast weights

@@ -51,7 +51,7 @@ SMALL += " trainer.log_every_n_steps=1"
 SHARED_ADAPTERS = (
     "memory.token_gate=false memory.rope=false memory.own_adapters=false "
     "memory.adapted_layers=null memory.init=random memory.start_rate=0.3 memory.start_gate=1 "
-    "adapter_final_lr_share=null"
+    "same_final_lr=false"
 )
 SIMPLE_UPDATE = (
     "memory.layers=1 memory.read_while_writing=false memory.adapt_while_writing=false "

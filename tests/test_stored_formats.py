@@ -101,6 +101,12 @@ def test_a_mone_run_with_its_memory_and_results(copy, run_command):
     assert [row["metric"] for row in Results(V1 / "mone_run").rows()] == ["match", "strict"]
 
 
+def test_a_branch_of_a_stored_mone_run_takes_no_default_that_its_parent_lacked(copy, mone_command):
+    branch = ("resume_from=mone_run", "trainer.max_steps=3", "trainer.accelerator=cpu")
+    assert "step 3" in mone_command("train", *branch, "out=branch").out
+    assert RunFolder("branch").config()["same_final_lr"] is False
+
+
 def test_a_cut_off_mone_run_keeps_the_tokens_that_it_began_with(copy, mone_command, monkeypatch):
     """Its backbone has SentencePiece, a start token and a chat template."""
     monkeypatch.chdir("mone_chat")

@@ -95,7 +95,8 @@ def inherited(
             without the command's `groups`.
     """
     kept = {key: value for key, value in parent.items() if key not in OF_THE_LAUNCH}
-    config = copy.deepcopy(ours | kept)
+    assumed = {key: value for key, value in flatten(kept).items() if key in ours}
+    config = copy.deepcopy(ours | assumed | kept)
     config |= {
         group: copy.deepcopy(ours[group]) for group in groups if group in ours.keys() - {"trainer"}
     }

@@ -34,7 +34,7 @@ class Trainable(Protocol):
     def parameter_groups(self) -> list[dict[str, Any]]:
         """Return the optimizer's groups.
 
-        `lr_share` scales a group's learning rate, and `final_lr_share` replaces the optimizer's.
+        `lr_share` scales a group's learning rate, except for its final rate with `same_final_lr`.
         """
 
     def flops_per_token(self, context: int) -> float | None:

@@ -103,10 +103,10 @@ class TrainingModule(L.LightningModule):
             self.loss_share, self.tokens_share = torch.zeros((), device=self.device), 0
 
     def _learning_rate_of(self, group: dict[str, Any]) -> float:
-        settings = self.settings
-        if (final := group.get("final_lr_share")) is not None:
-            settings = settings.replace(final_lr_share=final)
-        return settings.learning_rate(self.step + 1, self.steps) * group.get("lr_share", 1.0)
+        settings, share = self.settings, group.get("lr_share", 1.0)
+        if share and group.get("same_final_lr"):
+            settings = settings.replace(final_lr_share=min(1.0, settings.final_lr_share / share))
+        return share * settings.learning_rate(self.step + 1, self.steps)
 
     def training_step(self, batch: Batch) -> Tensor:
         score = self.model.score(*batch.tensors, **batch.arguments or {})

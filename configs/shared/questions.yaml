@@ -2,7 +2,7 @@
 # What the recipes for natural questions share: the aids of docs/mone.md#calibration.
 activation_checkpointing: false
 adapter_lr_share: 1.0
-adapter_final_lr_share: null
+same_final_lr: false
 separate_questions: true
 
 memory:

@@ -9,7 +9,6 @@ from common.config.fields import (
     FREE,
     LATER,
     Count,
-    Fraction,
     Length,
     Limit,
     NonNegative,
@@ -33,9 +32,9 @@ class TrainConfig(training.TrainingConfig):
 
     adapter_lr_share: NonNegative
     """The adapters' learning rate, as a multiple of `optimizer.lr`."""
-    adapter_final_lr_share: Annotated[Fraction | None, LATER] = None
-    """The adapters' final learning rate, as a fraction of their peak rate. Null uses
-    `optimizer.final_lr_share`."""
+    same_final_lr: Annotated[bool, LATER] = False
+    """End the adapters' learning rate where that of the other weights ends, as the paper does.
+    False scales their final rate by `adapter_lr_share` too."""
     workers: Annotated[Annotated[int, Field(ge=0, le=64)] | Literal["auto"], FREE] = "auto"
     """The number of processes that build training samples ahead, per device. `auto` is 2 for a
     GPU and 0 on a CPU."""

@@ -107,7 +107,7 @@ def build_model(config: TrainConfig, tokenizer: Tokenizer) -> TrainableMoNe:
         finder=finder,
         distillation=distillation,
         separate_questions=config.separate_questions,
-        adapter_final_lr_share=config.adapter_final_lr_share,
+        same_final_lr=config.same_final_lr,
     )
 
 

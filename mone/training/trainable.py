@@ -31,7 +31,7 @@ class TrainableMoNe(nn.Module):
         steps: the run's length, for `memory.sparsity_after`.
         adapter_lr_share: the adapters' learning rate, as a multiple of the optimizer's.
         finder: locates the answers, for `memory.addressing`.
-        adapter_final_lr_share: where their rate ends, as a fraction of its peak.
+        same_final_lr: end the adapters' rate where the other weights' ends.
     """
 
     def __init__(
@@ -43,13 +43,13 @@ class TrainableMoNe(nn.Module):
         finder: AnswerFinder | None = None,
         distillation: Distillation | None = None,
         separate_questions: bool = False,
-        adapter_final_lr_share: float | None = None,
+        same_final_lr: bool = False,
     ) -> None:
         super().__init__()
         self.model, self.description, self.finder = model, description, finder
         self.distillation, self.separate_questions = distillation, separate_questions
         self.steps, self.adapter_lr_share, self.sparsity = steps, adapter_lr_share, 0.0
-        self.adapter_final_lr_share = adapter_final_lr_share
+        self.same_final_lr = same_final_lr
 
     def train(self, mode: bool = True) -> "TrainableMoNe":
         """The frozen backbone never drops out."""
@@ -123,7 +123,7 @@ class TrainableMoNe(nn.Module):
             {
                 "params": adapters,
                 "lr_share": self.adapter_lr_share,
-                "final_lr_share": self.adapter_final_lr_share,
+                "same_final_lr": self.same_final_lr,
             },
             {"params": [p for p in own if p.ndim == 2]},
             {"params": [p for p in own if p.ndim != 2], "weight_decay": 0.0},

@@ -2,7 +2,7 @@
 # `mone train` with the aids of docs/mone.md#calibration, which the paper does not have.
 activation_checkpointing: false
 adapter_lr_share: 1.0
-adapter_final_lr_share: null
+same_final_lr: false
 
 memory:
   segment: 512
