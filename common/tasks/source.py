@@ -153,6 +153,9 @@ class TaskSource(Source):
     def validation_sample(self, index: int) -> Sample:
         return self._sample(Split("validation"), index)
 
+    def validation_example(self, index: int) -> Example:
+        return self._example(Split("validation"), index)
+
     def _require_lengths(self) -> None:
         """Refuse a length that is too short before the training, not in the middle."""
 

@@ -7,17 +7,19 @@ import numpy as np
 from common.data.batches import NO_TOKEN
 from common.data.source import Sample, Source
 from common.data.tokenizer import Tokenizer
+from common.eval.scoring import gives_away
 from common.tasks.source import TaskSource
 
 PATIENCE = 0.1  # the fraction of the steps after which the memory must help
 LEAST_GAIN = 0.05  # of the loss with another example's memory
-SEARCHED = 64  # examples, for one whose context differs
+SEARCHED = 64  # examples, for a context without the answer's passage
 
 
 class Swapped(Source):
     """The validation samples of `source`, each with the next other context of the same task."""
 
     def __init__(self, source: Source) -> None:
+        assert isinstance(source, TaskSource), "Only a task has contexts to swap."
         super().__init__(source.context, source.validation_samples)
         self.source = source
 
@@ -28,14 +30,13 @@ class Swapped(Source):
         return self.source.train_sample(seed, index)
 
     def validation_sample(self, index: int) -> Sample:
-        sample = self.source.validation_sample(index)
-        tasks = len(self.source.tasks) if isinstance(self.source, TaskSource) else 1
-        assert sample.context is not None, "Only a context in a memory can be swapped."
+        source = self.source
+        sample, example = source.validation_sample(index), source.validation_example(index)
         for turn in range(1, SEARCHED + 1):
-            other = self.source.validation_sample(index + turn * tasks).context
-            if other is not None and not np.array_equal(other, sample.context):
-                return sample._replace(context=other)
-        # Questions about a single text are asked of an unwritten memory.
+            other = index + turn * len(source.tasks)
+            if not gives_away(source.validation_example(other).context, example):
+                return sample._replace(context=source.validation_sample(other).context)
+        # Questions whose answer every context holds are asked of an unwritten memory.
         return sample._replace(context=np.full(1, NO_TOKEN))
 
 

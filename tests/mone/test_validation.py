@@ -1,16 +1,18 @@
 """The control that each validation adds, and the adapters' learning rate."""
 
-import numpy as np
 import pytest
 import torch
 
 import mone
 from common.cli.config import Composer
-from common.data.source import Sample, Source
+from common.data.batches import NO_TOKEN
+from common.data.tokenizer import Tokenizer
 from common.loss import IGNORED
 from common.run_folder import RunFolder
+from common.tasks.source import build_task_source
 from mone.training.swapped import Swapped, idle_memory_warning
 from mone.verbs.train import task_source
+from tests.common.tasks.test_held_out import PARAGRAPHS, save_rows
 
 
 def test_the_swapped_loss_is_that_of_the_next_context_of_the_same_task(quick, mone_run):
@@ -31,22 +33,19 @@ def test_the_swapped_loss_is_that_of_the_next_context_of_the_same_task(quick, mo
     assert row["val/swapped_loss"] != row["val/loss"]
 
 
-class Shared(Source):
-    """Questions of which several in a row have one context."""
-
-    prepare = train_sample = None
-
-    def __init__(self, sharing):
-        super().__init__(1, 4)
-        self.sharing = sharing
-
-    def validation_sample(self, index):
-        return Sample(np.array([index]), np.array([0]), np.array([index // self.sharing]))
-
-
-def test_a_question_never_gets_its_own_context():
-    assert [Swapped(Shared(3)).validation_sample(i).context[0] for i in range(4)] == [1, 1, 1, 2]
-    assert Swapped(Shared(10**6)).validation_sample(0).context.tolist() == [-1]
+@pytest.mark.parametrize(("length", "has_other"), [(400, True), (8192, False)])
+def test_a_question_never_gets_a_context_with_its_answer(length, has_other, tmp_path):
+    """A long `qa_document` holds every validation paragraph."""
+    rows = save_rows(tmp_path / "rows.jsonl", PARAGRAPHS)
+    keys = {"_target_": "common.tasks.qa.Qa", "path": rows, "validation_share": 0.2}
+    keys |= {"tasks": ["qa_document"], "context": length, "min_context": length, "chat": False}
+    source = build_task_source(keys | {"validation_samples": 4, "in_context": False})
+    source.prepare(tokenizer := Tokenizer("bytes"), 0)
+    for index in range(4):
+        context = Swapped(source).validation_sample(index).context.tolist()
+        assert (context != [NO_TOKEN]) == has_other
+        answer = source.validation_example(index).question.answers[0]
+        assert not has_other or answer not in tokenizer.decode(context)
 
 
 @pytest.mark.parametrize(
