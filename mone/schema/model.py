@@ -103,7 +103,7 @@ class MemoryKeys(Section):
     sparsity_after: Fraction
     """The fraction of the training steps after which the sparsity loss starts."""
     start_rate: Positive
-    """The initial write rate."""
+    """The initial write rate. `memory.init=answers` fits the rates instead."""
     start_momentum: Annotated[float, Field(gt=0, le=0.999)]
     """The initial momentum."""
     start_gate: Positive

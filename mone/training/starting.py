@@ -26,7 +26,8 @@ from mone.training.start import Activations, addresses, start_memory
 
 TOKENS = 8192
 SHORTEST_ROW, LONGEST_ROW = 16, 512
-KEPT_PER_EXAMPLE = 512  # tokens of a context, from which the write rates are fitted
+# The inputs from which the write rates are fitted: of one context, and over all examples and layers.
+KEPT_PER_EXAMPLE, KEPT_IN_ALL = 512, 2**20
 
 
 class Answers(NamedTuple):
@@ -91,7 +92,7 @@ def _all_answers(model: MoNe, source: TaskSource | TaskMix, bar: bool) -> dict[i
     ):
         for index, own in _answers_of(model, finder, sample).items():
             parts[index].append(own)
-    answers = {i: Answers(*map(torch.cat, zip(*own, strict=True))) for i, own in parts.items()}
+    answers = {i: Answers(*map(torch.cat, zip(*parts.pop(i), strict=True))) for i in model.layers}
     if len(answers[model.layers[0]].tokens) < 2:
         raise UserError(
             f"None of {examples} training examples has its answer in its context.",
@@ -106,7 +107,8 @@ def _answers_of(model: MoNe, finder: AnswerFinder, sample: Sample) -> dict[int, 
     # Of a word that the context repeats, the middle occurrence stands for all.
     occurrence = places.found.cumsum(1)
     sources = (2 * occurrence >= occurrence[:, -1:]).byte().argmax(1)
-    kept = torch.randperm(len(context))[:KEPT_PER_EXAMPLE]
+    share = max(1, KEPT_IN_ALL // (model.settings.calibration_samples * len(model.layers)))
+    kept = torch.randperm(len(context))[: min(KEPT_PER_EXAMPLE, share)]
     is_answer = places.in_context(1)[0, kept]
     marked, filler = kept[is_answer], kept[~is_answer]
     starts = [start for _, start, _ in question_spans(targets[None] != IGNORED)[1:]]
