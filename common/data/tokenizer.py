@@ -79,6 +79,12 @@ class Tokenizer:
         opened = cls(str(folder), parts)
         opened.prompt_format = saved.init_kwargs.get("prompt_format", 1)
         require_format(folder / "tokenizer_config.json", opened.prompt_format, PROMPT_FORMAT)
+        written, found = saved.init_kwargs.get("written_template"), saved.chat_template or ""
+        if written and written.startswith(found) and written[len(found) :].strip():
+            raise UserError(
+                f"{folder / 'chat_template.jinja'} is missing or cut short.",
+                "Copy the folder again.",
+            )
         return opened
 
     def encode(self, text: str) -> list[int]:
@@ -183,7 +189,9 @@ class Tokenizer:
 
     def save(self, folder: Path) -> None:
         """Write files from which `AutoTokenizer` tokenizes as the model expects."""
-        self.to_transformers(prompt_format=self.prompt_format).save_pretrained(folder)
+        # The copy tells a template that was cut short from one that was edited.
+        notes = {"written_template": self.chat_template} if self.chat_template else {}
+        self.to_transformers(prompt_format=self.prompt_format, **notes).save_pretrained(folder)
 
     @cached_property
     def _for_transformers(self) -> Any:

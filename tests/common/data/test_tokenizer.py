@@ -8,6 +8,7 @@ from common.data import tokenizer as module
 from common.data.tokenizer import Parts, Tokenizer
 from common.errors import UserError
 from tests.helpers import documents
+from tests.small_models import small_tokenizer
 
 TEXT = "\n\n".join(documents(150)) + " 🙂" * 300 + "   1234567890" * 99 + " " * 150 + "end"
 
@@ -44,4 +45,15 @@ def test_a_partly_zeroed_chat_template_is_refused(tmp_path):
     Tokenizer("bytes").save(tmp_path)
     (tmp_path / "chat_template.jinja").write_bytes(b"{{ messages[0].content }}" + bytes(9))
     with pytest.raises(UserError, match="missing or damaged: its chat template"):
+        Tokenizer.saved_in(tmp_path)
+
+
+def test_a_chat_template_may_be_edited_but_not_cut_short(tmp_path):
+    small_tokenizer("sentencepiece", start=False).save_pretrained(tmp_path / "model")
+    Tokenizer.of_model(str(tmp_path / "model")).save(tmp_path)
+    whole = (file := tmp_path / "chat_template.jinja").read_text()
+    file.write_text(whole.replace("[INST]", "User:"))
+    assert "User:" in Tokenizer.saved_in(tmp_path).chat_template
+    file.write_text(whole.removesuffix("[/INST]"))
+    with pytest.raises(UserError, match="cut short"):
         Tokenizer.saved_in(tmp_path)
