@@ -6,6 +6,7 @@ from itertools import chain
 
 from torch import Tensor
 
+from common.checksums import checksum
 from common.errors import UserError
 from common.eval.decoding import Decoder, batches_of
 from common.eval.language_model import LanguageModel
@@ -15,7 +16,7 @@ from common.rotary import depends_on_length
 from common.tasks.example import Example
 from mone.model.backbone import window_of
 from mone.model.reader import Reader
-from mone.model.state import Memory, checksum
+from mone.model.state import Memory
 
 __all__ = ["Adapted", "Echo", "FromMemory", "InContext", "Method", "Retrieval"]
 

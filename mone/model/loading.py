@@ -10,6 +10,7 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 
 from common.checkpoints import read_checkpoint, weights_in
+from common.checksums import checksum
 from common.config.data import Data, Qa
 from common.data.shards import DATA_VERSION
 from common.data.tokenizer import Tokenizer
@@ -24,7 +25,6 @@ from mone.model.backbone import TINY, attach, load_backbone
 from mone.model.network import MoNe
 from mone.model.reader import Reader
 from mone.model.settings import MemorySettings
-from mone.model.state import checksum
 
 PARTS_FORMAT = 1
 DESCRIPTION, WEIGHTS = "mone.json", "model.safetensors"

@@ -24,7 +24,6 @@ from mone.model.backbone import TINY, window_of
 from mone.model.memory import FastWeights
 from mone.model.network import MoNe, State
 from mone.model.state import Memory
-from mone.model.writing import TOKENS_AT_ONCE as TOKENS_AT_ONCE
 from mone.model.writing import Writer, finite_rows
 from mone.schema.verbs import AskConfig
 

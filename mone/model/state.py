@@ -7,7 +7,6 @@ from pathlib import Path
 from safetensors import SafetensorError, safe_open
 
 from common.checksums import DamagedError, load_checked, save_checked
-from common.checksums import checksum as checksum
 from common.errors import UserError
 from common.files import require_format, rereadable, writing, written_aside
 from mone.model.memory import FastWeights
