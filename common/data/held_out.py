@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 PASSAGE = 64
 # A text that is shorter than a passage is sought whole. One below this length could be anyone's.
 SHORTEST = 16
-# A passage in this many different texts of one source is boilerplate, such as a licence.
+# A passage that one source's texts hold this many times is boilerplate, such as a licence.
 BOILERPLATE = 3
 SCANNED_AT_ONCE = 2**20
 WHITE_SPACE = b" \t\n\r\v\f"
@@ -35,7 +35,7 @@ class HeldOut:
     def of(cls, texts: Iterable[bytes]) -> "HeldOut":
         """Index the held-out texts of one source."""
         distinct = set(map(_compact, texts))
-        own = [np.unique(_hashes(text, PASSAGE)) for text in distinct if len(text) >= PASSAGE]
+        own = [_hashes(text, PASSAGE) for text in distinct if len(text) >= PASSAGE]
         passages, counts = np.unique(np.concatenate([cls().passages, *own]), return_counts=True)
         short = frozenset(text for text in distinct if SHORTEST <= len(text) < PASSAGE)
         return cls(passages[counts < BOILERPLATE], short)

@@ -26,7 +26,7 @@ from mone.training.start import Activations, addresses, start_memory
 
 TOKENS = 8192
 SHORTEST_ROW, LONGEST_ROW = 16, 512
-# The inputs from which the write rates are fitted: of one context, and over all examples and layers.
+# The inputs that the write rates are fitted to: of one context, and of all examples and layers.
 KEPT_PER_EXAMPLE, KEPT_IN_ALL = 512, 2**20
 
 

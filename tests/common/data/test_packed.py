@@ -112,9 +112,10 @@ def test_ids_past_uint16_do_not_wrap(tmp_path):
     backend = tokenizers.Tokenizer(tokenizers.models.WordLevel(vocabulary, unk_token="1"))
     backend.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
     PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="0").save_pretrained(tmp_path / "t")
-    path = write_jsonl(tmp_path / "a.jsonl", ["69999 " * 99])
+    path = write_jsonl(tmp_path / "a.jsonl", [" ".join(map(str, range(69900, 69999)))])
     assert prepared(path).train_sample(0, 0).targets.max() < 256
-    assert set(prepared(path, Tokenizer(str(tmp_path / "t"))).train_sample(0, 0).targets) == {69999}
+    targets = prepared(path, Tokenizer(str(tmp_path / "t"))).train_sample(0, 0).targets
+    assert set(targets) <= set(range(69900, 69999))
 
 
 def test_the_saved_tokenizer_is_the_one_that_trained(tmp_path):

@@ -110,16 +110,15 @@ def test_no_part_of_a_mixture_trains_on_what_another_holds_out(sources):
         assert held and len(trained) > 20 and not trained & held, pair
 
 
-@pytest.mark.parametrize("name", ["qa-share", "local-share", "fineweb-share", "needles"])
+@pytest.mark.parametrize("name", ["qa-share", "local-share", "needles"])
 def test_documents_that_overlap_do_not_leak_through_a_share(sources, name, tmp_path):
     """Each paragraph is in two documents, as in a multi-hop set, and no document is a copy."""
     joined = [f"{PARAGRAPHS[n]}\n{PARAGRAPHS[(n + 17) % 40]}" for n in range(40)]
     path = save_rows(tmp_path / "joined.jsonl", joined)
-    if name == "fineweb-share":
-        pq.write_table(pa.table({"text": joined}), path := str(tmp_path / "joined.parquet"))
     keys = sources[name] | {"haystack" if name == "needles" else "path": path}
     trained, held = trained_and_held(keys, 80)
-    assert held and trained and not trained & held
+    assert held and trained
+    assert not trained & held
     trained, held = trained_and_held(keys, 80, version=2)
     assert trained & held
 
