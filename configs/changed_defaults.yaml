@@ -46,6 +46,8 @@ changes:
      now: [256, 512, 1024, 2048], if: {scale: [laptop]}}
   - {version: 3, key: proteus.position_length, was: 1024, now: 4096, if: {scale: [laptop]}}
   - {version: 3, key: proteus.horizons, was: [512, 1024], now: [2048, 4096], if: {scale: [laptop]}}
+  - {version: 3, key: mone.table1_words_recipe, was: [],
+     now: [backbone=smollm2-135m, recipe=cpu-fwe]}
   - {version: 4, key: memory.copy_suppression, was: false, now: true}
   - {version: 4, key: trainer.max_steps, was: 800, now: 1800, if: {memory.copy_suppression: [true]}}
   - {version: 4, key: proteus.study_recipe, was: [], if: {scale: [laptop]},

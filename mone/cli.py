@@ -13,7 +13,7 @@ PROGRAM = Program(
             "train the memory of a backbone, or resume a run",
             (
                 "backbone=tiny out=runs/m",
-                "recipe=cpu-ruler data.haystack=corpus/ out=runs/ruler",
+                "recipe=cpu-needle data.haystack=corpus/ out=runs/needle",
                 "recipe=cpu-squad data.path=questions.jsonl out=runs/questions",
                 "-m memory.segment=128,256,512 out=runs/segments",
                 "method=lora out=runs/l",

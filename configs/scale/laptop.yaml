@@ -45,8 +45,8 @@ mone:
   eval: [eval.samples=50]
   rag: [method.encoder=intfloat/e5-small-v2, method.pooling=mean, method.chunk=32,
         "method.query_prefix=query: ", "method.passage_prefix=passage: "]
-  table1_recipe: [backbone=smollm2-135m, recipe=cpu-ruler]
-  table1_words_recipe: []
+  table1_recipe: [backbone=smollm2-135m, recipe=cpu-ruler-aided]
+  table1_words_recipe: [backbone=smollm2-135m, recipe=cpu-fwe]
   table1_lengths: [4096, 32768]
   table1_baselines_up_to: 8192  # SmolLM2's window. At 32K, one answer in context takes minutes.
   lengths: [136, 1088, 4352]  # the other targets train many models, so they use the tiny backbone
