@@ -16,6 +16,7 @@ TOKENS, QUERIES, DISTANCES, ITERATIONS = 2048, 256, 512, 60
 OWN_MARGIN = 3.0  # of its own entry's logit, below the log-sum-exp of the ordinary ones
 # What missing that margin by 1, and a key of size 1, cost in attention lost to earlier entries.
 OWN_WEIGHT, SIZE_WEIGHT = 2e-3, 5e-4
+LOUD_WEIGHT = 0.1  # for an own entry that rivals the ordinary ones, as a first token's would
 
 
 def quiet_key(
@@ -40,6 +41,7 @@ def quiet_key(
         own = (queries * key[:, 0]).sum(-1) - totals
         total = F.softplus(earlier).mean() + OWN_WEIGHT * (own + OWN_MARGIN).square().mean()
         total = total + SIZE_WEIGHT * (key * queries.std()).square().mean()
+        total = total + LOUD_WEIGHT * (own + 1).relu().square().mean()
         total.backward()
         return total.detach()
 
@@ -58,8 +60,8 @@ def _typical_queries(
     x = text[: max(1, TOKENS // length)]
     q = attention.heads(frozen.q_proj(x), "q_norm") * frozen.scaling
     k = rotate(attention.heads(frozen.k_proj(x), "k_norm"), *rotary)
-    # More of the early positions, which is where a question stands.
-    places = (length * torch.linspace(0, 1, QUERIES // len(x)) ** 2).long().clamp(1, length - 1)
+    # More of the early positions, where the attention sink and a question stand.
+    places = (length * torch.linspace(0, 1, QUERIES // len(x)) ** 2).long().clamp(max=length - 1)
     grouped = (k.shape[1], -1)
     logits = rotate(q, *rotary)[:, :, places].unflatten(1, grouped) @ k[:, :, None].mT
     totals = logits.masked_fill(torch.arange(length) > places[:, None], -torch.inf).logsumexp(-1)

@@ -67,8 +67,7 @@ def start_memory(
     decode, values = _start_values(memory, frozen, seen)
     _start_fast_weights(memory, frozen, seen, channels, int(constant[0]))
     decode = decode * CONSTANT / memory.settings.start_gate  # a read of 1 gives a code of size 1
-    factor = _rms(values) / SMALL_UP
-    _set_adapter(memory.entries, "v_proj", depth * factor * decode, values / factor)
+    _start_entry_values(memory, frozen, depth * decode, values)
     key = quiet_key(attention, seen.text, seen.rotary, frequencies, memory.settings.segment)
     _start_entry_keys(memory, frozen, key, decode, depth)
 
@@ -187,12 +186,27 @@ def _features(keys: Tensor, units: int) -> tuple[Tensor, Tensor]:
     return w_in, w_gate / (keys @ w_gate.T).square().mean(0).sqrt()[:, None] / math.sqrt(units)
 
 
-def _start_entry_keys(memory: Any, frozen: Any, key: Tensor, decode: Tensor, depth: float) -> None:
-    """Turn the reads' constant into `key`. What was recalled starts with no effect on it."""
+def _constant_read(memory: Any) -> Tensor:
+    """Return what every query reads from an unwritten memory, [hidden]."""
     heads, _, dim, _ = memory.start.shape
     read = torch.zeros(heads, dim)
     read[:, 0] = memory.settings.start_gate * math.sqrt(dim)
-    read = read.flatten()
+    return read.flatten()
+
+
+def _start_entry_values(memory: Any, frozen: Any, decode: Tensor, values: Tensor) -> None:
+    """Turn what was recalled into a value, and cancel what the frozen map makes of the constant."""
+    read, factor = _constant_read(memory), _rms(values) / SMALL_UP
+    # The smallest component comes last, where it gives way if the rank is short.
+    down = torch.cat([read[None] / read.square().sum(), decode.flip(0)])
+    up = torch.cat([-(frozen.v_proj.weight @ read)[:, None], values.flip(1)], 1)
+    scales = torch.tensor([1.0] + [factor] * len(decode))
+    _set_adapter(memory.entries, "v_proj", scales[:, None] * down, up / scales)
+
+
+def _start_entry_keys(memory: Any, frozen: Any, key: Tensor, decode: Tensor, depth: float) -> None:
+    """Turn the reads' constant into `key`. What was recalled starts with no effect on it."""
+    read = _constant_read(memory)
     up = (key - frozen.k_proj(read))[:, None]
     factor = depth * _rms(up) / SMALL_UP
     down = factor * torch.cat([read[None] / read.square().sum(), 0.1 * decode])
