@@ -6,11 +6,11 @@ from typing import Any, NamedTuple
 
 import torch
 
+from common.base.device import choose_device
+from common.base.measure import peak_bytes, race
+from common.base.terminal import quantity
 from common.config.training import BenchConfig, TrainingConfig
 from common.config.values import Values
-from common.device import choose_device
-from common.measure import peak_bytes, race
-from common.terminal import quantity
 from common.train import hardware
 
 ROW = "{:<22}{:>9}{:>11}{:>12}{:>10}{:>7}"

@@ -2,9 +2,9 @@
 
 from typing import TYPE_CHECKING
 
-from common import lazy
+from common.base import lazy
+from common.base.versions import __version__
 from common.moved import keep_importable
-from common.versions import __version__
 
 _HOMES = {
     "Memory": "mone.model.state",

@@ -6,13 +6,13 @@ from itertools import chain
 
 from torch import Tensor
 
-from common.checksums import checksum
+from common.base.checksums import checksum
+from common.base.rotary import depends_on_length
 from common.errors import UserError
 from common.eval.decoding import Decoder, batches_of
 from common.eval.language_model import LanguageModel
 from common.eval.method import OVERFLOWED, Answers, Echo, InContext, Method, Server, TextModel
 from common.eval.retrieval import Retrieval
-from common.rotary import depends_on_length
 from common.tasks.example import Example
 from mone.model.backbone import window_of
 from mone.model.reader import Reader

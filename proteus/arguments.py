@@ -4,8 +4,8 @@ from typing import Any
 
 from torch import Tensor
 
+from common.base.terminal import quantity
 from common.errors import UserError
-from common.terminal import quantity
 from proteus.cache import ProteusCache
 from proteus.config import ProteusConfig
 

@@ -8,9 +8,9 @@ from typing import Any
 
 import torch
 
+from common.base.device import gpu_memory
 from common.bench import Bench, Timed, training_step
 from common.config.values import Values
-from common.device import gpu_memory
 from common.train.footprint import Footprint, require_room
 from common.train.parallelize import parallelize
 from common.train.sizing import Sizing, choose_sizing

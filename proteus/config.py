@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 from transformers import PreTrainedConfig
 
+from common.base.files import read_json, require_format
+from common.base.plugins import as_saved, find
+from common.base.versions import require_transformers
 from common.config.values import Values
 from common.errors import UserError
-from common.files import read_json, require_format
-from common.plugins import as_saved, find
-from common.versions import require_transformers
 from proteus.ops.kernels import require_kernel
 from proteus.schema.model import Model
 from proteus.schema.parents import WINDOWED

@@ -18,9 +18,9 @@ import torch
 from torch import Tensor
 
 import proteus.ops
+from common.base.plugins import find
+from common.base.schedule import Schedule
 from common.errors import UserError
-from common.plugins import find
-from common.schedule import Schedule
 from proteus.ops import Draw, Rule
 from proteus.ops.reading import PLAIN, Reading
 from proteus.ops.state import merge_rows, select_rows, state_tensors

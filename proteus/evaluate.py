@@ -6,11 +6,12 @@ from typing import Any
 
 import torch
 
+from common.base.device import full_precision
+from common.base.plugins import build
 from common.config.data import Corpus, Data
 from common.config.values import Values
 from common.data.shards import DATA_VERSION
 from common.data.source import Source
-from common.device import full_precision
 from common.errors import UserError
 from common.eval.command import (
     build_method,
@@ -23,8 +24,7 @@ from common.eval.command import (
 from common.eval.evaluation import evaluate, open_results
 from common.eval.language_model import LanguageModel
 from common.eval.ranks import Ranks
-from common.plugins import build
-from common.run_folder import RunFolder, run_of_checkpoint
+from common.runs.folder import RunFolder, run_of_checkpoint
 from common.tasks.prompts import Prompts
 from common.tasks.trained import with_data_read
 from proteus.loading import load, load_tokenizer

@@ -2,15 +2,15 @@
 
 from pathlib import Path
 
-from common.cards import earlier_trainings, header_of, read_card, run_of, write_card
-from common.checkpoints import read_checkpoint
-from common.checksums import add_checksums
+from common.base.checksums import add_checksums
+from common.base.files import new_folder
+from common.base.markdown import escaped, table_lines, table_rows
 from common.config.data import Data
 from common.config.values import Values
 from common.config.verbs import ExportConfig
-from common.files import new_folder
-from common.markdown import escaped, table_lines, table_rows
-from common.run_folder import run_of_checkpoint
+from common.runs.cards import earlier_trainings, header_of, read_card, run_of, write_card
+from common.runs.checkpoints import read_checkpoint
+from common.runs.folder import run_of_checkpoint
 from proteus.loading import load, model_folder
 from proteus.model import ProteusForCausalLM
 

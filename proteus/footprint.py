@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 
-from common.loss import LOGITS_AT_ONCE
-from common.measure import kept_bytes
-from common.schedule import Schedule
+from common.base.loss import LOGITS_AT_ONCE
+from common.base.measure import kept_bytes
+from common.base.schedule import Schedule
 from proteus.layers import Tokens
 from proteus.layers.block import Block
 from proteus.ops.kernels import FUSED

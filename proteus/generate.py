@@ -4,8 +4,8 @@ from typing import Any
 
 import torch
 
+from common.base.device import changing_shapes, choose_device, require_memory
 from common.config.values import Values
-from common.device import changing_shapes, choose_device, require_memory
 from proteus.loading import load
 from proteus.schema.verbs import GenerateConfig
 

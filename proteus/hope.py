@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from common.schedule import Schedule
+from common.base.schedule import Schedule
 from proteus.config import ProteusConfig
 
 

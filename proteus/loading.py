@@ -5,14 +5,14 @@ from typing import Any
 
 import torch
 
-from common.checkpoints import read_checkpoint, weights_in
-from common.checksums import DamagedError, load_checked
+from common.base.checksums import DamagedError, load_checked
+from common.base.files import read_json
+from common.base.plugins import trusting_saved_names
 from common.data.shards import DATA_VERSION
 from common.data.tokenizer import Tokenizer, load_saved
 from common.errors import UserError
-from common.files import read_json
-from common.plugins import trusting_saved_names
-from common.run_folder import RunFolder, run_of_checkpoint
+from common.runs.checkpoints import read_checkpoint, weights_in
+from common.runs.folder import RunFolder, run_of_checkpoint
 from proteus.config import ProteusConfig, model_config
 from proteus.model import ProteusForCausalLM
 from proteus.schema.training import TrainConfig

@@ -17,10 +17,10 @@ from transformers.modeling_utils import slice_logits_to_keep
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 from transformers.utils.deprecation import deprecate_kwarg
 
+from common.base.loss import Score, score_targets
+from common.base.plugins import trusting_saved_names
+from common.base.schedule import Schedule
 from common.errors import UserError
-from common.loss import Score, score_targets
-from common.plugins import trusting_saved_names
-from common.schedule import Schedule
 from proteus.arguments import hidden_state_indices, require_supported
 from proteus.cache import ProteusCache
 from proteus.config import ProteusConfig

@@ -9,7 +9,7 @@ from common.errors import UserError
 from common.eval.evaluation import Cell, Output
 from common.eval.language_model import LanguageModel
 from common.eval.perplexity import bucket_edges
-from common.eval.results import Row
+from common.runs.results import Row
 from common.tasks.task import Request
 from proteus.layers.recurrent import RecurrentMixer
 

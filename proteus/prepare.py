@@ -5,13 +5,13 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from common.base.terminal import quantity
 from common.config.values import Values
 from common.data.shards import DATA_VERSION
 from common.data.workers import default_processes
 from common.errors import STOP_SIGNALS, RunStoppedError
-from common.run_folder import RunFolder
+from common.runs.folder import RunFolder
 from common.tasks.source import build_source
-from common.terminal import quantity
 from proteus.schema.training import PrepareConfig
 from proteus.tokenizer import tokenizer_of
 

@@ -1,9 +1,9 @@
-"""The paper's schedule as a mask. `common.schedule` has every schedule, as MoNe uses them too."""
+"""The paper's schedule as a mask. `common.base.schedule` has every schedule, as MoNe uses them too."""
 
 import torch
 from torch import Tensor
 
-from common.schedule import NEVER, SCHEDULES, Schedule, constant, power, uniform
+from common.base.schedule import NEVER, SCHEDULES, Schedule, constant, power, uniform
 
 __all__ = ["NEVER", "SCHEDULES", "Schedule", "block_mask", "constant", "power", "uniform"]
 

@@ -7,13 +7,13 @@ from typing import Any
 
 import torch
 
+from common.base.device import require_memory
+from common.base.plugins import find_subclass
 from common.config.values import Values
 from common.data.tokenizer import Tokenizer
-from common.device import require_memory
 from common.errors import UserError
-from common.parents import Parent, tokenizer_facts
-from common.plugins import find_subclass
-from common.run_folder import RunFolder
+from common.runs.folder import RunFolder
+from common.runs.lineage import Parent, tokenizer_facts
 from common.train.command import run_command
 from common.train.loop import ModelHooks
 from common.train.parallelize import parallelize

@@ -14,10 +14,10 @@ from racing import Races
 from torch.optim.optimizer import register_optimizer_step_post_hook
 from transformers import AutoConfig, AutoModelForCausalLM
 
+from common.base.device import mixed_precision
+from common.base.measure import clock, peak_bytes, race, seconds
 from common.bench import training_step
 from common.cli.config import Composer
-from common.device import mixed_precision
-from common.measure import clock, peak_bytes, race, seconds
 from common.train.hardware import peak_flops, tune_process
 from mone.model.network import MoNe
 from mone.model.settings import MemorySettings

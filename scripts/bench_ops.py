@@ -13,7 +13,7 @@ import torch
 from racing import Races
 from torch import Tensor
 
-from common.measure import peak_bytes
+from common.base.measure import peak_bytes
 from proteus.workloads import CHUNK, HIDDEN_RATIO, OPS, Workload
 
 Forward = Callable[[], Tensor]

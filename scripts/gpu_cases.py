@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from common.measure import peak_bytes, seconds
+from common.base.measure import peak_bytes, seconds
 from proteus.workloads import OPS, Workload
 
 Figures = dict[str, Any]
@@ -78,8 +78,8 @@ class Cases:
         return {"kernel": "flash-attn"}
 
     def train(self, name: str, *overrides: str) -> Figures:
+        from common.base.device import gpu_memory
         from common.bench import Bench
-        from common.device import gpu_memory
         from common.train.parallelize import parallelize
         from common.train.sizing import Sizing
         from proteus.bench import fit_step

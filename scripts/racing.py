@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Sequence
 
 import torch
 
-from common.measure import race, seconds
+from common.base.measure import race, seconds
 
 
 class Races:

@@ -19,7 +19,7 @@ from safetensors.torch import load_file
 
 from common.cli.config import CONFIGS, Composer
 from common.data.tokenizer import Tokenizer
-from common.run_folder import RunFolder
+from common.runs.folder import RunFolder
 from proteus.train import build_model
 
 ROOT = Path(__file__).parents[1]

@@ -15,9 +15,9 @@ from transformers import AutoTokenizer
 
 import mone
 import proteus
-from common.eval.results import Results
-from common.hashing import digest
-from common.run_folder import RunFolder
+from common.base.hashing import digest
+from common.runs.folder import RunFolder
+from common.runs.results import Results
 from tests.helpers import FIXTURES, ROOT
 from tests.small_models import save_model
 

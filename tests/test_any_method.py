@@ -6,13 +6,13 @@ from dataclasses import replace
 import pytest
 import torch
 
+from common.base.loss import IGNORED
 from common.data.tokenizer import Tokenizer
 from common.eval.decoding import Decoder
 from common.eval.method import InContext
-from common.eval.results import Results
 from common.eval.scoring import task_cells
-from common.loss import IGNORED
-from common.run_folder import RunFolder
+from common.runs.folder import RunFolder
+from common.runs.results import Results
 from common.tasks.items import open_task
 from common.tasks.needles import RulerTask
 from common.tasks.source import build_source

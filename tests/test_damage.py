@@ -15,14 +15,14 @@ from safetensors.torch import load_file, save_file
 
 import mone
 import proteus
-from common.cards import origin_of
-from common.checksums import add_checksums, load_checked
+from common.base.checksums import add_checksums, load_checked
 from common.data.local import Local
 from common.data.vocabulary import trained_tokenizer
 from common.errors import UserError
-from common.failures import read_failures
 from common.report.runs import Run
 from common.reproduce.manifest import exhibits_of
+from common.runs.cards import origin_of
+from common.runs.failures import read_failures
 from mone.paper import PAPER
 from mone.training.calibrating import Statistics
 from tests.helpers import FIXTURES, ROOT, history, random_ids, weights

@@ -6,10 +6,10 @@ import subprocess
 
 import pytest
 
+from common.base.terminal import progress_bar
 from common.eval.evaluation import describe
-from common.eval.results import Results
+from common.runs.results import Results
 from common.tasks.ruler import comparability_note
-from common.terminal import progress_bar
 from tests.helpers import ROOT
 
 CHANGED = {"fwe_pool": 32, "haystack": "manual", "any_offset": True, "values": [1, 99], "room": 6}

@@ -12,8 +12,8 @@ import yaml
 
 import mone
 import proteus
-from common.eval.results import Results
-from common.run_folder import RunFolder
+from common.runs.folder import RunFolder
+from common.runs.results import Results
 from common.train.checkpoints import Checkpoints
 from mone.model.state import Memory
 from tests.helpers import FIXTURES, snapshot

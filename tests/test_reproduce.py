@@ -11,8 +11,8 @@ import pytest
 import torch
 from scipy.stats import ttest_1samp
 
+from common.base.measure import multiply_adds, peak_bytes
 from common.cli.config import Composer
-from common.measure import multiply_adds, peak_bytes
 from common.report.runs import Run
 from mone.cli import main as mone
 from mone.paper import PAPER as MONE

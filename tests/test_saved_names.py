@@ -10,13 +10,13 @@ import yaml
 from transformers import AutoConfig, AutoModelForCausalLM
 
 import proteus
-from common import plugins
+from common.base import plugins
 from common.cli.config import Composer
 from common.errors import UserError
 from tests.helpers import FIXTURES
 
 CODE = """
-from common.schedule import uniform
+from common.base.schedule import uniform
 from proteus.layers import StableTitansMixer as Mixer
 """
 

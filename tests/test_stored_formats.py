@@ -15,8 +15,8 @@ import proteus
 from common.cli.worker import Outcome
 from common.data.fineweb import FineWeb
 from common.data.token_cache import CachedShard, document_hash
-from common.eval.results import Results
-from common.run_folder import RunFolder
+from common.runs.folder import RunFolder
+from common.runs.results import Results
 from mone.cli import main as mone_main
 from proteus.cli import main
 from tests.helpers import FIXTURES

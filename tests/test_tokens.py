@@ -12,13 +12,13 @@ from torch.nn.modules.module import register_module_forward_pre_hook
 from transformers import AutoTokenizer
 
 import mone
+from common.base.loss import IGNORED
 from common.data.tokenizer import Tokenizer
 from common.eval import harness, perplexity
 from common.eval.decoding import Decoder
 from common.eval.language_model import LanguageModel
 from common.eval.scoring import generation_cells
-from common.loss import IGNORED
-from common.run_folder import RunFolder
+from common.runs.folder import RunFolder
 from common.tasks.longbench import LongBench
 from common.tasks.needles import RulerTask
 from common.tasks.recall_qa import RecallQa

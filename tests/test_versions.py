@@ -1,6 +1,6 @@
 import tomllib
 
-from common.versions import TRANSFORMERS_FLOOR
+from common.base.versions import TRANSFORMERS_FLOOR
 from tests.helpers import ROOT, python
 
 PROGRAM = """

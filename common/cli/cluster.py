@@ -19,11 +19,11 @@ from hydra.errors import HydraException
 from hydra.types import HydraContext, RunMode
 from omegaconf.errors import OmegaConfBaseException
 
-from common.cache import cache_folder
+from common.base.cache import cache_folder
+from common.base.files import writing
 from common.cli.config import CONFIGS
 from common.cli.worker import STOPPED, Outcome, run_in_worker
 from common.errors import RunFailedError, UserError, first_line
-from common.files import writing
 
 
 def launch(commands: list[list[str]], overrides: list[str], logs: Path) -> list[Outcome]:

@@ -19,6 +19,8 @@ from hydra.errors import HydraException, MissingConfigException, OverrideParseEx
 from omegaconf import MISSING, DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from common.base.files import parse_fault
+from common.base.plugins import require_trusted, trust_folder
 from common.cli.arguments import is_for_launcher, key_of
 from common.cli.defaults import earlier_values, version_of
 from common.cli.inheritance import (
@@ -38,9 +40,7 @@ from common.config.key import Key, declared_name
 from common.config.reference import nearest, offered_groups, unknown_key
 from common.config.values import Values, assign, dotted, lacks_key
 from common.errors import UserError
-from common.files import parse_fault
-from common.plugins import require_trusted, trust_folder
-from common.run_folder import RunFolder
+from common.runs.folder import RunFolder
 
 __all__ = ["CONFIGS", "Composer", "is_for_launcher", "key_of"]
 

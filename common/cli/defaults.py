@@ -4,11 +4,11 @@ from collections.abc import Collection
 from functools import cache
 from typing import Any
 
+from common.base.files import read_yaml
 from common.config.catalog import CONFIGS
 from common.config.command import CommandConfig
 from common.config.values import Values, dotted
-from common.files import read_yaml
-from common.run_folder import RunFolder
+from common.runs.folder import RunFolder
 
 
 @cache

@@ -7,7 +7,7 @@ from pathlib import Path
 from common.cli.arguments import key_of
 from common.cli.jobs import Job
 from common.config.evaluation import EvalConfig
-from common.run_folder import RunFolder
+from common.runs.folder import RunFolder
 
 
 def jobs_below(job: Job, config: EvalConfig) -> list[Job]:

@@ -14,7 +14,7 @@ from common.config.stored import flatten
 from common.config.training import Devices
 from common.config.values import Values, assign, dotted
 from common.errors import UserError
-from common.run_folder import RunFolder, run_of_checkpoint
+from common.runs.folder import RunFolder, run_of_checkpoint
 
 RECIPES = ("size", "recipe", "backbone", "tuned")  # each of these groups sets many keys
 OF_THE_LAUNCH = ("out", "dry_run", "init_from", "resume_from", "logger")

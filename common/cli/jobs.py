@@ -18,8 +18,8 @@ from common.config.catalog import schema_of
 from common.config.command import CommandConfig
 from common.config.values import Values, dotted
 from common.errors import SIGNALLED, RunFailedError, RunStoppedError, UserError, first_line
-from common.failures import read_failures, record_outcome
-from common.run_folder import RunFolder
+from common.runs.failures import read_failures, record_outcome
+from common.runs.folder import RunFolder
 
 
 class Job(NamedTuple):

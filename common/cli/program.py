@@ -12,6 +12,8 @@ from typing import NoReturn
 
 import yaml
 
+from common.base.files import NO_ROOM, error_number, rereadable, writing
+from common.base.versions import require_transformers
 from common.cli.arguments import is_for_launcher, is_setting, key_of
 from common.cli.config import Composer
 from common.cli.folders import jobs_below
@@ -23,8 +25,6 @@ from common.config.evaluation import EvalConfig
 from common.config.key import declared_name
 from common.config.reference import keys_help, nearest, offered_groups
 from common.errors import RunFailedError, RunStoppedError, UserError
-from common.files import NO_ROOM, error_number, rereadable, writing
-from common.versions import require_transformers
 
 OPTIONS = """\
   -m, --multirun    sweep over comma-separated values; each job goes to out/<its swept keys>

@@ -5,9 +5,9 @@ import re
 from functools import cache
 from pathlib import Path
 
+from common.base.files import read_yaml
 from common.config.command import CommandConfig, Undeclared
 from common.config.values import Values
-from common.files import read_yaml
 
 # A wheel holds a copy of configs/ in this package; a checkout has it at the top.
 _PACKAGE = Path(__file__).parents[1]

@@ -11,11 +11,11 @@ from typing import Any
 
 import yaml
 
+from common.base.files import read_yaml
 from common.config.catalog import all_schemas
 from common.config.fields import FREE, LATER, Mark
 from common.config.key import Key, declared_name
 from common.config.values import FileValues, Values
-from common.files import read_yaml
 
 # A number to Hydra, but text to PyYAML, which wants a dot and a signed exponent.
 EXPONENT_FORM = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+")

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
+from common.base.plugins import find_subclass
 from common.config.data import Data, NiahFwe
 from common.config.estimate import Estimated
 from common.config.fields import (
@@ -31,7 +32,6 @@ from common.config.fields import (
 from common.config.section import Section
 from common.config.values import Values
 from common.errors import UserError
-from common.plugins import find_subclass
 
 if TYPE_CHECKING:
     import torch

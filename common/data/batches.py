@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
+from common.base.loss import IGNORED
 from common.config.data import Data
 from common.data.source import Sample, Source
 from common.errors import UserError
-from common.loss import IGNORED
 
 NO_TOKEN = -1
 

@@ -12,6 +12,7 @@ from typing import Any
 from filelock import FileLock
 from huggingface_hub import HfApi, RepoFile, hf_hub_download
 
+from common.base.files import read_json, require_format, write_json, writing
 from common.data.documents import kind_of, read_documents
 from common.data.hub import fetch_error, http_status
 from common.data.packed import PackedText
@@ -19,7 +20,6 @@ from common.data.retry import retried
 from common.data.shards import Shard, find_files, local_shards
 from common.data.tokenizer import Tokenizer
 from common.errors import UserError
-from common.files import read_json, require_format, write_json, writing
 
 DEFAULT_SUBSET = "sample-100BT"
 LISTING_FORMAT = PIN_FORMAT = 1

@@ -15,9 +15,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from common.cache import cache_folder
-from common.files import read_json
-from common.hashing import digest
+from common.base.cache import cache_folder
+from common.base.files import read_json
+from common.base.hashing import digest
 
 # The sampled blocks catch damage that changes no timestamp, such as a tail lost by a file server.
 PROBES, PROBE_BYTES = 8, 2**13

@@ -12,11 +12,11 @@ No pair is asked twice, since a question shows its answer. Values are drawn with
 import numpy as np
 from numpy.typing import NDArray
 
+from common.base.loss import IGNORED
 from common.config import data
 from common.data.recall import Pairs
 from common.data.source import Sample
 from common.errors import UserError, require_number
-from common.loss import IGNORED
 
 PARTS = 4
 

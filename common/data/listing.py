@@ -8,10 +8,10 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 
+from common.base.files import read_json
 from common.data.documents import KINDS, READERS, kind_of
 from common.data.rows import has_column
 from common.errors import UserError
-from common.files import read_json
 
 # Hidden entries, such as macOS's ._ files, are not data.
 HIDDEN = (".", "__MACOSX")

@@ -13,11 +13,11 @@ Each quarter is asked about equally often, and no pair twice, since a question s
 import numpy as np
 from numpy.typing import NDArray
 
+from common.base.loss import IGNORED
 from common.config import data
 from common.data.recall import FILLER, Pairs
 from common.data.source import Sample
 from common.errors import UserError, require_number
-from common.loss import IGNORED
 
 PARTS = 4
 

@@ -14,7 +14,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from common.cache import cache_folder
+from common.base.cache import cache_folder
+from common.base.hashing import stable_hash
+from common.base.terminal import quantity
 from common.config.data import Corpus
 from common.data.byte_counts import ByteCounter
 from common.data.held_out import PASSAGE, HeldOut
@@ -24,8 +26,6 @@ from common.data.split import is_near, split_by_tokens, split_the_end
 from common.data.token_cache import CachedShard, Holdout, TokenCache, document_hash
 from common.data.tokenizer import Tokenizer
 from common.errors import UserError
-from common.hashing import stable_hash
-from common.terminal import quantity
 
 # The index of held-out text takes 8 bytes per byte, so of more tokens only the samples are indexed.
 MOST_INDEXED_TOKENS = 2**22

@@ -13,11 +13,11 @@ from abc import abstractmethod
 import numpy as np
 from numpy.typing import NDArray
 
+from common.base.loss import IGNORED
 from common.config import data
 from common.data.source import Sample, Source
 from common.data.tokenizer import Tokenizer
 from common.errors import UserError, require_number
-from common.loss import IGNORED
 
 FILLER = 0
 

@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from common.base.loss import IGNORED
 from common.config.data import Data
 from common.data.held_out import HeldOut
 from common.data.tokenizer import Tokenizer
-from common.loss import IGNORED
 
 
 class Sample(NamedTuple):

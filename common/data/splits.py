@@ -5,7 +5,7 @@ import sys
 from collections import defaultdict
 from pathlib import Path
 
-from common.files import read_json
+from common.base.files import read_json
 
 HELD_OUT = ("validation", "valid", "val", "dev", "test")  # in the order of preference
 SPLIT = re.compile(rf"(?<![a-z0-9])({'|'.join(('train', *HELD_OUT))})(?![a-z])")

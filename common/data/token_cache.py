@@ -22,14 +22,14 @@ import numpy as np
 from filelock import FileLock
 from numpy.typing import NDArray
 
+from common.base.files import read_json, write_json, written_aside
+from common.base.hashing import digest, stable_hash
+from common.base.terminal import progress_bar
 from common.data.integrity import SoundStates, documents_in_order, state_of, token_digest
 from common.data.shards import Shard
 from common.data.tokenizer import Tokenizer
 from common.data.workers import pool_of
 from common.errors import UserError
-from common.files import read_json, write_json, written_aside
-from common.hashing import digest, stable_hash
-from common.terminal import progress_bar
 
 CACHE_FORMAT = 1
 SIDES = ("kept", "held")

@@ -17,9 +17,9 @@ from numpy.typing import NDArray
 from transformers import PreTrainedTokenizerFast
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
+from common.base.files import require_format
+from common.base.pretrained import load_tokenizer
 from common.errors import UserError, first_line
-from common.files import require_format
-from common.pretrained import load_tokenizer
 
 BYTES = "bytes"
 BYTES_END = "<|endoftext|>"

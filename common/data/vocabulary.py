@@ -9,12 +9,12 @@ import tokenizers
 from filelock import FileLock
 from tokenizers import pre_tokenizers
 
+from common.base.files import write_text, writing
+from common.base.hashing import digest
 from common.data.packed import PackedText
 from common.data.source import Source
 from common.data.tokenizer import BYTES, BYTES_END, Parts, Tokenizer
 from common.errors import UserError, first_line
-from common.files import write_text, writing
-from common.hashing import digest
 
 BPE = "bpe"
 CHARACTERS = 2**24  # of each corpus

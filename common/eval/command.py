@@ -8,6 +8,10 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from common.base.device import is_mixed
+from common.base.hashing import digest
+from common.base.plugins import call, find, find_subclass
+from common.base.pretrained import require_findable
 from common.config.catalog import shipped_targets
 from common.config.data import Data, NiahFwe, QaKeys
 from common.config.evaluation import EvalConfig, Evaluation
@@ -15,17 +19,13 @@ from common.config.methods import MethodKeys, Rag
 from common.config.section import Section
 from common.config.values import Values
 from common.data.shards import find_files
-from common.device import is_mixed
 from common.errors import UserError
 from common.eval.encoder import ADVICE
 from common.eval.evaluation import Cell
 from common.eval.method import Method, TextModel
 from common.eval.perplexity import perplexity, position
-from common.eval.results import MODEL_IDENTITY
 from common.eval.scoring import task_cells
-from common.hashing import digest
-from common.plugins import call, find, find_subclass
-from common.pretrained import require_findable
+from common.runs.results import MODEL_IDENTITY
 from common.tasks.haystack import HAYSTACKS
 from common.tasks.needles import RulerTask
 from common.tasks.qa import Qa

@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 from transformers import Cache
 
-from common.device import changing_shapes, mixed_precision
+from common.base.device import changing_shapes, mixed_precision
+from common.base.rotary import depends_on_length
 from common.errors import UserError
-from common.rotary import depends_on_length
 from common.tasks.prompts import Prompts
 
 # Silence the warning about exceeding the window: `Decoder.require_fit` checks the real limit.

@@ -9,8 +9,8 @@ import torch
 from huggingface_hub import try_to_load_from_cache
 from transformers import AutoModel
 
-from common.hashing import digest, model_identity, tokenizer_identity, weights_identity
-from common.pretrained import (
+from common.base.hashing import digest, model_identity, tokenizer_identity, weights_identity
+from common.base.pretrained import (
     cached_file,
     download_optional,
     folder_of,

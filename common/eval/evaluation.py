@@ -5,13 +5,13 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from common.base.terminal import progress_bar
 from common.errors import UserError, first_line
 from common.eval.intervals import Estimate
 from common.eval.ranks import Ranks
-from common.eval.results import COUNTED, Results, Row
-from common.run_folder import RunFolder
+from common.runs.folder import RunFolder
+from common.runs.results import COUNTED, Results, Row
 from common.tasks.ruler import comparability_note
-from common.terminal import progress_bar
 
 
 class Output(NamedTuple):

@@ -10,12 +10,12 @@ from typing import Any
 
 import torch
 
-from common.device import has_bfloat16
+from common.base.device import has_bfloat16
+from common.base.rotary import depends_on_length
 from common.errors import UserError, first_line
 from common.eval.evaluation import Cell, Output
 from common.eval.language_model import LanguageModel
-from common.eval.results import Row
-from common.rotary import depends_on_length
+from common.runs.results import Row
 from common.tasks.benchmarks import COMMONSENSE, load_rows
 from common.tasks.task import Request
 

@@ -12,14 +12,14 @@ from typing import Any
 
 import torch
 
+from common.base.hashing import digest
 from common.errors import UserError
 from common.eval.evaluation import Cell, Output, Summary
 from common.eval.harness import ROWS_AT_ONCE, as_harness_model
 from common.eval.harness_loading import HARNESS_SEED, calling_the_harness, load_tasks
 from common.eval.intervals import Estimate, ExampleScore, mean_of
 from common.eval.language_model import LanguageModel
-from common.eval.results import Row
-from common.hashing import digest
+from common.runs.results import Row
 from common.tasks.task import Request
 
 USUAL_TOKENS = 4096  # of a request

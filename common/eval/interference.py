@@ -5,13 +5,13 @@ from functools import partial
 import numpy as np
 import torch
 
+from common.base.plugins import build
 from common.config import data
 from common.data.interference import PARTS, Interference
 from common.errors import UserError
 from common.eval.evaluation import Cell, Output
 from common.eval.language_model import LanguageModel
-from common.eval.results import Row
-from common.plugins import build
+from common.runs.results import Row
 from common.tasks.task import Request
 
 DEFAULT_SAMPLES = 256

@@ -9,16 +9,16 @@ import torch
 from torch import Tensor
 from transformers import AutoModelForCausalLM, GenerationConfig
 
+from common.base.device import mixed_precision
+from common.base.hashing import weights_fingerprint
+from common.base.loss import LOGITS_AT_ONCE
+from common.base.pretrained import load_model, load_tokenizer, loading
+from common.base.rotary import depends_on_length
 from common.data.source import Source
 from common.data.tokenizer import Tokenizer
-from common.device import mixed_precision
 from common.eval.decoding import Decoder, left_padded  # noqa: F401, as it was released here
 from common.eval.losses import losses_in_pieces, losses_of_one_pass
-from common.eval.results import Row, corrections
-from common.hashing import weights_fingerprint
-from common.loss import LOGITS_AT_ONCE
-from common.pretrained import load_model, load_tokenizer, loading
-from common.rotary import depends_on_length
+from common.runs.results import Row, corrections
 from common.tasks.prompts import Prompts
 
 LONGEST_DEFAULT_CONTEXT = 8192

@@ -10,11 +10,11 @@ from typing import Generic, Protocol, TypeVar
 
 from torch import Tensor, nn
 
+from common.base.hashing import config_identity, digest, tokenizer_identity, weights_identity
 from common.errors import UserError
 from common.eval.decoding import Decoder, prefill
 from common.eval.language_model import LanguageModel
-from common.eval.results import Row
-from common.hashing import config_identity, digest, tokenizer_identity, weights_identity
+from common.runs.results import Row
 from common.tasks.example import Example, Question
 from common.tasks.prompts import Prompts
 

@@ -9,7 +9,8 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from common.cache import cache_folder
+from common.base.cache import cache_folder
+from common.base.hashing import digest
 from common.config.data import OtherText
 from common.data.byte_counts import ByteCounter
 from common.data.packed import PackedText, TokenStream
@@ -18,8 +19,7 @@ from common.data.token_cache import Holdout, TokenCache
 from common.errors import UserError
 from common.eval.evaluation import Cell, Output
 from common.eval.language_model import LanguageModel
-from common.eval.results import SEQUENCES, Row, corrections
-from common.hashing import digest
+from common.runs.results import SEQUENCES, Row, corrections
 from common.tasks.task import Request
 
 DEFAULT_SAMPLES = 256

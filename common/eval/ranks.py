@@ -5,9 +5,9 @@ from typing import Any, TypeVar
 
 import torch
 
+from common.base.device import choose_device
 from common.config.training import Devices
 from common.config.values import Values
-from common.device import choose_device
 from common.errors import UserError, first_line
 
 T = TypeVar("T")
@@ -23,7 +23,7 @@ class Ranks:
         from lightning.fabric import Fabric
         from lightning.fabric.utilities.exceptions import MisconfigurationException
 
-        from common.launch import cluster_plugins, require_launched, set_timeout
+        from common.base.launch import cluster_plugins, require_launched, set_timeout
 
         logging.getLogger("lightning.fabric").setLevel(logging.WARNING)
         try:

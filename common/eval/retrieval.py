@@ -7,12 +7,12 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from common.device import full_precision
+from common.base.device import full_precision
 from common.errors import UserError, require_number
 from common.eval.encoder import encoder_identity, load_encoder, own_prompts
 from common.eval.language_model import LanguageModel
 from common.eval.method import Answers, InContext, Method, Model, Server
-from common.eval.results import Row, corrections, merged
+from common.runs.results import Row, corrections, merged
 from common.tasks.example import Example, Question
 
 Chunks = list[tuple[int, str]]  # each one's number and text, nearest first

@@ -11,7 +11,7 @@ from common.errors import UserError
 from common.eval.evaluation import Cell, Output
 from common.eval.language_model import LanguageModel
 from common.eval.method import OVERFLOWED, Answers, InContext, Method
-from common.eval.results import Row, corrections, merged
+from common.runs.results import Row, corrections, merged
 from common.tasks.example import Example
 from common.tasks.items import open_task
 from common.tasks.lengths import require_length

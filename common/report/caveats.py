@@ -3,9 +3,9 @@
 from collections import defaultdict
 from collections.abc import Iterable
 
-from common.eval.results import Row, notes_of
 from common.report.exhibit import Exhibit, distinct
 from common.report.runs import Run
+from common.runs.results import Row, notes_of
 from common.tasks.ruler import comparability_note
 
 COUNTS = ("cut", "skipped", "overflowed")

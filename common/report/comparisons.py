@@ -5,13 +5,13 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from common.eval.intervals import Estimate, paired
-from common.eval.results import Row
 from common.report.arms import Arm, arm_keys, arms_of, is_number
 from common.report.exhibit import Best, Exhibit, Plot, seed_mean, seeds_of
 from common.report.measures import LESSER_METRICS, LOSS, Measures
 from common.report.runs import Run, across, differing_keys
 from common.report.scores import OF_THE_MODEL
 from common.report.words import BLOCKS, capitalized, in_sentence, label_words
+from common.runs.results import Row
 
 __all__ = ["BLOCKS", "LESSER_METRICS", "LOSS", "against_base", "difference", "sweeps"]
 

@@ -9,8 +9,8 @@ from typing import Any
 
 import jinja2
 
+from common.base.markdown import escaped, printable
 from common.eval.intervals import Estimate
-from common.markdown import escaped, printable
 from common.report.captions import plot_key, table_key
 from common.report.exhibit import MISSING, Exhibit, Table, distinct
 from common.report.latex import LATEX, as_latex

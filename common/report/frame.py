@@ -8,7 +8,7 @@ import pandas as pd
 from common.errors import UserError
 from common.report.caveats import COUNTS, caveats_of
 from common.report.runs import Run, find_runs, one_per_seed
-from common.run_folder import run_of_checkpoint
+from common.runs.folder import run_of_checkpoint
 
 COLUMNS = ["run", "task", "method", "length", "metric", "value", "low", "high", "n"]
 

@@ -3,7 +3,7 @@
 import re
 import textwrap
 
-from common.markdown import printable
+from common.base.markdown import printable
 from common.report.captions import plot_key, table_key
 from common.report.exhibit import MISSING, Exhibit, Table
 

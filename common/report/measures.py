@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from typing import Any
 
 from common.eval.intervals import Estimate
-from common.eval.results import Row
 from common.report.arms import Arm
 from common.report.caveats import add_caveats
 from common.report.exhibit import Exhibit, distinct
@@ -12,6 +11,7 @@ from common.report.runs import Run, across, figure
 from common.report.scale import share_their_text
 from common.report.scores import CONTROLS, HELD_OUT, name_measure, named_rows, task_label
 from common.report.words import METRICS, direction
+from common.runs.results import Row
 
 LOSS = "val/loss"
 LESSER_METRICS = ("strict", "byte_perplexity")

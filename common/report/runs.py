@@ -10,10 +10,10 @@ from typing import Any
 
 from common.errors import UserError
 from common.eval.intervals import Estimate
-from common.eval.results import Results, Row
-from common.failures import FAILURES, read_failures
 from common.report.exhibit import seed_mean
-from common.run_folder import RunFolder, flatten
+from common.runs.failures import FAILURES, read_failures
+from common.runs.folder import RunFolder, flatten
+from common.runs.results import Results, Row
 
 
 class Run:

@@ -5,15 +5,15 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from common.base.terminal import quantity_range
 from common.eval.intervals import Estimate, estimate
-from common.eval.results import Row
 from common.report.arms import Arm, arms_of
 from common.report.caveats import COUNTS, add_caveats, is_modified
 from common.report.exhibit import Exhibit, Plot, distinct
 from common.report.runs import Run, figure
 from common.report.scale import corpus, tokenizer
 from common.report.words import capitalized, in_sentence, value_words
-from common.terminal import quantity_range
+from common.runs.results import Row
 
 CURVE_POINTS = 200
 DEPTH_BINS = 5

@@ -8,8 +8,9 @@ from pathlib import Path
 
 from filelock import FileLock
 
+from common.base.files import write_text, writing, written_aside
+from common.base.staging import contents
 from common.errors import UserError
-from common.files import write_text, writing, written_aside
 from common.report import comparisons, scores
 from common.report.best import Tuning
 from common.report.exhibit import Exhibit
@@ -19,7 +20,6 @@ from common.report.plots import images
 from common.report.runs import Run, find_runs, one_per_seed
 from common.report.scale import describe_scale, short
 from common.report.words import METHODS
-from common.staging import contents
 
 __all__ = ["Wording", "describe_scale", "short", "write_report"]
 

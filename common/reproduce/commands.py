@@ -15,13 +15,13 @@ from common.config.evaluation import EvalConfig
 from common.config.training import TrainingConfig
 from common.config.verbs import ReportConfig, ReproduceConfig, Scale
 from common.errors import RunFailedError, UserError
-from common.failures import read_failures
 from common.report.writing import write_report
 from common.reproduce.dry_run import list_jobs
 from common.reproduce.manifest import exhibits_of, keep_defaults, note_targets
 from common.reproduce.plan import Paper, Plan
 from common.reproduce.tuning import UNKNOWN
-from common.run_folder import RunFolder
+from common.runs.failures import read_failures
+from common.runs.folder import RunFolder
 from common.tasks.benchmarks import BENCHMARKS, load_rows
 
 

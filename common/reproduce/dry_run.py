@@ -3,7 +3,8 @@
 import shlex
 from functools import cache
 
-from common.budget import describe_time, gpu_hours, rounded
+from common.base.budget import describe_time, gpu_hours, rounded
+from common.base.terminal import quantity
 from common.cli.jobs import Job, Launcher
 from common.config.estimate import Estimated
 from common.config.evaluation import EvalConfig
@@ -11,8 +12,7 @@ from common.config.training import TrainingConfig
 from common.report.writing import short
 from common.reproduce.plan import Paper, Size
 from common.reproduce.workloads import sequences_of
-from common.run_folder import RunFolder
-from common.terminal import quantity
+from common.runs.folder import RunFolder
 
 NODE = 8  # GPUs
 

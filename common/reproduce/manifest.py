@@ -7,17 +7,17 @@ from typing import Any
 
 from filelock import FileLock
 
+from common.base.files import read_json, require_format, write_json, writing
 from common.cli.config import Composer, key_of
 from common.cli.defaults import current_version, earlier_values
 from common.config.stored import is_free
 from common.config.values import Values, assign
 from common.config.verbs import Scale
 from common.errors import UserError
-from common.files import read_json, require_format, write_json, writing
 from common.report.exhibit import Exhibit
 from common.report.writing import describe_scale
 from common.reproduce.plan import Paper, Plan
-from common.run_folder import RunFolder
+from common.runs.folder import RunFolder
 
 MANIFEST, MANIFEST_FORMAT = "reproduce.json", 1
 SCALES = {

@@ -12,6 +12,7 @@ from importlib import resources
 from pathlib import Path
 from typing import Any, Generic, NamedTuple, TypeVar, cast
 
+from common.base.terminal import quantity_range
 from common.cli.config import key_of
 from common.cli.jobs import Job
 from common.config.values import Values
@@ -23,7 +24,6 @@ from common.report.comparisons import difference
 from common.report.exhibit import Exhibit, distinct
 from common.report.runs import Run, across, figure
 from common.report.writing import Wording
-from common.terminal import quantity_range
 
 DEVICE_KEYS = ("trainer", "trainer.accelerator", "trainer.devices", "trainer.num_nodes")
 PAIRED = (

@@ -4,11 +4,11 @@ import glob
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from common.base.hashing import digest
 from common.data.documents import READERS, kind_of, read_objects, whole_characters
 from common.data.hub import load_split
 from common.data.shards import find_files
 from common.errors import UserError
-from common.hashing import digest
 from common.tasks.stand_ins import stand_in_rows
 
 STAND_INS = ("never", "missing", "always")

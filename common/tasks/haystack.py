@@ -7,11 +7,11 @@ from collections.abc import Iterable, Iterator
 from functools import cached_property
 from itertools import chain
 
+from common.base.hashing import digest, stable_hash
 from common.data.held_out import HeldOut
 from common.data.hub import load_split
 from common.data.shards import DATA_VERSION, documents_in, find_files
 from common.errors import UserError
-from common.hashing import digest, stable_hash
 from common.tasks import version2
 from common.tasks.sampling import spread_sample
 from common.tasks.wording import NOISE

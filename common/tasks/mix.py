@@ -17,6 +17,9 @@ from operator import or_
 from pathlib import Path
 from typing import Any
 
+from common.base.hashing import digest
+from common.base.plugins import find
+from common.base.terminal import quantity
 from common.data.held_out import HeldOut
 from common.data.local import Local
 from common.data.packed import PackedText
@@ -24,12 +27,9 @@ from common.data.shards import DATA_VERSION
 from common.data.source import Part, Sample, Source
 from common.data.tokenizer import Tokenizer
 from common.errors import UserError
-from common.hashing import digest
-from common.plugins import find
 from common.tasks.prompts import Prompts
 from common.tasks.source import TaskSource, build_source, build_task_source
 from common.tasks.task import as_list
-from common.terminal import quantity
 
 
 class Mix(Source):

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from common.plugins import call
+from common.base.plugins import call
 from common.tasks.example import Example
 from common.tasks.needles import RulerTask
 from common.tasks.ruler import Ruler

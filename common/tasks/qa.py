@@ -15,9 +15,9 @@ from functools import cache, lru_cache
 from itertools import cycle, groupby
 from typing import NamedTuple
 
+from common.base.hashing import digest
 from common.data.held_out import HeldOut
 from common.errors import UserError
-from common.hashing import digest
 from common.tasks.example import Example, Question
 from common.tasks.overlap import best_f1, exact_match
 from common.tasks.prompts import Prompts

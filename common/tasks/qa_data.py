@@ -4,12 +4,12 @@ import sys
 from dataclasses import dataclass
 from functools import cached_property
 
+from common.base.hashing import stable_hash
+from common.base.terminal import quantity
 from common.data.held_out import HeldOut
 from common.data.shards import DATA_VERSION
 from common.errors import UserError
-from common.hashing import stable_hash
 from common.tasks.qa_rows import Columns, QaRow, QaTable, is_on_hub, read_table
-from common.terminal import quantity
 
 
 @dataclass(unsafe_hash=True)

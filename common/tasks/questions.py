@@ -6,10 +6,10 @@ from itertools import product
 from pathlib import Path
 from typing import Any
 
+from common.base.files import rereadable
 from common.data.documents import READERS, kind_of, read_objects, read_text, whole_characters
 from common.data.rows import Wanted, header_advice
 from common.errors import UserError, require_text
-from common.files import rereadable
 from common.tasks.qa_rows import LONGEST, OTHER_NAMES, flattened
 from common.tasks.wording import WORDINGS, needle_wording
 

@@ -9,10 +9,10 @@ from functools import lru_cache
 from itertools import chain
 from typing import NamedTuple
 
+from common.base.hashing import digest
 from common.data.held_out import HeldOut
 from common.data.shards import documents_in, find_files
 from common.errors import UserError
-from common.hashing import digest
 from common.tasks import version2
 from common.tasks.example import Example, Question
 from common.tasks.overlap import best_f1, exact_match

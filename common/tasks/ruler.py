@@ -26,8 +26,8 @@ from functools import cached_property
 from itertools import chain, repeat
 from typing import Any, NamedTuple
 
+from common.base.hashing import stable_hash
 from common.errors import UserError, require_number
-from common.hashing import stable_hash
 from common.tasks.example import Example, Question, distinct_draws, largest_that_fits
 from common.tasks.frequent_words import (
     LEAST_UNTIED,

@@ -5,8 +5,8 @@ import random
 from collections.abc import Iterable, Iterator
 from itertools import islice
 
-from common.hashing import stable_hash
-from common.terminal import progress_bar
+from common.base.hashing import stable_hash
+from common.base.terminal import progress_bar
 
 RUNS = 2**13  # a sample consists of about this many runs of consecutive items
 

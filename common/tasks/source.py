@@ -17,14 +17,14 @@ from typing import Any
 
 import numpy as np
 
+from common.base.loss import IGNORED
+from common.base.plugins import build, call, find_subclass
 from common.config import data
 from common.data.held_out import HeldOut
 from common.data.shards import DATA_VERSION
 from common.data.source import Sample, Source
 from common.data.tokenizer import Tokenizer
 from common.errors import UserError
-from common.loss import IGNORED
-from common.plugins import build, call, find_subclass
 from common.tasks.example import Example, TooShortError
 from common.tasks.lengths import require_length
 from common.tasks.prompts import trained_prompts

@@ -8,10 +8,10 @@ from typing import Any, Literal, NamedTuple
 
 import torch
 
+from common.base.device import require_memory
 from common.config.evaluation import Evaluation
 from common.data.held_out import HeldOut
 from common.data.shards import DATA_VERSION
-from common.device import require_memory
 from common.errors import UserError
 from common.tasks.example import Example
 from common.tasks.prompts import Prompts

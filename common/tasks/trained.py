@@ -6,7 +6,7 @@ from common.config.data import Data
 from common.data.shards import DATA_VERSION
 from common.data.tokenizer import Tokenizer
 from common.errors import UserError
-from common.run_folder import RunFolder
+from common.runs.folder import RunFolder
 from common.tasks.qa import Qa
 from common.tasks.quotes import Quotes
 from common.tasks.source import build_source

@@ -3,7 +3,7 @@
 from functools import cache
 from importlib import resources
 
-from common.hashing import stable_hash
+from common.base.hashing import stable_hash
 
 FILLER_WORDS = 64
 MOST_CODED_WORDS = 64

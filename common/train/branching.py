@@ -5,15 +5,15 @@ from pathlib import Path
 
 import numpy as np
 
-from common.checkpoints import Checkpoints, read_checkpoint
 from common.config.training import Optimizer, TrainingConfig
 from common.config.values import Values
 from common.data.shards import DATA_VERSION
 from common.data.source import Sample
 from common.data.tokenizer import Tokenizer
 from common.errors import UserError
-from common.parents import Parent
-from common.run_folder import run_of_checkpoint
+from common.runs.checkpoints import Checkpoints, read_checkpoint
+from common.runs.folder import run_of_checkpoint
+from common.runs.lineage import Parent
 from common.tasks.source import build_source
 
 PROBES = 16  # of the samples that the parent has trained on

@@ -4,13 +4,13 @@ from dataclasses import replace
 
 import torch
 
-from common.budget import describe_time
+from common.base.budget import describe_time
+from common.base.terminal import quantity
 from common.config.estimate import MEMORY
 from common.config.training import TrainingConfig
 from common.data.tokenizer import Tokenizer
 from common.errors import UserError
-from common.run_folder import RunFolder
-from common.terminal import quantity
+from common.runs.folder import RunFolder
 from common.train.branching import start_of_branch
 from common.train.loop import Config, Metrics, ModelHooks, Training, train
 

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from common.device import memory_of, require_memory
+from common.base.device import memory_of, require_memory
 
 
 class Footprint(NamedTuple):

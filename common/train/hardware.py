@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from lightning.fabric.utilities.throughput import get_available_flops
 
-from common.device import has_bfloat16
+from common.base.device import has_bfloat16
 
 
 def tune_process() -> None:

@@ -11,7 +11,7 @@ from common.config.training import TrainingConfig, Wandb
 from common.config.values import Values
 from common.errors import first_line
 from common.moved import renamed
-from common.run_folder import RunFolder
+from common.runs.folder import RunFolder
 
 OFFLINE = "logging offline. Upload later with `wandb sync`."
 

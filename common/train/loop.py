@@ -10,8 +10,9 @@ from typing import Any, Generic, TypeVar
 
 import torch
 
-from common.checkpoints import Checkpoints, read_checkpoint
-from common.checksums import add_checksums, has_damaged_weights
+from common.base.checksums import add_checksums, has_damaged_weights
+from common.base.device import gpu_memory
+from common.base.files import error_number, keep_others, written_aside
 from common.cli.defaults import current_version
 from common.config.data import WithTokenizer
 from common.config.training import Trainer, TrainingConfig
@@ -19,17 +20,16 @@ from common.config.values import Values
 from common.data.batches import Batches
 from common.data.shards import DATA_VERSION
 from common.data.tokenizer import Tokenizer
-from common.device import gpu_memory
 from common.errors import (
     RunFailedError,
     RunStoppedError,
     UserError,
     first_line,
 )
-from common.files import error_number, keep_others, written_aside
 from common.moved import renamed
-from common.parents import Parent
-from common.run_folder import RunFolder
+from common.runs.checkpoints import Checkpoints, read_checkpoint
+from common.runs.folder import RunFolder
+from common.runs.lineage import Parent
 from common.tasks.source import build_source
 from common.train import hardware, provenance
 from common.train.branching import (

@@ -5,7 +5,7 @@ from typing import Any, Protocol
 
 from torch import Tensor, nn
 
-from common.loss import Score
+from common.base.loss import Score
 
 
 class Trainable(Protocol):

@@ -10,15 +10,15 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from common.checkpoints import CHECKPOINT_FORMAT
+from common.base.device import gpu_memory, memory_of
+from common.base.files import require_format
+from common.base.loss import IGNORED
 from common.config.training import Optimizer
 from common.data.batches import Batch, Batches
 from common.data.prefetch import built_ahead
 from common.data.source import Source
-from common.device import gpu_memory, memory_of
 from common.errors import UserError
-from common.files import require_format
-from common.loss import IGNORED
+from common.runs.checkpoints import CHECKPOINT_FORMAT
 from common.train.footprint import can_defer_reduction
 from common.train.model import Trainable
 from common.train.parallelize import parallelize

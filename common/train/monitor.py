@@ -11,11 +11,11 @@ import lightning as L
 import torch
 from tqdm import tqdm
 
-from common.checkpoints import Checkpoints
+from common.base.terminal import progress_bar
 from common.config.training import Checkpoint, Trainer
 from common.errors import SIGNALLED, STOP_SIGNALS
-from common.run_folder import RunFolder
-from common.terminal import progress_bar
+from common.runs.checkpoints import Checkpoints
+from common.runs.folder import RunFolder
 from common.train.hardware import peak_flops
 from common.train.module import TrainingModule
 from common.train.runaway import RunawayWatch, general_advice

@@ -7,10 +7,10 @@ import lightning as L
 from lightning.fabric.utilities.exceptions import MisconfigurationException
 from lightning.pytorch.strategies import ParallelStrategy, Strategy
 
+from common.base.launch import cluster_plugins, require_launched, set_timeout
 from common.config.training import Trainer
 from common.config.values import Values
 from common.errors import UserError, first_line
-from common.launch import cluster_plugins, require_launched, set_timeout
 from common.train.checkpoints import AtomicCheckpointIO
 from common.train.hardware import choose_accelerator, choose_precision
 

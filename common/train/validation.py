@@ -4,9 +4,9 @@ import hashlib
 
 import numpy as np
 
+from common.base.loss import IGNORED
 from common.data.source import Part, Source
 from common.data.tokenizer import Tokenizer
-from common.loss import IGNORED
 
 
 def validation_fingerprint(source: Source, tokenizer: Tokenizer) -> str:

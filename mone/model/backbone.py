@@ -7,8 +7,8 @@ import torch
 from torch import nn
 from transformers import AutoConfig, AutoModelForCausalLM
 
+from common.base.pretrained import load_config, load_model, loading
 from common.errors import UserError
-from common.pretrained import load_config, load_model, loading
 from mone.model.adapters import PROJECTIONS
 from mone.model.compatibility import late_difference, measured_difference
 from mone.model.network import MoNe

@@ -9,18 +9,18 @@ import torch
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 
-from common.checkpoints import read_checkpoint, weights_in
-from common.checksums import checksum
+from common.base.checksums import checksum
+from common.base.files import read_json, require_format, write_json
+from common.base.hashing import weights_fingerprint
+from common.base.plugins import call
+from common.base.versions import require_transformers
 from common.config.data import Data, Qa
 from common.data.shards import DATA_VERSION
 from common.data.tokenizer import Tokenizer
 from common.errors import UserError, first_line
-from common.files import read_json, require_format, write_json
-from common.hashing import weights_fingerprint
-from common.plugins import call
-from common.run_folder import RunFolder, run_of_checkpoint
+from common.runs.checkpoints import read_checkpoint, weights_in
+from common.runs.folder import RunFolder, run_of_checkpoint
 from common.tasks.prompts import trained_prompts
-from common.versions import require_transformers
 from mone.model.backbone import TINY, attach, load_backbone
 from mone.model.network import MoNe
 from mone.model.reader import Reader

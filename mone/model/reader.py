@@ -10,15 +10,15 @@ from typing import Any, overload
 
 import torch
 
+from common.base.files import rereadable
+from common.base.terminal import progress_bar
 from common.data.documents import read_text
 from common.data.tokenizer import PROMPT_FORMAT, Tokenizer
 from common.errors import RunFailedError, UserError, require_text
 from common.eval.decoding import Decoder, batches_of
-from common.eval.results import Row, corrections
-from common.files import rereadable
+from common.runs.results import Row, corrections
 from common.tasks.prompts import Prompts
 from common.tasks.questions import answer_start, require_question
-from common.terminal import progress_bar
 from mone.model.attached import Attached
 from mone.model.backbone import TINY, window_of
 from mone.model.memory import FastWeights

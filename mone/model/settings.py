@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
+from common.base.schedule import Schedule
 from common.errors import UserError, require_number
-from common.schedule import Schedule
 from mone.schema.model import MemoryKeys
 
 _DERIVED: dict[str, int] = {"own_adapters": True, "standardize": False}

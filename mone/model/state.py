@@ -6,9 +6,9 @@ from pathlib import Path
 
 from safetensors import SafetensorError, safe_open
 
-from common.checksums import DamagedError, load_checked, save_checked
+from common.base.checksums import DamagedError, load_checked, save_checked
+from common.base.files import require_format, rereadable, writing, written_aside
 from common.errors import UserError
-from common.files import require_format, rereadable, writing, written_aside
 from mone.model.memory import FastWeights
 
 MEMORY_FORMAT = 1

@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from common.base.device import mixed_precision
 from common.data.batches import NO_TOKEN
-from common.device import mixed_precision
 from common.errors import first_line
 from mone.model.memory import FastWeights
 from mone.model.network import MoNe, State

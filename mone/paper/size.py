@@ -1,8 +1,8 @@
 """The cost of training and of answering. The paper's backbone needs no download for this."""
 
-from common.checkpoints import disk_bytes
 from common.config.values import Values
 from common.reproduce.plan import Size
+from common.runs.checkpoints import disk_bytes
 from mone.schema.training import TrainConfig
 from mone.verbs.cost import counter_of, training_flops, typical_length
 

@@ -4,12 +4,12 @@ import math
 import re
 from functools import partial
 
+from common.base.terminal import quantity
 from common.errors import UserError
 from common.report.exhibit import Exhibit, Plot
 from common.report.runs import Run
 from common.reproduce.plan import PAIRED, Plan, Target, change, listed, result, with_provenance
 from common.tasks.ruler import PROBES
-from common.terminal import quantity
 from mone.paper.targets import TASKS, evaluate, variant
 from mone.schema.verbs import Scale
 

@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
+from common.base.files import read_json
 from common.config.values import Values, dotted
-from common.files import read_json
 from mone.schema.model import TINY
 
 # These shape the start or the loss of a training, and leave a trained model's answers alone.

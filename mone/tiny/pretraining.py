@@ -13,13 +13,13 @@ from filelock import FileLock
 from torch import Tensor, nn
 from transformers import Qwen2ForCausalLM
 
-from common.cache import cache_folder
+from common.base.cache import cache_folder
+from common.base.files import writing
+from common.base.loss import IGNORED, Score, score_targets
 from common.config.training import TrainingConfig
 from common.config.values import Values
 from common.data.source import Sample
 from common.data.tokenizer import Tokenizer
-from common.files import writing
-from common.loss import IGNORED, Score, score_targets
 from common.tasks.niah_fwe import NiahFwe
 from common.train.loop import ModelHooks, train
 from mone.schema.model import TinyBackbone

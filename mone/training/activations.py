@@ -16,10 +16,10 @@ from safetensors import SafetensorError
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from common.checksums import DamagedError, checksum, load_checked, save_checked
+from common.base.checksums import DamagedError, checksum, load_checked, save_checked
+from common.base.hashing import digest, model_identity
 from common.data.batches import NO_TOKEN
 from common.errors import UserError
-from common.hashing import digest, model_identity
 from mone.model.network import MoNe
 
 FORMAT = 2  # part of each file's name

@@ -12,9 +12,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from common.base.loss import IGNORED
 from common.data.batches import NO_TOKEN
 from common.data.tokenizer import Tokenizer
-from common.loss import IGNORED
 
 
 class Places(NamedTuple):

@@ -5,15 +5,15 @@ from pathlib import Path
 
 import torch
 
-from common.cache import cache_folder
+from common.base.cache import cache_folder
+from common.base.hashing import weights_fingerprint
+from common.base.plugins import call
 from common.config.data import Mix
 from common.config.values import Values
 from common.data.tokenizer import Tokenizer
 from common.errors import UserError
-from common.hashing import weights_fingerprint
-from common.parents import Parent
-from common.plugins import call
-from common.run_folder import RunFolder
+from common.runs.folder import RunFolder
+from common.runs.lineage import Parent
 from common.tasks.mix import TaskMix
 from common.tasks.niah_fwe import NiahFwe
 from common.tasks.prompts import trained_prompts

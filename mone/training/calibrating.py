@@ -10,14 +10,14 @@ from typing import Any
 
 import torch
 
-from common.checksums import DamagedError, load_checked, save_checked
+from common.base.checksums import DamagedError, load_checked, save_checked
+from common.base.files import require_format, written_aside
+from common.base.hashing import digest, model_identity
+from common.base.terminal import progress_bar
 from common.data.source import Sample
 from common.errors import UserError
-from common.files import require_format, written_aside
-from common.hashing import digest, model_identity
 from common.tasks.mix import TaskMix
 from common.tasks.source import TaskSource
-from common.terminal import progress_bar
 from mone.model.network import MoNe
 from mone.training.answers import AnswerFinder
 from mone.training.calibration import calibrate

@@ -4,10 +4,10 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+from common.base.plugins import call
 from common.config.values import Values
 from common.data.tokenizer import Tokenizer
-from common.parents import Parent, tokenizer_facts
-from common.plugins import call
+from common.runs.lineage import Parent, tokenizer_facts
 from mone.model.loading import describe_parts, open_parts
 from mone.model.settings import MemorySettings
 from mone.training.coordinates import load_plain_weights

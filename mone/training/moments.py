@@ -19,9 +19,9 @@ and count. With x a layer's normed input and e a token's output embedding, the v
 import torch
 from torch import Tensor
 
+from common.base.loss import IGNORED
 from common.data.batches import NO_TOKEN
 from common.data.source import Sample
-from common.loss import IGNORED
 from mone.model.attention import rotate
 from mone.model.network import MoNe
 from mone.training.answers import AnswerFinder

@@ -10,13 +10,13 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
+from common.base.loss import IGNORED
+from common.base.terminal import progress_bar
 from common.data.batches import NO_TOKEN
 from common.data.source import Sample
 from common.errors import UserError
-from common.loss import IGNORED
 from common.tasks.mix import TaskMix
 from common.tasks.source import TaskSource
-from common.terminal import progress_bar
 from mone.model.network import MoNe
 from mone.training.answers import AnswerFinder
 from mone.training.calibrating import SEED

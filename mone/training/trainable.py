@@ -8,11 +8,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
+from common.base.loss import IGNORED, Score, score_targets
+from common.base.measure import peak_bytes
 from common.data.batches import NO_TOKEN
 from common.data.source import Source
 from common.errors import UserError
-from common.loss import IGNORED, Score, score_targets
-from common.measure import peak_bytes
 from mone.model.loading import describe_parts, save_parts
 from mone.model.network import MoNe, Segments
 from mone.training.addressing import addressing_loss

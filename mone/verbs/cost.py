@@ -11,13 +11,13 @@ from typing import Any
 
 import torch
 
+from common.base.device import choose_device, has_bfloat16
+from common.base.measure import describe_timing, multiply_adds, peak_bytes, seconds
 from common.config.values import Values
 from common.data.tokenizer import Tokenizer
-from common.device import choose_device, has_bfloat16
 from common.eval.evaluation import Cell, Output, evaluate, open_results
 from common.eval.ranks import Ranks
-from common.eval.results import Row
-from common.measure import describe_timing, multiply_adds, peak_bytes, seconds
+from common.runs.results import Row
 from common.tasks.prompts import Prompts
 from mone.model.backbone import round_to_bfloat16
 from mone.model.decoding import greedy

@@ -6,11 +6,11 @@ from typing import Any
 
 import torch
 
+from common.base.device import has_bfloat16
 from common.config.data import Data
 from common.config.evaluation import Needles
 from common.config.values import Values
 from common.data.shards import find_files
-from common.device import has_bfloat16
 from common.errors import UserError
 from common.eval.command import (
     OF_ROWS,
@@ -26,7 +26,7 @@ from common.eval.command import (
 from common.eval.evaluation import evaluate, open_results
 from common.eval.method import InContext
 from common.eval.ranks import Ranks
-from common.run_folder import RunFolder
+from common.runs.folder import RunFolder
 from common.tasks.haystack import HAYSTACKS
 from common.tasks.qa import Qa
 from common.tasks.qa_rows import is_on_hub

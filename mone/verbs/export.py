@@ -7,17 +7,17 @@ from typing import Any
 
 from safetensors.torch import save_file
 
-from common.cards import earlier_trainings, header_of, read_card, run_of, write_card
+from common.base.files import new_folder, write_json
+from common.base.markdown import escaped, table_lines, table_rows
+from common.base.terminal import quantity
 from common.config.data import Data, Mix, NiahFwe, Qa, Quotes
 from common.config.values import Values
 from common.config.verbs import ExportConfig
-from common.eval.results import Results, Row
-from common.files import new_folder, write_json
-from common.markdown import escaped, table_lines, table_rows
-from common.run_folder import run_of_checkpoint
+from common.runs.cards import earlier_trainings, header_of, read_card, run_of, write_card
+from common.runs.folder import run_of_checkpoint
+from common.runs.results import Results, Row
 from common.tasks.haystack import HAYSTACKS
 from common.tasks.ruler import TRAINING_ONLY, Ruler
-from common.terminal import quantity
 from mone.model.loading import DESCRIPTION, TINY, WEIGHTS, load, open_parts, own_backbone
 from mone.model.reader import Reader
 

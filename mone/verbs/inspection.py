@@ -11,13 +11,13 @@ import jinja2
 import torch
 import torch.nn.functional as F
 
+from common.base.device import mixed_precision
+from common.base.files import write_text, writing
+from common.base.terminal import progress_bar
 from common.config.values import Values
 from common.data.documents import read_text
-from common.device import mixed_precision
 from common.errors import UserError
-from common.files import write_text, writing
-from common.run_folder import RunFolder
-from common.terminal import progress_bar
+from common.runs.folder import RunFolder
 from mone.model.network import Segments
 from mone.model.reader import OverflowedError, Reader
 from mone.schema.verbs import InspectConfig

@@ -5,13 +5,13 @@ from dataclasses import replace
 from functools import cache, partial
 from itertools import cycle, islice, pairwise
 
+from common.base.measure import describe_timing, kept_bytes, peak_bytes, seconds
 from common.errors import UserError
 from common.eval.command import Measurement
 from common.eval.evaluation import Cell, Output
 from common.eval.method import Method, Server
-from common.eval.results import Row
 from common.eval.scoring import settings_of, tasks_and_lengths
-from common.measure import describe_timing, kept_bytes, peak_bytes, seconds
+from common.runs.results import Row
 from common.tasks.example import Example
 from common.tasks.needles import RulerTask
 from common.tasks.task import Request, as_list

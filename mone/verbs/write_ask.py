@@ -8,13 +8,13 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
+from common.base.device import choose_device
+from common.base.files import rereadable, writing
+from common.base.hashing import stable_hash
+from common.base.terminal import progress_bar, quantity
 from common.config.values import Values
-from common.device import choose_device
-from common.files import rereadable, writing
-from common.hashing import stable_hash
-from common.run_folder import RunFolder
+from common.runs.folder import RunFolder
 from common.tasks.questions import read_questions, require_question
-from common.terminal import progress_bar, quantity
 from mone.model.loading import load
 from mone.model.reader import Reader, characters_in
 from mone.model.state import Memory, require_replaceable

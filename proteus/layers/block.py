@@ -10,9 +10,9 @@ import torch
 from torch import Tensor, nn
 from transformers.modeling_layers import GradientCheckpointingLayer
 
+from common.base.plugins import call, find_subclass
+from common.base.schedule import Schedule
 from common.errors import UserError
-from common.plugins import call, find_subclass
-from common.schedule import Schedule
 from proteus.config import ProteusConfig
 from proteus.layers import MIXERS
 from proteus.layers.feedforward import MLP

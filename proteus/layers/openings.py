@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from common.schedule import Schedule
+from common.base.schedule import Schedule
 
 
 class LearnedOpenings(nn.Module):

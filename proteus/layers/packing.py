@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from common.base.schedule import Schedule
 from common.errors import UserError
-from common.schedule import Schedule
 from proteus.layers.mixer import Tokens
 
 

@@ -7,8 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from common.base.schedule import Schedule
 from common.errors import UserError
-from common.schedule import Schedule
 from proteus.config import ProteusConfig
 from proteus.layers.mixer import Mixer
 from proteus.layers.parts import Gate

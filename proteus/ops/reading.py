@@ -15,7 +15,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from common.schedule import AXES
+from common.base.schedule import AXES
 
 
 class Reading(NamedTuple):

@@ -2,9 +2,9 @@
 
 import torch
 
-from common.checkpoints import disk_bytes
 from common.config.values import Values
 from common.reproduce.plan import Size
+from common.runs.checkpoints import disk_bytes
 from proteus.schema.training import TrainConfig
 from proteus.train import build_model, forward_flops, sized_tokenizer
 

@@ -2,9 +2,9 @@
 
 from pathlib import Path
 
+from common.base.files import read_json, read_yaml
 from common.config.catalog import CONFIGS, options_in
 from common.config.values import Values
-from common.files import read_json, read_yaml
 from proteus.schema.model import Model
 
 # The keys that determine the weights' shapes and meaning, and so cannot change.

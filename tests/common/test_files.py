@@ -6,9 +6,9 @@ from itertools import count
 
 import pytest
 
-from common import staging
+from common.base import staging
+from common.base.files import new_folder, write_text, writing, written_aside
 from common.errors import UserError
-from common.files import new_folder, write_text, writing, written_aside
 
 OLD, NEW = {"a": "old", "b": "old"}, {"a": "new", "c": "new", "marker": "new"}
 

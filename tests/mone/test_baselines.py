@@ -6,7 +6,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import mone
 from common.data.batches import Batches
-from common.run_folder import RunFolder
+from common.runs.folder import RunFolder
 from mone.cli import main
 from mone.methods import Adapted, InContext, Retrieval
 from mone.verbs.train import task_source

@@ -6,11 +6,11 @@ import pytest
 import torch
 
 import mone
-from common.checkpoints import Checkpoints
+from common.base.loss import IGNORED
 from common.cli.config import Composer
 from common.data.tokenizer import Tokenizer
 from common.errors import UserError
-from common.loss import IGNORED
+from common.runs.checkpoints import Checkpoints
 from mone import ops
 from mone.cli import main
 from mone.model.network import MoNe

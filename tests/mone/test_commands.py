@@ -12,8 +12,8 @@ from transformers import GPT2Config, GPT2LMHeadModel
 
 import mone
 from common.errors import RunFailedError
-from common.eval.results import Results
-from common.run_folder import RunFolder
+from common.runs.folder import RunFolder
+from common.runs.results import Results
 from common.tasks.example import Example, Question
 from mone.methods import FromMemory
 from mone.model.backbone import load_backbone
@@ -272,7 +272,7 @@ def test_a_sweep_of_segments_is_reported(quick, tmp_path, mone_command):
 
 def test_a_dry_run_of_the_papers_recipe_needs_no_download(tmp_path, monkeypatch, mone_command):
     monkeypatch.setattr(
-        "common.pretrained._load", lambda *_, **__: pytest.fail("It asked the Hub.")
+        "common.base.pretrained._load", lambda *_, **__: pytest.fail("It asked the Hub.")
     )
     shape = ("memory.layers=1", "data.context=1024")
     said = mone_command("train", "dry_run=true", *shape, f"out={tmp_path / 'run'}").out

@@ -15,7 +15,7 @@ from common.data.prefetch import built_ahead
 from common.data.tokenizer import Tokenizer
 from common.errors import UserError
 from common.eval.decoding import prefill
-from common.run_folder import RunFolder
+from common.runs.folder import RunFolder
 from common.tasks.prompts import Prompts
 from common.train.parallelize import parallelize
 from mone.model import writing

@@ -1,7 +1,7 @@
 import pytest
 
-from common.eval.results import Results
-from common.run_folder import RunFolder
+from common.runs.folder import RunFolder
+from common.runs.results import Results
 
 
 def matches(run):

@@ -5,10 +5,10 @@ import torch
 import torch.nn.functional as F
 from transformers import AutoConfig, AutoModelForCausalLM, DynamicCache
 
+from common.base.measure import multiply_adds
 from common.cli.config import Composer
 from common.data.batches import NO_TOKEN
 from common.errors import UserError
-from common.measure import multiply_adds
 from mone import ops
 from mone.model.backbone import PAPERS_SHAPE, attach
 from mone.model.decoding import greedy

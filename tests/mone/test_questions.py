@@ -11,11 +11,11 @@ import torch.nn.functional as F
 import transformers
 
 import mone
+from common.base.loss import IGNORED
 from common.data.batches import NO_TOKEN
 from common.data.tokenizer import Tokenizer
 from common.errors import UserError
-from common.eval.results import Results
-from common.loss import IGNORED
+from common.runs.results import Results
 from common.tasks.example import Question
 from common.tasks.needles import RulerTask
 from common.tasks.prompts import Prompts

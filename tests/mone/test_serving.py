@@ -6,8 +6,8 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 import mone
-from common.eval.results import Results
-from common.run_folder import RunFolder
+from common.runs.folder import RunFolder
+from common.runs.results import Results
 from mone.methods import Adapted, FromMemory, InContext, Retrieval
 from mone.paper.studies import break_even
 from mone.verbs.train import task_source

@@ -4,9 +4,9 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from common.base.loss import IGNORED
 from common.cli.config import CONFIGS, Composer
 from common.data.batches import Batches
-from common.loss import IGNORED
 from common.train.runaway import SUSPECT
 from mone.schema.training import TrainConfig
 from mone.training import starting

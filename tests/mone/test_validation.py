@@ -4,11 +4,11 @@ import pytest
 import torch
 
 import mone
+from common.base.loss import IGNORED
 from common.cli.config import Composer
 from common.data.batches import NO_TOKEN
 from common.data.tokenizer import Tokenizer
-from common.loss import IGNORED
-from common.run_folder import RunFolder
+from common.runs.folder import RunFolder
 from common.tasks.source import build_task_source
 from mone.training.swapped import Swapped, idle_memory_warning
 from mone.verbs.train import task_source

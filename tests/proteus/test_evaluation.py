@@ -8,8 +8,8 @@ import torch
 import proteus
 from common.eval import language_model
 from common.eval.decoding import Decoder
-from common.eval.results import Results
-from common.run_folder import RunFolder
+from common.runs.folder import RunFolder
+from common.runs.results import Results
 from tests.forking import finish, start_ranks
 from tests.helpers import ROOT, documents, downloaded, snapshot, write_jsonl
 

@@ -3,7 +3,7 @@ import torch
 
 import proteus
 from common.data.tokenizer import Tokenizer
-from common.eval.results import Results
+from common.runs.results import Results
 from proteus.train import build_model
 from tests.helpers import RECURRENT, compose, micro_model, random_ids
 

@@ -1,6 +1,6 @@
 import pytest
 
-from common.run_folder import RunFolder
+from common.runs.folder import RunFolder
 
 
 @pytest.mark.parametrize("name", ["comba", "titans"])

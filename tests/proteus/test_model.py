@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 from transformers import AutoModelForCausalLM, LlamaConfig, LlamaForCausalLM
 
-from common import loss
+from common.base import loss
 from common.cli.defaults import earlier_values
 from common.config.values import assign
 from common.data.tokenizer import Tokenizer

@@ -3,8 +3,8 @@
 import pytest
 import torch
 
+from common.base.schedule import Schedule
 from common.errors import UserError
-from common.schedule import Schedule
 from proteus import ProteusCache
 from proteus.layers import Tokens
 from proteus.layers.rules import RetNetMixer

@@ -12,7 +12,7 @@ from common.eval.intervals import Estimate
 from common.report.runs import Run
 from common.reproduce.plan import Plan
 from common.reproduce.tuning import Search
-from common.run_folder import RunFolder
+from common.runs.folder import RunFolder
 from proteus.paper import PAPER
 from proteus.paper.arms import verdict
 from tests.helpers import compose

@@ -5,8 +5,8 @@ import pytest
 from common.cli.jobs import Job, Launcher
 from common.cli.worker import Outcome
 from common.errors import RunFailedError
-from common.failures import read_failures
 from common.report.runs import find_runs
+from common.runs.failures import read_failures
 from proteus.cli import PROGRAM
 
 # Each stands in for the scheduler, and signals the launcher's task that started it.

@@ -10,7 +10,7 @@ from common.cli.config import Composer
 from common.config.catalog import schema_of
 from common.config.values import dotted
 from common.errors import UserError
-from common.run_folder import RunFolder
+from common.runs.folder import RunFolder
 from mone.cli import PROGRAM as MONE
 from proteus.cli import PROGRAM as PROTEUS
 from tests.helpers import FIXTURES

@@ -3,7 +3,7 @@ import shutil
 import pytest
 import yaml
 
-from common.run_folder import RunFolder
+from common.runs.folder import RunFolder
 from tests.helpers import MODELS, snapshot, write_jsonl
 
 AWKWARD = "données (1), ${x} it's \\${y} [a]=b"

@@ -2,10 +2,10 @@ import numpy as np
 import pytest
 import torch
 
+from common.base.loss import IGNORED
 from common.data.batches import Batches
 from common.data.recall import Recall
 from common.errors import UserError
-from common.loss import IGNORED
 
 SOURCE = Recall(context=70, validation_samples=3, pairs=8, keys=64, values=64, gap=32)
 

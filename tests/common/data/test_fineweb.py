@@ -4,7 +4,7 @@ import shutil
 
 import pytest
 
-from common.run_folder import RunFolder
+from common.runs.folder import RunFolder
 from tests.fake_hub import fake_hub
 from tests.helpers import history, python
 

@@ -1,9 +1,9 @@
 import numpy as np
 import pytest
 
+from common.base.loss import IGNORED
 from common.data.interference import Interference
 from common.errors import UserError
-from common.loss import IGNORED
 
 
 @pytest.mark.parametrize(("context", "questions"), [(40, 1), (128, 2)])

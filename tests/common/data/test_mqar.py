@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 import torch
 
+from common.base.loss import IGNORED
 from common.data.mqar import Mqar
 from common.errors import UserError
 from common.eval.mqar import mqar
-from common.loss import IGNORED
 from common.tasks.task import Request
 
 KEYS = {"validation_samples": 1, "keys": 70, "values": 9, "loads": [4, 24], "questions": 8}

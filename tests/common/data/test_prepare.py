@@ -21,7 +21,7 @@ from common.data.fineweb import FineWeb
 from common.data.shards import Shard
 from common.data.token_cache import Holdout, TokenCache
 from common.data.tokenizer import Tokenizer
-from common.run_folder import RunFolder
+from common.runs.folder import RunFolder
 from tests import forking
 from tests.fake_hub import COMMIT, fake_hub
 from tests.helpers import FIXTURES, documents, wait_for, write_jsonl

@@ -10,7 +10,7 @@ from common.data.local import Local
 from common.data.token_cache import Holdout, document_hash
 from common.data.tokenizer import Tokenizer
 from common.errors import UserError
-from common.run_folder import RunFolder
+from common.runs.folder import RunFolder
 from common.tasks.niah_fwe import NiahFwe
 from common.train import loop
 from tests.helpers import documents, history, write_jsonl

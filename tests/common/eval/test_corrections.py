@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from common.eval.results import Results
+from common.runs.results import Results
 from tests.helpers import write_jsonl
 from tests.small_models import save_model, small_tokenizer
 

@@ -6,7 +6,7 @@ import shutil
 import pytest
 
 from common.eval.decoding import Decoder
-from common.eval.results import Results
+from common.runs.results import Results
 from mone.cli import main
 from tests.helpers import ROOT, documents, write_jsonl
 from tests.small_models import save_model, small_tokenizer

@@ -13,7 +13,7 @@ from lm_eval.tasks._index import TaskIndex
 
 import proteus
 from common.eval import harness_tasks
-from common.eval.results import Results
+from common.runs.results import Results
 
 ROWS = [{"q": f"Is {n} a block?", "a": "the", "label": n % 3 % 2} for n in range(7)]
 CHOICE = {"output_type": "multiple_choice", "doc_to_choice": ["no", "e "], "doc_to_target": "label"}

@@ -15,8 +15,8 @@ from common.eval.harness import commonsense
 from common.eval.language_model import LanguageModel
 from common.eval.method import Echo, InContext
 from common.eval.perplexity import perplexity, position
-from common.eval.results import Results
 from common.eval.retrieval import Retrieval
+from common.runs.results import Results
 from common.tasks.longbench import LongBench
 from common.tasks.needles import RulerTask
 from common.tasks.prompts import Prompts

@@ -4,7 +4,7 @@ import pytest
 
 from common.eval.evaluation import Cell, Output, evaluate
 from common.eval.ranks import Ranks
-from common.eval.results import Results, notes_of
+from common.runs.results import Results, notes_of
 
 OURS = {"identity": "a"}
 

@@ -12,9 +12,9 @@ from common.errors import UserError
 from common.eval.encoder import own_prompts
 from common.eval.evaluation import evaluate
 from common.eval.ranks import Ranks
-from common.eval.results import Results
 from common.eval.retrieval import Prompted, Retrieval
 from common.eval.scoring import task_cells
+from common.runs.results import Results
 from common.tasks.example import Example, Question
 from common.tasks.qa import Qa
 from common.tasks.task import Request

@@ -9,7 +9,6 @@ import pytest
 
 import proteus
 from common.errors import UserError
-from common.eval.results import Results
 from common.report import comparisons, plots, scores
 from common.report.best import Tuning
 from common.report.captions import plot_key
@@ -17,7 +16,8 @@ from common.report.panels import Panels
 from common.report.runs import Run, find_runs
 from common.report.scale import describe_scale
 from common.reproduce.plan import Plan
-from common.run_folder import RunFolder
+from common.runs.folder import RunFolder
+from common.runs.results import Results
 from proteus.paper import PAPER
 from tests.helpers import documents, write_jsonl
 

@@ -7,8 +7,8 @@ import yaml
 from common.data.local import Local
 from common.data.tokenizer import Tokenizer
 from common.errors import UserError
-from common.eval.results import Results
-from common.run_folder import RunFolder
+from common.runs.folder import RunFolder
+from common.runs.results import Results
 from common.tasks.mix import Mix
 from tests.forking import finish, start_ranks
 from tests.helpers import documents, history, write_jsonl

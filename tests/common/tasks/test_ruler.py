@@ -4,9 +4,9 @@ from importlib import resources
 
 import pytest
 
+from common.base.loss import IGNORED
 from common.data.tokenizer import Tokenizer
 from common.errors import UserError
-from common.loss import IGNORED
 from common.tasks.niah_fwe import NiahFwe
 from common.tasks.ruler import TASKS
 from common.tasks.wording import NOISE, PLURALS, WORDINGS

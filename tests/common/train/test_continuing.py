@@ -10,12 +10,12 @@ from safetensors.torch import load_file, save_file
 
 import mone
 import proteus
-from common.checkpoints import Checkpoints
 from common.cli.config import Composer
 from common.config.training import Optimizer
 from common.data.tokenizer import Tokenizer
-from common.eval.results import Results
-from common.run_folder import RunFolder
+from common.runs.checkpoints import Checkpoints
+from common.runs.folder import RunFolder
+from common.runs.results import Results
 from proteus.cli import main
 from proteus.config import model_config
 from proteus.schema.model import Model

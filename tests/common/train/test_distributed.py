@@ -11,8 +11,8 @@ import pytest
 import torch
 
 from common.cli.config import Composer
-from common.eval.results import Results
-from common.run_folder import RunFolder
+from common.runs.folder import RunFolder
+from common.runs.results import Results
 from tests.forking import finish, free_port, start, start_ranks
 from tests.helpers import ROOT, history, wait_for, weights
 

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from common.run_folder import RunFolder
+from common.runs.folder import RunFolder
 from common.train.hardware import peak_flops
 from tests.common.train.test_distributed import require_same_training, run
 from tests.forking import finish, free_port, start

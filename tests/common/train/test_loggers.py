@@ -5,7 +5,7 @@ from unittest.mock import Mock
 
 import pytest
 
-from common.run_folder import RunFolder
+from common.runs.folder import RunFolder
 from common.train.loggers import build_loggers
 
 KEY = "a" * 40

@@ -10,7 +10,7 @@ import torch
 from common.data.batches import Batches
 from common.data.local import Local
 from common.data.tokenizer import Tokenizer
-from common.run_folder import RunFolder
+from common.runs.folder import RunFolder
 from common.train.module import TrainingModule
 from proteus.layers.feedforward import MLP
 from proteus.model import ProteusForCausalLM

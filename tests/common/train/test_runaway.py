@@ -1,6 +1,6 @@
 import pytest
 
-from common.run_folder import RunFolder
+from common.runs.folder import RunFolder
 from common.train.runaway import DivergedError, RunawayWatch, general_advice
 
 UNSTABLE = (

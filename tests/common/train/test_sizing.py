@@ -8,8 +8,8 @@ import pytest
 import torch
 from torch.distributed.fsdp._fully_shard import _fsdp_param_group
 
-from common.checkpoints import Checkpoints
 from common.config.training import TrainingConfig
+from common.runs.checkpoints import Checkpoints
 from common.train import loop, module
 from common.train.sizing import choose_sizing
 from proteus.layers.block import Block

@@ -8,9 +8,9 @@ from functools import partial
 import pytest
 import torch
 
+from common.base.measure import peak_bytes
 from common.data.tokenizer import Tokenizer
-from common.measure import peak_bytes
-from common.run_folder import RunFolder
+from common.runs.folder import RunFolder
 from common.train.checkpoints import Checkpoints
 from proteus.footprint import activation_bytes
 from proteus.train import build_model

@@ -12,7 +12,7 @@ from importlib.util import find_spec
 from types import ModuleType
 from typing import Any
 
-from common.versions import transformers_fault
+from common.base.versions import transformers_fault
 
 
 def attribute(package: str, name: str, homes: Mapping[str, str], of_models: list[str]) -> Any:

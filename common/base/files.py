@@ -13,8 +13,8 @@ from typing import Any
 
 import yaml
 
+from common.base.staging import Stage, contents
 from common.errors import RunFailedError, UserError, first_line
-from common.staging import Stage, contents
 
 NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 

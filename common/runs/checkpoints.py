@@ -10,8 +10,8 @@ from typing import Any
 
 import torch
 
+from common.base.files import require_format
 from common.errors import UserError
-from common.files import require_format
 
 KEPT = 2
 CHECKPOINT_FORMAT = 1

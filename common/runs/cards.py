@@ -16,13 +16,13 @@ from pathlib import Path
 
 import yaml
 
-from common.checkpoints import read_checkpoint
+from common.base.files import parse_fault
+from common.base.markdown import escaped
 from common.config.data import NiahFwe
 from common.config.values import Values
 from common.errors import UserError
-from common.files import parse_fault
-from common.markdown import escaped
-from common.run_folder import RunFolder, run_of_checkpoint
+from common.runs.checkpoints import read_checkpoint
+from common.runs.folder import RunFolder, run_of_checkpoint
 
 CARD_FILE = "README.md"
 TERMS = ("license", "license_name", "license_link", "datasets")

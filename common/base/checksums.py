@@ -12,8 +12,8 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
+from common.base.files import written_aside
 from common.errors import first_line
-from common.files import written_aside
 
 CHECKSUM = "checksum"
 Tensors = dict[str, Tensor]

@@ -14,8 +14,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from common.base.plugins import find
 from common.errors import UserError, require_number
-from common.plugins import find
 
 NEVER = 2**62
 AXES = ("keys", "values", "heads")

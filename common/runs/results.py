@@ -10,11 +10,11 @@ from typing import Any
 
 from filelock import FileLock
 
+from common.base.files import require_format, whole_lines, write_text
+from common.base.terminal import quantity
 from common.errors import UserError
 from common.eval.intervals import Estimate, estimate
-from common.files import require_format, whole_lines, write_text
 from common.tasks.ruler import comparability_note
-from common.terminal import quantity
 
 RESULTS_FORMAT = 1
 IDENTITY = ("task", "method", "length", "metric", "settings")

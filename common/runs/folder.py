@@ -10,17 +10,17 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from common.config.stored import config_text, differences, flatten, read_config
-from common.config.training import TrainingConfig
-from common.config.values import Values, dotted
-from common.errors import UserError
-from common.files import (
+from common.base.files import (
     read_json,
     require_format,
     write_json,
     write_text,
     writing,
 )
+from common.config.stored import config_text, differences, flatten, read_config
+from common.config.training import TrainingConfig
+from common.config.values import Values, dotted
+from common.errors import UserError
 
 __all__ = ["RUN_FORMAT", "RunFolder", "flatten", "run_of_checkpoint"]
 

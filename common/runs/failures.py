@@ -6,7 +6,7 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from common.files import read_json, require_format, write_json
+from common.base.files import read_json, require_format, write_json
 
 FAILURES, FAILURES_FORMAT = "failures.json", 1
 

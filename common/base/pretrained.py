@@ -15,10 +15,10 @@ from huggingface_hub.errors import HFValidationError
 from huggingface_hub.utils import validate_repo_id
 from transformers import AutoConfig, AutoTokenizer
 
-from common.checksums import has_damaged_weights
+from common.base.checksums import has_damaged_weights
+from common.base.rotary import forget_earlier_lengths
 from common.data.hub import http_status
 from common.errors import UserError, first_line
-from common.rotary import forget_earlier_lengths
 
 # transformers treats these files as optional, so an interrupted download would look complete.
 TOKENIZER_EXTRAS = ("chat_template.jinja", "special_tokens_map.json", "added_tokens.json")

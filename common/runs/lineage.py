@@ -3,14 +3,14 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from common.cards import origin_of
+from common.base.hashing import digest
 from common.config.stored import differences, flatten
 from common.config.training import TrainingConfig
 from common.config.values import Values
 from common.data.tokenizer import Tokenizer
 from common.errors import UserError
-from common.hashing import digest
-from common.run_folder import RunFolder, run_of_checkpoint
+from common.runs.cards import origin_of
+from common.runs.folder import RunFolder, run_of_checkpoint
 
 # What a branch may change. The optimizer's other keys are part of its saved state.
 BRANCH_KEYS = (

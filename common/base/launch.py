@@ -11,8 +11,8 @@ from lightning.fabric.plugins.environments import (
     TorchElasticEnvironment,
 )
 
+from common.base.terminal import quantity
 from common.errors import UserError
-from common.terminal import quantity
 
 
 class _Srun(SLURMEnvironment):
