@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
+from common.base.atomic import new_folder
 from common.base.checksums import add_checksums
-from common.base.files import new_folder
 from common.base.markdown import escaped, table_lines, table_rows
 from common.config.data import Data
 from common.config.values import Values

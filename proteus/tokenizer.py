@@ -1,11 +1,11 @@
 """The tokenizer of a `proteus train` config. A run keeps a vocabulary that was trained for it."""
 
-from common.base.files import write_text
+from common.base.atomic import write_text
 from common.data.tokenizer import BYTES, Tokenizer
 from common.data.vocabulary import BPE, padded_bytes, read_vocabulary, trained_tokenizer
 from common.errors import UserError
 from common.runs.folder import RunFolder
-from common.runs.lineage import Parent
+from common.runs.resuming import Parent
 from common.tasks.source import build_source
 from proteus.schema.training import TrainConfig
 

@@ -13,7 +13,7 @@ from common.config.values import Values
 from common.data.tokenizer import Tokenizer
 from common.errors import UserError
 from common.runs.folder import RunFolder
-from common.runs.lineage import Parent, tokenizer_facts
+from common.runs.resuming import Parent, tokenizer_facts
 from common.train.command import run_command
 from common.train.loop import ModelHooks
 from common.train.parallelize import parallelize

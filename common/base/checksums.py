@@ -12,7 +12,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
-from common.base.files import written_aside
+from common.base.atomic import written_aside
 from common.errors import first_line
 
 CHECKSUM = "checksum"

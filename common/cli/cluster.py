@@ -19,8 +19,8 @@ from hydra.errors import HydraException
 from hydra.types import HydraContext, RunMode
 from omegaconf.errors import OmegaConfBaseException
 
-from common.base.cache import cache_folder
-from common.base.files import writing
+from common.base.atomic import writing
+from common.base.files import cache_folder
 from common.cli.config import CONFIGS
 from common.cli.worker import STOPPED, Outcome, run_in_worker
 from common.errors import RunFailedError, UserError, first_line

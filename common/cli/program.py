@@ -12,7 +12,8 @@ from typing import NoReturn
 
 import yaml
 
-from common.base.files import NO_ROOM, error_number, rereadable, writing
+from common.base.atomic import NO_ROOM, error_number, writing
+from common.base.files import rereadable
 from common.base.versions import require_transformers
 from common.cli.arguments import is_for_launcher, is_setting, key_of
 from common.cli.config import Composer

@@ -12,7 +12,8 @@ from typing import Any
 from filelock import FileLock
 from huggingface_hub import HfApi, RepoFile, hf_hub_download
 
-from common.base.files import read_json, require_format, write_json, writing
+from common.base.atomic import write_json, writing
+from common.base.files import read_json, require_format
 from common.data.documents import kind_of, read_documents
 from common.data.hub import fetch_error, http_status
 from common.data.packed import PackedText

@@ -22,7 +22,8 @@ import numpy as np
 from filelock import FileLock
 from numpy.typing import NDArray
 
-from common.base.files import read_json, write_json, written_aside
+from common.base.atomic import write_json, written_aside
+from common.base.files import read_json
 from common.base.hashing import digest, stable_hash
 from common.base.terminal import progress_bar
 from common.data.integrity import SoundStates, documents_in_order, state_of, token_digest

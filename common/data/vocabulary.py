@@ -9,7 +9,7 @@ import tokenizers
 from filelock import FileLock
 from tokenizers import pre_tokenizers
 
-from common.base.files import write_text, writing
+from common.base.atomic import write_text, writing
 from common.base.hashing import digest
 from common.data.packed import PackedText
 from common.data.source import Source

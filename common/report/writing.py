@@ -8,7 +8,7 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from common.base.files import write_text, writing, written_aside
+from common.base.atomic import write_text, writing, written_aside
 from common.base.staging import contents
 from common.errors import UserError
 from common.report import comparisons, scores

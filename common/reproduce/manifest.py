@@ -7,7 +7,8 @@ from typing import Any
 
 from filelock import FileLock
 
-from common.base.files import read_json, require_format, write_json, writing
+from common.base.atomic import write_json, writing
+from common.base.files import read_json, require_format
 from common.cli.config import Composer, key_of
 from common.cli.defaults import current_version, earlier_values
 from common.config.stored import is_free

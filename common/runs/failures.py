@@ -6,7 +6,8 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from common.base.files import read_json, require_format, write_json
+from common.base.atomic import write_json
+from common.base.files import read_json, require_format
 
 FAILURES, FAILURES_FORMAT = "failures.json", 1
 

@@ -10,13 +10,8 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from common.base.files import (
-    read_json,
-    require_format,
-    write_json,
-    write_text,
-    writing,
-)
+from common.base.atomic import write_json, write_text, writing
+from common.base.files import read_json, require_format
 from common.config.stored import config_text, differences, flatten, read_config
 from common.config.training import TrainingConfig
 from common.config.values import Values, dotted

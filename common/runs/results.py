@@ -10,7 +10,8 @@ from typing import Any
 
 from filelock import FileLock
 
-from common.base.files import require_format, whole_lines, write_text
+from common.base.atomic import write_text
+from common.base.files import require_format, whole_lines
 from common.base.terminal import quantity
 from common.errors import UserError
 from common.eval.intervals import Estimate, estimate

@@ -13,7 +13,7 @@ from common.data.tokenizer import Tokenizer
 from common.errors import UserError
 from common.runs.checkpoints import Checkpoints, read_checkpoint
 from common.runs.folder import run_of_checkpoint
-from common.runs.lineage import Parent
+from common.runs.resuming import Parent
 from common.tasks.source import build_source
 
 PROBES = 16  # of the samples that the parent has trained on

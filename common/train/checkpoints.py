@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from lightning.pytorch.plugins.io import TorchCheckpointIO
 
-from common.base.files import written_aside
+from common.base.atomic import written_aside
 from common.runs.checkpoints import KEPT, Checkpoints, disk_bytes
 
 __all__ = ["KEPT", "AtomicCheckpointIO", "Checkpoints", "disk_bytes"]

@@ -10,9 +10,9 @@ from typing import Any, Generic, TypeVar
 
 import torch
 
+from common.base.atomic import error_number, keep_others, written_aside
 from common.base.checksums import add_checksums, has_damaged_weights
 from common.base.device import gpu_memory
-from common.base.files import error_number, keep_others, written_aside
 from common.cli.defaults import current_version
 from common.config.data import WithTokenizer
 from common.config.training import Trainer, TrainingConfig
@@ -29,7 +29,7 @@ from common.errors import (
 from common.moved import renamed
 from common.runs.checkpoints import Checkpoints, read_checkpoint
 from common.runs.folder import RunFolder
-from common.runs.lineage import Parent
+from common.runs.resuming import Parent
 from common.tasks.source import build_source
 from common.train import hardware, provenance
 from common.train.branching import (

@@ -9,8 +9,9 @@ import torch
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 
+from common.base.atomic import write_json
 from common.base.checksums import checksum
-from common.base.files import read_json, require_format, write_json
+from common.base.files import read_json, require_format
 from common.base.hashing import weights_fingerprint
 from common.base.plugins import call
 from common.base.versions import require_transformers

@@ -6,8 +6,9 @@ from pathlib import Path
 
 from safetensors import SafetensorError, safe_open
 
+from common.base.atomic import writing, written_aside
 from common.base.checksums import DamagedError, load_checked, save_checked
-from common.base.files import require_format, rereadable, writing, written_aside
+from common.base.files import require_format, rereadable
 from common.errors import UserError
 from mone.model.memory import FastWeights
 

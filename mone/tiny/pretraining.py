@@ -13,8 +13,8 @@ from filelock import FileLock
 from torch import Tensor, nn
 from transformers import Qwen2ForCausalLM
 
-from common.base.cache import cache_folder
-from common.base.files import writing
+from common.base.atomic import writing
+from common.base.files import cache_folder
 from common.base.loss import IGNORED, Score, score_targets
 from common.config.training import TrainingConfig
 from common.config.values import Values

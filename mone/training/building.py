@@ -5,7 +5,7 @@ from pathlib import Path
 
 import torch
 
-from common.base.cache import cache_folder
+from common.base.files import cache_folder
 from common.base.hashing import weights_fingerprint
 from common.base.plugins import call
 from common.config.data import Mix
@@ -13,7 +13,7 @@ from common.config.values import Values
 from common.data.tokenizer import Tokenizer
 from common.errors import UserError
 from common.runs.folder import RunFolder
-from common.runs.lineage import Parent
+from common.runs.resuming import Parent
 from common.tasks.mix import TaskMix
 from common.tasks.niah_fwe import NiahFwe
 from common.tasks.prompts import trained_prompts

@@ -10,8 +10,9 @@ from typing import Any
 
 import torch
 
+from common.base.atomic import written_aside
 from common.base.checksums import DamagedError, load_checked, save_checked
-from common.base.files import require_format, written_aside
+from common.base.files import require_format
 from common.base.hashing import digest, model_identity
 from common.base.terminal import progress_bar
 from common.data.source import Sample

@@ -7,7 +7,7 @@ from typing import Any
 from common.base.plugins import call
 from common.config.values import Values
 from common.data.tokenizer import Tokenizer
-from common.runs.lineage import Parent, tokenizer_facts
+from common.runs.resuming import Parent, tokenizer_facts
 from mone.model.loading import describe_parts, open_parts
 from mone.model.settings import MemorySettings
 from mone.training.coordinates import load_plain_weights

@@ -7,7 +7,7 @@ from typing import Any
 
 from safetensors.torch import save_file
 
-from common.base.files import new_folder, write_json
+from common.base.atomic import new_folder, write_json
 from common.base.markdown import escaped, table_lines, table_rows
 from common.base.terminal import quantity
 from common.config.data import Data, Mix, NiahFwe, Qa, Quotes

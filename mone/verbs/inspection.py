@@ -11,8 +11,8 @@ import jinja2
 import torch
 import torch.nn.functional as F
 
+from common.base.atomic import write_text, writing
 from common.base.device import mixed_precision
-from common.base.files import write_text, writing
 from common.base.terminal import progress_bar
 from common.config.values import Values
 from common.data.documents import read_text

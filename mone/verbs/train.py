@@ -8,8 +8,8 @@ from itertools import chain, count, islice
 import torch
 from filelock import FileLock
 
+from common.base.atomic import new_folder, writing, written_aside
 from common.base.device import choose_device
-from common.base.files import new_folder, writing, written_aside
 from common.base.hashing import digest
 from common.config.stored import flatten
 from common.config.values import Values
@@ -18,7 +18,7 @@ from common.data.tokenizer import Tokenizer
 from common.errors import UserError
 from common.runs.checkpoints import Checkpoints
 from common.runs.folder import RunFolder
-from common.runs.lineage import Parent
+from common.runs.resuming import Parent
 from common.tasks.mix import TaskMix
 from common.tasks.source import TaskSource
 from common.train.command import run_command

@@ -8,8 +8,9 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
+from common.base.atomic import writing
 from common.base.device import choose_device
-from common.base.files import rereadable, writing
+from common.base.files import rereadable
 from common.base.hashing import stable_hash
 from common.base.terminal import progress_bar, quantity
 from common.config.values import Values

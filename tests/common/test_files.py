@@ -7,7 +7,7 @@ from itertools import count
 import pytest
 
 from common.base import staging
-from common.base.files import new_folder, write_text, writing, written_aside
+from common.base.atomic import new_folder, write_text, writing, written_aside
 from common.errors import UserError
 
 OLD, NEW = {"a": "old", "b": "old"}, {"a": "new", "c": "new", "marker": "new"}
