@@ -1,0 +1,210 @@
+"""Bringing what an earlier release stored up to date. No other code knows of those releases.
+
+Each kind of stored file has one function here, which its loader calls before it validates:
+
+    config.yaml      config()          config.json             proteus_model()
+    run.json         record()          mone.json               mone_model()
+    results.jsonl    result()          tokenizer_config.json   tokenizer_config()
+    reproduce.json   reproduction()
+
+They return new values, and leave current ones as they are. To rename, move, add or remove a key,
+add a line to one of the tables below, and a fixture to tests/test_stored_formats.py.
+"""
+
+import copy
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from common.base.files import require_format
+from common.errors import UserError
+
+Values = dict[str, Any]
+
+# Written into config.yaml. Raise it when a stored value comes to mean something else.
+CONFIG_FORMAT = 2
+
+# Built-in classes and functions, as `_target_` or `source` named them: their names now.
+NAMES: dict[str, str] = {}
+
+# `model.mixer` and the items of `model.pattern`, in format 1: their names now.
+MIXERS: dict[str, str] = {}
+
+# Renamed or moved keys: their places now.
+MOVED: dict[str, str] = {}
+
+# A config that has the first key, but lacks one of the others, was trained with this value of it.
+MISSING: dict[str, Values] = {
+    "optimizer": {
+        "dry_run": False,
+        "init_from": None,
+        "resume_from": None,
+        "optimizer.schedule": "cosine",
+        "optimizer.warmup_steps": None,
+        "optimizer.decay": 0.2,
+        "trainer.gradient_norm_limit": None,
+    },
+    "model.mixer": {
+        "model.pattern": None,
+        "model.attention_window": None,
+        "model.head_dim": None,
+        "model.value_expansion": 1,
+        "schedule.axis": "keys",
+        "schedule.renormalize": False,
+        "tokenizer.vocab_size": None,
+    },
+    "data.easy_samples": {"data.decoys": 0.0},
+    "adapter_lr_share": {"same_final_lr": False, "distillation": 0.0, "separate_questions": False},
+    "backbone.steps": {"backbone.circuit": True, "backbone.pairs": False},
+    "memory": {
+        "memory.overlap": 0,
+        "memory.key_lags": None,
+        "memory.blocks": 1,
+        "memory.horizon": None,
+        "memory.token_gate": False,
+        "memory.rope": False,
+        "memory.own_adapters": False,
+        "memory.adapted_layers": None,
+        "memory.token_values": False,
+        "memory.earlier_entries": True,
+        "memory.init": "random",
+        "memory.calibration_samples": 256,
+        "memory.lookback": False,
+        "memory.addressing": 0.0,
+        "memory.silence_filler": True,
+        "memory.copy_suppression": False,
+        "memory.early_exit": False,
+    },
+}
+
+# Keys that are gone, with the value at which they did nothing. A run that had another value still
+# opens, but cannot be trained further.
+RETIRED: Values = {}
+
+# The fields of `common.data.rules.DataRules` in which each earlier data version differs.
+_DATA_2 = dict.fromkeys(
+    ("one_split", "filters_held_out", "samples_whole_text", "any_script", "lazy_draws"), False
+)
+_DATA_1 = dict.fromkeys(("careful_listing", "corrects_share", "shuffles_in_windows"), False)
+DATA_RULES: dict[int, Values] = {2: _DATA_2, 1: _DATA_2 | _DATA_1 | {"prompt_format": 1}}
+
+
+def config(stored: Values) -> Values:
+    """Upgrade a run's config, or some of its sections. The result has no `format`."""
+    values = copy.deepcopy(stored)
+    version = values.pop("format", 1)
+    require_format("A config", version, CONFIG_FORMAT)
+    if version == CONFIG_FORMAT:
+        return values
+    for sign, missing in MISSING.items():
+        for key, value in missing.items():
+            if (
+                _has(stored, sign)
+                and not _has(values, key)
+                and not _has(values, MOVED.get(key, key))
+            ):
+                _put(values, key, value)
+    for old, new in MOVED.items():
+        if _has(values, old):
+            _put(values, new, _pop(values, old))
+    for key in RETIRED:
+        if _has(values, key):
+            _pop(values, key)
+    for section in _sections(values):
+        if "_target_" in section:
+            section["_target_"] = name(section["_target_"])
+    if isinstance(model := values.get("model"), dict):
+        _rename_mixers(model)
+    return values
+
+
+def require_trainable(stored: Values, where: object) -> None:
+    """Refuse to resume, branch or repeat a run whose config used a key that is gone."""
+    for key, idle in RETIRED.items():
+        if _has(stored, key) and _get(stored, key) != idle:
+            raise UserError(
+                f"{where} was trained with {key}={_get(stored, key)}, which no longer exists.",
+                "Start a new run from its weights, with init_from= and another out=.",
+            )
+
+
+def name(stored: str) -> str:
+    """Upgrade the name of a built-in class or function."""
+    return NAMES.get(stored, stored) if isinstance(stored, str) else stored
+
+
+def record(stored: Values) -> Values:
+    """Upgrade a `run.json`."""
+    return {"data_version": 1} | stored
+
+
+def proteus_model(stored: Values) -> Values:
+    """Upgrade a Proteus model's `config.json`, but for its `format`."""
+    values = {"mixer": "titans"} | stored
+    if values.get("format", 1) == 1:
+        _rename_mixers(values)
+    return values
+
+
+def mone_model(stored: Values) -> Values:
+    """Upgrade a `mone.json`, or a checkpoint's description.
+
+    Its `fingerprint` hashes `memory` as it was stored. So check that first, and keep it.
+    """
+    source = stored.get("source", "common.data.niah_fwe.NiahFwe")
+    keys = config({"memory": stored["memory"], "data": stored["data"] | {"_target_": source}})
+    source = keys["data"].pop("_target_")
+    return stored | {"source": source, "memory": keys["memory"], "data": keys["data"]}
+
+
+def tokenizer_config(stored: Values) -> Values:
+    """Upgrade a `tokenizer_config.json`."""
+    return {"prompt_format": 1} | stored
+
+
+def result(stored: Values) -> Values:
+    """Upgrade a row of `results.jsonl`."""
+    return stored
+
+
+def reproduction(stored: Values) -> Values:
+    """Upgrade a `reproduce.json`."""
+    return stored
+
+
+def _rename_mixers(model: Values) -> None:
+    if isinstance(model.get("mixer"), str):
+        model["mixer"] = MIXERS.get(model["mixer"], model["mixer"])
+    if isinstance(model.get("pattern"), list):
+        model["pattern"] = [MIXERS.get(str(mixer), mixer) for mixer in model["pattern"]]
+
+
+def _sections(values: Values) -> Iterator[Values]:
+    yield values
+    for value in values.values():
+        if isinstance(value, dict):
+            yield from _sections(value)
+
+
+def _has(values: object, key: str) -> bool:
+    first, _, rest = key.partition(".")
+    return (
+        isinstance(values, Mapping) and first in values and (not rest or _has(values[first], rest))
+    )
+
+
+def _get(values: Values, key: str) -> object:
+    first, _, rest = key.partition(".")
+    return _get(values[first], rest) if rest else values[first]
+
+
+def _pop(values: Values, key: str) -> object:
+    first, _, rest = key.partition(".")
+    return _pop(values[first], rest) if rest else values.pop(first)
+
+
+def _put(values: Values, key: str, value: object) -> None:
+    first, _, rest = key.partition(".")
+    if not rest:
+        values[first] = value
+    elif isinstance(section := values.setdefault(first, {}), dict):
+        _put(section, rest, value)
