@@ -2,13 +2,17 @@
 
 from common.cli.program import Program
 from common.cli.verb import Verb
+from common.config.verbs import ExportConfig, ReportConfig
+from mone.schema.evaluation import EvalConfig
+from mone.schema.training import BenchConfig, CostConfig, TrainConfig
+from mone.schema.verbs import AskConfig, InspectConfig, ReproduceConfig, WriteConfig
 
 PROGRAM = Program(
     "mone",
     "Give a frozen language model a memory that reads a long text once and then answers from it.",
     {
         "train": Verb(
-            "mone",
+            TrainConfig,
             "mone.verbs.train:command",
             "train the memory of a backbone, or resume a run",
             (
@@ -21,7 +25,7 @@ PROGRAM = Program(
             sweeps=True,
         ),
         "write": Verb(
-            "write",
+            WriteConfig,
             "mone.verbs.write_ask:write",
             "write a text file to a memory file",
             (
@@ -30,7 +34,7 @@ PROGRAM = Program(
             ),
         ),
         "ask": Verb(
-            "ask",
+            AskConfig,
             "mone.verbs.write_ask:ask",
             "answer questions from a memory file",
             (
@@ -39,13 +43,13 @@ PROGRAM = Program(
             ),
         ),
         "inspect": Verb(
-            "inspect",
+            InspectConfig,
             "mone.verbs.inspection:command",
             "make a page that shows how strongly each token of a text is written",
             ("run=runs/m context=book.txt out=book.html",),
         ),
         "eval": Verb(
-            "mone_eval",
+            EvalConfig,
             "mone.verbs.evaluate:command",
             "score a method on a task",
             (
@@ -56,13 +60,13 @@ PROGRAM = Program(
             sweeps=True,
         ),
         "export": Verb(
-            "export",
+            ExportConfig,
             "mone.verbs.export:command",
             "write the trained parts with a model card, for `mone.load`",
             ("run=runs/m out=export/m",),
         ),
         "cost": Verb(
-            "mone_cost",
+            CostConfig,
             "mone.verbs.cost:command",
             "count the FLOPs of MoNe and of in-context answers, and measure time and memory",
             (
@@ -72,20 +76,20 @@ PROGRAM = Program(
             sweeps=True,
         ),
         "bench": Verb(
-            "mone_bench",
+            BenchConfig,
             "mone.verbs.bench:command",
             "time writing, answering and a training step",
             ("backbone=tiny lengths=[1024,8192]", "what=[write,answer]"),
         ),
         "report": Verb(
-            "report",
+            ReportConfig,
             "mone.paper:report",
             "write tables and plots of every run below a folder to its report/",
             ("runs/segments", "runs/segments best_over=optimizer.lr"),
             reads_arguments=True,
         ),
         "reproduce": Verb(
-            "mone_reproduce",
+            ReproduceConfig,
             "mone.paper:reproduce",
             "train, evaluate and report a target: table1, table2, figure2, figure4 or all; "
             "or a study: capacity, fairness, serving, proteus, studies (those four) or questions",

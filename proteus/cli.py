@@ -2,13 +2,17 @@
 
 from common.cli.program import Program
 from common.cli.verb import Verb
+from common.config.verbs import ExportConfig, ReportConfig
+from proteus.schema.evaluation import EvalConfig
+from proteus.schema.training import BenchConfig, PrepareConfig, TrainConfig
+from proteus.schema.verbs import GenerateConfig, ReproduceConfig
 
 PROGRAM = Program(
     "proteus",
     "Train and use language models whose recurrent memory unlocks as the context grows.",
     {
         "train": Verb(
-            "proteus",
+            TrainConfig,
             "proteus.train:command",
             "train a model, or resume a run",
             (
@@ -19,13 +23,13 @@ PROGRAM = Program(
             sweeps=True,
         ),
         "prepare": Verb(
-            "proteus_prepare",
+            PrepareConfig,
             "proteus.prepare:command",
             "fetch and tokenize the data of a `train` command, with no GPU",
             ("recipe=paper", "data=local data.path=corpus/ tokenizer=gpt2 workers=8"),
         ),
         "eval": Verb(
-            "proteus_eval",
+            EvalConfig,
             "proteus.evaluate:command",
             "score a run, an export or any Hugging Face model",
             (
@@ -37,7 +41,7 @@ PROGRAM = Program(
             sweeps=True,
         ),
         "generate": Verb(
-            "generate",
+            GenerateConfig,
             "proteus.generate:command",
             "continue a prompt",
             (
@@ -47,26 +51,26 @@ PROGRAM = Program(
             ),
         ),
         "export": Verb(
-            "export",
+            ExportConfig,
             "proteus.export:command",
             "write a folder that transformers and its tools load",
             ("run=runs/a out=export/a",),
         ),
         "bench": Verb(
-            "proteus_bench",
+            BenchConfig,
             "proteus.bench:command",
             "time a model's op, training step and decoding",
             ("model=comba", "size=760m model=titans what=step lengths=[2048,8192]"),
         ),
         "report": Verb(
-            "report",
+            ReportConfig,
             "proteus.paper:report",
             "write tables and plots of every run below a folder to its report/",
             ("runs/blocks", "runs/blocks best_over=optimizer.lr"),
             reads_arguments=True,
         ),
         "reproduce": Verb(
-            "proteus_reproduce",
+            ReproduceConfig,
             "proteus.paper:reproduce",
             "train, evaluate and report a target: table1 to table3, figure2 to figure4, or all; "
             "or a study: seeds, mechanism, schedules, readings, capacity, scaling, or studies "

@@ -21,6 +21,7 @@ from common.cli.config import Composer
 from common.train.hardware import peak_flops, tune_process
 from mone.model.network import MoNe
 from mone.model.settings import MemorySettings
+from mone.schema.training import TrainConfig as MoneConfig
 from mone.verbs.cost import Meter
 from proteus import train
 from proteus.bench import DECODED, decoding
@@ -34,7 +35,7 @@ TINY |= {"num_attention_heads": 4, "vocab_size": 257}
 
 
 def ours(races: Races, *overrides: str) -> tuple[Any, TrainConfig]:
-    config = TrainConfig.parse(Composer("proteus").compose(overrides))
+    config = Composer(TrainConfig).load(overrides)
     return train.build_model(config, sized_tokenizer(config)).to(races.device), config
 
 
@@ -92,7 +93,7 @@ def loop(races: Races) -> None:
         register_optimizer_step_post_hook(between_steps),
     ):
         given = (*settings, f"trainer.accelerator={races.device.type}", f"out={out}")
-        train.command(Composer("proteus").compose(given))
+        train.command(Composer(TrainConfig).load(given))
     in_turn = torch.tensor(times, dtype=torch.float64).diff()[1:].view(-1, 10, 2)
     best = in_turn.mean(1).amin(0).tolist()
     races.faster("A step of `proteus train`, against a bare loop's", best, 0.95)
@@ -132,7 +133,7 @@ def decode_against_llama(races: Races) -> None:
 
 def paper_mone(races: Races, **shape: int) -> MoNe:
     """SmolLM2-135M's shape, with the memory of the paper's recipe on every layer."""
-    settings = MemorySettings(**Composer("mone").compose([])["memory"])
+    settings = MemorySettings(**Composer(MoneConfig).compose()["memory"])
     return MoNe(llama(races, **SMOLLM2 | shape), settings).to(races.device)
 
 
@@ -173,7 +174,7 @@ def paper(races: Races) -> None:
         races.seconds(step(races, *settings, f"model={n}"))[0] for n in ("comba", "titans")
     )
     with torch.device("meta"):
-        config = Composer("proteus").compose([*settings, "model=comba"])
+        config = Composer(TrainConfig).load([*settings, "model=comba"])
         flops = 8192 * train.build_model(config, sized_tokenizer(config)).flops_per_token(8192)
     races.faster("MFU of a `comba` step at 760m", (comba, flops / peak), 0.4)
     races.costs("A `titans` step at 760m, against `comba`'s", (titans, comba), 2)

@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 from pathlib import Path
 
-from common.config.catalog import schema_of
 from common.config.reference import Entry, entries
 from mone.cli import PROGRAM as MONE
 from proteus.cli import PROGRAM as PROTEUS
@@ -46,11 +45,11 @@ def _parts() -> Iterator[str]:
         for program in (PROTEUS, MONE):
             if verb in program.verbs:
                 name, train = program.verbs[verb].config, program.verbs["train"].config
-                extends = verb != "train" and issubclass(schema_of(name), schema_of(train))
+                extends = verb != "train" and issubclass(name, train)
                 inherited = entries(train) if extends else []
                 own[program.name] = [entry for entry in entries(name) if entry not in inherited]
                 notes[verb] = "It also takes the keys of `train`." if extends else ""
-                if schema_of(name).passes_on("seed"):
+                if name.passes_on("seed"):
                     notes[verb] = PASSED_ON
         shared = [e for e in own.get(PROTEUS.name, ()) if e in own.get(MONE.name, ())]
         note, trains = notes.pop(verb), verb == "train"

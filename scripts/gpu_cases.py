@@ -88,7 +88,7 @@ class Cases:
 
         recipe = ["size=micro" if self.small else "recipe=paper", f"model={name}", *overrides]
         recipe += ["schedule.blocks=1"] * (name == "transformer")
-        config = BenchConfig.parse(self._compose("proteus_bench", recipe))
+        config = self._compose(BenchConfig, recipe)
         bench, length = Bench(config, ()), config.data.context
         sizing = Sizing(config.data.micro_batch_size, config.activation_checkpointing)
         if room := gpu_memory(self.device):
@@ -163,9 +163,9 @@ class Cases:
         from mone.schema.training import BenchConfig
 
         small = ["backbone=tiny", "backbone.hidden_size=32", "data.micro_batch_size=2"]
-        return BenchConfig.parse(self._compose("mone_bench", small if self.small else []))
+        return self._compose(BenchConfig, small if self.small else [])
 
-    def _compose(self, command: str, overrides: list[str]) -> Any:
+    def _compose(self, schema: Any, overrides: list[str]) -> Any:
         from common.cli.config import Composer
 
-        return Composer(command).compose([*overrides, f"trainer.accelerator={self.device.type}"])
+        return Composer(schema).load([*overrides, f"trainer.accelerator={self.device.type}"])

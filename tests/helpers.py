@@ -17,21 +17,32 @@ import torch
 from huggingface_hub import snapshot_download
 from safetensors.torch import load_file
 
-from common.cli.config import CONFIGS, Composer
+from common.cli.config import Composer
+from common.config.catalog import CONFIGS
 from common.data.tokenizer import Tokenizer
 from common.runs.folder import RunFolder
+from mone.cli import PROGRAM as MONE
+from proteus.cli import PROGRAM as PROTEUS
 from proteus.train import build_model
 
 ROOT = Path(__file__).parents[1]
 FIXTURES = ROOT / "tests" / "fixtures"
 PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), *ROOT.glob("pretrained/*/README.md")])
+PROGRAMS = {"proteus": PROTEUS, "mone": MONE}
+SCHEMAS = [verb.config for program in PROGRAMS.values() for verb in program.verbs.values()]
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
-MODELS = sorted(path.stem for path in (CONFIGS / "model").glob("*.yaml"))
+MODELS = sorted(path.stem for path in (CONFIGS / "proteus/model").glob("*.yaml"))
 RECURRENT = [name for name in MODELS if name not in ("transformer", "hope", "titans_mag")]
 
 
+def composer(command, config_dir=None, saved=None):
+    """Return the composer of a command such as `mone eval`. A program alone means its `train`."""
+    program, _, verb = command.partition(" ")
+    return Composer(PROGRAMS[program].verbs[verb or "train"].config, config_dir, saved)
+
+
 def compose(*overrides):
-    return Composer("proteus").compose(overrides)
+    return composer("proteus").compose(overrides)
 
 
 _composed = cache(compose)  # Hydra takes longer than building a micro model

@@ -4,14 +4,14 @@ import re
 
 import pytest
 
-from common.cli.config import CONFIGS, Composer
-from common.config.catalog import all_schemas, schema_of
+from common.config.catalog import CONFIGS
 from common.config.values import dotted
 from common.errors import UserError
 from mone.cli import main as mone_main
 from proteus.cli import main as proteus_main
+from tests.helpers import SCHEMAS, composer
 
-LIMITS = {k.name: k.limit for s in all_schemas().values() for k in s.all_keys() if k.limit}
+LIMITS = {k.name: k.limit for s in SCHEMAS for k in s.all_keys() if k.limit}
 
 # With `run=absent`, any other refusal shows that the command went on to load something.
 COMMANDS = [
@@ -19,16 +19,16 @@ COMMANDS = [
     (proteus_main, "proteus", "train model=swla"),
     (proteus_main, "proteus", "train model.head_dim=8 model.value_expansion=1"),
     (proteus_main, "proteus", "train model=titans_mag model.attention_window=8 tokenizer=bpe"),
-    (proteus_main, "proteus_bench", "bench"),
-    (proteus_main, "proteus_eval", "eval run=absent"),
-    (proteus_main, "proteus_eval", "eval run=absent eval=harness eval.shots=0"),
-    (proteus_main, "proteus_prepare", "prepare workers=1"),
-    (proteus_main, "generate", "generate run=absent"),
+    (proteus_main, "proteus bench", "bench"),
+    (proteus_main, "proteus eval", "eval run=absent"),
+    (proteus_main, "proteus eval", "eval run=absent eval=harness eval.shots=0"),
+    (proteus_main, "proteus prepare", "prepare workers=1"),
+    (proteus_main, "proteus generate", "generate run=absent"),
     (mone_main, "mone", "train backbone=tiny"),
-    (mone_main, "mone_bench", "bench backbone=tiny"),
-    (mone_main, "mone_cost", "cost backbone=tiny"),
-    (mone_main, "mone_eval", "eval run=absent eval=serving"),
-    (mone_main, "ask", "ask run=absent"),
+    (mone_main, "mone bench", "bench backbone=tiny"),
+    (mone_main, "mone cost", "cost backbone=tiny"),
+    (mone_main, "mone eval", "eval run=absent eval=serving"),
+    (mone_main, "mone ask", "ask run=absent"),
 ]
 
 
@@ -38,7 +38,7 @@ def test_every_limit_is_enforced_by_a_command_and_every_command_has_them(
     monkeypatch.chdir(tmp_path)
     untried = set(LIMITS)
     for program, name, command in COMMANDS:
-        keys = dotted(Composer(name).compose(command.split()[1:])).keys() & LIMITS.keys()
+        keys = dotted(composer(name).compose(command.split()[1:])).keys() & LIMITS.keys()
         for key in sorted(keys & untried) or [min(keys)]:
             refusal = run_command(program, [*command.split(), f"{key}={10**12}"], 2).err
             assert f" {key}={10**12} is too large.\nGive at most {LIMITS[key]:,}." in refusal
@@ -55,7 +55,7 @@ def test_a_reproduction_is_refused_before_its_training(tmp_path, proteus_command
 def test_a_limit_is_accepted_and_holds_for_each_item_of_a_list():
     def parse(length):
         arguments = ["run=a", f"eval.lengths=[8,{length}]"]
-        return schema_of("proteus_eval").parse(Composer("proteus_eval").compose(arguments))
+        return composer("proteus eval").load(arguments)
 
     assert parse(2**24).eval.lengths == [8, 2**24]
     with pytest.raises(UserError, match=r"eval\.lengths=16777217 is too large"):
@@ -63,10 +63,10 @@ def test_a_limit_is_accepted_and_holds_for_each_item_of_a_list():
 
 
 def test_the_largest_recipes_stay_far_below_the_limits():
-    sizes = [("proteus", f"size={file.stem}") for file in CONFIGS.glob("size/*.yaml")]
-    for name, choice in [*sizes, ("mone_cost", "backbone=qwen2.5-0.5b")]:
-        for key, value in dotted(Composer(name).compose([choice])).items():
-            if key in LIMITS and value not in (None, "auto"):
+    sizes = [("proteus", f"size={file.stem}") for file in CONFIGS.glob("proteus/size/*.yaml")]
+    for name, choice in [*sizes, ("mone cost", "backbone=qwen2.5-0.5b")]:
+        for key, value in dotted(composer(name).compose([choice])).items():
+            if key in LIMITS and value not in (None, [], "auto"):
                 assert 16 * max(value if isinstance(value, list) else [value]) <= LIMITS[key], key
 
 

@@ -7,11 +7,10 @@ import json
 
 import pytest
 
-from common.cli.config import Composer
 from mone.tiny.pretraining import pretrained_folder
 from mone.verbs.train import load_tokenizer
 from tests import pinned
-from tests.helpers import FIXTURES
+from tests.helpers import FIXTURES, composer
 
 EXPECTED = json.loads((FIXTURES / "pinned.json").read_text())
 
@@ -44,6 +43,6 @@ def test_a_training(name, inputs, tmp_path):
 
 
 def test_the_tiny_backbone_is_found_where_the_first_release_cached_it():
-    config = Composer("mone").compose(["backbone=tiny"])
+    config = composer("mone").compose(["backbone=tiny"])
     folder = pretrained_folder(config, load_tokenizer(config))
     assert folder.parent.name == "77bc5fd4ff6fa8723b5931ce0573b8da"

@@ -12,7 +12,6 @@ import torch
 from scipy.stats import ttest_1samp
 
 from common.base.measure import multiply_adds, peak_bytes
-from common.cli.config import Composer
 from common.report.runs import Run
 from mone.cli import main as mone
 from mone.paper import PAPER as MONE
@@ -20,7 +19,7 @@ from mone.verbs.cost import Counter
 from mone.verbs.train import untrained_model
 from proteus.cli import main as proteus
 from proteus.paper import PAPER as PROTEUS
-from tests.helpers import snapshot
+from tests.helpers import composer, snapshot
 
 SMOKE = ("scale=smoke", "trainer.accelerator=cpu")
 
@@ -150,7 +149,7 @@ def test_the_studies_compose_at_the_papers_scale(program, trainings, run_command
 def recipes(listing, name):
     commands = [shlex.split(line) for line in listing.splitlines() if line.startswith("    ")]
     trainings = [command[2:] for command in commands if command[1] == "train"]
-    return len(trainings), Composer(name).compose(trainings[0])
+    return len(trainings), composer(name).compose(trainings[0])
 
 
 @pytest.mark.slow
@@ -206,7 +205,7 @@ def test_bad_input_is_refused_before_any_training(
 @torch.no_grad()
 def test_one_segments_count_stands_for_all():
     reading = ("memory.read_while_writing=true", "memory.adapt_while_writing=true")
-    config = Composer("mone").compose(["backbone=tiny", "memory.layers=2", *reading])
+    config = composer("mone").compose(["backbone=tiny", "memory.layers=2", *reading])
     model = untrained_model(config)
     with torch.device("meta"):
         shape = untrained_model(config)

@@ -11,9 +11,8 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 import proteus
 from common.base import plugins
-from common.cli.config import Composer
 from common.errors import UserError
-from tests.helpers import FIXTURES
+from tests.helpers import FIXTURES, composer
 
 CODE = """
 from common.base.schedule import uniform
@@ -91,8 +90,8 @@ def test_a_saved_config_names_only_what_the_user_types_or_lists(name, key, downl
     config[section][leaf] = "theirs.code.Mixer"
     (saved := download / "config.yaml").write_text(yaml.safe_dump(config))
     with pytest.raises(UserError, match=f"{key} theirs.code.Mixer"):
-        Composer(name, saved=str(saved)).compose()
-    assert Composer(name, saved=str(saved)).compose([f"{key}=theirs.code.Mixer"])
+        composer(name, saved=str(saved)).compose()
+    assert composer(name, saved=str(saved)).compose([f"{key}=theirs.code.Mixer"])
     (tmp_path / "mine/model").mkdir(parents=True)
     (tmp_path / "mine/model/installed.yaml").write_text("mixer: theirs.code.Mixer")
-    assert Composer(name, str(tmp_path / "mine"), str(saved)).compose()
+    assert composer(name, str(tmp_path / "mine"), str(saved)).compose()

@@ -21,8 +21,8 @@ from omegaconf.errors import OmegaConfBaseException
 
 from common.base.atomic import writing
 from common.base.files import cache_folder
-from common.cli.config import CONFIGS
 from common.cli.worker import STOPPED, Outcome, run_in_worker
+from common.config.catalog import CONFIGS
 from common.errors import RunFailedError, UserError, first_line
 
 

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Generic, TypeVar, cast
 
 import hydra
 import yaml
@@ -16,12 +16,12 @@ from hydra.core.global_hydra import GlobalHydra
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Quote, QuotedString
 from hydra.errors import HydraException, MissingConfigException, OverrideParseException
-from omegaconf import MISSING, DictConfig, OmegaConf
+from omegaconf import MISSING, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from common.base.files import parse_fault
 from common.base.plugins import require_trusted, trust_folder
-from common.cli.arguments import is_for_launcher, key_of
+from common.cli.arguments import key_of
 from common.cli.defaults import earlier_values, version_of
 from common.cli.inheritance import (
     RECIPES,
@@ -33,7 +33,6 @@ from common.cli.inheritance import (
 )
 from common.cli.literal import split_literal
 from common.config import stored
-from common.config.catalog import CONFIGS, is_group, own_folder, schema_of
 from common.config.command import CommandConfig
 from common.config.fields import Mark
 from common.config.key import Key, declared_name
@@ -42,39 +41,41 @@ from common.config.values import Values, assign, dotted, lacks_key
 from common.errors import UserError
 from common.runs.folder import RunFolder
 
-__all__ = ["CONFIGS", "Composer", "is_for_launcher", "key_of"]
+Config = TypeVar("Config", bound=CommandConfig)
 
 
 @dataclass(frozen=True)
-class Composer:
-    """Composes the config `name`.
+class Composer(Generic[Config]):
+    """Composes the config of a subcommand.
 
     Args:
         config_dir: a folder with further YAML files for the groups, and the modules they name.
-        saved: a run's `config.yaml`, to start from in place of `name`.
+        saved: a run's `config.yaml`, to start from in place of the defaults.
     """
 
-    name: str
+    schema: type[Config]
     config_dir: str | None = None
     saved: str | None = None
 
-    @property
-    def schema(self) -> type[CommandConfig]:
-        return schema_of(self.name)
+    def load(self, arguments: Sequence[str] = ()) -> Config:
+        """Return the validated config."""
+        config = self.compose(arguments)
+        self.schema.check_limits(config)
+        return self.schema.parse(config)
 
     def compose(self, arguments: Sequence[str] = ()) -> Values:
-        """Return the config, unless a key is unknown. `schema.parse` checks its values."""
+        """Return the config, unless a key is unknown. Its values are not checked."""
         literal, overrides = self._split_literal(arguments)
         with self._hydra(overrides):
             composed = self._compose(overrides, literal)
-            config = _resolved(composed)
-        for key, value in literal.items():
-            if not self._takes(key, config):
-                raise unknown_key(self.schema, key, config)
-            assign(config, key, value)
+            for key, value in literal.items():
+                if not self._takes(key, composed):
+                    raise unknown_key(self.schema, key, composed)
+                assign(composed, key, _escaped(value))
+            config = self._resolved(composed)
         for key in self.schema.unknown_keys(config):
             # A key of the user's own is in use if another is interpolated from it.
-            if f"${{{key}}}" not in str(OmegaConf.to_container(composed)):
+            if f"${{{key}}}" not in str(composed):
                 self._refuse_unused(key, config)
         if self.saved is None and (version := version_of(self.schema.view(config))):
             for key, value in earlier_values(config, set(map(key_of, arguments)), version).items():
@@ -103,7 +104,7 @@ class Composer:
 
     def groups(self) -> dict[str, list[str]]:
         """Return the options of each group that the config lets a user choose."""
-        return offered_groups(self.name, self.config_dir)
+        return offered_groups(self.schema, self.config_dir)
 
     def _marked(self, mark: Mark) -> dict[str, Key]:
         """Include the marks of `train`, as a user's class may take `data.path` in any command."""
@@ -125,23 +126,22 @@ class Composer:
             raise unknown_key(self.schema, key, config)
         print(f"{key} is ignored: there is no such key.", file=sys.stderr)
 
-    def _compose(self, overrides: list[str], literal: Values) -> DictConfig:
+    def _compose(self, overrides: list[str], literal: Values) -> Values:
         if deleted := [override for override in overrides if override.startswith("~")]:
             raise UserError(f"`{deleted[0]}` would delete a key.", "Give it a value instead.")
         for key in map(key_of, overrides):
             if re.match(r"hydra[./]", key):
                 raise UserError(f"{key} has no effect here.", "Leave it out; out= sets the folder.")
         # A field with a default may have no line in the YAML, and Hydra would ask for a `+`.
-        optional = {key.name for key in self.schema.all_keys() if not key.field.is_required()}
+        declared = {key.name for key in self.schema.all_keys()} - self.groups().keys()
         overrides = [
-            f"++{o}" if (key := o.partition("=")[0]) in optional and not is_group(key) else o
-            for o in overrides
+            f"++{o}" if declared_name(o.partition("=")[0]) in declared else o for o in overrides
         ]
         if self.saved is not None:
             return self._compose_saved(Path(self.saved).expanduser(), overrides)
         parent = inherits_from(literal) if self.schema.trains else None
         if parent is None or not (saved := self._config_of(parent)):
-            return hydra.compose(self.name, [*self._search_path(), *overrides])
+            return self._from_yaml(overrides)
         is_branch = bool(literal.get("resume_from"))
         composed = self._compose_child(saved, overrides, is_branch)
         if not is_branch:
@@ -157,10 +157,10 @@ class Composer:
                     "Use a parent that was trained by the same command.",
                 )
             return self._read_saved(parent.config_file)
-        groups, recorded = rules_of(self.name).exported_keys(parent.path)
+        groups, recorded = rules_of(self.schema).exported_keys(parent.path)
         if not recorded:
             return {}
-        config = _resolved(hydra.compose(self.name, [*self._search_path(), *groups]))
+        config = self._resolved(self._from_yaml(groups))
         defaults = dotted(config)
         for key, value in recorded.items():
             assign(config, key, value)
@@ -168,43 +168,37 @@ class Composer:
             assign(config, key, defaults[key])
         return config
 
-    def _keep_settings(self, composed: DictConfig, parent: Values, overrides: list[str]) -> None:
+    def _keep_settings(self, composed: Values, parent: Values, overrides: list[str]) -> None:
         """Keep a group's defaults from changing how the parent's weights are used."""
         chosen = set(map(key_of, overrides))
         chosen |= {f"{group}.name" for group in chosen}
         if "recipe" in chosen:
-            groups = [o for o in overrides if is_group(key_of(o))]
+            groups = [o for o in overrides if key_of(o) in self.groups()]
             ours, plain = (
-                dotted(_resolved(hydra.compose(self.name, [*self._search_path(), *given])))
+                dotted(self._resolved(self._from_yaml(given)))
                 for given in (groups, [o for o in groups if key_of(o) != "recipe"])
             )
             chosen |= {key for key, value in ours.items() if plain.get(key) != value}
-        kept = kept_settings(parent, _resolved(composed), chosen, self.name)
+        kept = kept_settings(parent, self._resolved(composed), chosen, self.schema)
         self._require_trusted(kept, set())
         for key, value in kept.items():
-            OmegaConf.update(composed, key, _escaped(value), merge=False, force_add=True)
+            assign(composed, key, _escaped(value))
 
-    def _compose_child(self, saved: Values, overrides: list[str], is_branch: bool) -> DictConfig:
-        search_path = self._search_path()
+    def _compose_child(self, saved: Values, overrides: list[str], is_branch: bool) -> Values:
         if any(key_of(override) in RECIPES for override in overrides):
-            return hydra.compose(self.name, [*search_path, *overrides])
-        groups = {key_of(o): o for o in overrides if is_group(key_of(o))}
+            return self._from_yaml(overrides)
+        groups = {key_of(o): o for o in overrides if key_of(o) in self.groups()}
         keys = [o for o in overrides if key_of(o) not in groups]
         before = {
             group: f"{group}={name}" for group, name in choices_of(saved, self.groups()).items()
         }
-        ours: Any
-        usual: Any
         ours, usual = (
-            OmegaConf.to_container(hydra.compose(self.name, [*search_path, *given.values()]))
+            self.schema.with_defaults(self._from_yaml(list(given.values())))
             for given in (before | groups, before)
         )
         kept = {key: value for key, value in saved.items() if key not in groups}
         self._require_trusted(kept, set(map(key_of, keys)))
-        ConfigStore.instance().store(
-            "saved", inherited(_escaped(saved), ours, usual, groups, is_branch)
-        )
-        return hydra.compose("saved", [*search_path, *keys])
+        return self._from_values(inherited(_escaped(saved), ours, usual, groups, is_branch), keys)
 
     def _read_saved(self, path: Path) -> Values:
         read = stored.read_config(path, self._marked(Mark.TEXT) | self._marked(Mark.PATH))
@@ -217,35 +211,52 @@ class Composer:
             raise UserError(f"{path} has the unknown key {unused[0]}.", fix)
         return saved
 
-    def _compose_saved(self, path: Path, overrides: list[str]) -> DictConfig:
+    def _compose_saved(self, path: Path, overrides: list[str]) -> Values:
         saved = self._read_saved(path)
         # A saved config is resolved, so nothing in it follows a change to another key.
         sources = {"data.context", "trainer.max_steps"} if "schedule" in saved else set()
         keys = set(map(key_of, overrides))
         for key in keys:
-            if is_group(key):
+            if key in self.groups():
                 raise UserError(f"{key}= cannot be chosen with --config.", "Override single keys.")
             if key in sources and "schedule.horizon" not in keys:
                 raise UserError(
                     f"With --config, schedule.horizon is not updated when {key} changes.",
                     "Set schedule.horizon too.",
                 )
-        search_path = self._search_path()
         self._require_trusted(saved, keys)
-        ConfigStore.instance().store("saved", _escaped(saved))
-        return hydra.compose("saved", [*search_path, *overrides])
+        return self._from_values(_escaped(saved), overrides)
+
+    def _from_yaml(self, overrides: list[str]) -> Values:
+        if self.schema.yaml_file is None:
+            return self._from_values({}, overrides)
+        return self._from_config(Path(self.schema.yaml_file).stem, overrides)
+
+    def _from_values(self, values: Values, overrides: list[str]) -> Values:
+        ConfigStore.instance().store("values", values)
+        return self._from_config("values", overrides)
+
+    def _from_config(self, name: str, overrides: list[str]) -> Values:
+        composed = hydra.compose(name, [*self._search_path(), *overrides])
+        return cast(Values, OmegaConf.to_container(composed))
+
+    def _resolved(self, composed: Values) -> Values:
+        """The defaults go in first, so that an interpolation can name them."""
+        complete = OmegaConf.create(self.schema.with_defaults(composed))
+        return cast(Values, OmegaConf.to_container(complete, resolve=True, throw_on_missing=True))
 
     def _require_trusted(self, saved: Values, overridden: set[str]) -> None:
-        trust_folder(CONFIGS)
-        trust_folder(own_folder(self.name))
+        self._search_path()
+        for folder in self.schema.folders():
+            trust_folder(folder)
         imported = self._marked(Mark.IMPORTED)
         for key, name in dotted(saved).items():
             if key not in overridden and (key in imported or key.endswith("._target_")):
                 require_trusted(key, name)
 
     def _search_path(self) -> list[str]:
-        """Return the override that adds the program's own groups, and then the user's."""
-        folders = list(filter(Path.is_dir, [own_folder(self.name)]))
+        """Return the override that adds the common groups, and then the user's."""
+        folders = self.schema.folders()[1:]
         if self.config_dir is not None:
             folder = Path(self.config_dir).expanduser().absolute()
             if not folder.is_dir():
@@ -260,7 +271,7 @@ class Composer:
     @contextmanager
     def _hydra(self, overrides: list[str]) -> Iterator[None]:
         try:
-            with hydra.initialize_config_dir(str(CONFIGS), version_base="1.3"):
+            with hydra.initialize_config_dir(str(self.schema.folders()[0]), version_base="1.3"):
                 yield
         except (HydraException, OmegaConfBaseException, yaml.YAMLError, ValueError) as error:
             if isinstance(error, UserError):
@@ -291,15 +302,10 @@ class Composer:
         found = re.search(r"Could not override '(.*?)'", text)
         if found and found[1] in map(key_of, overrides):
             # The keys that exist depend on the groups that were chosen.
-            groups = [o for o in overrides if is_group(o.partition("=")[0])]
+            groups = [o for o in overrides if o.partition("=")[0] in self.groups()]
             others = [group for group in groups if key_of(group) != found[1]]
             raise unknown_key(self.schema, found[1], self.compose(others)) from None
         return f"The config cannot be composed: {parse_fault(error)}.", "See --help."
-
-
-def _resolved(composed: DictConfig) -> Values:
-    config: Any = OmegaConf.to_container(composed, resolve=True, throw_on_missing=True)
-    return config
 
 
 def _escaped(value: Any) -> Any:

@@ -9,7 +9,7 @@ from typing import Protocol
 
 from omegaconf import OmegaConf
 
-from common.config.catalog import program_of, schema_of
+from common.config.command import CommandConfig
 from common.config.stored import flatten
 from common.config.training import Devices
 from common.config.values import Values, assign, dotted
@@ -37,9 +37,9 @@ class ParentRules(Protocol):
         """Return the group overrides and the dotted keys or sections that an export records."""
 
 
-def rules_of(name: str) -> ParentRules:
-    """Return the rules of the program that has the config `name`."""
-    return pkgutil.resolve_name(f"{program_of(name)}.schema.parents")
+def rules_of(schema: type[CommandConfig]) -> ParentRules:
+    """Return the rules that lie beside a program's `schema`."""
+    return pkgutil.resolve_name(f"{schema.__module__.rpartition('.')[0]}.parents")
 
 
 def inherits_from(literal: Values) -> RunFolder | None:
@@ -60,21 +60,23 @@ def inherits_from(literal: Values) -> RunFolder | None:
     return run if run.record() or key == "init_from" else None
 
 
-def kept_settings(parent: Values, ours: Values, chosen: Collection[str], name: str) -> Values:
+def kept_settings(
+    parent: Values, ours: Values, chosen: Collection[str], schema: type[CommandConfig]
+) -> Values:
     """Return by dotted name the parent's settings that `ours` must take over from its groups.
 
     Args:
         chosen: the keys that the command has set, by itself or through its recipe.
     """
     present = flatten(ours)
-    theirs = rules_of(name).kept_keys(flatten(parent), present).items()
+    theirs = rules_of(schema).kept_keys(flatten(parent), present).items()
     kept = {key: x for key, x in theirs if key not in chosen and (key, x) not in present.items()}
     result = copy.deepcopy(ours)
     for key, value in kept.items():
         assign(result, key, value)
     # Another kind of section, such as another schedule, lacks some of the parent's keys.
-    known = set(schema_of(name).known_keys(result))
-    own_keys = dotted(parent).keys() - set(schema_of(name).known_keys(parent))
+    known = set(schema.known_keys(result))
+    own_keys = dotted(parent).keys() - set(schema.known_keys(parent))
     return {key: value for key, value in kept.items() if key in known or key in own_keys}
 
 

@@ -14,7 +14,6 @@ from common.cli.config import Composer
 from common.cli.defaults import current_version, earlier_values, version_of
 from common.cli.verb import Verb
 from common.cli.worker import STOPPED, Outcome, run_in_worker
-from common.config.catalog import schema_of
 from common.config.command import CommandConfig
 from common.config.values import Values, dotted
 from common.errors import SIGNALLED, RunFailedError, RunStoppedError, UserError, first_line
@@ -60,7 +59,9 @@ class Launcher:
 
     def checked(self, job: Job) -> CommandConfig:
         """Return a job's validated config."""
-        return schema_of(self.verbs[job.verb].config).parse(self.config(job))
+        schema = self.verbs[job.verb].config
+        schema.check_limits(self.config(job))
+        return schema.parse(self.config(job))
 
     def is_on_one_device(self, job: Job) -> bool:
         """Lightning starts further ranks by running the process's own command line again."""
@@ -145,7 +146,7 @@ class Launcher:
             return run_in_worker(self._command(job))
         SIGNALLED.clear()
         try:
-            pkgutil.resolve_name(self.verbs[job.verb].function)(self.config(job))
+            pkgutil.resolve_name(self.verbs[job.verb].function)(self.checked(job))
         except RunStoppedError:
             return Outcome(STOPPED)
         except (UserError, RunFailedError) as error:

@@ -21,7 +21,6 @@ from common.cli.folders import jobs_below
 from common.cli.jobs import Job, Launcher
 from common.cli.verb import Verb
 from common.cli.worker import STOPPED, tell_parent
-from common.config.catalog import is_group, schema_of
 from common.config.evaluation import EvalConfig
 from common.config.key import declared_name
 from common.config.reference import keys_help, nearest, offered_groups
@@ -115,20 +114,19 @@ class Program:
         if options.multirun or is_folder or (inline and not launcher.is_on_one_device(jobs[0])):
             launcher.run(jobs, out, inline=is_folder)
         else:
-            pkgutil.resolve_name(verb.function)(launcher.config(jobs[0]))
+            pkgutil.resolve_name(verb.function)(launcher.checked(jobs[0]))
         return launcher.folders(jobs)
 
     def _check_arguments(self, verb: Verb, arguments: list[str], config_dir: str | None) -> None:
         """Check the arguments of a subcommand that parses its own, before it is imported."""
-        schema = schema_of(verb.config)
-        if not schema.model_fields:
-            return
+        schema = verb.config
         settings = list(filter(is_setting, arguments))
         own = [argument for argument in settings if not schema.passes_on(key_of(argument))]
-        schema.parse(Composer(verb.config, config_dir).compose(own))
-        known = [key.name for v in self.verbs.values() for key in schema_of(v.config).all_keys()]
+        Composer(schema, config_dir).load(own)
+        known = [key.name for v in self.verbs.values() for key in v.config.all_keys()]
+        known += [group for v in self.verbs.values() for group in v.config.groups()]
         for key in (argument.partition("=")[0] for argument in settings if not config_dir):
-            if key[:1].isalpha() and declared_name(key) not in known and not is_group(key):
+            if key[:1].isalpha() and declared_name(key) not in known:
                 raise UserError(f"There is no key {key}.", nearest(key, known))
 
     def _help(self, names: list[str], config_dir: str | None) -> str:

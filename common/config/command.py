@@ -1,18 +1,36 @@
 """The base class of a subcommand's config."""
 
 from collections.abc import Mapping
+from pathlib import Path
 from typing import ClassVar
 
+from common.config.catalog import COMMON, CONFIGS, groups_in, options_in
 from common.config.section import Section
 from common.config.values import Values
 from common.errors import UserError
 
 
 class CommandConfig(Section):
+    # The file in configs/ that picks the subcommand's groups, if it has any.
+    yaml_file: ClassVar[str | None] = None
     # The options that the subcommand accepts, for each group where it does not accept them all.
     options: ClassVar[Mapping[str, tuple[str, ...]]] = {}
     # Whether `out` is a run folder, which the same command resumes.
     trains: ClassVar[bool] = False
+
+    @classmethod
+    def folders(cls) -> list[Path]:
+        """Return the shipped folders that the subcommand sees, with its program's own first."""
+        return [(CONFIGS / cls.yaml_file).parent, COMMON] if cls.yaml_file else [COMMON]
+
+    @classmethod
+    def groups(cls) -> dict[str, list[str]]:
+        """Return the shipped options of each group that the subcommand takes."""
+        groups = {}
+        for group in groups_in(CONFIGS / cls.yaml_file) if cls.yaml_file else ():
+            shipped = sorted(name for folder in cls.folders() for name in options_in(folder, group))
+            groups[group] = [name for name in shipped if name in cls.options.get(group, shipped)]
+        return groups
 
     @classmethod
     def instead_of(cls, key: str, values: Values) -> UserError | None:
@@ -37,9 +55,3 @@ class CommandConfig(Section):
     def is_on_one_device(self) -> bool:
         trainer = self._given.get("trainer", {})
         return (trainer.get("devices", 1), trainer.get("num_nodes", 1)) == (1, 1)
-
-
-class Undeclared(CommandConfig):
-    """The config of a subcommand whose YAML names no section."""
-
-    is_open = True

@@ -44,6 +44,7 @@ class OtherText(Section):
 
 class Data(Section):
     chosen_by = "_target_"
+    fills_defaults = False
     is_open = True
     # For model cards: the source's names (the usual one first), and whether its data is text.
     titles: ClassVar[tuple[str, ...]] = ()

@@ -33,7 +33,7 @@ class Limit:
 
 @dataclass(frozen=True)
 class Needed:
-    """Marks a key that is null in the YAML and that the user must set."""
+    """Marks a key that has no default, and says what the user should set it to."""
 
     what: str
 

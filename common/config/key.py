@@ -59,6 +59,17 @@ class Key:
         return limit.most if (limit := self.mark(Limit)) else None
 
     @property
+    def has_default(self) -> bool:
+        return bool(self.section or self.mark(Needed)) or not self.field.is_required()
+
+    def default(self) -> object:
+        """Return the default as YAML would hold it. It is null for a key that the user must set."""
+        if self.field.is_required():
+            return {} if self.section else None
+        default = self.field.get_default(call_default_factory=True)
+        return default.given() if self.section else default
+
+    @property
     def is_free(self) -> bool:
         return self.in_free_section or FREE in self.marks
 

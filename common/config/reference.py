@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
 
-from common.config.catalog import groups_of, options_in, schema_of, shipped_targets
+from common.config.catalog import options_in, shipped_targets
 from common.config.command import CommandConfig
 from common.config.fields import Mark
 from common.config.key import Key
@@ -25,9 +25,9 @@ class Entry(NamedTuple):
     is_free: bool
 
 
-def offered_groups(name: str, config_dir: str | None = None) -> dict[str, list[str]]:
-    """Return the options that the command of the config `name` takes, with the user's own."""
-    groups = groups_of(name)
+def offered_groups(schema: type[CommandConfig], config_dir: str | None) -> dict[str, list[str]]:
+    """Return the options that a subcommand takes, with the user's own."""
+    groups = schema.groups()
     if config_dir is None:
         return groups
     if not (folder := Path(config_dir).expanduser()).is_dir():
@@ -35,11 +35,11 @@ def offered_groups(name: str, config_dir: str | None = None) -> dict[str, list[s
     return {group: sorted({*groups[group], *options_in(folder, group)}) for group in groups}
 
 
-def entries(name: str) -> list[Entry]:
-    """Return the keys that the command of the config `name` takes."""
-    groups = groups_of(name)
+def entries(schema: type[CommandConfig]) -> list[Entry]:
+    """Return the keys that a subcommand takes."""
+    groups = schema.groups()
     choices: dict[Entry, list[str]] = defaultdict(list)
-    for key in schema_of(name).all_keys():
+    for key in schema.all_keys():
         having = _choices_with(key, groups)
         if key.section is None and (having or key.kind is None):
             choices[Entry(key.name, _takes(key), key.meaning, key.is_free)] += having
@@ -49,9 +49,9 @@ def entries(name: str) -> list[Entry]:
     ]
 
 
-def keys_help(name: str) -> list[str]:
+def keys_help(schema: type[CommandConfig]) -> list[str]:
     lines = []
-    for entry in entries(name):
+    for entry in entries(schema):
         for indent, text in ((2, f"{entry.name}: {entry.takes}"), (6, entry.meaning)):
             plain = re.sub(r"\[([^]]*)\]\([^)]*\)", r"\1", text).replace("`", "")
             lines += textwrap.wrap(
@@ -67,8 +67,7 @@ def unknown_key(schema: type[CommandConfig], key: str, values: Values) -> UserEr
     unused = schema.unknown_keys(values)
     fix = nearest(key, (other for other in known if other not in unused))
     alike = [other for other in schema.all_keys() if other.name == key]
-    groups = {key.partition(".")[0]: list(shipped_targets(key.partition(".")[0]))} if alike else {}
-    if having := [choice for other in alike for choice in _choices_with(other, groups)]:
+    if having := [choice for other in alike for choice in _choices_with(other, schema.groups())]:
         fix = f"It is available with {_either(having).replace('`', '')}."
     return UserError(f"There is no key {key}.", fix)
 

@@ -16,7 +16,7 @@ from pydantic import (
 from pydantic_core import ErrorDetails
 
 from common.config.fields import Mark
-from common.config.key import EXACT, Key
+from common.config.key import EXACT, Key, declared_name
 from common.config.values import Values, dotted, lacks_key
 from common.errors import UserError
 
@@ -24,8 +24,7 @@ from common.errors import UserError
 class Section(BaseModel):
     """A group of typed keys. A field's annotation gives its type, and its docstring its help text.
 
-    The values that commands start from are in the YAML files. A field with a default needs no line
-    there, and a config may lack it.
+    A field's default is the key's default. The YAML files hold only what differs from it.
 
     The keys of some sections depend on one of them, the `chosen_by` key. Each such kind is a
     subclass that names its values of that key: `class Wandb(Logger, when="wandb")`.
@@ -40,6 +39,7 @@ class Section(BaseModel):
     # Whether undeclared keys are allowed, and passed to the user's own class. Built-in kinds
     # declare all their keys.
     is_open: ClassVar[bool] = False
+    fills_defaults: ClassVar[bool] = True
 
     _given: Values = PrivateAttr(default_factory=dict)
     _prefix: str = PrivateAttr("")
@@ -58,11 +58,28 @@ class Section(BaseModel):
             prefix: what comes before these keys in a whole config, such as `data.`.
         """
         values = values._given if isinstance(values, Section) else values
-        cls.check_limits(values, prefix)
+        values = cls.with_defaults(values)
         try:
             return cls.model_validate(values)
         except ValidationError as error:
             raise cls._explain(error.errors(), values, prefix) from None
+
+    @classmethod
+    def with_defaults(cls, values: Values) -> Values:
+        """Return `values` in the fields' order, with the default of each key that it lacks."""
+        kind, complete = cls.kind_for(values), copy.copy(values)
+        if not kind.fills_defaults:
+            return complete
+        complete.clear()
+        for key in kind.own_keys():
+            if key.name in values:
+                complete[key.name] = values[key.name]
+            elif key.has_default:
+                complete[key.name] = key.default()
+            if key.section and isinstance(complete[key.name], dict):
+                complete[key.name] = key.section.with_defaults(complete[key.name])
+        complete.update({name: value for name, value in values.items() if name not in complete})
+        return complete
 
     @classmethod
     def view(cls, values: "Values | Section", prefix: str = "") -> Self:
@@ -95,15 +112,14 @@ class Section(BaseModel):
             cls._by_attribute()[name].check(value, prefix)
 
     @classmethod
-    def check_limits(cls, values: Values, prefix: str = "") -> None:
+    def check_limits(cls, values: Values) -> None:
         """Refuse any size that is above its `Limit`."""
-        given = dotted(values)
-        for key in cls.all_keys():
-            value = given.get(key.name)
+        limits = {key.name: key.limit for key in cls.all_keys() if key.limit}
+        for name, value in dotted(values).items():
+            limit = limits.get(declared_name(name))
             for size in value if isinstance(value, list) else [value]:
-                if key.limit and isinstance(size, int | float) and size > key.limit:
-                    cause = f"{prefix}{key.name}={size} is too large."
-                    raise UserError(cause, f"Give at most {key.limit:,}.")
+                if limit and isinstance(size, int | float) and size > limit:
+                    raise UserError(f"{name}={size} is too large.", f"Give at most {limit:,}.")
 
     def given(self) -> Values:
         """Return the keys as they were composed, which is how they are stored and hashed."""
@@ -169,7 +185,7 @@ class Section(BaseModel):
         """Yield the keys of the kinds that `values` chooses."""
         for key in cls.kind_for(values).own_keys():
             yield key.name
-            if key.section and isinstance(inner := values.get(key.name), dict):
+            if key.section and isinstance(inner := values.get(key.name, {}), dict):
                 yield from (f"{key.name}.{name}" for name in key.section.known_keys(inner))
 
     @classmethod

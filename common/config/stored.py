@@ -1,6 +1,6 @@
 """A run's `config.yaml`, which a user may have edited: reading it, and comparing it with another.
 
-The file does not say which command wrote it, so a key gets its marks from all training configs.
+The file does not say which command wrote it, so a key gets its marks from the imported programs.
 """
 
 import re
@@ -12,18 +12,22 @@ from typing import Any
 import yaml
 
 from common.base.files import read_yaml
-from common.config.catalog import all_schemas
 from common.config.fields import FREE, LATER, Mark
 from common.config.key import Key, declared_name
+from common.config.training import TrainingConfig
 from common.config.values import FileValues, Values
 
 # A number to Hydra, but text to PyYAML, which wants a dot and a signed exponent.
 EXPONENT_FORM = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+")
 
 
-@cache
 def marked(mark: Mark) -> dict[str, Key]:
-    trainings = [schema for schema in all_schemas().values() if schema.trains]
+    return _marked(mark, (TrainingConfig, *TrainingConfig.__subclasses__()))
+
+
+@cache
+def _marked(mark: Mark, schemas: tuple[type[TrainingConfig], ...]) -> dict[str, Key]:
+    trainings = [schema for schema in schemas if schema.trains]
     return {name: key for schema in trainings for name, key in schema.marked(mark).items()}
 
 

@@ -247,7 +247,7 @@ class BenchConfig(TrainingConfig):
 
     what: Annotated[Sequence[str], AS_LIST]
     """The operations to time. The choices depend on the command."""
-    lengths: Several[Length]
+    lengths: Several[Length] = Field([])
     """The sequence lengths to time, in tokens. Null uses `data.context`."""
-    repeats: Annotated[Count, Limit(10**6)]
+    repeats: Annotated[Count, Limit(10**6)] = 3
     """The number of timing repeats. The fastest is reported."""

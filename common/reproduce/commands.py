@@ -8,8 +8,8 @@ from pathlib import Path
 
 import yaml
 
-from common.cli.arguments import is_setting
-from common.cli.config import Composer, key_of
+from common.cli.arguments import is_setting, key_of
+from common.cli.config import Composer
 from common.cli.jobs import Job, Launcher
 from common.config.evaluation import EvalConfig
 from common.config.training import TrainingConfig
@@ -35,7 +35,7 @@ def report(
         raise UserError("A report takes one folder.", example)
     if any(key_of(key) == "best_over" and not re.fullmatch(r".*=[\w.]+", key) for key in keys):
         raise UserError("best_over takes one config key.", example)
-    config = Composer("report", launcher.config_dir).compose(keys)
+    config = Composer(ReportConfig, launcher.config_dir).compose(keys)
     if show_config:
         print(yaml.safe_dump(config), end="")
         return []

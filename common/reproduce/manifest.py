@@ -1,6 +1,7 @@
 """`reproduce.json`, which tells a report what targets its folder holds."""
 
 import os
+import pkgutil
 from collections.abc import Collection
 from pathlib import Path
 from typing import Any
@@ -9,7 +10,8 @@ from filelock import FileLock
 
 from common.base.atomic import write_json, writing
 from common.base.files import read_json, require_format
-from common.cli.config import Composer, key_of
+from common.cli.arguments import key_of
+from common.cli.config import Composer
 from common.cli.defaults import current_version, earlier_values
 from common.config.stored import is_free
 from common.config.values import Values, assign
@@ -73,7 +75,9 @@ def exhibits_of(paper: Paper, out: Path, program: str) -> list[Exhibit]:
             f"{out} was not written by {program}.", f"Run `{saved['program']} report` on it."
         )
     exhibits: list[Exhibit] = []
-    usual = Composer("reproduce").compose()  # for the keys that an older manifest lacks
+    usual = Composer(
+        pkgutil.resolve_name(f"{program}.schema.verbs:ReproduceConfig")
+    ).compose()  # for the keys that an older manifest lacks
     keep_defaults(usual, (), out, program)
     for name, target in (paper.targets | paper.studies).items():
         if entry := saved["targets"].get(name):

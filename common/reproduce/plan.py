@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any, Generic, NamedTuple, TypeVar, cast
 
 from common.base.terminal import quantity_range
-from common.cli.config import key_of
+from common.cli.arguments import key_of
 from common.cli.jobs import Job
 from common.config.values import Values
 from common.config.verbs import Scale

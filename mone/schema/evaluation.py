@@ -1,7 +1,7 @@
 """The keys of `mone eval`."""
 
 from pathlib import Path
-from typing import Annotated, ClassVar, Literal
+from typing import Annotated, Literal
 
 from common.config import evaluation
 from common.config.data import QaKeys, RulerKeys
@@ -23,12 +23,7 @@ class EvalData(RulerKeys, QaKeys):
 
 
 class EvalConfig(evaluation.EvalConfig):
-    options: ClassVar = {
-        "eval": (
-            *("niah", "fwe", "niah_fwe", "qa", "quotes"),
-            *("longbench", "recall_qa", "serving", "commonsense"),
-        )
-    }
+    yaml_file = "mone/eval.yaml"
 
     run: Annotated[Location, Needed("the out= of a `mone train`")]
     """A finished run, an export, a checkpoint, or a folder of them."""

@@ -24,6 +24,7 @@ TINY = "tiny"  # the name of the backbone that is pretrained locally
 
 class Backbone(Section):
     chosen_by = "name"
+    fills_defaults = False
 
     name: Location
     """The frozen backbone: a Hub id, a folder, or `tiny`, which is built and pretrained locally."""

@@ -21,10 +21,8 @@ from mone.schema.model import Backbone, MemoryKeys
 
 
 class TrainConfig(training.TrainingConfig):
-    options: ClassVar = {
-        "method": ("mone", "lora"),
-        "data": ("niah_fwe", "qa", "squad", "quotes", "mix"),
-    }
+    yaml_file = "mone/train.yaml"
+    options: ClassVar = {"method": ("mone", "lora")}
     other_method: ClassVar[tuple[str, str]] = (
         "method={} has nothing to train.",
         "Train method=mone or method=lora, and give the others to `mone eval`.",
@@ -65,28 +63,29 @@ class TrainConfig(training.TrainingConfig):
 
 
 class BenchConfig(training.BenchConfig, TrainConfig):
-    options: ClassVar = TrainConfig.options | {"method": ("mone",)}
+    options: ClassVar = {"method": ("mone",)}
     other_method = (
         "Only MoNe itself is timed.",
         "Leave out method=; `mone cost` also measures icl.",
     )
 
-    what: Several[Literal["write", "answer", "step"]]
+    what: Several[Literal["write", "answer", "step"]] = Field([])
     """The operations to time. Null times all of them."""
 
 
 class CostConfig(TrainConfig):
+    yaml_file = "mone/cost.yaml"
     trains = False
     options: ClassVar = BenchConfig.options
     other_method = ("`mone cost` always compares MoNe with icl.", "Leave out method=.")
 
-    lengths: Some[Length]
+    lengths: Some[Length] = Field([4096, 32768, 131072])
     """The context lengths, in tokens."""
-    question_tokens: Annotated[Count, Limit(2**20)]
+    question_tokens: Annotated[Count, Limit(2**20)] = 64
     """The length of the question, in tokens."""
-    answer_tokens: Annotated[Count, Limit(2**20)]
+    answer_tokens: Annotated[Count, Limit(2**20)] = 16
     """The length of the answer, in tokens."""
-    measure: bool
+    measure: bool = False
     """Also run the model, to measure time and peak memory in addition to counting FLOPs."""
-    repeats: Annotated[Count, Limit(10**6)]
+    repeats: Annotated[Count, Limit(10**6)] = 3
     """The number of measurements."""

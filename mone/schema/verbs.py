@@ -25,7 +25,7 @@ from common.errors import UserError, require_text
 class ReaderConfig(CommandConfig):
     run: Annotated[Location, Needed("the out= of a `mone train`")]
     """A finished run, an export or a checkpoint."""
-    device: Device
+    device: Device = "auto"
     """A torch device. `auto` is `cuda` if there is a GPU, and otherwise `cpu`."""
 
 
@@ -35,7 +35,7 @@ class WriteConfig(ReaderConfig):
     out: Annotated[Location, Needed("a memory file to make")]
     """The memory file to create. An existing file is replaced only if it is a memory file or
     empty."""
-    memory_file: Location | None
+    memory_file: Location | None = None
     """An existing memory file to add the text to. Null starts from an empty memory."""
 
 
@@ -49,15 +49,15 @@ class InspectConfig(ReaderConfig):
 class AskConfig(ReaderConfig):
     memory_file: Annotated[Location, Needed("a file from `mone write`")]
     """The memory file to answer from."""
-    question: FreeText | None
+    question: FreeText | None = None
     """The question. Give either this or `questions`."""
     questions: Location | None = None
     """A text file with one question per line, or a table with the column `question`, instead of
     `question`. Each question and its answer are printed as a line of JSON."""
-    prefix: Text
+    prefix: Text = ""
     """The start of the answer, which the model continues. If it is empty, the answer starts as it
     did in training."""
-    max_new_tokens: Annotated[Count, Limit(2**20)]
+    max_new_tokens: Annotated[Count, Limit(2**20)] = 64
     """The maximum number of tokens to generate."""
 
     @field_validator("prefix")
@@ -124,4 +124,6 @@ class Scale(verbs.Scale):
 
 
 class ReproduceConfig(verbs.ReproduceConfig):
+    yaml_file = "mone/reproduce.yaml"
+
     mone: Scale

@@ -1,12 +1,11 @@
 """The keys of `proteus eval`."""
 
 from pathlib import Path
-from typing import ClassVar, Self
+from typing import Self
 
 from pydantic import model_validator
 
 from common.config import evaluation
-from common.config.catalog import CONFIGS, options_in
 from common.config.data import OtherText, RulerKeys
 from common.config.fields import Location
 from common.errors import UserError
@@ -18,14 +17,11 @@ class EvalData(RulerKeys, OtherText):
 
 
 class EvalConfig(evaluation.EvalConfig):
-    options: ClassVar = {
-        "eval": tuple(option for option in options_in(CONFIGS, "eval") if option != "serving"),
-        "method": ("icl", "rag", "echo"),
-    }
+    yaml_file = "proteus/eval.yaml"
 
-    hf: Location | None
+    hf: Location | None = None
     """A Hugging Face model to score instead of `run`, as a Hub id or folder. It requires `out`."""
-    chat: bool | None
+    chat: bool | None = None
     """Use the tokenizer's chat template, if it has one. Null uses it with `hf`, and for a run that
     was trained with it."""
     schedule: Stretch

@@ -21,6 +21,7 @@ from common.config.values import Values
 
 class Model(Section):
     chosen_by = "mixer"
+    fills_defaults = False
     is_open = True
 
     name: Name
@@ -105,6 +106,7 @@ class Attention(Model, when=("attention", "window")):
 
 class ScheduleKeys(Section):
     chosen_by = "name"
+    fills_defaults = False
     is_open = True
 
     name: ImportPath
@@ -148,6 +150,6 @@ class Learned(ScheduleKeys, when="learned"):
 
 
 class Stretch(Section):
-    horizon: Length | None
+    horizon: Length | None = None
     """Stretch a trained model's block schedule over this many positions. Null keeps the trained
     horizon."""

@@ -64,11 +64,15 @@ def exported_keys(folder: Path) -> tuple[list[str], Values]:
     }
     if saved.get("periods"):  # Hope's horizon counts steps
         keys["trainer.max_steps"] = keys["schedule"]["horizon"]
-    groups = [f"size={size}" for size in options_in(CONFIGS, "size") if _has_size(model, size)]
-    groups += [f"model={model['name']}"] * (model["name"] in options_in(CONFIGS, "model"))
+    groups = [
+        f"size={size}" for size in options_in(CONFIGS / "proteus", "size") if _has_size(model, size)
+    ]
+    groups += [f"model={model['name']}"] * (
+        model["name"] in options_in(CONFIGS / "proteus", "model")
+    )
     return groups, keys
 
 
 def _has_size(model: Values, size: str) -> bool:
-    shape = read_yaml(CONFIGS / "size" / f"{size}.yaml")["model"]
+    shape = read_yaml(CONFIGS / "proteus/size" / f"{size}.yaml")["model"]
     return all(model.get(key) == shape[key] for key in ("hidden_size", "num_hidden_layers"))

@@ -17,6 +17,8 @@ class Vocabulary(TokenizerKeys):
 
 
 class TrainConfig(training.TrainingConfig):
+    yaml_file = "proteus/train.yaml"
+
     size: Name | None = None
     """The name of the chosen `size=`."""
     kernel: Annotated[Literal["auto", "torch", "reference", "fla", "triton", "cpp"], FREE]
@@ -43,5 +45,5 @@ class PrepareConfig(TrainConfig):
 
 
 class BenchConfig(training.BenchConfig, TrainConfig):
-    what: Several[Literal["op", "step", "decode"]]
+    what: Several[Literal["op", "step", "decode"]] = Field([])
     """The operations to time. Null times all of them."""

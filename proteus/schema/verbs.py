@@ -32,24 +32,24 @@ Reading = Literal[
 class GenerateConfig(CommandConfig):
     run: Annotated[Location, Needed("the out= of a `proteus train`")]
     """A finished run, an export or a checkpoint."""
-    prompt: FreeText
+    prompt: Annotated[FreeText, Needed("the text to continue")]
     """The text to continue."""
-    max_new_tokens: Annotated[Count, Limit(2**20)]
+    max_new_tokens: Annotated[Count, Limit(2**20)] = 100
     """The maximum number of tokens to generate."""
-    do_sample: bool | None
+    do_sample: bool | None = None
     """Sample instead of decoding greedily. Null samples only if `temperature`, `top_k` or `top_p`
     is set."""
-    temperature: NonNegative | None
+    temperature: NonNegative | None = None
     """The sampling temperature. 0 decodes greedily."""
-    top_k: Whole | None
+    top_k: Whole | None = None
     """Sample only from this many of the most likely tokens. 0 disables the limit."""
-    top_p: Annotated[float, Field(gt=0, le=1)] | None
+    top_p: Annotated[float, Field(gt=0, le=1)] | None = None
     """Sample only from the most likely tokens whose probabilities add up to this value."""
-    num_beams: Annotated[Count, Limit(2**10)]
+    num_beams: Annotated[Count, Limit(2**10)] = 1
     """The number of beams for beam search. 1 disables it."""
-    seed: Seed
+    seed: Seed = 0
     """The random seed for sampling."""
-    device: Device
+    device: Device = "auto"
     """A torch device. `auto` is `cuda` if there is a GPU, and otherwise `cpu`."""
     schedule: Stretch
 
@@ -129,4 +129,6 @@ class Scale(verbs.Scale):
 
 
 class ReproduceConfig(verbs.ReproduceConfig):
+    yaml_file = "proteus/reproduce.yaml"
+
     proteus: Scale

@@ -7,7 +7,6 @@ import torch
 
 import mone
 from common.base.loss import IGNORED
-from common.cli.config import Composer
 from common.data.tokenizer import Tokenizer
 from common.errors import UserError
 from common.runs.checkpoints import Checkpoints
@@ -18,7 +17,7 @@ from mone.training import calibrating
 from mone.training.addressing import PLACE_SHARPNESS, place_loss
 from mone.training.answers import AnswerFinder
 from mone.verbs.train import build_model, load_tokenizer
-from tests.helpers import FIXTURES, SMOLLM2, downloaded, history, weights
+from tests.helpers import FIXTURES, SMOLLM2, composer, downloaded, history, weights
 from tests.small_models import save_model, small_tokenizer
 
 
@@ -137,13 +136,13 @@ def test_its_checkpoints_are_models_and_parents(calibrated, run, tmp_path, mone_
 
 def test_a_loop_of_ones_own_starts_from_the_parent(calibrated, run, tmp_path):
     keys = (*calibrated[1:], f"init_from={run}", "seed=1", f"out={tmp_path}")
-    config = Composer("mone").compose(keys)
+    config = composer("mone").compose(keys)
     model, tokens = build_model(config, load_tokenizer(config)).model, torch.arange(1, 9)[None]
     ours, theirs = (m.hidden_states(tokens, m.unwritten()) for m in (model, mone.load(run).model))
     assert (ours - theirs).norm() <= 1e-3 * theirs.norm()
     with pytest.raises(UserError, match="alpha"):
         build_model(
-            Composer("mone").compose([*keys, "memory.alpha=99", f"out={tmp_path / 'b'}"]),
+            composer("mone").compose([*keys, "memory.alpha=99", f"out={tmp_path / 'b'}"]),
             load_tokenizer(config),
         )
 

@@ -9,7 +9,6 @@ import torch.nn.functional as F
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from common.cli.config import Composer
 from common.data.batches import NO_TOKEN, Batches
 from common.data.prefetch import built_ahead
 from common.data.tokenizer import Tokenizer
@@ -24,7 +23,7 @@ from mone.model.decoding import greedy
 from mone.model.reader import Reader
 from mone.training.building import untrained_model
 from mone.training.trainable import TrainableMoNe
-from tests.helpers import documents, random_ids
+from tests.helpers import composer, documents, random_ids
 from tests.mone.test_model import SWITCHES, trained
 
 PAPERS = {"token_gate": True, "rope": True, "own_adapters": True, "adapted_layers": []}
@@ -47,7 +46,7 @@ def test_writing_a_segment_takes_at_most_two_and_a_half_times_the_backbones_oper
     # One kernel, as on a GPU. The meta device would split it, which flatters the ratio.
     monkeypatch.setattr(F, "scaled_dot_product_attention", lambda q, *_, **__: q.neg())
     with torch.device("meta"), torch.no_grad():
-        model, counts = untrained_model(Composer("mone").compose([])), {}
+        model, counts = untrained_model(composer("mone").compose([])), {}
         tokens, state = torch.zeros(1, 512).long(), model.unwritten()
         with Launches() as bare:
             model.run_layers(tokens, torch.arange(512)[None], {}, 24)

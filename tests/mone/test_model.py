@@ -6,7 +6,6 @@ import torch.nn.functional as F
 from transformers import AutoConfig, AutoModelForCausalLM, DynamicCache
 
 from common.base.measure import multiply_adds
-from common.cli.config import Composer
 from common.data.batches import NO_TOKEN
 from common.errors import UserError
 from mone import ops
@@ -15,7 +14,7 @@ from mone.model.decoding import greedy
 from mone.model.settings import MemorySettings
 from mone.training.building import untrained_model
 from mone.training.trainable import TrainableMoNe
-from tests.helpers import random_ids
+from tests.helpers import composer, random_ids
 
 SMALL = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 3, "vocab_size": 256}
 SMALL |= {"num_attention_heads": 4, "num_key_value_heads": 2, "initializer_range": 0.2}
@@ -64,7 +63,7 @@ def test_qwens_shape_has_the_papers_overhead_and_takes_a_training_step():
 
 def test_the_default_recipe_has_the_papers_parameters_per_layer():
     with torch.device("meta"):
-        model = untrained_model(Composer("mone").compose(["memory.layers=8"]))
+        model = untrained_model(composer("mone").compose(["memory.layers=8"]))
     assert round(sum(x.numel() for x in model.trained_tensors().values()) / 1e6, 1) == 12.6
 
 

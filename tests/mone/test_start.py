@@ -5,14 +5,14 @@ import torch
 import torch.nn.functional as F
 
 from common.base.loss import IGNORED
-from common.cli.config import CONFIGS, Composer
+from common.config.catalog import CONFIGS
 from common.data.batches import Batches
 from common.train.runaway import SUSPECT
 from mone.schema.training import TrainConfig
 from mone.training import starting
 from mone.verbs.train import build_model, load_tokenizer, task_source
 from tests.common.tasks.test_held_out import MARK, PARAGRAPHS, save_rows
-from tests.helpers import SMOLLM2, downloaded
+from tests.helpers import SMOLLM2, composer, downloaded
 from tests.small_models import save_model, small_tokenizer
 from tests.test_doc_commands import questions
 
@@ -25,7 +25,7 @@ OTHERS = [name for name in RECIPES if name not in ("paper", "demo", "tiny-paper"
 def started(tmp_path, backbone, *keys):
     """Return the model before its first update, its first example and its source."""
     keys += (f"backbone.name={backbone}", f"out={tmp_path / 'run'}", "trainer.accelerator=cpu")
-    config = TrainConfig.parse(Composer("mone").compose([*keys, "trainer.enable_progress_bar=0"]))
+    config = TrainConfig.parse(composer("mone").compose([*keys, "trainer.enable_progress_bar=0"]))
     tokenizer, source = load_tokenizer(config), task_source(config)
     source.use_tokenizer(tokenizer)
     torch.manual_seed(0)

@@ -5,7 +5,6 @@ import torch
 
 import mone
 from common.base.loss import IGNORED
-from common.cli.config import Composer
 from common.data.batches import NO_TOKEN
 from common.data.tokenizer import Tokenizer
 from common.runs.folder import RunFolder
@@ -13,11 +12,12 @@ from common.tasks.source import build_task_source
 from mone.training.swapped import Swapped, idle_memory_warning
 from mone.verbs.train import task_source
 from tests.common.tasks.test_held_out import PARAGRAPHS, save_rows
+from tests.helpers import composer
 
 
 def test_the_swapped_loss_is_that_of_the_next_context_of_the_same_task(quick, mone_run):
     model = (reader := mone.load(mone_run)).model
-    source = task_source(Composer("mone").compose(quick[1:]))
+    source = task_source(composer("mone").compose(quick[1:]))
     source.use_tokenizer(reader.tokenizer)
     losses = []
     for index in range(3):

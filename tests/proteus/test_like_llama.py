@@ -14,12 +14,12 @@ import transformers
 from torch.nn.utils import parameters_to_vector
 from transformers import AutoModel, AutoModelForCausalLM, DataCollatorWithFlattening, DynamicCache
 
-from common.cli.config import CONFIGS
+from common.config.catalog import CONFIGS
 from common.errors import UserError
 from proteus.layers import MIXERS
 from tests.helpers import MODELS, micro_model, random_ids
 
-SCHEDULES = sorted(path.stem for path in (CONFIGS / "schedule").glob("*.yaml"))
+SCHEDULES = sorted(path.stem for path in (CONFIGS / "proteus/schedule").glob("*.yaml"))
 REFUSED = {("hope", "learned"), *(("transformer", s) for s in SCHEDULES if s != "uniform")}
 # Saved models also hold the mixer `titans`, which no YAML file names.
 OTHER_MIXERS = {"plain_titans": ("titans", "model.mixer=titans")}

@@ -7,7 +7,6 @@ import math
 import pytest
 import yaml
 
-from common.cli.config import Composer
 from common.eval.intervals import Estimate
 from common.report.runs import Run
 from common.reproduce.plan import Plan
@@ -15,11 +14,11 @@ from common.reproduce.tuning import Search
 from common.runs.folder import RunFolder
 from proteus.paper import PAPER
 from proteus.paper.arms import verdict
-from tests.helpers import compose
+from tests.helpers import compose, composer
 
 
 def planned(out, scale="smoke", *overrides):
-    settings = Composer("proteus_reproduce").compose([f"scale={scale}"])["proteus"]
+    settings = composer("proteus reproduce").compose([f"scale={scale}"])["proteus"]
     return Plan(PAPER, out, scale, settings, list(overrides))
 
 

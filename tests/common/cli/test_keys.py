@@ -1,19 +1,15 @@
 """Every key is used or refused, on the command line and in an edited config.yaml."""
 
-import copy
 import shutil
 
 import pytest
 import yaml
 
-from common.cli.config import Composer
-from common.config.catalog import schema_of
-from common.config.values import dotted
 from common.errors import UserError
 from common.runs.folder import RunFolder
 from mone.cli import PROGRAM as MONE
 from proteus.cli import PROGRAM as PROTEUS
-from tests.helpers import FIXTURES
+from tests.helpers import FIXTURES, composer
 
 VERBS = [(p, name) for p in (PROTEUS, MONE) for name in p.verbs if name != "report"]
 
@@ -50,19 +46,19 @@ def test_only_a_training_takes_a_parent(proteus_command):
         ("proteus", "+logger.project=mine"),
         ("proteus", "+tokenizer.revision=main"),
         ("proteus", "hydra.run.dir=elsewhere"),
-        ("proteus_bench", "+trainer.strateggy=ddp"),
-        ("proteus_eval", "+data.context=64"),
-        ("proteus_eval", "+trainer.precision=bf16-mixed"),
-        ("generate", "+schedule.blocks=2"),
+        ("proteus bench", "+trainer.strateggy=ddp"),
+        ("proteus eval", "+data.context=64"),
+        ("proteus eval", "+trainer.precision=bf16-mixed"),
+        ("proteus generate", "+schedule.blocks=2"),
         ("mone", "+backbone.steps=3"),
         ("mone", "+method.k=3"),
-        ("mone_cost", "+data.contxt=3"),
-        ("proteus_reproduce", "+proteus.seed=3"),
+        ("mone cost", "+data.contxt=3"),
+        ("proteus reproduce", "+proteus.seed=3"),
     ],
 )
 def test_so_does_every_section(name, argument):
     with pytest.raises(UserError, match=argument.lstrip("+").partition("=")[0]):
-        Composer(name).compose([argument])
+        composer(name).compose([argument])
 
 
 @pytest.mark.parametrize(
@@ -81,21 +77,11 @@ def test_a_key_of_another_model_is_refused(arguments, micro, tmp_path, proteus_c
 def test_added_keys_that_are_used_stay():
     added = ["+trainer.deterministic=true", "+width=8", "model.num_heads=${width}"]
     added += ["model.mixer=mine.Mixer", "+model.own=1"]
-    for name in ("proteus", "proteus_bench"):
-        config = Composer(name).compose(added)
+    for name in ("proteus", "proteus bench"):
+        config = composer(name).compose(added)
         assert config["trainer"]["deterministic"] and config["model"]["num_heads"] == 8
-    own_task = Composer("proteus_eval").compose(["eval._target_=mine.Task", "+data.own=1"])
+    own_task = composer("proteus eval").compose(["eval._target_=mine.Task", "+data.own=1"])
     assert own_task["data"]["own"] == 1
-
-
-@pytest.mark.parametrize("key", ["load_from", "init_from"])  # the first release ignored both
-def test_a_run_that_was_begun_with_an_unused_key_keeps_its_command(
-    key, edited, micro, proteus_command
-):
-    run = edited("seed: 0\n", f"seed: 0\n{key}: a\n").parent
-    result = proteus_command(*micro, "schedule.blocks=4", f"+{key}=a", f"out={run}")
-    assert ("load_from is ignored" in result.err) == (key == "load_from")
-    assert "val/loss" in result.out
 
 
 def test_an_exponent_is_a_number_and_a_path_stays_text(edited, micro, proteus_command):
@@ -113,7 +99,7 @@ def test_an_exponent_is_a_number_and_a_path_stays_text(edited, micro, proteus_co
         ("  batch_size: 4\n", "", "lacks the key data.batch_size"),
         ("seed: 0\n", "seed: 0\nsead: 3\n", "unknown key sead.\nDid you mean seed?"),
         ("seed: 0\n", "seed: 0\nhydra: {searchpath: ['pkg://this']}\n", "unknown key hydra."),
-        ("seed: 0\n", "\tseed: 0\n", "line 2: found character '\\t'"),
+        ("seed: 0\n", "\tseed: 0\n", "line 4: found character '\\t'"),
     ],
 )
 def test_a_wrong_edit_is_named(old, new, message, edited, proteus_command):
@@ -126,23 +112,9 @@ def test_other_verbs_name_a_removed_key_too(edited, proteus_command):
 
 
 @pytest.mark.parametrize("name", ["proteus", "mone"])
-def test_a_released_config_is_complete_and_none_of_its_loops_keys_may_go(name):
-    config = RunFolder(FIXTURES / f"v1/{name}_run").config()
-    schema = schema_of(name)
-    assert schema.missing_keys(config) == schema.unknown_keys(config) == []
-    assert schema.parse(config).given() == config
-    for key in dotted(config):
-        if not key.startswith(("model.", "data.", "size")):
-            rest, (section, _, leaf) = copy.deepcopy(config), key.rpartition(".")
-            del (rest[section] if section else rest)[leaf]
-            assert schema.missing_keys(rest) == [key]
-
-
-def test_a_models_later_keys_may_be_absent():
-    config = Composer("proteus").compose(["model=titans"])
-    shared = Composer("proteus").compose(["model=transformer"])["model"]
-    config["model"] = {key: value for key, value in config["model"].items() if key in shared}
-    assert schema_of("proteus").missing_keys(config) == []
+def test_a_released_config_is_valid(name):
+    file = FIXTURES / f"v1/{name}_run/config.yaml"
+    assert composer(name, saved=str(file)).load().trainer.max_steps
 
 
 def test_a_fault_in_a_users_yaml_is_named(tmp_path):
@@ -150,7 +122,7 @@ def test_a_fault_in_a_users_yaml_is_named(tmp_path):
     for text, message in (("sead: 3", "no key sead"), ("\tseed: 3", "line 2 of .*mine.yaml")):
         (tmp_path / "recipe/mine.yaml").write_text(f"# @package _global_\n{text}\n")
         with pytest.raises(UserError, match=message):
-            Composer("proteus", str(tmp_path)).compose(["recipe=mine"])
+            composer("proteus", str(tmp_path)).compose(["recipe=mine"])
 
 
 def test_mones_advice_on_a_path_works(quick, corpus, tmp_path, mone_command):
@@ -161,12 +133,12 @@ def test_mones_advice_on_a_path_works(quick, corpus, tmp_path, mone_command):
 
 
 def test_each_program_sees_its_own_recipes_alone():
-    assert Composer("mone").compose(["recipe=paper"]) == Composer("mone").compose()
-    assert Composer("proteus").compose(["recipe=paper"])["size"] == "760m"
+    assert composer("mone").compose(["recipe=paper"]) == composer("mone").compose()
+    assert composer("proteus").compose(["recipe=paper"])["size"] == "760m"
     for name, foreign in (("mone", "needles"), ("proteus", "cpu-ruler")):
         with pytest.raises(UserError, match=f"no recipe named {foreign}.\nChoose from: .*paper"):
-            Composer(name).compose([f"recipe={foreign}"])
-        assert foreign not in Composer(name).groups()["recipe"]
+            composer(name).compose([f"recipe={foreign}"])
+        assert foreign not in composer(name).groups()["recipe"]
 
 
 def test_a_users_recipe_builds_on_ours_and_a_group_that_the_command_lacks_is_named(tmp_path):
@@ -174,7 +146,7 @@ def test_a_users_recipe_builds_on_ours_and_a_group_that_the_command_lacks_is_nam
     for name, entry in (("mine", "cpu-ruler"), ("wrong", "override /size: tiny")):
         text = f"# @package _global_\ndefaults:\n  - {entry}\n"
         (tmp_path / f"recipe/{name}.yaml").write_text(text)
-    composer = Composer("mone", str(tmp_path))
-    assert composer.compose(["recipe=mine"]) == composer.compose(["recipe=cpu-ruler"])
+    mine = composer("mone", str(tmp_path))
+    assert mine.compose(["recipe=mine"]) == mine.compose(["recipe=cpu-ruler"])
     with pytest.raises(UserError, match=r"recipe/wrong\.yaml chooses a size"):
-        composer.compose(["recipe=wrong"])
+        mine.compose(["recipe=wrong"])

@@ -5,13 +5,12 @@ import random
 import pytest
 import yaml
 
-from common.cli.config import Composer
 from common.cli.literal import split_literal
 from common.config import stored
-from common.config.catalog import all_schemas
 from common.config.fields import Mark
 from common.config.values import assign, dotted
 from common.errors import UserError
+from tests.helpers import SCHEMAS, composer
 
 PIECES = (
     *"a/ .,=:()[]{}'\"\\$#*?~+-@|&!%\n\t\x85\u2028",
@@ -32,7 +31,7 @@ def literal_keys(schema):
 
 
 def test_any_text_is_the_value_of_any_literal_key():
-    for schema in all_schemas().values():
+    for schema in SCHEMAS:
         keys = literal_keys(schema)
         for name in (name for name, key in keys.items() if not key.is_list):
             in_part = name.replace("data.", "data.sources.book.", name.startswith("data."))
@@ -42,14 +41,14 @@ def test_any_text_is_the_value_of_any_literal_key():
 
 
 def test_every_key_that_names_a_file_is_literal():
-    for schema in all_schemas().values():
+    for schema in SCHEMAS:
         for key in schema.all_keys():
             if key.name.endswith(("path", "paths", "_dir", "_file", "_from", "column", "prefix")):
                 assert key.name in literal_keys(schema)
 
 
 def test_a_list_of_paths_is_split_at_its_commas_and_quotes_protect_one():
-    keys = literal_keys(all_schemas()["proteus"])
+    keys = literal_keys(composer("proteus").schema)
     plain = [piece for piece in PIECES if piece not in ",'\"" and "," not in piece]
     names = [text.strip() for text in texts(0, 300, plain) if text.strip()]
     for first, second in zip(names, reversed(names), strict=True):
@@ -58,8 +57,8 @@ def test_a_list_of_paths_is_split_at_its_commas_and_quotes_protect_one():
             "data.paths": [first, f"{second},'", f'"{first}']
         }
     assert split_literal(["data.paths=[]"], keys)[0] == {"data.paths": []}
-    jobs = Composer("proteus").sweep(["data=mix", "data.paths=[a,b],[c]"])
-    assert [Composer("proteus").compose(job)["data"]["paths"] for _, job in jobs] == [
+    jobs = composer("proteus").sweep(["data=mix", "data.paths=[a,b],[c]"])
+    assert [composer("proteus").compose(job)["data"]["paths"] for _, job in jobs] == [
         ["a", "b"],
         ["c"],
     ]
@@ -73,14 +72,14 @@ def test_texts_survive_composing_saving_and_repeating(tmp_path):
     for start in range(0, len(drawn), len(keys)):
         given = dict(zip(keys, drawn[start:], strict=False))
         if start % (4 * len(keys)) == 0:
-            config = Composer("mone").compose([*PART, *(f"{k}={v}" for k, v in given.items())])
+            config = composer("mone").compose([*PART, *(f"{k}={v}" for k, v in given.items())])
         else:
             for key, text in given.items():
                 assign(config, key, text)
         assert given.items() <= dotted(config).items()
         (file := tmp_path / "config.yaml").write_text(stored.config_text(config), "utf-8")
         assert (
-            Composer("mone", saved=str(file)).compose()
+            composer("mone", saved=str(file)).compose()
             == config
             == yaml.safe_load(file.read_bytes())
         )
@@ -88,4 +87,4 @@ def test_texts_survive_composing_saving_and_repeating(tmp_path):
 
 def test_a_path_of_a_part_that_does_not_exist_is_refused():
     with pytest.raises(UserError, match=r"no key data\.sources\.boko\.path"):
-        Composer("mone").compose([*PART, "data.sources.boko.path=Bücher.txt"])
+        composer("mone").compose([*PART, "data.sources.boko.path=Bücher.txt"])

@@ -2,20 +2,17 @@
 
 import os
 import re
-from typing import Annotated
 
 import pytest
 
 from common.cli.config import Composer
-from common.config import catalog, stored
-from common.config.catalog import all_schemas, groups_of, schema_of
-from common.config.fields import FREE, LATER, Count, Location
+from common.config.fields import Count, Location
 from common.config.reference import keys_help
 from common.errors import UserError
 from mone.cli import PROGRAM as MONE
 from proteus.cli import PROGRAM as PROTEUS
 from proteus.schema.training import TrainConfig
-from tests.helpers import compose, python
+from tests.helpers import SCHEMAS, compose, composer, python
 
 QUICK = """
 import sys, mone.cli, proteus.cli
@@ -34,21 +31,21 @@ def test_help_and_refusals_come_before_torch_is_imported(tmp_path):
 
 
 def test_every_key_has_a_meaning_in_whole_sentences():
-    for schema in all_schemas().values():
+    for schema in SCHEMAS:
         for key in schema.all_keys():
             assert key.section or key.meaning.endswith("."), key.name
 
 
 @pytest.mark.parametrize(
     "name",
-    ["proteus", "proteus_eval", "proteus_reproduce", "mone", "mone_eval", "mone_reproduce"],
+    ["proteus", "proteus eval", "proteus reproduce", "mone", "mone eval", "mone reproduce"],
 )
 def test_every_option_that_help_lists_is_accepted(name):
-    for group, options in groups_of(name).items():
+    for group, options in composer(name).groups().items():
         for option in options:
             arguments = [f"{group}={option}", *["run=a"] * name.endswith("eval")]
-            values = Composer(name).compose(arguments)
-            assert schema_of(name).parse(values).given() == values
+            values = composer(name).compose(arguments)
+            assert composer(name).schema.parse(values).given() == values
 
 
 @pytest.mark.parametrize(
@@ -77,28 +74,25 @@ def test_help_has_only_the_keys_of_its_options():
     assert not {"data.pairs", "model.window", "method.k"} & listed(MONE, "train")
 
 
-def test_a_new_key_takes_one_field(monkeypatch, request):
+def test_a_new_key_takes_one_field():
     class Wider(TrainConfig):
         parent: Location | None = None
         """An earlier run."""
-        keep: Annotated[Count, FREE] = 2
+        keep: Count = 2
         """The checkpoints to keep."""
-        epochs: Annotated[Count, LATER] = 1
+        epochs: Count = 1
         """Passes over the data."""
 
-    before = compose()
-    monkeypatch.setitem(catalog.all_schemas(), "proteus", Wider)
-    stored.marked.cache_clear()
-    request.addfinalizer(stored.marked.cache_clear)
-    assert compose() == before and Wider.parse(before).keep == 2
-    assert Wider.parse(compose("parent=a,b ${c}")).parent == "a,b ${c}"
-    assert stored.differences(before, compose("keep=5", "epochs=1")) == []
-    assert stored.differences(before, compose("epochs=2")) == ["epochs: 1 there, 2 here"]
-    assert "      The checkpoints to keep." in keys_help("proteus")
+    wider = Composer(Wider)
+    assert wider.compose() == compose() | {"parent": None, "keep": 2, "epochs": 1}
+    assert wider.load(["parent=a,b ${c}"]).parent == "a,b ${c}"
+    assert wider.load(["seed=${keep}"]).seed == 2
+    assert [wider.load(job).keep for _, job in wider.sweep(["keep=3,4"])] == [3, 4]
+    assert "      The checkpoints to keep." in keys_help(Wider)
     with pytest.raises(UserError, match=r"keep=0 is not valid.\nGive a whole number"):
-        Wider.parse(compose("keep=0"))
+        wider.load(["keep=0"])
     with pytest.raises(UserError, match="Did you mean epochs"):
-        compose("epoch=2")
+        wider.load(["epoch=2"])
 
 
 def test_a_view_checks_only_what_is_read():

@@ -10,7 +10,6 @@ from safetensors.torch import load_file, save_file
 
 import mone
 import proteus
-from common.cli.config import Composer
 from common.config.training import Optimizer
 from common.data.tokenizer import Tokenizer
 from common.runs.checkpoints import Checkpoints
@@ -20,7 +19,7 @@ from proteus.cli import main
 from proteus.config import model_config
 from proteus.schema.model import Model
 from proteus.schema.training import TrainConfig
-from tests.helpers import FIXTURES, ROOT, compose, history, random_ids, snapshot, weights
+from tests.helpers import FIXTURES, ROOT, compose, composer, history, random_ids, snapshot, weights
 from tests.small_models import small_tokenizer
 
 
@@ -300,10 +299,10 @@ def test_a_released_export_is_inherited_from(name):
 def test_a_mone_export_passes_on_its_memory_unless_a_recipe_sets_it():
     export = ROOT / "pretrained/smollm2-135m-squad"
     saved = json.loads((export / "mone.json").read_text())
-    config = Composer("mone").compose([f"init_from={export}"])
+    config = composer("mone").compose([f"init_from={export}"])
     assert config["memory"] == saved["memory"] and config["backbone"]["name"] == saved["backbone"]
     assert saved["data"].items() <= config["data"].items()
-    memory = Composer("mone").compose([f"init_from={export}", "recipe=calibrated"])["memory"]
+    memory = composer("mone").compose([f"init_from={export}", "recipe=calibrated"])["memory"]
     assert (memory["overlap"], memory["token_values"]) == (32, True)
 
 

@@ -10,11 +10,10 @@ from pathlib import Path
 import pytest
 import torch
 
-from common.cli.config import Composer
 from common.runs.folder import RunFolder
 from common.runs.results import Results
 from tests.forking import finish, free_port, start, start_ranks
-from tests.helpers import ROOT, history, wait_for, weights
+from tests.helpers import ROOT, composer, history, wait_for, weights
 
 TWO = ("trainer.devices=2", "data.validation_samples=3")
 
@@ -212,7 +211,7 @@ def test_the_slurm_script_requeues_only_a_run_that_was_stopped(tmp_path):
         result = subprocess.run(command, env=environment, capture_output=True, text=True)
         assert result.returncode == status
         assert ("scontrol requeue 7" in result.stdout) == (status > 1)
-    trainer = Composer("proteus").compose(result.stdout.splitlines()[0].split()[3:])["trainer"]
+    trainer = composer("proteus").compose(result.stdout.splitlines()[0].split()[3:])["trainer"]
     assert (trainer["num_nodes"], trainer["devices"], trainer["strategy"]) == (4, 8, "ddp")
 
 

@@ -1,5 +1,5 @@
 # @package _global_
-# One GPU. `dry_run` estimates up to a night per Proteus target. MoNe uses the paper's scale.
+# One GPU. `dry_run` estimates up to a night per Proteus target.
 defaults:
   - paper
   - _self_

@@ -1,4 +1,3 @@
-# @schema proteus.schema.training:TrainConfig
 # `proteus train`. Later entries override earlier ones, and the command line overrides all.
 defaults:
   - /shared/training

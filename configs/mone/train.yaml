@@ -1,4 +1,3 @@
-# @schema mone.schema.training:TrainConfig
 # `mone train`. The values here are the paper's; a backbone overrides them with its own recipe.
 defaults:
   - /shared/training

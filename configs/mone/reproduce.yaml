@@ -1,0 +1,3 @@
+# `mone reproduce`
+defaults:
+  - scale: laptop

@@ -1,4 +1,0 @@
-# @schema mone.schema.verbs:ReproduceConfig
-# `mone reproduce`
-defaults:
-  - reproduce

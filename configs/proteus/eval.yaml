@@ -1,0 +1,7 @@
+# `proteus eval`
+defaults:
+  - /shared/evaluation
+  - _self_
+  - eval: perplexity
+  - method: icl
+  - trainer: single

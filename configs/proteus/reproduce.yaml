@@ -1,0 +1,3 @@
+# `proteus reproduce`
+defaults:
+  - scale: laptop

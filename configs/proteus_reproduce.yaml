@@ -1,4 +1,0 @@
-# @schema proteus.schema.verbs:ReproduceConfig
-# `proteus reproduce`
-defaults:
-  - reproduce
