@@ -200,9 +200,9 @@ class Composer(Generic[Config]):
         self._require_trusted(kept, set(map(key_of, keys)))
         return self._from_values(inherited(_escaped(saved), ours, usual, groups, is_branch), keys)
 
-    def _read_saved(self, path: Path) -> Values:
-        read = stored.read_config(path, self._marked(Mark.TEXT) | self._marked(Mark.PATH))
-        saved = {"dry_run": False} | read if "dry_run" in self.schema.model_fields else dict(read)
+    def _read_saved(self, path: Path, to_train: bool = False) -> Values:
+        read = stored.read_config(path, self._marked(Mark.TEXT) | self._marked(Mark.PATH), to_train)
+        saved = dict(read)
         if missing := self.schema.missing_keys(saved):
             raise lacks_key(read, missing[0])
         # Before Hydra sees them: it would act on `defaults` and `hydra`, and import what they name.
@@ -212,7 +212,7 @@ class Composer(Generic[Config]):
         return saved
 
     def _compose_saved(self, path: Path, overrides: list[str]) -> Values:
-        saved = self._read_saved(path)
+        saved = self._read_saved(path, to_train=True)
         # A saved config is resolved, so nothing in it follows a change to another key.
         sources = {"data.context", "trainer.max_steps"} if "schedule" in saved else set()
         keys = set(map(key_of, overrides))

@@ -10,8 +10,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NoReturn
 
-import yaml
-
 from common.base.atomic import NO_ROOM, error_number, writing
 from common.base.files import rereadable
 from common.base.versions import require_transformers
@@ -24,6 +22,7 @@ from common.cli.worker import STOPPED, tell_parent
 from common.config.evaluation import EvalConfig
 from common.config.key import declared_name
 from common.config.reference import keys_help, nearest, offered_groups
+from common.config.stored import config_text
 from common.errors import RunFailedError, RunStoppedError, UserError
 
 OPTIONS = """\
@@ -103,8 +102,7 @@ class Program:
         if options.multirun:
             jobs, out = _sweep(launcher, jobs[0])
         if options.cfg:
-            configs = map(launcher.config, jobs)
-            print(yaml.safe_dump_all(configs, sort_keys=False, allow_unicode=True), end="")
+            print("---\n".join(config_text(launcher.config(job)) for job in jobs), end="")
             return []
         split = [each for job in jobs for each in _for_each_run(launcher, job)]
         is_folder, jobs = split != jobs, split

@@ -16,6 +16,7 @@ from common.config.fields import FREE, LATER, Mark
 from common.config.key import Key, declared_name
 from common.config.training import TrainingConfig
 from common.config.values import FileValues, Values
+from common.runs import upgrade
 
 # A number to Hydra, but text to PyYAML, which wants a dot and a signed exponent.
 EXPONENT_FORM = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+")
@@ -33,14 +34,16 @@ def _marked(mark: Mark, schemas: tuple[type[TrainingConfig], ...]) -> dict[str, 
 
 def config_text(config: Values) -> str:
     """PyYAML would read an unescaped U+0085 back as a line break."""
-    return yaml.safe_dump(config, sort_keys=False, allow_unicode="\\x85" not in repr(config))
+    versioned = {"format": upgrade.CONFIG_FORMAT} | config
+    return yaml.safe_dump(versioned, sort_keys=False, allow_unicode="\\x85" not in repr(config))
 
 
-def read_config(path: Path, literal: Collection[str] = ()) -> Values:
-    """Return the file's keys, with each value as the command line would have read it.
+def read_config(path: Path, literal: Collection[str] = (), to_train: bool = False) -> Values:
+    """Return the file's upgraded keys, with each value as the command line would have read it.
 
     Args:
         literal: the keys that hold text, besides those of a training.
+        to_train: refuse a config that can no longer be trained as it was.
     """
 
     def read(value: Any, key: str) -> Any:
@@ -55,7 +58,10 @@ def read_config(path: Path, literal: Collection[str] = ()) -> Values:
             return None if value is None else str(value)
         return float(value) if isinstance(value, str) and EXPONENT_FORM.fullmatch(value) else value
 
-    return read(read_yaml(path), "")
+    saved = read_yaml(path)
+    if to_train:
+        upgrade.require_trainable(saved, path)
+    return read(upgrade.config(saved), "")
 
 
 def flatten(config: Values, prefix: str = "") -> Values:
