@@ -4,11 +4,11 @@ from typing import TYPE_CHECKING
 
 from common.base import lazy
 from common.base.versions import __version__
-from common.moved import keep_importable
 
 _OF_MODELS = ["ProteusCache", "ProteusConfig", "ProteusForCausalLM", "ProteusModel", "load"]
 _HOMES = {
-    **dict.fromkeys(["Schedule", "block_mask"], "proteus.schedule"),
+    "Schedule": "common.base.schedule",
+    "block_mask": "proteus.schedule",
     **dict.fromkeys(["ProteusForCausalLM", "ProteusModel"], "proteus.model"),
     "ProteusCache": "proteus.cache",
     "ProteusConfig": "proteus.config",
@@ -31,6 +31,7 @@ __all__ = [
 ]
 
 if TYPE_CHECKING:
+    from common.base.schedule import Schedule
     from common.report.frame import results
     from proteus import ops
     from proteus.cache import ProteusCache
@@ -38,7 +39,7 @@ if TYPE_CHECKING:
     from proteus.config import ProteusConfig
     from proteus.loading import load
     from proteus.model import ProteusForCausalLM, ProteusModel
-    from proteus.schedule import Schedule, block_mask
+    from proteus.schedule import block_mask
 else:
 
     def __getattr__(name: str) -> object:
@@ -48,9 +49,5 @@ else:
         return __all__
 
 
-_NORMED = "chunks fused piece soft triton triton.backward_pass triton.forward_pass triton.tiles"
-keep_importable(
-    {f"proteus.ops.titans_{name}": f"proteus.ops.titans.normed.{name}" for name in _NORMED.split()}
-)
-# That registers the model with transformers' Auto classes.
+# Importing it registers the model with transformers' Auto classes.
 lazy.import_with_transformers("proteus.model")

@@ -1,6 +1,5 @@
 """Everything that defines a model, as saved in its `config.json`."""
 
-import inspect
 import math
 from dataclasses import fields
 from pathlib import Path
@@ -9,10 +8,11 @@ from typing import TYPE_CHECKING, Any, ClassVar
 from transformers import PreTrainedConfig
 
 from common.base.files import read_json, require_format
-from common.base.plugins import as_saved, find
+from common.base.plugins import as_saved
 from common.base.versions import require_transformers
 from common.config.values import Values
 from common.errors import UserError
+from common.runs import upgrade
 from proteus.ops.kernels import require_kernel
 from proteus.schema.model import Model
 from proteus.schema.parents import WINDOWED
@@ -21,12 +21,10 @@ from proteus.schema.training import TrainConfig
 if TYPE_CHECKING:
     from common.data.tokenizer import Tokenizer
 
-MODEL_FORMAT = 1
+MODEL_FORMAT = 2
 HARNESS_WINDOW = 2048  # what lm_eval gives a model that states no limit
 RECURRENT_KEYS = ("conv_size", "memory_expansion", "value_expansion", "write")
 ATTENTIONS = {"attention", "window"}
-# A user's own mixer that declares one of these as an argument receives it as a mixer option.
-NEWER_KEYS = ("head_dim", "value_expansion", "pattern", "attention_window")
 HOPE_KEYS = ("decay_locked", "restart_bias_correction", "mask_forward")
 
 
@@ -72,7 +70,7 @@ class ProteusConfig(PreTrainedConfig):
     attribute_map: ClassVar[dict[str, str]] = {"num_attention_heads": "num_heads"}
 
     format: int = MODEL_FORMAT
-    mixer: str = "stable_titans"
+    mixer: str = "titans"
     mixer_options: dict[str, Any] | None = None
     schedule: dict[str, Any] | None = None
     vocab_size: int = 32000
@@ -108,9 +106,10 @@ class ProteusConfig(PreTrainedConfig):
     @classmethod
     def from_dict(cls, config_dict: dict[str, Any], **kwargs: Any) -> Any:
         """Mark import paths as read from a file, since `from_pretrained` comes through here."""
-        saved = dict(config_dict)
+        saved = upgrade.proteus_model(config_dict)
         saved.pop("attn_implementation", None)  # it may name a kernel to fetch, and we use none
-        saved["mixer"] = as_saved(saved.get("mixer", "titans"))  # the first release's default
+        if "mixer" in saved:
+            saved["mixer"] = as_saved(saved["mixer"])
         if isinstance(schedule := saved.get("schedule"), dict) and "name" in schedule:
             saved["schedule"] = schedule | {"name": as_saved(schedule["name"])}
         return super().from_dict(saved, **kwargs)
@@ -136,8 +135,7 @@ class ProteusConfig(PreTrainedConfig):
     def mixers(self) -> list[str]:
         """The mixers that are repeated over the depth."""
         # `self.mixer` itself, and not an equal string, knows whether a file named it.
-        names = {self.mixer: self.mixer, "titans": "stable_titans"}
-        return [names.get(name, name) for name in self.pattern] if self.pattern else [self.mixer]
+        return [self.mixer if name == self.mixer else name for name in self.pattern or [self.mixer]]
 
     def check(self) -> None:
         """Refuse values from which no model can be built."""
@@ -194,8 +192,6 @@ def model_config(config: TrainConfig, tokenizer: "Tokenizer") -> ProteusConfig:
     """Return the model config of a `proteus train` config. Unknown keys go to the mixer."""
     settings = config.model.arguments()
     known = {field.name for field in fields(ProteusConfig)}
-    if "." in (mixer := config.model.mixer) and (newer := settings.keys() & NEWER_KEYS):
-        known -= newer & inspect.signature(find("mixer", mixer, {})).parameters.keys()
     derived: Values = {
         "mixer_options": {key: settings.pop(key) for key in list(settings) if key not in known},
         "schedule": config.schedule.given(),

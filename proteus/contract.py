@@ -1,13 +1,11 @@
 """The checks that every memory rule must pass. Each takes the rule's class and a kernel's name.
 
 Run them on a rule of your own with `python -m proteus.contract my_module.MyRule`, or give
-`CHECKS` to pytest. `--readings` repeats them for each reading that the rule takes. They need
+`CHECKS` to pytest. `--layouts` repeats them for each block layout that the rule takes. They need
 nothing but torch.
 """
 
-import importlib
 import inspect
-import pkgutil
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -17,27 +15,20 @@ from typing import Any
 import torch
 from torch import Tensor
 
-import proteus.ops
 from common.base.plugins import find
 from common.base.schedule import Schedule
 from common.errors import UserError
 from proteus.ops import Draw, Rule
-from proteus.ops.reading import PLAIN, Reading
+from proteus.ops.layout import PLAIN, BlockLayout
 from proteus.ops.state import merge_rows, select_rows, state_tensors
-from proteus.ops.titans.normed.rule import Titans
-from proteus.ops.titans.normed.soft import SoftTitans
+from proteus.ops.titans_v1 import TitansV1
 
 TOLERANCE = 1e-9
-# These rules exist only for saved models, so they skip the gradient check. Subclasses do not.
-KNOWN_UNSTABLE = (Titans, SoftTitans)
 
 
 def all_rules() -> list[type[Rule]]:
     """Return every rule in `proteus.ops`, and every other one that has been imported."""
-    for module in pkgutil.iter_modules(proteus.ops.__path__, "proteus.ops."):
-        if not module.name.endswith("_triton"):  # a kernel, which needs Triton to be imported
-            importlib.import_module(module.name)
-    found: list[Any] = [Rule]
+    found: list[type[Rule]] = [Rule]
     for rule in found:
         found += rule.__subclasses__()
     return [rule for rule in found if not inspect.isabstract(rule)]
@@ -51,7 +42,7 @@ class Case:
     inputs: dict[str, Tensor]
     weights: dict[str, Tensor]
     fast: str  # the kernel under test
-    reading: Reading = PLAIN
+    layout: BlockLayout = PLAIN
 
     @classmethod
     def draw(
@@ -61,17 +52,17 @@ class Case:
         seed: int = 0,
         batch: int = 2,
         fast: str = "torch",
-        reading: Reading = PLAIN,
+        layout: BlockLayout = PLAIN,
     ) -> "Case":
-        heads = 5 if reading.axis == "heads" else 2  # enough for four blocks
+        heads = 5 if layout.axis == "heads" else 2  # enough for four blocks
         inputs, weights = rule.example(
             Draw(batch, length, heads, 11, torch.Generator().manual_seed(seed))
         )
-        return cls(rule(**weights), inputs, weights, fast, reading)
+        return cls(rule(**weights), inputs, weights, fast, layout)
 
     def mask(self, horizon: int, blocks: int = 4, late: int = 0) -> Tensor:
         position = torch.arange(self.inputs["v"].shape[1]) + 1 + late
-        width = self.rule.width_along(self.reading.axis, self.inputs)
+        width = self.rule.width_along(self.layout.axis, self.inputs)
         return Schedule("uniform", blocks, horizon).mask(position, width)
 
     def run(
@@ -83,7 +74,7 @@ class Case:
     ) -> tuple[Tensor, Any]:
         inputs = {name: tensor[:, tokens] for name, tensor in self.inputs.items()}
         mask = None if mask is None else mask[..., tokens, :]
-        return self.rule(mask, state, kernel or self.fast, self.reading, **inputs)
+        return self.rule(mask, state, kernel or self.fast, self.layout, **inputs)
 
 
 def _assert_close(actual: Any, expected: Any) -> None:
@@ -91,11 +82,11 @@ def _assert_close(actual: Any, expected: Any) -> None:
 
 
 def fast_form_equals_definition(
-    rule: type[Rule], fast: str = "torch", reading: Reading = PLAIN
+    rule: type[Rule], fast: str = "torch", layout: BlockLayout = PLAIN
 ) -> None:
     """In outputs, states and all gradients, at awkward lengths, with blocks opening mid-chunk."""
     for length, horizon in ((2, 4), (37, 30), (101, 94)):
-        case = Case.draw(rule, length, fast=fast, reading=reading)
+        case = Case.draw(rule, length, fast=fast, layout=layout)
         leaves = [x.requires_grad_() for x in (*case.inputs.values(), *case.weights.values())]
         shared = case.mask(horizon)
         per_row = torch.stack([shared, case.mask(horizon, late=3).flip(-1)])
@@ -110,9 +101,11 @@ def fast_form_equals_definition(
             _assert_close(*results)
 
 
-def pieces_equal_the_whole(rule: type[Rule], fast: str = "torch", reading: Reading = PLAIN) -> None:
+def pieces_equal_the_whole(
+    rule: type[Rule], fast: str = "torch", layout: BlockLayout = PLAIN
+) -> None:
     """In outputs, states and the gradients that flow back through the state; decoding included."""
-    case = Case.draw(rule, 90, fast=fast, reading=reading)
+    case = Case.draw(rule, 90, fast=fast, layout=layout)
     leaves = [x.requires_grad_() for x in (*case.inputs.values(), *case.weights.values())]
     mask, state, outputs = case.mask(70), None, []
     for begin, end in pairwise((0, 1, 2, 7, 16, 17, 17, 30, 31, 32, 33, 77, 90)):
@@ -124,13 +117,11 @@ def pieces_equal_the_whole(rule: type[Rule], fast: str = "torch", reading: Readi
 
 
 def rows_keep_to_themselves(
-    rule: type[Rule], fast: str = "torch", reading: Reading = PLAIN
+    rule: type[Rule], fast: str = "torch", layout: BlockLayout = PLAIN
 ) -> None:
     """Rows that have seen different numbers of tokens share a batch, as after left padding."""
-    case, rows = (
-        Case.draw(rule, 40, fast=fast, reading=reading),
-        [torch.tensor([0]), torch.tensor([1])],
-    )
+    case = Case.draw(rule, 40, fast=fast, layout=layout)
+    rows = [torch.tensor([0]), torch.tensor([1])]
     warm = [case.run(tokens=slice(seen))[1] for seen in (5, 18)]
     mixed = merge_rows([select_rows(*pair) for pair in zip(warm, rows, strict=True)], rows)
     for tokens in (slice(1), slice(None)):
@@ -141,12 +132,9 @@ def rows_keep_to_themselves(
 
 
 def no_output_depends_on_a_later_token(
-    rule: type[Rule], fast: str = "torch", reading: Reading = PLAIN
+    rule: type[Rule], fast: str = "torch", layout: BlockLayout = PLAIN
 ) -> None:
-    case, other = (
-        Case.draw(rule, 70, fast=fast, reading=reading),
-        Case.draw(rule, 70, seed=1, fast=fast, reading=reading),
-    )
+    case, other = (Case.draw(rule, 70, seed, fast=fast, layout=layout) for seed in (0, 1))
     mask = case.mask(50)
     before, _ = case.run(mask)
     for cut in (53, 32, 9, 1):
@@ -158,37 +146,37 @@ def no_output_depends_on_a_later_token(
 
 
 def locked_state_is_bit_identical(
-    rule: type[Rule], fast: str = "torch", reading: Reading = PLAIN
+    rule: type[Rule], fast: str = "torch", layout: BlockLayout = PLAIN
 ) -> None:
-    case = Case.draw(rule, 45, fast=fast, reading=reading)
+    case = Case.draw(rule, 45, fast=fast, layout=layout)
     mask = case.mask(horizon=84)
     locked = ~mask[-1]
-    start = case.rule.along(reading.axis, case.rule.start(case.inputs))
+    start = case.rule.along(layout.axis, case.rule.start(case.inputs))
     assert locked.any()
     for kernel in (fast, "reference"):
-        end = case.rule.along(reading.axis, case.run(mask, kernel=kernel)[1])
+        end = case.rule.along(layout.axis, case.run(mask, kernel=kernel)[1])
         bits = [x[..., locked].contiguous().view(torch.int64) for x in (start, end)]
         assert torch.equal(*bits), f"kernel={kernel} changed a locked coordinate"
         assert (start != end)[..., ~locked].flatten(0, -2).any(0).all(), "an open one is unwritten"
 
 
 def one_block_equals_no_mask(
-    rule: type[Rule], fast: str = "torch", reading: Reading = PLAIN
+    rule: type[Rule], fast: str = "torch", layout: BlockLayout = PLAIN
 ) -> None:
-    case = Case.draw(rule, 45, fast=fast, reading=reading)
+    case = Case.draw(rule, 45, fast=fast, layout=layout)
     for kernel in (fast, "reference"):
         masked = case.run(case.mask(45, blocks=1), kernel=kernel)
         torch.testing.assert_close(masked, case.run(kernel=kernel), rtol=0, atol=0)
 
 
 def a_repeated_token_stays_finite(
-    rule: type[Rule], fast: str = "torch", reading: Reading = PLAIN
+    rule: type[Rule], fast: str = "torch", layout: BlockLayout = PLAIN
 ) -> None:
     """32K equal tokens in bfloat16, with the state kept in float32."""
-    token = Case.draw(rule, 1, batch=1, fast=fast, reading=reading)
+    token = Case.draw(rule, 1, batch=1, fast=fast, layout=layout)
     inputs = {n: x.bfloat16().expand(1, 32768, *x.shape[2:]) for n, x in token.inputs.items()}
     weights = {name: tensor.bfloat16() for name, tensor in token.weights.items()}
-    case = Case(rule(**weights), inputs, weights, fast, reading)
+    case = Case(rule(**weights), inputs, weights, fast, layout)
     with torch.autocast("cpu", torch.bfloat16):
         output, state = case.run(case.mask(8192))
     assert output.dtype == torch.bfloat16
@@ -199,24 +187,22 @@ def a_repeated_token_stays_finite(
 
 
 def the_gradient_does_not_grow_with_the_length(
-    rule: type[Rule], fast: str = "torch", reading: Reading = PLAIN
+    rule: type[Rule], fast: str = "torch", layout: BlockLayout = PLAIN
 ) -> None:
     """With heads of 64, a token's gradient at 8,192 tokens is at most 3 times that at 1,024.
 
     The tokens come from a vocabulary of 32, with Zipf's frequencies, since it is the repeats in a
     text that make an unstable inner loop run away.
     """
-    if rule in KNOWN_UNSTABLE:
-        return
     generator = torch.Generator().manual_seed(0)
-    vocabulary, weights = rule.example(Draw(1, 32, 1 + (reading.axis == "heads"), 64, generator))
+    vocabulary, weights = rule.example(Draw(1, 32, 1 + (layout.axis == "heads"), 64, generator))
     tokens = torch.multinomial(1 / torch.arange(1.0, 33), 8192, True, generator=generator)
     sizes = []
     for length in (1024, 8192):
         inputs = {n: x[:, tokens[:length]].float().requires_grad_() for n, x in vocabulary.items()}
-        case = Case(rule(**{n: x.float() for n, x in weights.items()}), inputs, {}, fast, reading)
-        blocks = 2 if reading.axis == "heads" else 16
-        output, _ = case.run(None if reading == PLAIN else case.mask(length, blocks))
+        case = Case(rule(**{n: x.float() for n, x in weights.items()}), inputs, {}, fast, layout)
+        blocks = 2 if layout.axis == "heads" else 16
+        output, _ = case.run(None if layout == PLAIN else case.mask(length, blocks))
         cotangent = torch.randn(output.shape, generator=generator)
         gradients = torch.autograd.grad(output, list(inputs.values()), cotangent)
         sizes.append(float(torch.cat([x.flatten() for x in gradients]).square().mean().sqrt()))
@@ -235,11 +221,13 @@ CHECKS: tuple[Callable[..., None], ...] = (
     a_repeated_token_stays_finite,
     the_gradient_does_not_grow_with_the_length,
 )
+# An unstable rule, and the check that it must fail.
+NEGATIVE_CONTROL = (TitansV1, the_gradient_does_not_grow_with_the_length)
 
 
 def main(names: list[str]) -> int:
     """Check the named rules, or all of them, and return the exit status."""
-    every_reading, names = "--readings" in names, [n for n in names if n != "--readings"]
+    every_layout, names = "--layouts" in names, [n for n in names if n != "--layouts"]
     built_in = {rule.__name__: rule for rule in all_rules()}
     try:
         rules = [find("rule", name, built_in) for name in names or built_in]
@@ -250,16 +238,20 @@ def main(names: list[str]) -> int:
         print(error, file=sys.stderr)
         return 2
     for rule in rules:
-        for reading, check in product(rule.readings if every_reading else [PLAIN], CHECKS):
-            name = rule.__name__ if reading == PLAIN else f"{rule.__name__}, {reading}"
+        for layout, check in product(rule.layouts if every_layout else [PLAIN], CHECKS):
+            name = rule.__name__ if layout == PLAIN else f"{rule.__name__}, {layout}"
             line = f"{name}: {check.__name__.replace('_', ' ')}"
             try:
-                check(rule, reading=reading)
+                check(rule, layout=layout)
+                fault = None
             except AssertionError as error:
-                print(f"{line}: FAILED: {error}", file=sys.stderr)
+                fault = str(error)
+            if (rule, check) == NEGATIVE_CONTROL:
+                line += ": the negative control must fail this"
+                fault = "it passed" if fault is None else None
+            if fault is not None:
+                print(f"{line}: FAILED: {fault}", file=sys.stderr)
                 return 1
-            if rule in KNOWN_UNSTABLE and check is the_gradient_does_not_grow_with_the_length:
-                line = f"{rule.__name__}: known to be unstable at long lengths"
             print(line)
     return 0
 

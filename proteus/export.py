@@ -61,7 +61,7 @@ def export(run: str | Path, out: str | Path) -> Path:
 
 def _model_card(model: ProteusForCausalLM, source: Path, header: Values) -> str:
     config, schedule = model.config, model.model.schedule
-    mixers = " + ".join(mixer.removeprefix("stable_") for mixer in config.mixers)
+    mixers = " + ".join(config.mixers)
     name = "hope" if config.periods else escaped(mixers)
     unit = "training steps" if config.periods else "positions"
     blocks = f"{schedule.blocks} blocks, {escaped(schedule.name)}, over {schedule.horizon:,} {unit}"

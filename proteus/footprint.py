@@ -9,8 +9,8 @@ import torch
 from common.base.loss import LOGITS_AT_ONCE
 from common.base.measure import kept_bytes
 from common.base.schedule import Schedule
-from proteus.layers import Tokens
 from proteus.layers.block import Block
+from proteus.layers.mixer import Tokens
 from proteus.ops.kernels import FUSED
 
 PROBES = (256, 512)  # tokens

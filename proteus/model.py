@@ -25,13 +25,14 @@ from proteus.arguments import hidden_state_indices, require_supported
 from proteus.cache import ProteusCache
 from proteus.config import ProteusConfig
 from proteus.hope import chain_groups, open_units
-from proteus.layers import RecurrentMixer, Tokens
 from proteus.layers.block import Block, matched_mlp_width
+from proteus.layers.mixer import Tokens
 from proteus.layers.openings import LearnedOpenings
 from proteus.layers.packing import find_samples
 from proteus.layers.parts import Projection, RMSNorm, start_std
+from proteus.layers.recurrent import RecurrentMixer
 from proteus.ops.kernels import FUSED
-from proteus.ops.reading import PLAIN
+from proteus.ops.layout import PLAIN
 from proteus.remote_code import AUTO_MAP, write_remote_code
 
 MULTIPROCESSORS = 132  # of an H100
@@ -314,7 +315,7 @@ class ProteusForCausalLM(ProteusPreTrainedModel, GenerationMixin):
 
     def filling_batch(self) -> int:
         """Titans' serial kernel has one program for each head of each sequence."""
-        is_serial = any(name.endswith(("titans", "titans_mag")) for name in self.config.mixers)
+        is_serial = any(name in ("titans", "titans_mag") for name in self.config.mixers)
         return max(1, MULTIPROCESSORS // self.config.num_heads) if is_serial else 1
 
     def autocast_weights(self) -> list[Tensor]:

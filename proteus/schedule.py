@@ -1,11 +1,9 @@
-"""The paper's schedule as a mask. `common.base.schedule` has every schedule, as MoNe uses them too."""
+"""The paper's schedule as a mask. `common.base.schedule` has every schedule, for MoNe too."""
 
 import torch
 from torch import Tensor
 
-from common.base.schedule import NEVER, SCHEDULES, Schedule, constant, power, uniform
-
-__all__ = ["NEVER", "SCHEDULES", "Schedule", "block_mask", "constant", "power", "uniform"]
+from common.base.schedule import Schedule
 
 
 def block_mask(length: int, dim: int, blocks: int, horizon: int) -> Tensor:

@@ -27,7 +27,7 @@ from proteus.schema.parents import ARCHITECTURE
 from proteus.schema.training import TrainConfig
 from proteus.tokenizer import keep_vocabulary, tokenizer_of
 
-NORMED_TITANS_CONTEXT = 1024
+TITANS_V1_CONTEXT = 1024
 VOCABULARIES = {"meta-llama/Llama-2-7b-hf": 32000, "openai-community/gpt2": 50257}
 
 
@@ -115,10 +115,10 @@ def command(config: TrainConfig | Values) -> None:
 
 
 def _instability(config: TrainConfig) -> str | None:
-    if config.model.mixer == "titans" and config.data.context > NORMED_TITANS_CONTEXT:
+    if config.model.mixer == "titans_v1" and config.data.context > TITANS_V1_CONTEXT:
         return (
-            f"model.mixer=titans is unstable beyond {NORMED_TITANS_CONTEXT:,} tokens, at any "
-            "learning rate. Train with model.mixer=stable_titans, in a new out=."
+            f"model.mixer=titans_v1 is unstable beyond {TITANS_V1_CONTEXT:,} tokens, at any "
+            "learning rate. Train with model.mixer=titans, in a new out=."
         )
     return None
 

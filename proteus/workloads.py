@@ -10,7 +10,7 @@ from torch import Tensor
 from proteus import ops
 from proteus.schedule import block_mask
 
-OPS = ("stable_titans", "titans", "comba", "gated_deltanet", "deltanet", "swla", "retnet")
+OPS = ("titans", "comba", "gated_deltanet", "deltanet", "swla", "retnet")
 HIDDEN_RATIO, CHUNK = 4, 16
 
 
@@ -37,36 +37,22 @@ class Workload:
 
     def forward(self, name: str, blocks: int = 1, kernel: str = "auto") -> Callable[[], Tensor]:
         """Return a call of the op `name`, whose blocks open over the whole length."""
-        gate, decay, width = (
-            self.gate,
-            self.log_decay,
-            self.dim * (HIDDEN_RATIO if name.endswith("titans") else 1),
-        )
+        op, gate, decay, width = getattr(ops, name), self.gate, self.log_decay, self.dim
         more: tuple[Tensor | int, ...]
-        if name == "stable_titans":
+        if name == "titans":
+            width *= HIDDEN_RATIO
             w1 = self._normal(self.heads, self.dim, width)
             more = (gate, self._leaf(1 - gate), decay, self._leaf(w1), CHUNK)
-        elif name == "titans":
-            w1, w2 = (
-                self._normal(self.heads, self.dim, width),
-                self._normal(self.heads, width, self.dim),
-            )
-            rate, momentum, w1, w2 = map(self._leaf, (0.05 * gate, 0.9 * gate, w1, 0.05 * w2))
-            more = (rate, momentum, decay, w1, w2, CHUNK)
         elif name == "comba":
             more = (self._leaf(0.5 * self.k), decay, gate)
         elif name == "swla":
             more = (decay, self._leaf(torch.stack([gate, 1 - gate], -1)))
         else:
             more = {"gated_deltanet": (decay, gate), "deltanet": (gate,), "retnet": (decay,)}[name]
-        mask = (
-            block_mask(self.length, width, blocks, self.length).to(self.device)
-            if blocks > 1
-            else None
-        )
-        return lambda: getattr(ops, name)(self.q, self.k, self.v, *more, mask=mask, kernel=kernel)[
-            0
-        ]
+        mask = None
+        if blocks > 1:
+            mask = block_mask(self.length, width, blocks, self.length).to(self.device)
+        return lambda: op(self.q, self.k, self.v, *more, mask=mask, kernel=kernel)[0]
 
     def both_passes(self, forward: Callable[[], Tensor]) -> Callable[[], None]:
         """Return forward and backward, which leaves no gradient behind."""

@@ -50,7 +50,7 @@ def neural_memory(load: Workload) -> Forward:
 PEERS = [
     ("transformers' gated delta rule", gated_delta_rule, ("comba", "gated_deltanet"), 8192, 4),
     ("fla's naive_chunk_simple_gla", simple_gla, ("swla", "retnet"), 8192, 4),
-    ("titans-pytorch", neural_memory, ("stable_titans", "titans"), 2048, 25),
+    ("titans-pytorch", neural_memory, ("titans",), 2048, 25),
 ]
 
 
@@ -101,8 +101,8 @@ def lengths(races: Races) -> None:
 
 def blocks(races: Races) -> None:
     load = workload(races, 2048)
-    pair = (load.both_passes(load.forward("stable_titans", count)) for count in (16, 1))
-    races.costs("`stable_titans` with 16 blocks, against 1", races.seconds(*pair), most=0.75)
+    pair = (load.both_passes(load.forward("titans", count)) for count in (16, 1))
+    races.costs("`titans` with 16 blocks, against 1", races.seconds(*pair), most=0.75)
 
 
 if __name__ == "__main__":

@@ -17,8 +17,8 @@ from proteus.workloads import OPS, Workload
 
 Figures = dict[str, Any]
 PRELOADED = ("proteus.bench", "mone.verbs.bench", "common.cli.config")
-# Those with a speed target come first, as the time may run out.
-TARGETED = ("titans", "comba", "gated_deltanet")
+# The main models come first, as the time may run out.
+MAIN_MODELS = ("titans", "comba", "gated_deltanet")
 OTHER_MODELS = ("swla", "hope", "transformer", "retnet", "deltanet")
 # The heads of size 760m: their number, and the widths of keys and of values.
 HEADS = {
@@ -46,19 +46,21 @@ class Cases:
 
     def timings(self) -> dict[str, Callable[[], Figures]]:
         lengths = (64, 256) if self.small else (32768, 131072)
-        cases: dict[str, Any] = {f"train/{name}": partial(self.train, name) for name in TARGETED}
+        cases: dict[str, Any] = {f"train/{name}": partial(self.train, name) for name in MAIN_MODELS}
         cases |= {f"answer/{length}": partial(self.answer, length) for length in lengths}
         cases["train/mone"] = self.train_mone
         cases |= {f"train/{name}": partial(self.train, name) for name in OTHER_MODELS}
         # `auto` checkpoints Titans for the sake of a larger micro-batch. This is the other choice.
         plain = partial(self.train, "titans", "activation_checkpointing=false")
         cases["no-checkpointing/titans"] = plain
-        return cases | {f"compiled/{n}": partial(self.train, n, "compile=true") for n in TARGETED}
+        return cases | {
+            f"compiled/{n}": partial(self.train, n, "compile=true") for n in MAIN_MODELS
+        }
 
     def kernel(self, op: str) -> Figures:
         """The fused kernel in bfloat16 against the torch form in float64, on the same inputs."""
         heads, keys, values = (2, 16, 16) if self.small else HEADS.get(op, OTHER_HEADS)
-        kernel = "cpp" if self.device.type == "cpu" else "triton" if "titans" in op else "fla"
+        kernel = "cpp" if self.device.type == "cpu" else "triton" if op == "titans" else "fla"
         ours, exact = (
             Workload(83 if self.small else 8192, heads, keys, 1, self.device, dtype, values)
             for dtype in (torch.bfloat16, torch.float64)

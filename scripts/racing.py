@@ -1,6 +1,7 @@
-"""What the two benchmarks share: their options, and a table of ratios against targets."""
+"""What the two benchmarks share: their options, and a table of ratios."""
 
 import argparse
+import sys
 from collections.abc import Callable, Iterable, Sequence
 
 import torch
@@ -21,7 +22,7 @@ class Races:
         torch.set_flush_denormal(True)
         torch.set_num_threads(self.options.threads)
         torch.manual_seed(0)
-        print("| What | Ours | Against | Ratio | Target |\n|---|---|---|---|---|")
+        print("| What | Ours | Other | Ratio |\n|---|---|---|---|")
 
     def seconds(self, *functions: Callable[[], object]) -> list[float]:
         return race(functions, self.device, self.options.rounds)
@@ -29,8 +30,8 @@ class Races:
     def typical_pair(self, ours: Callable[[], object], other: Callable[[], object]) -> list[float]:
         """Return the round with the median ratio, of many.
 
-        For targets near 1: a shared machine's speed drifts by more than they allow, so one side's
-        best time can be luck.
+        For ratios near 1: a shared machine's speed drifts by more than the two differ, so one
+        side's best time can be luck.
         """
         ours(), other()  # to warm up
         rounds = []
@@ -43,18 +44,20 @@ class Races:
         self, what: str, pair: Iterable[float], least: float | None, unit: str = "s"
     ) -> None:
         ours, peer = pair
-        target = least and f"at least {least}x"
-        self._row(what, ours, peer, unit, peer / ours, target, peer / ours >= (least or 0))
+        self._row(what, ours, peer, unit, f"{peer / ours:.3g}x as fast")
+        if least and peer / ours < least:
+            self._miss(f"{what}: expected at least {least}x")
 
     def costs(self, what: str, pair: Iterable[float], most: float, unit: str = "s") -> None:
         ours, other = pair
-        self._row(what, ours, other, unit, ours / other, f"at most {most}x", ours / other <= most)
+        cost = "memory" if unit.endswith("B") else "time"
+        self._row(what, ours, other, unit, f"{ours / other:.3g}x the {cost}")
+        if ours / other > most:
+            self._miss(f"{what}: expected at most {most}x")
 
-    def _row(
-        self, what: str, a: float, b: float, unit: str, ratio: float, target: object, met: bool
-    ) -> None:
-        verdict = f"{target or ''}{'' if met else ': missed'}"
-        print(
-            f"| {what} | {a:.4g} {unit} | {b:.4g} {unit} | {ratio:.3g}x | {verdict} |", flush=True
-        )
-        self.missed |= not met
+    def _row(self, what: str, ours: float, other: float, unit: str, ratio: str) -> None:
+        print(f"| {what} | {ours:.4g} {unit} | {other:.4g} {unit} | {ratio} |", flush=True)
+
+    def _miss(self, message: str) -> None:
+        print(message, file=sys.stderr)
+        self.missed = True

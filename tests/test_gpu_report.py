@@ -20,12 +20,12 @@ def script(monkeypatch):
 def test_it_reports_each_kind_of_case_and_goes_on_past_a_failure(script, tmp_path, monkeypatch):
     monkeypatch.setattr("proteus.ops.kernels._faults", {})  # earlier tests found it sound
     monkeypatch.setattr(Comba, "cpp", lambda *_, **__: 1 / 0)
-    names = ["kernel/stable_titans", "kernel/comba", "train/comba", "answer/64", "train/mone"]
+    names = ["kernel/titans", "kernel/comba", "train/comba", "answer/64", "train/mone"]
     assert script.main(["--device", "cpu", "--out", str(tmp_path), "--only", *names]) == 1
     cases = json.loads((tmp_path / "report.json").read_text())["cases"]
     statuses = [cases[name]["status"] for name in names]
     assert statuses == ["ok", "failed", "ok", "ok", "ok"], cases
-    assert 0 < cases["kernel/stable_titans"]["gradient_error"] < 0.03
+    assert 0 < cases["kernel/titans"]["gradient_error"] < 0.03
     assert "torch takes the place of cpp" in cases["train/comba"]["note"]
     assert cases["answer/64"]["speedup"] > 0
     assert "| kernel/comba | failed |  | UserError: " in (tmp_path / "report.md").read_text()
@@ -45,4 +45,4 @@ def test_a_case_that_dies_or_hangs_costs_only_itself(script):
 def test_an_unknown_case_is_refused(script, tmp_path, capsys):
     with pytest.raises(SystemExit, match="2"):
         script.main(["--device", "cpu", "--out", str(tmp_path), "--only", "train/llama"])
-    assert "Choose from: kernel/stable_titans" in capsys.readouterr().err
+    assert "Choose from: kernel/titans" in capsys.readouterr().err

@@ -16,7 +16,7 @@ from tests.helpers import FIXTURES, composer
 
 CODE = """
 from common.base.schedule import uniform
-from proteus.layers import StableTitansMixer as Mixer
+from proteus.layers.rules import TitansMixer as Mixer
 """
 
 

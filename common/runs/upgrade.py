@@ -26,8 +26,8 @@ CONFIG_FORMAT = 2
 # Built-in classes and functions, as `_target_` or `source` named them: their names now.
 NAMES: dict[str, str] = {}
 
-# `model.mixer` and the items of `model.pattern`, in format 1: their names now.
-MIXERS: dict[str, str] = {}
+# `model.mixer` in format 1: its names now.
+MIXERS = {"titans": "titans_v1", "stable_titans": "titans"}
 
 # Renamed or moved keys: their places now.
 MOVED: dict[str, str] = {}
@@ -138,11 +138,20 @@ def record(stored: Values) -> Values:
 
 
 def proteus_model(stored: Values) -> Values:
-    """Upgrade a Proteus model's `config.json`, but for its `format`."""
-    values = {"mixer": "titans"} | stored
-    if values.get("format", 1) == 1:
+    """Upgrade a Proteus model's `config.json`."""
+    values = dict(stored)
+    if values.get("format") == 1:
+        values = {"mixer": "titans"} | values | {"format": 2}
         _rename_mixers(values)
     return values
+
+
+def hashed_model(config: Values) -> Values:
+    """Return any model's `config.json` as the `identity` of stored results spells it."""
+    if config.get("model_type") != "proteus":
+        return config
+    spelled = {now: stored for stored, now in MIXERS.items()}
+    return config | {"format": 1, "mixer": spelled.get(config["mixer"], config["mixer"])}
 
 
 def mone_model(stored: Values) -> Values:
@@ -174,8 +183,8 @@ def reproduction(stored: Values) -> Values:
 def _rename_mixers(model: Values) -> None:
     if isinstance(model.get("mixer"), str):
         model["mixer"] = MIXERS.get(model["mixer"], model["mixer"])
-    if isinstance(model.get("pattern"), list):
-        model["pattern"] = [MIXERS.get(str(mixer), mixer) for mixer in model["pattern"]]
+    if isinstance(model.get("pattern"), list):  # where `titans` has always been the stable form
+        model["pattern"] = ["titans" if x == "stable_titans" else x for x in model["pattern"]]
 
 
 def _sections(values: Values) -> Iterator[Values]:

@@ -14,12 +14,27 @@ from common.base.plugins import call, find_subclass
 from common.base.schedule import Schedule
 from common.errors import UserError
 from proteus.config import ProteusConfig
-from proteus.layers import MIXERS
+from proteus.layers import rules
+from proteus.layers.attention import Attention, WindowAttention
 from proteus.layers.feedforward import MLP
+from proteus.layers.mag import TitansMAGMixer
 from proteus.layers.mixer import Mixer, Tokens
 from proteus.layers.packing import mix_apart
 from proteus.layers.parts import RMSNorm
 from proteus.layers.recurrent import RecurrentMixer
+
+MIXERS: dict[str, type[Mixer]] = {
+    "titans": rules.TitansMixer,
+    "titans_mag": TitansMAGMixer,
+    "titans_v1": rules.TitansV1Mixer,
+    "comba": rules.CombaMixer,
+    "swla": rules.SWLAMixer,
+    "retnet": rules.RetNetMixer,
+    "deltanet": rules.DeltaNetMixer,
+    "gated_deltanet": rules.GatedDeltaNetMixer,
+    "attention": Attention,
+    "window": WindowAttention,
+}
 
 
 class Block(GradientCheckpointingLayer):

@@ -9,7 +9,7 @@ from proteus.layers.attention import AttentionState, WindowAttention
 from proteus.layers.mixer import Tokens
 from proteus.layers.parts import RMSNorm
 from proteus.layers.recurrent import RecurrentState
-from proteus.layers.rules import StableTitansMixer
+from proteus.layers.rules import TitansMixer
 
 
 class MAGState(NamedTuple):
@@ -17,7 +17,7 @@ class MAGState(NamedTuple):
     window: AttentionState
 
 
-class TitansMAGMixer(StableTitansMixer):
+class TitansMAGMixer(TitansMixer):
     """y = o_proj(norm(window attention) * sigmoid(norm(memory))), head by head."""
 
     def __init__(self, config: ProteusConfig, chunk: int = 16, hidden_ratio: int = 4) -> None:

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from common.base.schedule import Schedule
 from common.errors import UserError
-from proteus.ops.reading import PLAIN
+from proteus.ops.layout import PLAIN
 
 
 class Tokens(NamedTuple):
@@ -29,7 +29,7 @@ class Mixer(nn.Module, ABC):
         if (schedule.axis, schedule.renormalize) != PLAIN and self.memory_width is not None:
             raise UserError(
                 f"{type(self).__name__} takes neither schedule.axis nor schedule.renormalize.",
-                "Leave them out, or choose another model.mixer, such as stable_titans.",
+                "Leave them out, or choose another model.mixer, such as titans.",
             )
         return self.memory_width
 

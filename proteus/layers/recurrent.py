@@ -15,7 +15,7 @@ from proteus.layers.mixer import Mixer, Tokens
 from proteus.layers.openings import LearnedOpenings
 from proteus.layers.parts import CausalConv, Projection, RMSNorm, TwinProjection, at_least_float32
 from proteus.ops.cpp import step
-from proteus.ops.reading import PLAIN, Reading, open_scale
+from proteus.ops.layout import PLAIN, BlockLayout, open_scale
 from proteus.ops.state import group_rows, merge_rows, select_rows
 
 UNIT_EPS = 1e-12
@@ -74,7 +74,7 @@ class RecurrentMixer(Mixer):
     def recur(self, x: Tensor, q: Tensor, k: Tensor, v: Tensor, **run: Any) -> tuple[Tensor, Any]:
         """Call the rule, with gates made from x [B, T, hidden].
 
-        `run` holds `mask`, `state`, `kernel`, and `reading` unless it is the plain one, to pass on.
+        `run` holds `mask`, `state`, `kernel`, and `layout` unless it is the plain one, to pass on.
         """
 
     def recur_softly(
@@ -122,8 +122,8 @@ class RecurrentMixer(Mixer):
             recur = partial(self.recur_softly, gate[:, :, None])
         elif tokens.schedule.blocks > 1:
             mask = self.mask(tokens.position, tokens.schedule)
-            if (reading := Reading(tokens.schedule.axis, tokens.schedule.renormalize)) != PLAIN:
-                recur = partial(recur, reading=reading)
+            if (layout := BlockLayout(tokens.schedule.axis, tokens.schedule.renormalize)) != PLAIN:
+                recur = partial(recur, layout=layout)
         y, memory = recur(x, q, k, v, mask=mask, state=state.memory, kernel=self.config.kernel)
         return y, RecurrentState(conv, memory)
 

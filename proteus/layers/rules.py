@@ -1,6 +1,5 @@
 """Each built-in rule's gates and learned constants."""
 
-from abc import abstractmethod
 from typing import Any
 
 import torch
@@ -17,16 +16,14 @@ from proteus.ops.comba import Comba
 from proteus.ops.deltanet import DeltaNet, GatedDeltaNet
 from proteus.ops.kernels import FUSED
 from proteus.ops.retnet import RetNet
-from proteus.ops.rule import Rule
 from proteus.ops.swla import SWLA
-from proteus.ops.titans.normed.rule import Titans
-from proteus.ops.titans.normed.soft import SoftTitans
-from proteus.ops.titans.stable.rule import SoftStableTitans, StableTitans
+from proteus.ops.titans.rule import SoftTitans, Titans
+from proteus.ops.titans_v1 import TitansV1
 from proteus.schema import model as schema
 
 # Heads start with memories from about 8 to about 1,100 tokens long.
 DECAY_START = (2.0, 7.0)
-# A stable write stores a few percent of a value. This makes its read about as long as the query
+# A write of Titans stores a few percent of a value. This makes its read about as long as the query
 # that the memory adds it to; without it, recall is not learned.
 VALUE_GAIN = 16.0
 
@@ -99,12 +96,7 @@ class CombaMixer(_DeltaMixer):
         return Comba().scheduled(q=q, k=k, v=v, p=p, log_decay=log_decay, beta=beta, **run)
 
 
-class _MLPMixer(RecurrentMixer):
-    """Args:
-    chunk: the tokens between the points at which the memory takes its gradients.
-    hidden_ratio: the memory's hidden units per coordinate of a key.
-    """
-
+class TitansMixer(RecurrentMixer):
     def __init__(self, config: ProteusConfig, chunk: int = 16, hidden_ratio: int = 4) -> None:
         super().__init__(config, key_dim=config.head_dim)
         schema.Titans.check_values("model.", chunk=chunk, hidden_ratio=hidden_ratio)
@@ -122,13 +114,14 @@ class _MLPMixer(RecurrentMixer):
     def reset_parameters(self) -> None:
         nn.init.normal_(self.w1)
 
-    @abstractmethod
-    def rule(self, soft: bool) -> Rule:
-        """Return the rule; if `soft`, the one that takes a `scale` for its hidden units."""
+    def rule(self, soft: bool) -> Titans:
+        """Return the rule; if `soft`, one that takes a `scale` for its hidden units."""
+        return (SoftTitans if soft else Titans)(self.w1, self.chunk)
 
-    @abstractmethod
     def inputs(self, x: Tensor, v: Tensor) -> dict[str, Tensor]:
         """Return the rule's values and gates."""
+        gates = {"rate": self.rate(x).sigmoid(), "momentum": self.momentum(x).sigmoid()}
+        return {"v": VALUE_GAIN * v, **gates, "log_decay": F.logsigmoid(self.decay(x))}
 
     def recur(self, x: Tensor, q: Tensor, k: Tensor, v: Tensor, **run: Any) -> tuple[Tensor, Any]:
         run |= self.inputs(x, v)
@@ -147,18 +140,7 @@ class _MLPMixer(RecurrentMixer):
         return 14 * self.memory_width * self.key_dim * self.config.num_heads
 
 
-class StableTitansMixer(_MLPMixer):
-    """`model=titans`."""
-
-    def rule(self, soft: bool) -> Rule:
-        return (SoftStableTitans if soft else StableTitans)(self.w1, self.chunk)
-
-    def inputs(self, x: Tensor, v: Tensor) -> dict[str, Tensor]:
-        gates = {"rate": self.rate(x).sigmoid(), "momentum": self.momentum(x).sigmoid()}
-        return {"v": VALUE_GAIN * v, **gates, "log_decay": F.logsigmoid(self.decay(x))}
-
-
-class TitansMixer(_MLPMixer):
+class TitansV1Mixer(TitansMixer):
     """The form with a norm on the memory's output, which cannot train at long contexts."""
 
     def __init__(self, config: ProteusConfig, chunk: int = 16, hidden_ratio: int = 4) -> None:
@@ -170,12 +152,11 @@ class TitansMixer(_MLPMixer):
         nn.init.normal_(self.w2, std=0.05)
 
     def block_width(self, schedule: Schedule) -> int:
-        """The norm ties all coordinates of the output together, so it has only one reading."""
-        Mixer.block_width(self, schedule)
+        Mixer.block_width(self, schedule)  # which refuses all layouts but the plain one
         return self.memory_width
 
-    def rule(self, soft: bool) -> Rule:
-        return (SoftTitans if soft else Titans)(self.w1, self.w2, self.chunk)
+    def rule(self, soft: bool) -> Titans:
+        return TitansV1(self.w1, self.w2, self.chunk)
 
     def inputs(self, x: Tensor, v: Tensor) -> dict[str, Tensor]:
         # A chunk's steps add up and momentum multiplies them, so both are capped.

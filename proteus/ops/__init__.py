@@ -8,7 +8,7 @@ sequence in pieces, with the state passed on and the mask sliced, equals running
     log_decay, beta, rate, momentum  [B, T, H]
     mask                             bool [T, K] or [B, T, K]; for Titans, D in place of K
 
-With `reading=Reading(axis, renormalize)`, the mask covers V or H instead; see `reading`.
+With `layout=BlockLayout(axis, renormalize)`, the mask covers V or H instead; see `layout.py`.
 
 An open coordinate must stay open, and the locked part of a state must hold its initial value;
 `arguments` checks both. Unless asked to renormalize, the ops leave scaling to the layer.
@@ -17,26 +17,23 @@ An open coordinate must stay open, and the locked part of a state must hold its 
 from proteus.ops.comba import comba
 from proteus.ops.deltanet import deltanet, gated_deltanet
 from proteus.ops.draw import Draw
-from proteus.ops.kernels import KERNELS
-from proteus.ops.reading import Reading
+from proteus.ops.layout import BlockLayout
 from proteus.ops.retnet import retnet
 from proteus.ops.rule import MatrixRule, Rule
-from proteus.ops.swla import SWLAState, swla
-from proteus.ops.titans import TitansState, stable_titans, titans
+from proteus.ops.swla import swla
+from proteus.ops.titans.rule import titans
+from proteus.ops.titans_v1 import titans_v1
 
 __all__ = [
-    "KERNELS",
+    "BlockLayout",
     "Draw",
     "MatrixRule",
-    "Reading",
     "Rule",
-    "SWLAState",
-    "TitansState",
     "comba",
     "deltanet",
     "gated_deltanet",
     "retnet",
-    "stable_titans",
     "swla",
     "titans",
+    "titans_v1",
 ]

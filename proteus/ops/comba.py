@@ -4,9 +4,9 @@ from torch import Tensor
 
 from proteus.ops import fla
 from proteus.ops.draw import Draw
+from proteus.ops.layout import PLAIN, BlockLayout
 from proteus.ops.matrix import chunked_delta, mask_keys, outer, read, update
 from proteus.ops.matrix_fused import FusedMatrixRule
-from proteus.ops.reading import PLAIN, Reading
 
 
 class Comba(FusedMatrixRule):
@@ -49,7 +49,7 @@ def comba(
     mask: Tensor | None = None,
     state: Tensor | None = None,
     kernel: str = "auto",
-    reading: Reading = PLAIN,
+    layout: BlockLayout = PLAIN,
 ) -> tuple[Tensor, Tensor]:
     """S = a S + beta k (v - Sᵀp)ᵀ and y = Sᵀq, on the open rows of the state S [B, H, K, V]."""
-    return Comba()(mask, state, kernel, reading, q=q, k=k, v=v, p=p, log_decay=log_decay, beta=beta)
+    return Comba()(mask, state, kernel, layout, q=q, k=k, v=v, p=p, log_decay=log_decay, beta=beta)

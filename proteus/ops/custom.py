@@ -8,7 +8,6 @@ from torch import Tensor
 from torch.autograd.forward_ad import unpack_dual
 
 from common.errors import UserError
-from proteus.ops.first_order import first_order_only
 
 
 def custom_op(
@@ -62,8 +61,12 @@ def custom_op(
         ctx.mark_non_differentiable(*saved)
         ctx.set_materialize_grads(False)  # or autograd allocates zero gradients for `saved`
 
-    @first_order_only
     def differentiate(ctx: Any, d_results: list[Tensor | None]) -> tuple[Tensor | None, ...]:
+        if torch.is_grad_enabled():  # torch's `once_differentiable` would drop terms silently
+            raise UserError(
+                "This kernel has no second derivative, which create_graph=True asks for.",
+                "Use kernel=torch.",
+            )
         tensors = ctx.saved_tensors
         saved, arguments = tensors[: ctx.saved_count], (*tensors[ctx.saved_count :], *ctx.others)
         d_output, d_state = (

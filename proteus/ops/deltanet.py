@@ -6,9 +6,9 @@ from torch import Tensor
 from proteus.ops import fla
 from proteus.ops.cpp.matrix import recur
 from proteus.ops.draw import Draw
+from proteus.ops.layout import PLAIN, BlockLayout
 from proteus.ops.matrix import chunked_delta, mask_keys, outer, read, update
 from proteus.ops.matrix_fused import FusedMatrixRule
-from proteus.ops.reading import PLAIN, Reading
 
 
 class GatedDeltaNet(FusedMatrixRule):
@@ -80,11 +80,11 @@ def gated_deltanet(
     mask: Tensor | None = None,
     state: Tensor | None = None,
     kernel: str = "auto",
-    reading: Reading = PLAIN,
+    layout: BlockLayout = PLAIN,
 ) -> tuple[Tensor, Tensor]:
     """S = a S + beta k (v - a Sᵀk)ᵀ and y = Sᵀq, on the open rows of the state S [B, H, K, V]."""
     return GatedDeltaNet()(
-        mask, state, kernel, reading, q=q, k=k, v=v, log_decay=log_decay, beta=beta
+        mask, state, kernel, layout, q=q, k=k, v=v, log_decay=log_decay, beta=beta
     )
 
 
@@ -96,7 +96,7 @@ def deltanet(
     mask: Tensor | None = None,
     state: Tensor | None = None,
     kernel: str = "auto",
-    reading: Reading = PLAIN,
+    layout: BlockLayout = PLAIN,
 ) -> tuple[Tensor, Tensor]:
     """S = S + beta k (v - Sᵀk)ᵀ and y = Sᵀq, on the open rows of the state S [B, H, K, V]."""
-    return DeltaNet()(mask, state, kernel, reading, q=q, k=k, v=v, beta=beta)
+    return DeltaNet()(mask, state, kernel, layout, q=q, k=k, v=v, beta=beta)

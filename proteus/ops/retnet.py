@@ -4,9 +4,9 @@ from torch import Tensor
 
 from proteus.ops import fla
 from proteus.ops.draw import Draw
+from proteus.ops.layout import PLAIN, BlockLayout
 from proteus.ops.matrix import chunked_sum, mask_keys, outer, read, update
 from proteus.ops.matrix_fused import FusedMatrixRule
-from proteus.ops.reading import PLAIN, Reading
 
 
 class RetNet(FusedMatrixRule):
@@ -36,7 +36,7 @@ def retnet(
     mask: Tensor | None = None,
     state: Tensor | None = None,
     kernel: str = "auto",
-    reading: Reading = PLAIN,
+    layout: BlockLayout = PLAIN,
 ) -> tuple[Tensor, Tensor]:
     """S = a S + k vᵀ and y = Sᵀq, on the open rows of the state S [B, H, K, V]."""
-    return RetNet()(mask, state, kernel, reading, q=q, k=k, v=v, log_decay=log_decay)
+    return RetNet()(mask, state, kernel, layout, q=q, k=k, v=v, log_decay=log_decay)

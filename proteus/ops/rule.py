@@ -11,7 +11,7 @@ from common.errors import UserError
 from proteus.ops.arguments import require_inputs, require_mask, require_only_opens, require_tensor
 from proteus.ops.draw import Draw
 from proteus.ops.kernels import FUSED, choose, has_fused_step, require_kernel
-from proteus.ops.reading import PLAIN, READINGS, Reading, keep_length, open_scale
+from proteus.ops.layout import LAYOUTS, PLAIN, BlockLayout, keep_length, open_scale
 from proteus.ops.state import map_state, state_tensors
 
 
@@ -35,8 +35,8 @@ class Rule(ABC):
     fla_takes_as_given: tuple[str, ...] = ()
     # The inputs that must be [B, T, H].
     gates: tuple[str, ...] = ()
-    # The block axes that it supports. Blocks of values or heads need `by_value`.
-    readings: tuple[Reading, ...] = (PLAIN,)
+    # The block layouts that it supports. Blocks of values or heads need `by_value`.
+    layouts: tuple[BlockLayout, ...] = (PLAIN,)
 
     @abstractmethod
     def start(self, inputs: dict[str, Tensor]) -> Any:
@@ -97,17 +97,17 @@ class Rule(ABC):
         mask: Tensor | None = None,
         state: Any = None,
         kernel: str = "auto",
-        reading: Reading = PLAIN,
+        layout: BlockLayout = PLAIN,
         **inputs: Tensor,
     ) -> tuple[Tensor, Any]:
-        return self._call_untraced(mask, state, kernel, reading, inputs, False)
+        return self._call_untraced(mask, state, kernel, layout, inputs, False)
 
     def scheduled(
         self,
         mask: Tensor | None = None,
         state: Any = None,
         kernel: str = "auto",
-        reading: Reading = PLAIN,
+        layout: BlockLayout = PLAIN,
         **inputs: Tensor,
     ) -> tuple[Tensor, Any]:
         """`__call__` for a layer, whose mask comes from a schedule and so never locks again.
@@ -120,21 +120,21 @@ class Rule(ABC):
             v.shape[1] == 1 or (from_start and choose(self, kernel, inputs, v.dtype, Draw) in FUSED)
         )
         if is_traced:
-            return self._call(mask, state, kernel, reading, inputs, from_start)
-        return self._call_untraced(mask, state, kernel, reading, inputs, from_start)
+            return self._call(mask, state, kernel, layout, inputs, from_start)
+        return self._call_untraced(mask, state, kernel, layout, inputs, from_start)
 
     def _call(
         self,
         mask: Tensor | None,
         state: Any,
         kernel: str,
-        reading: Reading,
+        layout: BlockLayout,
         inputs: dict[str, Tensor],
         from_start: bool,
     ) -> tuple[Tensor, Any]:
         """With `from_start`, there is no state and the mask only opens, so neither is checked."""
         require_kernel(kernel)
-        mask = self._checked(inputs, mask, state, reading)
+        mask = self._checked(inputs, mask, state, layout)
         given, is_continued = inputs["v"], state is not None
         if not (given.numel() and self.width(inputs)):
             kernel = "reference"
@@ -142,18 +142,18 @@ class Rule(ABC):
             kernel = "cpp_step" if has_fused_step(self, kernel, inputs, Draw) else "reference"
         else:
             kernel = choose(self, kernel, inputs, given.dtype, Draw)
-        narrow = self.fla_takes_as_given if kernel == "fla" and reading == PLAIN else ()
+        narrow = self.fla_takes_as_given if kernel == "fla" and layout == PLAIN else ()
         inputs, state = self._widened(inputs, state, narrow)
         if given.shape[1] == 0:
             return inputs["v"].to(given.dtype), state
         is_checked = not from_start and not given.is_meta and given.shape[1] > 1
         finish: Callable[[Tensor], Tensor] = _unchanged
-        if mask is not None and reading.axis != "keys":
+        if mask is not None and layout.axis != "keys":
             if is_checked:
-                why = f"blocks of {reading.axis} need this on any kernel."
-                require_only_opens(mask, nonzero_coordinates(self.along(reading.axis, state)), why)
-            inputs, mask = self._with_locked_values(inputs, mask, reading), None
-        elif mask is not None and reading.renormalize:
+                why = f"blocks of {layout.axis} need this on any kernel."
+                require_only_opens(mask, nonzero_coordinates(self.along(layout.axis, state)), why)
+            inputs, mask = self._with_locked_values(inputs, mask, layout), None
+        elif mask is not None and layout.renormalize:
             inputs, finish = self.renormalized(inputs, mask)
         if kernel != "reference" and is_checked:
             written = self.written(state) if is_continued else None
@@ -195,23 +195,23 @@ class Rule(ABC):
         """`run` from the initial state. A rule may override it with a faster path."""
         return self.run(kernel, state, mask, inputs, given)
 
-    def settings(self) -> tuple[Any, ...]:
+    def settings(self) -> tuple[int, ...]:
         """Return what, besides the widths, a fused kernel is compiled for."""
         return ()
 
     @classmethod
-    def with_settings(cls, *settings: Any) -> "Rule":
+    def with_settings(cls, *settings: int) -> "Rule":
         """Return a rule with these `settings` and any weights, on which to check its kernels."""
         return cls()
 
     def _with_locked_values(
-        self, inputs: dict[str, Tensor], mask: Tensor, reading: Reading
+        self, inputs: dict[str, Tensor], mask: Tensor, layout: BlockLayout
     ) -> dict[str, Tensor]:
         """Return inputs that write nothing to the locked values or heads, with no further mask."""
         v = inputs["v"]
-        if reading.axis == "heads":
+        if layout.axis == "heads":
             return self.scaled_values(inputs, mask[..., None].to(v.dtype))
-        scale = open_scale(mask, reading.renormalize, v.dtype)
+        scale = open_scale(mask, layout.renormalize, v.dtype)
         return self.scaled_values(inputs, scale[:, :, None])
 
     def _token_by_token(
@@ -228,19 +228,19 @@ class Rule(ABC):
         return torch.stack(outputs, 1), state
 
     def _checked(
-        self, inputs: dict[str, Tensor], mask: Tensor | None, state: Any, reading: Reading
+        self, inputs: dict[str, Tensor], mask: Tensor | None, state: Any, layout: BlockLayout
     ) -> Tensor | None:
         """Return the mask as every form takes it, or refuse the arguments."""
-        if reading not in self.readings:
+        if layout not in self.layouts:
             raise UserError(
-                f"{type(self).__name__} does not take {reading}.",
-                f"Choose from: {', '.join(map(str, self.readings))}.",
+                f"{type(self).__name__} does not take {layout}.",
+                f"Choose from: {', '.join(map(str, self.layouts))}.",
             )
         require_inputs(inputs, self.gates)
         self.check(inputs, state)
         v = inputs["v"]
         if mask is not None:
-            require_mask(mask, v.shape[0], v.shape[1], self.width_along(reading.axis, inputs))
+            require_mask(mask, v.shape[0], v.shape[1], self.width_along(layout.axis, inputs))
             require_tensor("mask", mask, v.device if mask.is_meta else None)
             mask = (mask if mask.ndim == 3 else mask[None]).to(v.device)
         return mask
@@ -272,7 +272,7 @@ class MatrixRule(Rule):
     masked.
     """
 
-    readings = READINGS
+    layouts = LAYOUTS
 
     def start(self, inputs: dict[str, Tensor]) -> Any:
         batch, _, heads, key_dim = inputs["k"].shape

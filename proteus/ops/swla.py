@@ -13,8 +13,8 @@ from proteus.ops.arguments import require_state
 from proteus.ops.cpp import step
 from proteus.ops.cpp.matrix import recur
 from proteus.ops.draw import Draw
+from proteus.ops.layout import LAYOUTS, PLAIN, BlockLayout
 from proteus.ops.matrix import chunked_sum, mask_keys, outer, read, update
-from proteus.ops.reading import PLAIN, READINGS, Reading
 from proteus.ops.rule import Rule, nonzero_coordinates
 
 
@@ -27,7 +27,7 @@ class SWLAState(NamedTuple):
 class SWLA(Rule):
     fused = ("cpp", "fla")
     gates = ("log_decay",)
-    readings = READINGS
+    layouts = LAYOUTS
 
     def check(self, inputs: dict[str, Tensor], state: SWLAState | None) -> None:
         if (window := inputs["window"]).ndim != 4 or not window.shape[3]:
@@ -171,10 +171,10 @@ def swla(
     mask: Tensor | None = None,
     state: SWLAState | None = None,
     kernel: str = "auto",
-    reading: Reading = PLAIN,
+    layout: BlockLayout = PLAIN,
 ) -> tuple[Tensor, SWLAState]:
     """S = a S + Σ_j window[t, j] k[t-j] v[t-j]ᵀ and y = Sᵀq, on the rows that are open at t.
 
     `window` is [B, T, H, c]; the paper has c = 2.
     """
-    return SWLA()(mask, state, kernel, reading, q=q, k=k, v=v, log_decay=log_decay, window=window)
+    return SWLA()(mask, state, kernel, layout, q=q, k=k, v=v, log_decay=log_decay, window=window)

@@ -91,7 +91,7 @@ class Swla(Model, when="swla"):
     """The number of key-value pairs that each token writes."""
 
 
-class Titans(Model, when=("stable_titans", "titans", "titans_mag")):
+class Titans(Model, when=("titans", "titans_mag", "titans_v1")):
     chunk: Count = 16
     """The chunk size in tokens. The memory's gradients are evaluated at the weights from the start
     of each chunk."""

@@ -5,6 +5,7 @@ from pathlib import Path
 from common.base.files import read_json, read_yaml
 from common.config.catalog import CONFIGS, options_in
 from common.config.values import Values
+from common.runs import upgrade
 from proteus.schema.model import Model
 
 # The keys that determine the weights' shapes and meaning, and so cannot change.
@@ -23,7 +24,7 @@ ARCHITECTURE = (
 )
 WINDOWED = {"window", "titans_mag"}
 BYTE_VOCABULARY = 257
-NAMES = {"stable_titans": "titans", "attention": "transformer", "window": "transformer"}
+NAMES = {"attention": "transformer", "window": "transformer"}
 
 
 def kept_keys(parent: Values, ours: Values) -> Values:
@@ -46,12 +47,13 @@ def exported_keys(folder: Path) -> tuple[list[str], Values]:
     saved = read_json(folder / "config.json") if (folder / "config.json").is_file() else {}
     if saved.get("model_type") != "proteus":
         return [], {}
+    saved = upgrade.proteus_model(saved)
     fields = Model.model_fields.items()
     model = {
         key: saved[key] for key, field in fields if saved.get(key) not in (None, field.default)
     }
     model |= saved.get("mixer_options") or {}
-    mixer = model.setdefault("mixer", "titans")
+    mixer = model["mixer"] = saved["mixer"]
     model["name"] = "hope" if saved.get("periods") else NAMES.get(mixer, mixer.rpartition(".")[2])
     context = saved.get("max_position_embeddings")
     base = {"name": "uniform", "blocks": 1, "horizon": context, "start": 0.0}

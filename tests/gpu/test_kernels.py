@@ -8,8 +8,7 @@ from torch.utils._pytree import tree_map_only
 
 from proteus import contract
 from proteus.ops.kernels import FUSED
-from proteus.ops.titans.normed.rule import Titans
-from proteus.ops.titans.stable.rule import StableTitans
+from proteus.ops.titans.rule import Titans
 from proteus.workloads import OPS, Workload
 
 
@@ -42,7 +41,7 @@ def errors(name, kernel, device, dtype, against, **size):
 
 
 def fused(name, device):
-    if name.endswith("titans"):
+    if name == "titans":
         return "triton"
     pytest.importorskip("fla")
     return "fla"
@@ -51,8 +50,7 @@ def fused(name, device):
 @pytest.mark.parametrize("name", OPS)
 def test_float32_matches_the_definition(name, device, monkeypatch):
     """Blocks open inside chunks, the length is no multiple of one, and Titans has two spans."""
-    for form in ("normed", "stable"):
-        monkeypatch.setattr(import_module(f"proteus.ops.titans.{form}.triton"), "SPAN", 3)
+    monkeypatch.setattr(import_module("proteus.ops.titans.triton"), "SPAN", 3)
     size = {"length": 83, "heads": 2, "dim": 32, "batch": 1 + (device == "cuda")}
     kernel = fused(name, device)
     limit = 1e-2 if (device, kernel) == ("cuda", "fla") else 1e-4  # fla takes TF32
@@ -90,11 +88,10 @@ def test_values_reach_fla_in_16_bits_with_no_cast(name, device, monkeypatch):
         for index, check in enumerate(contract.CHECKS)
     ],
 )
-@pytest.mark.parametrize("rule", [StableTitans, Titans])
-def test_the_triton_kernel_keeps_the_contract(rule, check, device):
+def test_the_triton_kernel_keeps_the_contract(check, device):
     if device == "cuda":
         pytest.skip("the contract's cases are on the CPU, for the interpreter")
-    check(rule, "triton")
+    check(Titans, "triton")
 
 
 @pytest.mark.slow

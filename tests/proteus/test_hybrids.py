@@ -77,7 +77,7 @@ def test_a_pattern_repeats_and_each_layer_takes_its_own_keys():
     keys = "model.pattern=[window,titans,swla]", "model.num_hidden_layers=5", "model.chunk=8"
     model = micro_model("titans", *keys, "schedule=learned")
     mixers = [layer.mixer for layer in model.model.layers]
-    kinds = ["WindowAttention", "StableTitansMixer", "SWLAMixer"]
+    kinds = ["WindowAttention", "TitansMixer", "SWLAMixer"]
     assert [type(mixer).__name__ for mixer in mixers] == kinds + kinds[:2]
     assert mixers[4].chunk == 8 and mixers[2].openings is not None
     weights = sum(parameter.numel() for parameter in model.model.layers.parameters())

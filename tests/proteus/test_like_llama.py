@@ -16,13 +16,13 @@ from transformers import AutoModel, AutoModelForCausalLM, DataCollatorWithFlatte
 
 from common.config.catalog import CONFIGS
 from common.errors import UserError
-from proteus.layers import MIXERS
+from proteus.layers.block import MIXERS
 from tests.helpers import MODELS, micro_model, random_ids
 
 SCHEDULES = sorted(path.stem for path in (CONFIGS / "proteus/schedule").glob("*.yaml"))
 REFUSED = {("hope", "learned"), *(("transformer", s) for s in SCHEDULES if s != "uniform")}
-# Saved models also hold the mixer `titans`, which no YAML file names.
-OTHER_MIXERS = {"plain_titans": ("titans", "model.mixer=titans")}
+# The mixers that no YAML file names.
+OTHER_MIXERS = {"titans_v1": ("titans", "model.mixer=titans_v1")}
 OTHER_MIXERS |= {"window": ("transformer", "model.mixer=window")}
 NAMES = [name for name in (*MODELS, *OTHER_MIXERS) if name not in ("titans_mag", "window")]
 ALL = [f"{m}-{s}" for m in NAMES for s in SCHEDULES if (m, s) not in REFUSED]

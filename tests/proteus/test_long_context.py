@@ -37,7 +37,7 @@ def test_the_first_gradient_does_not_grow_with_the_context(name, blocks):
     assert math.isfinite(first_gradient_norm(torch.full((1, 8192), 32), *chosen))
 
 
-def test_the_titans_with_a_norm_fails_this():
-    chosen = ("model.mixer=titans", "schedule.blocks=1")
+def test_titans_v1_fails_this():
+    chosen = ("model.mixer=titans_v1", "schedule.blocks=1")
     short, long = (first_gradient_norm(PROSE[:, :n], *chosen) for n in (1024, 8192))
     assert not long <= 3 * short

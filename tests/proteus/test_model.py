@@ -65,7 +65,7 @@ def test_the_papers_recipe_is_one_name(size, tokens):
 
 def test_start_values():
     torch.manual_seed(0)
-    block = build_model(compose("model.mixer=titans"), Tokenizer("bytes")).model.layers[0]
+    block = build_model(compose("model.mixer=titans_v1"), Tokenizer("bytes")).model.layers[0]
     assert block.mixer.w1.std().item() == pytest.approx(1, rel=0.05)
     assert block.mixer.w2.std().item() == pytest.approx(0.05, rel=0.05)
     assert (block.mixer.decay.bias == 6).all()

@@ -22,7 +22,6 @@ def gradients(model, tokens):
             pytest.param(keys, marks=pytest.mark.slow)
             for keys in (
                 *(name for name in MODELS if name not in QUICK),
-                "titans model.mixer=titans",
                 "titans schedule.axis=values",
                 "comba schedule=learned",
             )

@@ -4,6 +4,6 @@ defaults:
 
 model:
   name: titans
-  mixer: stable_titans  # titans: with a norm on its output, for contexts of up to 1,024 tokens
+  mixer: titans
   chunk: 16  # the memory's mini-batch size, in tokens
   hidden_ratio: 4  # hidden units of the memory per coordinate of a key

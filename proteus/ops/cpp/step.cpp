@@ -141,8 +141,8 @@ struct Titans {
   Real *y, *next_weights, *next_velocity;
 };
 
-// `StableTitans.step`, whose file has the equations. The caller moves the anchor.
-extern "C" void stable_titans(const Titans* arguments) {
+// `Titans.step`, whose file has the equations. The caller moves the anchor.
+extern "C" void titans(const Titans* arguments) {
   const Titans& c = *arguments;
   const int64_t K = c.dim, D = c.units, size = 2 * K * D;
   const Real scale = c.constants[0], floor = c.constants[1], error_weight = c.constants[2];

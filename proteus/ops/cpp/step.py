@@ -92,7 +92,7 @@ def matrix(
     return y, after
 
 
-def stable_titans(
+def titans(
     constants: tuple[float, ...], mask: Tensor | None, w1: Tensor, *tensors: Tensor
 ) -> list[Tensor]:
     """Return the output, weights and velocity. `Titans` in step.cpp lists the arguments."""
@@ -101,7 +101,7 @@ def stable_titans(
     results = [weights.new_empty(shape) for shape in shapes]
     sizes = weights.shape[0], *w1.shape, torch.get_num_threads(), _rows(mask)
     inputs = _contiguous(mask, w1, *tensors)
-    call(library("step", w1.dtype).stable_titans, *sizes, _doubles(constants), *inputs, *results)
+    call(library("step", w1.dtype).titans, *sizes, _doubles(constants), *inputs, *results)
     return results
 
 

@@ -1,12 +1,5 @@
-"""Titans' long-term memory, in two forms.
+"""Titans' long-term memory.
 
-Each has its definition in `rule`, its chunk-parallel form in `chunks`, and its kernel wrapper in
-`fused`. The kernels are in its `triton` package and in `proteus.ops.cpp`. `base` and `layout` hold
-what the two forms share.
+`rule` has the definition, `chunks` the chunk-parallel form in torch, and `fused` the wrapper of the
+kernels in `triton` and `proteus.ops.cpp`.
 """
-
-from proteus.ops.titans.base import TitansState
-from proteus.ops.titans.normed.rule import Titans, titans
-from proteus.ops.titans.stable.rule import StableTitans, stable_titans
-
-__all__ = ["StableTitans", "Titans", "TitansState", "stable_titans", "titans"]

@@ -4,7 +4,7 @@ from common.runs.folder import RunFolder
 from common.train.runaway import DivergedError, RunawayWatch, general_advice
 
 UNSTABLE = (
-    *("train", "recipe=long-context", "model.mixer=titans", "schedule.blocks=1"),
+    *("train", "recipe=long-context", "model.mixer=titans_v1", "schedule.blocks=1"),
     *("data.context=1280", "data.validation_samples=1", "trainer.max_steps=1"),
 )
 
@@ -26,7 +26,7 @@ def test_an_unstable_model_is_named_and_its_run_fails(tmp_path, proteus_command)
     said = proteus_command(
         *UNSTABLE, "trainer.gradient_norm_limit=1e3", f"out={tmp_path}", status=1
     ).err
-    assert "has exploded" in said and "model.mixer=stable_titans" in said
+    assert "has exploded" in said and "model.mixer=titans," in said
     assert "optimizer.lr" not in said and RunFolder(tmp_path).record()["status"] == "failed"
     said = proteus_command(*UNSTABLE, "trainer.gradient_norm_limit=null", f"out={tmp_path}").err
     assert "Warning: The gradient norm is" in said and RunFolder(tmp_path).record()["warning"]

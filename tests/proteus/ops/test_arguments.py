@@ -107,7 +107,7 @@ def test_a_second_derivative_is_right_or_refused(rule, kernel):
         (slope,) = torch.autograd.grad(loss, k, create_graph=True)
         return torch.autograd.grad(loss + slope.square().sum(), v)
 
-    if kernel == "cpp" or rule.__name__ == "Titans":
+    if kernel == "cpp":
         with pytest.raises(UserError, match="no second derivative"):
             second(kernel)
     else:

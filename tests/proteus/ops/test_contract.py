@@ -4,10 +4,9 @@ import torch
 from proteus import contract
 from proteus.ops.comba import Comba
 from proteus.ops.matrix import chunked_delta
-from proteus.ops.titans.normed import chunks as normed_chunks
-from proteus.ops.titans.normed.rule import Titans
-from proteus.ops.titans.stable import chunks as stable_chunks
-from proteus.ops.titans.stable.rule import StableTitans
+from proteus.ops.titans import chunks
+from proteus.ops.titans.rule import Titans
+from proteus.ops.titans_v1 import TitansV1
 from tests.helpers import RECURRENT, compose, python
 
 OURS = [rule for rule in contract.all_rules() if rule.__module__.startswith("proteus.")]
@@ -19,32 +18,48 @@ RULES = [rule for rule in OURS if rule.fused]
     ("rule", "kernel"), [(rule, "torch") for rule in OURS] + [(rule, "cpp") for rule in RULES]
 )
 def test_contract(rule, kernel, check):
-    check(rule, kernel)
+    if (rule, check) == contract.NEGATIVE_CONTROL:
+        with pytest.raises(AssertionError, match="at 8,192"):
+            check(rule, kernel)
+    else:
+        check(rule, kernel)
 
 
 def test_every_recurrent_model_has_a_rule_under_contract():
-    mixers = {compose(f"model={name}")["model"]["mixer"] for name in RECURRENT} | {"titans"}
+    mixers = {compose(f"model={name}")["model"]["mixer"] for name in RECURRENT}
     assert {rule.__name__.lower() for rule in RULES} == {n.replace("_", "") for n in mixers}
 
 
 @pytest.mark.parametrize("check", contract.CHECKS[:2])
-@pytest.mark.parametrize("rule", [Titans, StableTitans])
-def test_titans_keeps_the_contract_when_it_recomputes_spans(monkeypatch, rule, check):
-    for module in (normed_chunks, stable_chunks):
-        monkeypatch.setattr(module, "STATE_BUDGET", 1)
-    check(rule)
+def test_titans_keeps_the_contract_when_it_recomputes_spans(monkeypatch, check):
+    monkeypatch.setattr(chunks, "STATE_BUDGET", 1)
+    check(Titans)
 
 
-def test_the_titans_with_a_norm_fails_the_check_of_the_gradient(monkeypatch, capsys):
-    monkeypatch.setattr(contract, "KNOWN_UNSTABLE", ())
-    monkeypatch.setattr(contract, "CHECKS", contract.CHECKS[-1:])
+def test_titans_v1_takes_a_scale_in_both_forms(monkeypatch):
+    def with_scale(draw, example=TitansV1.example):
+        inputs, weights = example(draw)
+        return inputs | {"scale": draw.vectors(weights["w1"].shape[-1]).sigmoid()}, weights
+
+    monkeypatch.setattr(TitansV1, "example", with_scale)
+    contract.fast_form_equals_definition(TitansV1)
+
+
+def test_only_the_negative_control_may_fail_and_it_must(monkeypatch, capsys):
+    def refusing(rule, layout):
+        assert rule is Titans, "it grows"
+
+    monkeypatch.setattr(contract, "CHECKS", [refusing])
+    monkeypatch.setattr(contract, "NEGATIVE_CONTROL", (TitansV1, refusing))
+    assert [contract.main([name]) for name in ("Titans", "TitansV1", "SoftTitans")] == [0, 0, 1]
+    monkeypatch.setattr(contract, "NEGATIVE_CONTROL", (Titans, refusing))
     assert contract.main(["Titans"]) == 1
-    assert "at 8,192" in capsys.readouterr().err
+    assert "it passed" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("rule", RULES)
 def test_the_cpp_kernels_keep_the_contract_over_several_spans(monkeypatch, rule):
-    for module in ("matrix", "titans", "stable_titans"):
+    for module in ("matrix", "titans"):
         monkeypatch.setattr(f"proteus.ops.cpp.{module}.SPAN", 3)
     contract.fast_form_equals_definition(rule, "cpp")
 

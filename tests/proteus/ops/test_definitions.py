@@ -14,8 +14,8 @@ from proteus.ops.comba import Comba
 from proteus.ops.deltanet import DeltaNet, GatedDeltaNet
 from proteus.ops.retnet import RetNet
 from proteus.ops.swla import SWLA
-from proteus.ops.titans.normed.rule import Titans
-from proteus.ops.titans.stable.rule import StableTitans
+from proteus.ops.titans.rule import Titans
+from proteus.ops.titans_v1 import TitansV1
 
 LENGTH = 41
 
@@ -70,12 +70,12 @@ def test_matrix_rules(rule, formula, kernel):
 
 @pytest.mark.parametrize("kernel", ["auto", "torch", "reference"])
 @pytest.mark.parametrize("chunk", [1, 5, 16])
-def test_titans(chunk, kernel):
+def test_titans_v1(chunk, kernel):
     def memory(x, w1, w2, units):
         y = w2.T @ (units * F.silu(w1.T @ x))
         return x + y / (y.square().mean() + 0.01).sqrt()
 
-    case = Case.draw(Titans, LENGTH)
+    case = Case.draw(TitansV1, LENGTH)
     mask, x = case.mask(30), one_head(case)
     W = [case.weights["w1"][1], case.weights["w2"][1]]
     Z, expected = [torch.zeros_like(w) for w in W], []
@@ -88,20 +88,20 @@ def test_titans(chunk, kernel):
             Z[i] = torch.where(is_open, x["momentum"][t] * Z[i] - x["rate"][t] * u[i], Z[i])
             W[i] = torch.where(is_open, x["log_decay"][t].exp() * W[i] + Z[i], W[i])
         expected.append(memory(x["q"][t], *W, units))
-    output, _ = ops.titans(**case.inputs, **case.weights, chunk=chunk, mask=mask, kernel=kernel)
+    output, _ = ops.titans_v1(**case.inputs, **case.weights, chunk=chunk, mask=mask, kernel=kernel)
     torch.testing.assert_close(output[1, :, 1], torch.stack(expected), rtol=0, atol=1e-9)
 
 
 @pytest.mark.parametrize("kernel", ["auto", "torch", "reference"])
 @pytest.mark.parametrize("chunk", [1, 5, 16])
-def test_stable_titans(chunk, kernel):
+def test_titans(chunk, kernel):
     def activations(hidden, units):
         return units * F.silu(hidden) / (0.36 * len(units)) ** 0.5
 
     def memory(x, w1, w2, units):
         return x + w2.T @ activations(w1.T @ x, units)
 
-    case = Case.draw(StableTitans, LENGTH)
+    case = Case.draw(Titans, LENGTH)
     mask, x = case.mask(30), one_head(case)
     initial = [case.weights["w1"][1], torch.zeros_like(case.weights["w1"][1].T)]
     W, Z, expected = list(initial), [torch.zeros_like(w) for w in initial], []
@@ -120,21 +120,21 @@ def test_stable_titans(chunk, kernel):
             W[i] = initial[i] + x["log_decay"][t].exp() * (W[i] - initial[i]) + Z[i]
         expected.append(memory(x["q"][t], *W, units))
     arguments = case.inputs | case.weights
-    output, _ = ops.stable_titans(**arguments, chunk=chunk, mask=mask, kernel=kernel)
+    output, _ = ops.titans(**arguments, chunk=chunk, mask=mask, kernel=kernel)
     torch.testing.assert_close(output[1, :, 1], torch.stack(expected), rtol=0, atol=1e-9)
 
 
 @pytest.mark.parametrize("chunk", [16, 64])
 @pytest.mark.parametrize("period", [0, 1, 2], ids=["no momentum", "full", "on and off"])
 @pytest.mark.parametrize("size", [1.0, 1000.0])
-def test_stable_titans_stores_one_repeated_pair_at_the_highest_rate(chunk, period, size):
+def test_titans_stores_one_repeated_pair_at_the_highest_rate(chunk, period, size):
     """A chunk of equal tokens adds its steps up, which is the worst case, and nothing decays."""
     generator, length = torch.Generator().manual_seed(0), 8192
     k, v = F.normalize(torch.randn(2, 1, 1, 1, 64, generator=generator), dim=-1)
     k, v = k.expand(1, length, 1, 64), (size * v).expand(1, length, 1, 64).requires_grad_()
     ones, w1 = torch.ones(1, length, 1), torch.randn(1, 64, 256, generator=generator)
     momentum = [0 * ones, ones, ones * (torch.arange(length) // chunk % 2)[:, None]][period]
-    output, _ = ops.stable_titans(k, k, v, ones, momentum, 0 * ones, w1, chunk)
+    output, _ = ops.titans(k, k, v, ones, momentum, 0 * ones, w1, chunk)
     assert (output - v)[0, -1].norm() < 0.01 * size
     assert torch.autograd.grad(output[0, -1].sum(), v)[0].abs().max() < 1
 
@@ -145,11 +145,8 @@ def test_stable_titans_stores_one_repeated_pair_at_the_highest_rate(chunk, perio
         (Comba, "log_decay", -200.0),
         (Comba, "log_decay", 0.0),
         (SWLA, "log_decay", -torch.inf),
-        (Titans, "momentum", 0.0),
-        (Titans, "rate", 0.0),
+        *((Titans, gate, value) for gate in ("rate", "momentum") for value in (0.0, 1.0)),
         (Titans, "log_decay", -200.0),
-        *((StableTitans, gate, value) for gate in ("rate", "momentum") for value in (0.0, 1.0)),
-        (StableTitans, "log_decay", -200.0),
     ],
 )
 @pytest.mark.parametrize("fast", ["torch", "cpp"])
@@ -160,6 +157,11 @@ def test_gates_at_their_limits(rule, gate, value, fast):
     outputs = [case.run(case.mask(30), kernel=kernel)[0] for kernel in (fast, "reference")]
     results = [(y, torch.autograd.grad(y.sin().sum(), leaves)) for y in outputs]
     torch.testing.assert_close(*results, rtol=0, atol=1e-9)
+
+
+@pytest.mark.parametrize(("gate", "value"), [("momentum", 0), ("rate", 0), ("log_decay", -200)])
+def test_the_gates_of_titans_v1_at_their_limits(gate, value):
+    test_gates_at_their_limits(TitansV1, gate, value, "torch")
 
 
 @pytest.mark.parametrize(

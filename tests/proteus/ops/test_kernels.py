@@ -14,12 +14,10 @@ from proteus.contract import Case
 from proteus.layers.attention import flash_attention
 from proteus.ops import cpp, kernels
 from proteus.ops.comba import Comba
-from proteus.ops.titans.normed.rule import Titans
+from proteus.ops.titans.rule import Titans
 from proteus.workloads import OPS
 from tests.gpu.test_kernels import errors
 from tests.helpers import ROOT
-
-H100_SHARED_MEMORY = 232_448
 
 
 @pytest.fixture
@@ -35,7 +33,7 @@ def test_bfloat16_stays_near_float64_at_8192_tokens(name, kernel):
     assert max(errors(name, kernel, "cpu", torch.bfloat16, "torch", **size)) < 0.01
 
 
-@pytest.mark.parametrize("name", ["stable_titans", "titans", "comba"])
+@pytest.mark.parametrize("name", ["titans", "comba"])
 def test_threads_change_no_bit(name):
     size, found = {"length": 300, "heads": 3, "dim": 16, "batch": 2}, []
     for threads in (4, 1):
@@ -107,32 +105,6 @@ def test_a_state_of_another_shape_never_reaches_a_kernel():
     titans = Case.draw(Titans, 20)
     with pytest.raises(UserError, match="The state is"):
         titans.run(state=Case.draw(Titans, 16, batch=1).run()[1], kernel="cpp")
-
-
-@pytest.mark.parametrize("exact", [False, pytest.param(True, marks=pytest.mark.slow)])
-def test_the_triton_kernels_compile_for_an_h100(exact):
-    """760m and 1.3b both have heads of 64, with 256 units."""
-    triton = pytest.importorskip("triton")
-    from triton.backends.compiler import GPUTarget
-
-    from proteus.ops.titans.normed import triton as ours
-    from tests.helpers import compose
-
-    (shape,) = {
-        (model["hidden_size"] // model["num_heads"], model["hidden_ratio"], model["chunk"])
-        for model in (compose(f"size={size}")["model"] for size in ("760m", "1.3b"))
-    }
-    fixed = ours.constants(shape[0], shape[0] * shape[1], shape[2], exact)
-    variants = [(ours.forward_kernel, {"READS": reads}) for reads in (True, False)]
-    for kernel, flags in [*variants, (ours.backward_kernel, {})]:
-        kinds = {name: "*fp32" if name[0].isupper() else "i32" for name in kernel.arg_names}
-        kinds |= {"Openings": "*i64"} | dict.fromkeys(fixed | flags, "constexpr")
-        aligned = {
-            (i,): [["tt.divisibility", 16]] for i, kind in enumerate(kinds.values()) if "*" in kind
-        }
-        source = triton.compiler.ASTSource(kernel, kinds, fixed | flags, aligned)
-        compiled = triton.compile(source, GPUTarget("cuda", 90, 32), ours.LAUNCH)
-        assert compiled.asm["cubin"] and compiled.metadata.shared <= H100_SHARED_MEMORY
 
 
 def test_our_call_of_flash_attn_is_causal_attention(monkeypatch):

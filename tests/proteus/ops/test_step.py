@@ -10,7 +10,7 @@ from proteus.ops.cpp import step
 from proteus.ops.state import merge_rows, select_rows, state_tensors
 from tests.helpers import RECURRENT, micro_model, random_ids
 
-NAMES = ("StableTitans", "Comba", "GatedDeltaNet", "DeltaNet", "SWLA", "RetNet")
+NAMES = ("Titans", "Comba", "GatedDeltaNet", "DeltaNet", "SWLA", "RetNet")
 RULES = [next(rule for rule in all_rules() if rule.__name__ == name) for name in NAMES]
 LENGTH = 37  # past two of Titans' chunks
 
@@ -34,9 +34,9 @@ def decoded(case, kernel, mask=None, state=None):
 
 
 @pytest.mark.parametrize("rule", RULES, ids=lambda rule: rule.__name__)
-def test_it_equals_the_definition_under_every_reading_and_mask(rule, monkeypatch):
-    for reading in rule.readings:
-        case = Case.draw(rule, LENGTH, reading=reading)
+def test_it_equals_the_definition_under_every_layout_and_mask(rule, monkeypatch):
+    for layout in rule.layouts:
+        case = Case.draw(rule, LENGTH, layout=layout)
         shared = case.mask(30)
         for mask in (None, shared, torch.stack([shared, case.mask(30, late=3).flip(-1)])):
             expected = case.run(mask, kernel="reference")

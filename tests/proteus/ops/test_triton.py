@@ -62,7 +62,7 @@ def barriers_per_chunk(code, tiles, serial):
 @pytest.mark.parametrize("chunk", [16, pytest.param(32, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("name", KERNELS)
 def test_the_kernels_compile_for_an_h100(name, chunk, tmp_path):
-    from proteus.ops.titans.stable import triton as ours
+    from proteus.ops.titans import triton as ours
 
     kernel, settings = getattr(ours, name), ours.settings(64, 256, chunk, exact=False)
     figures = compile_for_h100(kernel, settings, tmp_path, kernel in ours.SERIAL)
@@ -95,11 +95,11 @@ class TensorCores(TorchDispatchMode):
 @pytest.mark.slow
 def test_the_gpus_rounding_stays_near_float64_at_8192_tokens():
     """The torch form has the kernels' products, though not in their order."""
-    from proteus.ops.titans.stable import triton as ours
+    from proteus.ops.titans import triton as ours
 
     rounded, exact = (Workload(8192, 2, 64, dtype=d) for d in (torch.bfloat16, torch.float64))
     with TensorCores(ours.settings(64, 256, 16, exact=False)["DOT"]) as cores:
-        actual = rounded.results("stable_titans", "torch")
-    pairs = zip(actual, exact.results("stable_titans", "torch", rounded), strict=True)
+        actual = rounded.results("titans", "torch")
+    pairs = zip(actual, exact.results("titans", "torch", rounded), strict=True)
     errors = [float((a - b).norm() / b.norm()) for a, b in pairs]
     assert cores.products > 8192 // 16 and max(errors) < 0.01, errors

@@ -8,14 +8,14 @@ thread may load what another has stored.
 
 import triton.language as tl
 
-from proteus.ops.titans.stable.triton.fragments import (
+from proteus.ops.titans.triton.fragments import (
     add_across,
     dot,
     load_tile,
     no_sums,
     store_tile,
 )
-from proteus.ops.titans.stable.triton.tiles import (
+from proteus.ops.titans.triton.tiles import (
     D_ACTIVE_READ,
     D_DELTA,
     D_DELTA_READ,

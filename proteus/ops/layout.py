@@ -1,4 +1,4 @@
-"""The axis along which a memory is divided into blocks. The paper says only rows or columns.
+"""Block layouts: which axis of a memory the blocks divide. The paper says only rows or columns.
 
     axis     the mask covers                            with `renormalize`
     keys     K, or Titans' hidden units                 q, k and p keep their norms; Titans'
@@ -6,7 +6,7 @@
     values   V                                          the open values grow by sqrt(V / open)
     heads    H                                          the layer scales its normalized heads
 
-Each choice only transforms a rule's inputs and outputs, so it runs on any kernel. Zeroing a value's
+Each layout only transforms a rule's inputs and outputs, so it runs on any kernel. Zeroing a value's
 coordinate locks it: its part of the memory starts at zero, so its error and its update are zero.
 """
 
@@ -18,13 +18,13 @@ from torch import Tensor
 from common.base.schedule import AXES
 
 
-class Reading(NamedTuple):
+class BlockLayout(NamedTuple):
     axis: str = "keys"
     renormalize: bool = False
 
 
-PLAIN = Reading()
-READINGS = tuple(Reading(axis, renormalize) for axis in AXES for renormalize in (False, True))
+PLAIN = BlockLayout()
+LAYOUTS = tuple(BlockLayout(axis, renormalize) for axis in AXES for renormalize in (False, True))
 
 
 def open_gain(mask: Tensor, dtype: torch.dtype) -> Tensor:

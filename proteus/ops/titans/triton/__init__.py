@@ -1,4 +1,4 @@
-"""Forward and backward of `stable.fused`, in Triton, a span of chunks at a time.
+"""Forward and backward of `titans.fused`, in Triton, a span of chunks at a time.
 
 Only the keys' path is serial, with one program per head. It leaves each chunk's state in a
 workspace, where the other kernels run one program per head and chunk. The state, 256 KB at the
@@ -12,15 +12,15 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from proteus.ops.titans.stable.fused import Problem
-from proteus.ops.titans.stable.triton.fragments import from_fragments, to_fragments
-from proteus.ops.titans.stable.triton.keys import (
+from proteus.ops.titans.fused import Problem
+from proteus.ops.titans.triton.fragments import from_fragments, to_fragments
+from proteus.ops.titans.triton.keys import (
     share_gradients,
     write,
     write_backward,
     write_gradients,
 )
-from proteus.ops.titans.stable.triton.queries import read, read_backward, read_gradients
+from proteus.ops.titans.triton.queries import read, read_backward, read_gradients
 
 SPAN = 32  # chunks between the states that are kept for the backward pass
 TILE = 128  # units, of which each warp takes 16

@@ -1,4 +1,4 @@
-"""`stable_titans`, a chunk at a time, under autograd.
+"""Titans, a chunk at a time, under autograd.
 
 With every gradient u of a chunk taken at one anchor, and W and Z the chunk's first state,
 
@@ -9,21 +9,29 @@ are zero on a locked unit, so masking the activations is exact.
 """
 
 from itertools import pairwise
-from typing import Any
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from proteus.ops.titans.base import TitansState
-from proteus.ops.titans.layout import chunk_shares
+from proteus.ops.chunks import LOG_FLOOR
 
-# The constants in the curvature bound, which `stable.rule` defines.
+# The constants in the curvature bound, which `titans.rule` defines.
 FLOOR, ERROR_WEIGHT = 0.01, 2.0**-10
 # Autograd keeps every chunk's state. Past this many elements of weights (64 MB in float32), only a
 # span of that size is held at a time, and recomputed.
 STATE_BUDGET = 2**24
+
+
+class TitansState(NamedTuple):
+    """Each tensor stacks w1 and w2ᵀ, so that a hidden unit is one column of both."""
+
+    weights: Tensor  # [B, H, 2, K, D]: W
+    velocity: Tensor  # [B, H, 2, K, D]: Z
+    anchor: Tensor  # [B, H, 2, K, D]: W°
+    offset: Tensor  # [B]: the tokens seen since W°
 
 
 def unit_scale(units: int) -> float:
@@ -53,6 +61,37 @@ def inner_step(
     return active, slope * (delta_y @ w2), delta_y
 
 
+def chunk_shares(rate: Tensor, momentum: Tensor, log_decay: Tensor) -> Tensor:
+    """Unroll the momentum and decay recurrences over each chunk of the gates [..., C].
+
+    This runs under autograd for every kernel, which returns its gradient and never sees the gates.
+
+    Returns:
+        [..., C + 5, C], with these rows:
+
+            1  kept[t]
+            C  steps[t, s]ᵀ, which is zero where t is before s
+            1  carried[t]
+            1  the coefficient of u[s] in the last W
+            1  the coefficient of u[s] in the last Z
+            1  the coefficient of Z in the last Z, in column 0
+    """
+    size = rate.shape[-1]
+    later = torch.ones(size, size, dtype=torch.bool, device=rate.device).triu(1)
+    log_decay = log_decay.clamp(min=LOG_FLOOR)
+    total = log_decay.cumsum(-1)
+    gap = (total[..., None, :] - total[..., :, None]).triu()
+    between = gap.clamp(min=LOG_FLOOR).exp().triu()
+    kept = between[..., :1, :] * log_decay[..., :1, None].exp()
+    # Products rather than logs, since the momentum may be zero.
+    in_velocity = torch.where(later, momentum[..., None, :], 1.0).cumprod(-1).triu()
+    coasted = (momentum[..., :1] * in_velocity[..., 0, :])[..., None, :]
+    in_velocity = in_velocity * -rate[..., None]
+    steps = in_velocity @ between
+    ends = torch.stack([steps[..., -1], in_velocity[..., -1]], -2)
+    return torch.cat([kept, steps, coasted @ between, ends, coasted.flip(-1)], -2)
+
+
 def run_chunks(
     w1: Tensor, state: TitansState, offset: int, chunk: int, tokens: tuple[Tensor, ...]
 ) -> tuple[Tensor, TitansState]:
@@ -66,14 +105,7 @@ def run_chunks(
     recompute = last - first > span and torch.is_grad_enabled()
     (weights, velocity, anchor), outputs = state[:3], []
     for end, *part in zip(edges[1:], *(x.split(sizes, 1) for x in tokens), strict=True):
-        arguments: tuple[Any, ...] = (
-            w1,
-            weights,
-            velocity,
-            anchor,
-            min(chunk, part[0].shape[1]),
-            *part,
-        )
+        arguments = (w1, weights, velocity, anchor, min(chunk, part[0].shape[1]), *part)
         if recompute:
             output, weights, velocity = checkpoint(
                 _run_span, *arguments, use_reentrant=False, preserve_rng_state=False
@@ -91,7 +123,7 @@ def _run_span(
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Run whole chunks of `size` tokens, or one piece of a chunk."""
     q, k, v, units, *gates = (x.transpose(1, 2).unflatten(2, (-1, size)) for x in tokens)
-    shares = chunk_shares(*gates, kept_rows=1).mT  # type: ignore[misc]
+    shares = chunk_shares(*gates).mT
     kept, steps, *others = shares.split([1, size, 1, 1, 1, 1], -1)  # [B, H, N, C, 1 or C]
     q_initial = (1 - kept) * (q @ initial[:, None])
     per_chunk = (q, k, v, units, q_initial, steps * (q @ k.mT), kept, steps, *others)

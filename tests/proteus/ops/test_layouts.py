@@ -1,4 +1,4 @@
-"""Each reading of what a block is, under the contract and against a definition of its own."""
+"""Each block layout, under the contract and against a definition of its own."""
 
 import pytest
 import torch
@@ -9,14 +9,15 @@ from proteus import contract
 from proteus.contract import Case
 from proteus.ops.comba import Comba
 from proteus.ops.deltanet import DeltaNet, GatedDeltaNet
-from proteus.ops.reading import PLAIN, READINGS, Reading
+from proteus.ops.layout import LAYOUTS, PLAIN, BlockLayout
 from proteus.ops.retnet import RetNet
 from proteus.ops.swla import SWLA
-from proteus.ops.titans import StableTitans, Titans
+from proteus.ops.titans.rule import Titans
+from proteus.ops.titans_v1 import TitansV1
 
 MATRIX_RULES = (Comba, DeltaNet, GatedDeltaNet, RetNet, SWLA)
-RULES = (*MATRIX_RULES, StableTitans)
-NEW = [reading for reading in READINGS if reading != PLAIN]
+RULES = (*MATRIX_RULES, Titans)
+NEW = [layout for layout in LAYOUTS if layout != PLAIN]
 
 
 def assert_close(actual, expected):
@@ -25,24 +26,24 @@ def assert_close(actual, expected):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("kernel", ["torch", "cpp"])
-@pytest.mark.parametrize("reading", NEW, ids=str)
+@pytest.mark.parametrize("layout", NEW, ids=str)
 @pytest.mark.parametrize("rule", RULES)
-def test_contract(rule, reading, kernel):
+def test_contract(rule, layout, kernel):
     for check in contract.CHECKS:
-        check(rule, kernel, reading)
+        check(rule, kernel, layout)
 
 
 @pytest.mark.parametrize("rule", RULES)
 def test_locked_state_is_bit_identical_and_one_block_is_the_base(rule):
-    for reading in NEW:
-        contract.locked_state_is_bit_identical(rule, "cpp", reading)
-        contract.one_block_equals_no_mask(rule, "cpp", reading)
+    for layout in NEW:
+        contract.locked_state_is_bit_identical(rule, "cpp", layout)
+        contract.one_block_equals_no_mask(rule, "cpp", layout)
 
 
 @pytest.mark.parametrize("axis", ["values", "heads"])
 @pytest.mark.parametrize("rule", MATRIX_RULES)
 def test_a_block_is_a_memory_of_its_own_that_starts_when_it_opens(rule, axis):
-    case = Case.draw(rule, 40, fast="cpp", reading=Reading(axis))
+    case = Case.draw(rule, 40, fast="cpp", layout=BlockLayout(axis))
     mask = case.mask(horizon=36)
     output, dim = case.run(mask)[0], 2 if axis == "heads" else 3
     for index, first in enumerate((~mask).sum(0).tolist()):
@@ -53,14 +54,14 @@ def test_a_block_is_a_memory_of_its_own_that_starts_when_it_opens(rule, axis):
 
 @pytest.mark.parametrize("rule", MATRIX_RULES)
 def test_renormalized_keys_have_unit_length_and_values_their_expected_one(rule):
-    case = Case.draw(rule, 40, fast="cpp", reading=Reading("keys", True))
+    case = Case.draw(rule, 40, fast="cpp", layout=BlockLayout("keys", True))
     mask, inputs = case.mask(horizon=36), dict(case.inputs)
     for name in inputs.keys() & {"q", "k", "p"}:
         length = inputs[name].norm(dim=-1, keepdim=True)  # 1, but for Comba's p = b k
         inputs[name] = length * F.normalize(inputs[name] * mask[:, None], dim=-1)
     assert_close(case.run(mask), case.rule(mask, None, "reference", **inputs))
 
-    case.reading = Reading("values", True)
+    case.layout = BlockLayout("values", True)
     mask = case.mask(horizon=36)
     v = case.inputs["v"] * (mask / mask.double().mean(-1, keepdim=True).sqrt())[:, None]
     assert_close(case.run(mask), case.rule(None, None, "reference", **case.inputs | {"v": v}))
@@ -68,7 +69,7 @@ def test_renormalized_keys_have_unit_length_and_values_their_expected_one(rule):
 
 def titans_by_autograd(case, mask, head):
     """One head of the first row, as docs/models.md defines it."""
-    (axis, renormalize), start = case.reading, case.weights["w1"][head]
+    (axis, renormalize), start = case.layout, case.weights["w1"][head]
     (dim, width), outputs = start.shape, []
     initial = weights = anchor = torch.stack([start, torch.zeros_like(start)])
     velocity = torch.zeros_like(weights)
@@ -95,24 +96,24 @@ def titans_by_autograd(case, mask, head):
     return torch.stack(outputs)
 
 
-@pytest.mark.parametrize("reading", READINGS, ids=str)
-def test_titans_is_its_definition(reading):
-    case = Case.draw(StableTitans, 50, batch=1, fast="cpp", reading=reading)
+@pytest.mark.parametrize("layout", LAYOUTS, ids=str)
+def test_titans_is_its_definition(layout):
+    case = Case.draw(Titans, 50, batch=1, fast="cpp", layout=layout)
     mask = case.mask(horizon=44)
     assert_close(case.run(mask)[0][0, :, 1], titans_by_autograd(case, mask, head=1))
 
 
-@pytest.mark.parametrize("rule", [Comba, StableTitans])
+@pytest.mark.parametrize("rule", [Comba, Titans])
 @pytest.mark.parametrize("axis", ["values", "heads"])
 def test_what_is_open_or_written_cannot_be_locked(rule, axis):
-    case = Case.draw(rule, 20, reading=Reading(axis))
+    case = Case.draw(rule, 20, layout=BlockLayout(axis))
     with pytest.raises(UserError, match="locks a coordinate that was open"):
         case.run(case.mask(20).flip(0), kernel="reference")
     with pytest.raises(UserError, match="not as the rule starts it"):
         case.run(case.mask(20), case.run()[1])
 
 
-def test_the_titans_with_a_norm_has_one_reading():
-    case = Case.draw(Titans, 20, reading=Reading("values"))
-    with pytest.raises(UserError, match="Titans does not take"):
+def test_titans_v1_has_one_layout():
+    case = Case.draw(TitansV1, 20, layout=BlockLayout("values"))
+    with pytest.raises(UserError, match="TitansV1 does not take"):
         case.run(case.mask(20))

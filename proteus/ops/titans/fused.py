@@ -1,7 +1,7 @@
-"""`stable_titans`' whole chunks in one kernel, forward and backward: in C++ or in Triton.
+"""Titans' whole chunks in one kernel, forward and backward: in C++ or in Triton.
 
-`stable.chunks` has the equations, and `titans.layout` the layouts. Decay does not change a locked
-unit, which is still at W₀, so one row of `kept` serves every unit.
+`titans.chunks` has the equations. Decay does not change a locked unit, which is still at W₀, so
+one row of `kept` serves every unit.
 
 A backend is a module with `padded`, `saved_like`, `forward` and `backward`. The last two update the
 state that they are given in place.
@@ -9,6 +9,7 @@ state that they are given in place.
 
 from functools import cache
 from importlib import import_module
+from types import ModuleType
 from typing import Any, NamedTuple
 
 import torch
@@ -17,9 +18,7 @@ from torch import Tensor
 
 from proteus.ops.chunks import zero_padded
 from proteus.ops.custom import custom_op
-from proteus.ops.titans.base import TitansState
-from proteus.ops.titans.layout import chunk_shares, pack_state, unpack_state
-from proteus.ops.titans.stable.chunks import ERROR_WEIGHT, FLOOR, unit_scale
+from proteus.ops.titans.chunks import ERROR_WEIGHT, FLOOR, TitansState, chunk_shares, unit_scale
 
 
 class Problem(NamedTuple):
@@ -38,7 +37,7 @@ class Problem(NamedTuple):
 
 
 def run_fused(
-    backend: Any,
+    kernel: str,
     w1: Tensor,
     state: TitansState,
     openings: Tensor,
@@ -48,22 +47,35 @@ def run_fused(
     gates: tuple[Tensor, Tensor, Tensor],
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Return the output, and the weights and velocity [B, H, 2, K, D] after whole chunks."""
+    backend = _backend(kernel)
     batch, heads, _, width, units = state.weights.shape
     wider, more = backend.padded(width) - width, backend.padded(units) - units
-    packed = pack_state(state.weights, state.velocity, wider, more)
+    packed = zero_padded(torch.stack([state.weights, state.velocity], 3).mT, wider, more)
     rate, momentum, log_decay = (x.mT.reshape(batch * heads, -1, chunk) for x in gates)
     output, packed = _fused(
-        packed,
+        packed.view(-1, 4, *packed.shape[-2:]),  # [B*H, 4, D, K]: w1, z1, w2 and z2
         *(zero_padded(x, wider) for x in qkv),
-        chunk_shares(rate, momentum, log_decay, kept_rows=1).contiguous(),
+        chunk_shares(rate, momentum, log_decay).contiguous(),
         zero_padded(w1.mT, wider, more),
         F.pad(openings, (0, more), value=qkv[0].shape[1]).contiguous(),
         units,
         exact,
         backend.__name__,
     )
-    weights, velocity = unpack_state(packed, state.weights.shape)
+    unpacked = packed.view(batch, heads, 2, 2, *packed.shape[-2:])[..., :units, :width].mT
+    weights, velocity = unpacked.unbind(3)
     return output[..., :width] if wider else output, weights, velocity
+
+
+def _backend(kernel: str) -> ModuleType:
+    """Import lazily, as Triton may be missing. `torch.compile` cannot trace `import_module`."""
+    if kernel == "cpp":
+        from proteus.ops.cpp import titans
+
+        return titans
+    from proteus.ops.titans import triton
+
+    return triton
 
 
 @cache  # a host-to-device copy would synchronize on every call
@@ -71,7 +83,7 @@ def _constants(units: int, dtype: torch.dtype, device: torch.device) -> Tensor:
     return torch.tensor([unit_scale(units), FLOOR, ERROR_WEIGHT], dtype=dtype, device=device)
 
 
-def _problem(arguments: tuple[Any, ...]) -> tuple[Any, Problem]:
+def _problem(arguments: tuple[Any, ...]) -> tuple[ModuleType, Problem]:
     *tensors, units, exact, backend = arguments
     constants = _constants(units, tensors[0].dtype, tensors[0].device)
     return import_module(backend), Problem._make([*tensors, constants, exact])
@@ -98,7 +110,7 @@ def _backward(
 
 
 _fused = custom_op(
-    "stable_titans",
+    "titans",
     "Tensor state, Tensor q, Tensor k, Tensor v, Tensor shares, Tensor initial",
     "Tensor openings, int units, bool exact, str backend",
     _forward,

@@ -1,1 +1,0 @@
-"""The form that `model=titans` trains, whose inner loop cannot diverge."""
