@@ -41,8 +41,7 @@ After `import proteus`, `trust_remote_code` is not needed.
 OF_THE_RUN = ("Data source", "Trained on", "Validation loss")
 
 
-def command(config: ExportConfig | Values) -> None:
-    config = ExportConfig.parse(config)
+def command(config: ExportConfig) -> None:
     print(export(config.run, config.out))
 
 

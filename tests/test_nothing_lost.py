@@ -12,9 +12,9 @@ import yaml
 
 import mone
 import proteus
+from common.runs.checkpoints import Checkpoints
 from common.runs.folder import RunFolder
 from common.runs.results import Results
-from common.train.checkpoints import Checkpoints
 from mone.model.state import Memory
 from tests.helpers import FIXTURES, snapshot
 

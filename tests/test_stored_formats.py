@@ -12,7 +12,6 @@ from transformers import AutoTokenizer
 
 import mone
 import proteus
-from common.cli.worker import Outcome
 from common.data.fineweb import FineWeb
 from common.data.token_cache import CachedShard, document_hash
 from common.runs.folder import RunFolder
@@ -23,6 +22,8 @@ from tests.helpers import FIXTURES
 
 V1 = FIXTURES / "v1"
 EXPECTED = json.loads((V1 / "expected.json").read_text())
+V2 = FIXTURES / "v2"
+EXPECTED_2 = json.loads((V2 / "expected.json").read_text())
 TEXT = "It was the best of times, it was the worst of times."
 
 
@@ -30,6 +31,64 @@ TEXT = "It was the best of times, it was the worst of times."
 def copy(tmp_path, monkeypatch):
     shutil.copytree(V1, tmp_path, dirs_exist_ok=True)
     monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
+def copy_2(tmp_path, monkeypatch):
+    shutil.copytree(V2, tmp_path, dirs_exist_ok=True)
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.mark.parametrize("name", ["proteus_run", "mone_run", "mone_calibrated"])
+def test_a_cut_off_run_resumes_from_its_own_config(name, copy_2, run_command):
+    program = main if name == "proteus_run" else mone_main
+    run_command(program, ["train", "--config", f"{name}/config.yaml", f"out={name}"], 0)
+    rows, expected = RunFolder(name).metrics(), EXPECTED_2["runs"][name]
+    assert [row["train/loss"] for row in rows] == pytest.approx(expected["losses"], abs=1e-4)
+    assert rows[-1]["val/loss"] == pytest.approx(expected["val_loss"], abs=1e-4)
+
+
+def test_a_run_whose_training_aid_is_gone_opens_and_starts_another(copy_2, mone_command):
+    checkpoint = "mone_standardized/checkpoints/step-00000003.ckpt"
+    theirs = mone.load(checkpoint).model.trained_tensors()
+    frozen = ("trainer.max_steps=1", "optimizer.lr=1e-12", "trainer.accelerator=cpu")
+    mone_command("train", f"init_from={checkpoint}", *frozen, "out=child")
+    torch.testing.assert_close(mone.load("child").model.trained_tensors(), theirs)
+
+
+@pytest.mark.parametrize("name", EXPECTED_2["variants"])
+def test_a_mone_variant_reads_and_writes_its_memory(name):
+    reader, expected = mone.load(V2 / "variants" / name), EXPECTED_2["variants"][name]
+    stored = reader.load_memory(V2 / "variants" / f"{name}.safetensors")
+    torch.testing.assert_close(
+        reader.write(EXPECTED_2["text"]).state, stored.state, rtol=0, atol=1e-4
+    )
+    logits = reader.model_with(stored)(torch.tensor([list(b"top words")])).logits[0, -1, :16]
+    assert logits.tolist() == pytest.approx(expected["logits"], abs=1e-4)
+    assert reader.ask(stored, "top words", 4) == expected["answer"]
+
+
+def test_an_export_of_a_stored_model_reads_its_memory_files(copy_2, mone_command):
+    mone_command("export", "run=variants/overlap", "out=export")
+    assert mone.load("export").load_memory("variants/overlap.safetensors").segments == 4
+
+
+@pytest.mark.parametrize("program", EXPECTED_2["evaluations"])
+def test_stored_results_are_reported_and_scored_alike_again(program, copy_2, run_command):
+    package, run = (proteus if program == "proteus" else mone), f"scored/{program}"
+    lines = Path(run, "results.jsonl").read_text().splitlines()
+    stored = {(row["task"], row["metric"]): row["value"] for row in map(json.loads, lines)}
+
+    def require_stored_values():
+        rows = package.results(run).query("task != 'validation'")
+        assert len(rows) == len(lines)
+        for row in rows.itertuples():
+            assert row.value == pytest.approx(stored[row.task, row.metric], rel=1e-4)
+
+    require_stored_values()
+    for command in EXPECTED_2["evaluations"][program]:
+        package.run(*command)
+    require_stored_values()
 
 
 @pytest.mark.parametrize("name", EXPECTED["logits"])
@@ -46,27 +105,23 @@ def test_a_learned_schedule_keeps_its_openings():
     assert logits.tolist() == pytest.approx(expected, abs=2e-4)
 
 
-def test_a_cut_off_run_resumes_with_its_command(copy, proteus_command):
-    proteus_command(*EXPECTED["proteus_command"])
+def test_a_cut_off_hope_run_resumes(copy, proteus_command):
+    proteus_command("train", "--config", "proteus_run/config.yaml", "out=proteus_run")
     rows = RunFolder("proteus_run").metrics()
     assert [row["step"] for row in rows] == [2, 4, 6]
     assert rows[-1]["val/loss"] == pytest.approx(EXPECTED["val_loss"], abs=1e-4)
 
 
-def test_a_cut_off_titans_run_and_its_sweep_keep_their_form(copy, proteus_command, monkeypatch):
-    monkeypatch.setattr("common.cli.jobs.run_in_worker", lambda job: Outcome(main(job[3:])))
+def test_the_refusal_of_an_old_command_says_how_to_resume(copy, proteus_command):
+    """That command's `titans` meant the form that is now `titans_v1`."""
     command, val_loss = json.loads((FIXTURES / "v1-titans/expected.json").read_text()).values()
-    for out in ("run", "sweep/seed=0"):
-        shutil.copytree(FIXTURES / "v1-titans/run", out)
-    proteus_command(*command, "model.mixer=stable_titans", "out=run", status=2)
+    shutil.copytree(FIXTURES / "v1-titans/run", "run")
+    refusal = proteus_command(*command, "out=run", status=2).err
+    assert "model.mixer: titans_v1 there, titans here" in refusal
+    resume = shlex.split(refusal.rpartition("its own config: proteus ")[2])
     for _ in ("resumes", "is finished"):
-        assert "step 6" in proteus_command(*command, "out=run").out
+        assert "step 6" in proteus_command(*resume).out
     assert RunFolder("run").metrics()[-1]["val/loss"] == pytest.approx(val_loss, abs=1e-4)
-    proteus_command(*command, "-m", "seed=0,1", "out=sweep")
-    proteus_command(*command, "-m", "seed=0,1", "out=sweep")
-    proteus_command(*command, "out=new")
-    mixers = [RunFolder(run).config()["model"]["mixer"] for run in ("sweep/seed=1", "new")]
-    assert mixers == ["titans", "stable_titans"]
 
 
 def test_the_stable_titans_gives_its_logits():
@@ -91,7 +146,7 @@ def test_a_cached_shard_opens():
 
 def test_a_mone_run_with_its_memory_and_results(copy, run_command):
     refusal = run_command(mone_main, EXPECTED["mone_command"], 2).err
-    resume = shlex.split(refusal.rpartition("its own config: ")[2])
+    resume = shlex.split(refusal.rpartition("its own config: mone ")[2])
     assert "step 2" in run_command(mone_main, resume, 0).out
     reader = mone.load("mone_run")
     memory, again = reader.load_memory("memory.safetensors"), reader.write(TEXT)

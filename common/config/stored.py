@@ -12,7 +12,7 @@ from typing import Any
 import yaml
 
 from common.base.files import read_yaml
-from common.config.fields import FREE, LATER, Mark
+from common.config.fields import FREE, Mark
 from common.config.key import Key, declared_name
 from common.config.training import TrainingConfig
 from common.config.values import FileValues, Values
@@ -66,13 +66,8 @@ def read_config(path: Path, literal: Collection[str] = (), to_train: bool = Fals
 
 def flatten(config: Values, prefix: str = "") -> Values:
     """Return the dotted keys that shape the training, with their values."""
-    assumed = {
-        name.removeprefix(prefix): key.field.default
-        for name, key in marked(LATER).items()
-        if config and name.rpartition(".")[0] == prefix.rstrip(".")
-    }
     flat: Values = {}
-    for key, value in (assumed | config).items():
+    for key, value in config.items():
         if (name := f"{prefix}{key}") not in marked(FREE):
             flat |= flatten(value, f"{name}.") if isinstance(value, dict) else {name: value}
     return flat

@@ -13,7 +13,6 @@ from common.config.fields import (
     AS_LIST,
     AS_TEXT,
     FREE,
-    LATER,
     Advice,
     Count,
     Flag,
@@ -40,34 +39,34 @@ WSD_WARMUP_STEPS = 100
 
 
 class Optimizer(Section):
-    target: ImportPath = Field(alias="_target_")
-    """The optimizer class: `torch.optim.AdamW` or a subclass of it."""
+    target: ImportPath = Field("adamw", alias="_target_")
+    """The optimizer: `adamw`, or the import path of a subclass of `torch.optim.AdamW`."""
     lr: Positive
     """The peak learning rate."""
-    betas: Pair[Annotated[float, Field(ge=0, le=0.999999)]]
+    betas: Pair[Annotated[float, Field(ge=0, le=0.999999)]] = Field([0.9, 0.95])
     """AdamW's decay rates."""
-    eps: Positive
+    eps: Positive = 1e-8
     """AdamW's epsilon."""
-    weight_decay: NonNegative
+    weight_decay: NonNegative = 0.1
     """AdamW's weight decay."""
-    warmup: Fraction
+    warmup: Fraction = 0.01
     """The fraction of the steps used for linear warm-up. It applies only to `cosine`, and
     `optimizer.warmup_steps` overrides it."""
-    final_lr_share: Fraction
+    final_lr_share: Fraction = 0.1
     """The final learning rate, as a fraction of `optimizer.lr`."""
-    schedule: Annotated[Literal["cosine", "wsd"], LATER] = "cosine"
+    schedule: Literal["cosine", "wsd"] = "cosine"
     """The learning-rate schedule after warm-up: cosine decay, or
     [`wsd`](training.md#continuing-a-run), which stays constant and then decays linearly."""
-    warmup_steps: Annotated[Whole | None, LATER] = None
+    warmup_steps: Whole | None = None
     """The number of warm-up steps. Null uses `optimizer.warmup` for `cosine`, and 100 for `wsd`,
     whose warm-up must not depend on the run's length."""
-    decay: Annotated[Fraction, LATER] = 0.2
+    decay: Fraction = 0.2
     """The final fraction of the steps, over which `wsd` decays the learning rate."""
 
     def find_class(self) -> "type[torch.optim.AdamW]":
         from torch.optim import AdamW
 
-        return find_subclass("optimizer", self.target, {}, AdamW)
+        return find_subclass("optimizer", self.target, {"adamw": AdamW}, AdamW)
 
     def build(self, groups: list[dict[str, Any]]) -> "torch.optim.Optimizer":
         return self.find_class()(
@@ -79,32 +78,33 @@ class Optimizer(Section):
             fused=groups[0]["params"][0].device.type in ("cpu", "cuda"),
         )
 
-    def learning_rate(self, step: int, steps: int) -> float:
+    def learning_rate(self, step: int, steps: int, final_lr_share: float | None = None) -> float:
         """Return the rate of step `step` of `steps`, counted from 1."""
+        final = self.final_lr_share if final_lr_share is None else final_lr_share
         warmup = self.warmup_steps
         if self.schedule == "wsd":
             rise = min(1, step / max(1, WSD_WARMUP_STEPS if warmup is None else warmup))
             left = min(1, (steps - step + 1) / (round(self.decay * steps) + 1))
-            return self.lr * rise * (1 - (1 - self.final_lr_share) * (1 - left))
+            return self.lr * rise * (1 - (1 - final) * (1 - left))
         warmup = round(self.warmup * steps) if warmup is None else warmup
         if step <= warmup:
             return self.lr * step / warmup
         cosine = (1 + math.cos(math.pi * (step - 1 - warmup) / (steps - warmup))) / 2
-        return self.lr * (self.final_lr_share + (1 - self.final_lr_share) * cosine)
+        return self.lr * (final + (1 - final) * cosine)
 
 
 class Devices(Section):
-    accelerator: Annotated[str, FREE]
+    accelerator: Annotated[str, FREE] = "auto"
     """Lightning's accelerator. `auto` is `cuda` if there is a GPU, and otherwise `cpu`."""
-    devices: Annotated[int | str | list[int], FREE]
+    devices: Annotated[int | str | list[int], FREE] = 1
     """The devices per node: a count, a list of indices, or `auto` for all."""
-    num_nodes: Annotated[Count, FREE]
+    num_nodes: Annotated[Count, FREE] = 1
     """The number of nodes."""
     strategy: Annotated[
         Literal["auto", "ddp", "fsdp", "ddp_find_unused_parameters_true"],
         FREE,
         Advice("Use trainer=ddp or trainer=fsdp."),
-    ]
+    ] = "auto"
     """The [distributed strategy](cluster.md#strategies). Set it with `trainer=ddp` or
     `trainer=fsdp`."""
     timeout_minutes: Annotated[Annotated[float, Field(gt=0, le=10**6)] | None, FREE] = None
@@ -120,19 +120,19 @@ class Trainer(Devices):
     """The number of optimizer steps."""
     precision: Annotated[
         Literal["auto", "32-true", "bf16-mixed", "64-true", "32", "bf16", "64"], AS_TEXT
-    ]
+    ] = "auto"
     """The training precision. `auto` uses `bf16-mixed` on a GPU that supports it, and otherwise
     `32-true`."""
-    gradient_clip_val: NonNegative | None
+    gradient_clip_val: NonNegative | None = 1.0
     """The norm to which the gradient is clipped. Null or 0 disables clipping."""
-    gradient_norm_limit: Annotated[NonNegative | None, FREE] = None
+    gradient_norm_limit: Annotated[NonNegative | None, FREE] = 1e6
     """The run [stops](cluster.md#what-a-run-survives) if the gradient norm exceeds this limit for
     ten consecutive steps. Null disables the check."""
-    log_every_n_steps: Annotated[Count, FREE]
+    log_every_n_steps: Annotated[Count, FREE] = 10
     """The number of optimizer steps between rows of `metrics.jsonl`."""
-    val_check_interval: Annotated[Count, FREE]
+    val_check_interval: Annotated[Count, FREE] = 1000
     """The number of optimizer steps between validations."""
-    enable_progress_bar: Annotated[Flag, FREE]
+    enable_progress_bar: Annotated[Flag, FREE] = True
     """Show a progress bar."""
     deterministic: bool | Literal["warn"] | None = None
     """Lightning's switch for deterministic algorithms."""
@@ -143,7 +143,7 @@ class Trainer(Devices):
 
 
 class Checkpoint(Section):
-    every: Count
+    every: Count = 500
     """The number of optimizer steps between checkpoints. Only the last two are kept."""
     keep_every: Count | None = None
     """Also save a permanent checkpoint at every multiple of this many steps. Null saves none."""
@@ -152,16 +152,16 @@ class Checkpoint(Section):
 class Logger(Section):
     chosen_by = "name"
 
-    name: Literal["local", "wandb"]
+    name: Literal["local", "wandb"] = "local"
     """Where metrics are logged in addition to `metrics.jsonl`. Set it with `logger=`."""
 
 
 class Wandb(Logger, when="wandb"):
-    project: Location | None
+    project: Location | None = "proteus-mone"
     """The wandb project."""
-    entity: Location | None
+    entity: Location | None = None
     """The wandb user or team."""
-    mode: Literal["auto", "online", "offline"]
+    mode: Literal["auto", "online", "offline"] = "auto"
     """The wandb mode. `auto` follows wandb's own settings. Without an API key, the run logs
     offline."""
 
@@ -173,19 +173,21 @@ class TrainingConfig(Estimated):
 
     out: Annotated[Location, FREE]
     """The [run folder](formats.md#a-run)."""
-    seed: Seed
+    seed: Seed = 0
     """The seed of the initialization and of the data order."""
     dry_run: Annotated[bool, FREE] = False
     """[Estimate memory and time](cluster.md#sizing-a-job) without training."""
-    init_from: Annotated[Location | None, LATER] = None
+    init_from: Location | None = None
     """A run, export or checkpoint whose weights
     [initialize this run](training.md#continuing-a-run)."""
-    resume_from: Annotated[Location | None, LATER] = None
+    resume_from: Location | None = None
     """A checkpoint to branch from, with its weights, optimizer state, step and data position. A run
     folder means its newest checkpoint."""
-    compile: Annotated[bool, FREE]
+    compile: Annotated[bool, FREE] = False
     """Compile each layer with `torch.compile`."""
-    checkpointing: Annotated[bool | Literal["auto"], FREE] = Field(alias="activation_checkpointing")
+    checkpointing: Annotated[bool | Literal["auto"], FREE] = Field(
+        False, alias="activation_checkpointing"
+    )
     """Recompute each layer in the backward pass to save memory. `auto` does so unless the
     activations [fit in GPU memory](cluster.md#fitting-the-memory)."""
     data: Data

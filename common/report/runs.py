@@ -8,11 +8,12 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+from common.config.stored import flatten
 from common.errors import UserError
 from common.eval.intervals import Estimate
 from common.report.exhibit import seed_mean
 from common.runs.failures import FAILURES, read_failures
-from common.runs.folder import RunFolder, flatten
+from common.runs.folder import RunFolder
 from common.runs.results import Results, Row
 
 

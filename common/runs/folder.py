@@ -2,22 +2,19 @@
 
 import json
 import os
-import shlex
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
 
 from filelock import FileLock, Timeout
 
 from common.base.atomic import write_json, write_text, writing
-from common.base.files import read_json, require_format
-from common.config.stored import config_text, differences, flatten, read_config
+from common.base.files import read_json, read_yaml, require_format
+from common.config.stored import config_text, read_config
 from common.config.training import TrainingConfig
 from common.config.values import Values, dotted
 from common.errors import UserError
-
-__all__ = ["RUN_FORMAT", "RunFolder", "flatten", "run_of_checkpoint"]
+from common.runs import upgrade
 
 RUN_FORMAT = 1
 
@@ -25,22 +22,24 @@ RUN_FORMAT = 1
 class RunFolder:
     def __init__(self, path: str | Path) -> None:
         self.path = Path(path).expanduser()
-        self.model, self.checkpoints = self.path / "model", self.path / "checkpoints"
-        self.config_file, self._record = self.path / "config.yaml", self.path / "run.json"
+        self.model = self.path / "model"
+        self.checkpoints = self.path / "checkpoints"
         self.backbone = self.path / "backbone"
-        self._metrics = self.path / "metrics.jsonl"
+        self.config_file = self.path / "config.yaml"
+        self.metrics_file = self.path / "metrics.jsonl"
+        self._record = self.path / "run.json"
 
-    def record(self) -> dict[str, Any]:
+    def record(self) -> Values:
         """Return what `run.json` holds, or nothing if no run has started here."""
         if not os.path.isfile(self._record):  # noqa: PTH113, as Path's raises for a name too long
             return {}
         record = read_json(self._record)
         require_format(self._record, record.get("format"), RUN_FORMAT)
-        return record
+        return upgrade.record(record)
 
     def data_version(self, newest: int) -> int:
         """Return the version of the rules by which the run's files were read and split."""
-        version = self.record().get("data_version", 1)
+        version = self.record().get("data_version", newest)
         require_format(f"The data of {self.path}", version, newest)
         return version
 
@@ -64,39 +63,34 @@ class RunFolder:
             )
         raise UserError(f"{self.path} is neither a run nor an export of {program}.", fix)
 
-    def update_record(self, **changes: Any) -> None:
+    def update_record(self, **changes: object) -> None:
         write_json(self._record, {"format": RUN_FORMAT} | self.record() | changes)
 
     def config(self) -> Values:
         """YAML that is cut short is still YAML, so the record names the key that came last."""
-        config, last_key = read_config(self.config_file), self.record().get("last_config_key")
-        if last_key and last_key not in dotted(config):
+        last_key = self.record().get("last_config_key")
+        if last_key and last_key not in dotted(read_yaml(self.config_file)):
             raise UserError(
                 f"{self.config_file} is cut short, or lacks the key {last_key}.",
                 "Restore it from a copy, or put the key back.",
             )
-        return config
+        return read_config(self.config_file)
 
     def training(self) -> TrainingConfig:
-        """Return its config as typed sections, which check a key when it is read."""
-        return TrainingConfig.view(self.config())
+        """Return the keys that every program's training has."""
+        return TrainingConfig.parse(self.config())
+
+    def retired_keys(self) -> Values:
+        """Return the keys that shaped this run, but no longer exist."""
+        return upgrade.retired_keys(read_yaml(self.config_file))
 
     def require_same_run(self, config: Values) -> None:
-        """Refuse a folder that holds anything that a run of `config` would overwrite."""
-        ours = (self.config_file, self._metrics, self.model, self.checkpoints)
-        taken = [path.name for path in ours if os.path.lexists(path)]
-        if taken and not self.record():
-            raise UserError(
-                f"{self.path} is not a run, but holds {', '.join(taken)}.", "Choose another out=."
-            )
-        if not taken:
-            return
-        if changed := [f"  {line}" for line in differences(self.config(), config)]:
-            raise UserError(
-                "\n".join([f"{self.path} holds a run with another config:", *changed]),
-                "Choose another out=, or resume that run with its own config: "
-                + shlex.join(["train", "--config", str(self.config_file), f"out={self.path}"]),
-            )
+        from common.runs.resuming import require_own_folder
+
+        require_own_folder(TrainingConfig.view(config))
+
+    def require_trainable(self) -> None:
+        upgrade.require_trainable(read_yaml(self.config_file), self.path)
 
     def require_writable(self) -> None:
         existing = next(p for p in (self.path, *self.path.absolute().parents) if os.path.lexists(p))
@@ -127,24 +121,24 @@ class RunFolder:
             lock.release()
 
     def begin(
-        self, config: Values, step: int, history: "RunFolder | None" = None, **record: Any
+        self, config: Values, step: int, history: "RunFolder | None" = None, **record: object
     ) -> None:
         """Mark the run as running from `step`, and forget the metrics that came after it.
 
         Args:
-            history: the run whose metrics lead up to that step, if it is another.
+            history: the run whose metrics lead up to that step.
         """
         self.update_record(status="running", error=None, last_config_key=None, **record)
         write_text(self.config_file, config_text(config))
         self.update_record(last_config_key=next(reversed(dotted(config)), None))
-        rows = [row for row in (history or self).metrics() if row["step"] <= step]
-        write_text(self._metrics, "".join(json.dumps(row) + "\n" for row in rows))
+        rows = [row for row in (history.metrics() if history else ()) if row["step"] <= step]
+        write_text(self.metrics_file, "".join(json.dumps(row) + "\n" for row in rows))
         self.checkpoints.mkdir(exist_ok=True)
 
-    def metrics(self) -> list[dict[str, Any]]:
+    def metrics(self) -> list[Values]:
         """Return the logged rows. Only an unfinished run may have lost its last ones."""
         record = self.record()  # first, as the run may be about to end
-        content = self._metrics.read_bytes() if self._metrics.is_file() else b""
+        content = self.metrics_file.read_bytes() if self.metrics_file.is_file() else b""
         lines = [line for line in content.splitlines() if line.strip()]
         rows = []
         with suppress(ValueError, TypeError):
@@ -157,13 +151,13 @@ class RunFolder:
             is_whole = len(rows) >= len(lines) - 1
         if not is_whole:
             raise UserError(
-                f"{self._metrics} is damaged or cut short after step {last_step}.",
+                f"{self.metrics_file} is damaged or cut short after step {last_step}.",
                 "Restore it from a copy, or delete it to go on without it.",
             )
         return rows
 
-    def log(self, row: dict[str, Any]) -> None:
-        with self._metrics.open("a", encoding="utf-8") as file:
+    def log(self, row: Values) -> None:
+        with self.metrics_file.open("a", encoding="utf-8") as file:
             file.write(json.dumps(row) + "\n")
 
 

@@ -1,32 +1,60 @@
-"""The run, export or checkpoint that `init_from` or `resume_from` names. It is only ever read."""
+"""Where a launch of `train` starts, and what may have changed since the run or its parent began.
 
-from dataclasses import dataclass
+`find_start` takes the first case that applies:
+
+    the run has a checkpoint   it resumes from the newest intact one
+    resume_from=PARENT         it branches off, with the parent's optimizer, step and data position
+    init_from=PARENT           it starts at step 0, from the parent's weights
+    otherwise                  it starts at step 0
+
+A parent is only ever read. Keys that are marked `FREE` may differ when a run resumes, and a branch
+may also change `BRANCH_KEYS`. `common.cli.inheritance` fills in the keys that a child leaves out.
+"""
+
+import math
+import os
+import shlex
+from dataclasses import asdict, dataclass
 from pathlib import Path
+
+import numpy as np
 
 from common.base.hashing import digest
 from common.config.stored import differences, flatten
 from common.config.training import TrainingConfig
 from common.config.values import Values
+from common.data.shards import DATA_VERSION
+from common.data.source import Sample
 from common.data.tokenizer import Tokenizer
 from common.errors import UserError
 from common.runs.cards import origin_of
+from common.runs.checkpoints import Checkpoints, read_checkpoint
 from common.runs.folder import RunFolder, run_of_checkpoint
+from common.tasks.source import build_source
 
-# What a branch may change. The optimizer's other keys are part of its saved state.
+# The optimizer's other keys are part of its saved state.
 BRANCH_KEYS = (
     "init_from",
     "resume_from",
     "trainer.max_steps",
     "trainer.precision",
     "trainer.gradient_clip_val",
-    *(f"optimizer.{key}" for key in ("lr", "schedule", "warmup", "warmup_steps", "decay")),
+    "optimizer.lr",
+    "optimizer.schedule",
+    "optimizer.warmup",
+    "optimizer.warmup_steps",
+    "optimizer.decay",
     "optimizer.final_lr_share",
 )
+PROBES = 16  # how many of the parent's samples a branch compares with its own
+MOST_RAMP_STEPS = 100
 
 
 @dataclass(frozen=True)
 class Parent:
-    key: str  # `init_from` or `resume_from`
+    """The run, export or checkpoint that `init_from` or `resume_from` names."""
+
+    key: str  # which of the two
     path: Path
 
     @classmethod
@@ -47,27 +75,6 @@ class Parent:
         """An export is a folder with no record."""
         return run_of_checkpoint(self.path, must_exist=False) or RunFolder(self.path)
 
-    def require_apart(self, out: RunFolder) -> None:
-        folder, run = out.path.resolve(), self.run
-        if folder == run.path.resolve() or any(
-            folder.is_relative_to(part.resolve()) for part in (run.model, run.checkpoints)
-        ):
-            raise UserError(f"out={out.path} would change the parent.", "Choose a new out=.")
-
-    def require_branch(self, config: TrainingConfig) -> None:
-        """Refuse a config that would not go on with the parent's model, optimizer and data."""
-        if not self.run.record():
-            raise UserError(
-                f"{self} is neither a run nor one of its checkpoints.",
-                "Give a run, or a file in its checkpoints/. For an export, give it as init_from=.",
-            )
-        changed = differences(self.run.config(), config.given())
-        if changed := [line for line in changed if line.partition(":")[0] not in BRANCH_KEYS]:
-            raise UserError(
-                "\n  ".join([f"{self} was trained with another config:", *changed]),
-                "Give those keys the parent's values, or take only its weights with init_from=.",
-            )
-
     def require_fit(self, theirs: Values, ours: Values) -> None:
         """Refuse a parent that differs from this model in any of these named values."""
         changed = [
@@ -82,6 +89,12 @@ class Parent:
                 "Give those keys the parent's values.",
             )
 
+    def final_step(self) -> int | None:
+        """Return the step of the weights that `init_from` takes. An export does not record it."""
+        if run_of_checkpoint(self.path):
+            return int(read_checkpoint(self.path)["global_step"])
+        return self.run.training().trainer.max_steps if self.run.record() else None
+
     def describe(self, step: int | None) -> Values:
         """Return the child's record of its parent. `recipe` does not depend on the seed."""
         record = self.run.record()
@@ -89,15 +102,180 @@ class Parent:
         facts["origin"] = origin_of(self.path)
         if not record:
             return facts
-        keys = {k: v for k, v in flatten(self.run.config()).items() if not _is_lineage(k)}
+        keys = {
+            key: value
+            for key, value in flatten(self.run.config()).items()
+            if not key.endswith(("seed", "init_from", "resume_from"))
+        }
         return facts | {"recipe": digest([keys, step, (record.get("parent") or {}).get("recipe")])}
 
 
+@dataclass(frozen=True)
+class Ramp:
+    """A branch's warm-up from its parent's learning rate, where the schedule would jump up."""
+
+    ramp_from: int  # the parent's last step
+    ramp_rate: float  # and its rate
+    ramp_steps: int
+
+    @classmethod
+    def of(cls, run: RunFolder) -> "Ramp | None":
+        return cls(**stored) if (stored := run.record().get("ramp")) else None
+
+    def limit(self, scheduled: float, step: int) -> float:
+        done = min(1, (step - self.ramp_from) / self.ramp_steps)
+        return min(scheduled, done * scheduled + (1 - done) * self.ramp_rate)
+
+
+@dataclass(frozen=True)
+class Start:
+    """Where a launch begins."""
+
+    step: int = 0
+    checkpoint: Path | None = None
+    history: RunFolder | None = None  # the run whose metrics lead up to `step`
+    parent: Parent | None = None  # only until the run has a checkpoint of its own
+    ramp: Ramp | None = None
+
+    @property
+    def weights_from(self) -> Parent | None:
+        """The parent whose weights the model is to take, if no checkpoint holds them."""
+        return None if self.checkpoint else self.parent
+
+    def describe(self) -> Values:
+        """Return what this launch adds to run.json."""
+        facts: Values = {"ramp": asdict(self.ramp)} if self.ramp else {}
+        if self.parent:
+            facts["parent"] = self.parent.describe(self.step or self.parent.final_step())
+        return facts
+
+
+def find_start(config: TrainingConfig, checkpoints: Checkpoints) -> Start:
+    """Return where the run of `config`, which has these checkpoints, goes on."""
+    run, parent = RunFolder(config.out), Parent.of(config)
+    if step := checkpoints.newest():
+        return Start(step, checkpoints.path(step), history=run, ramp=Ramp.of(run))
+    if parent and parent.is_resumed:
+        return _branch(parent, config)
+    return Start(parent=parent)
+
+
+def data_version(config: TrainingConfig) -> int:
+    """Return the rules that the data is read by: those of the training that a launch continues."""
+    run, parent = RunFolder(config.out), Parent.of(config)
+    if Checkpoints(run.checkpoints).steps():
+        return run.data_version(DATA_VERSION)
+    return parent.run.data_version(DATA_VERSION) if parent and parent.is_resumed else DATA_VERSION
+
+
+def require_own_folder(config: TrainingConfig) -> None:
+    """Refuse an `out` that holds anything but the run of `config`, or is part of its parent."""
+    run = RunFolder(config.out)
+    if parent := Parent.of(config):
+        folder, theirs = run.path.resolve(), parent.run
+        parts = (theirs.model.resolve(), theirs.checkpoints.resolve())
+        if folder == theirs.path.resolve() or any(map(folder.is_relative_to, parts)):
+            raise UserError(f"out={run.path} would change the parent.", "Choose a new out=.")
+    ours = (run.config_file, run.metrics_file, run.model, run.checkpoints)
+    if not (taken := [path.name for path in ours if os.path.lexists(path)]):
+        return
+    if not run.record():
+        raise UserError(
+            f"{run.path} is not a run, but holds {', '.join(taken)}.", "Choose another out=."
+        )
+    if changed := _changes(run, config):
+        program = (config.yaml_file or "").rpartition("/")[0]
+        resume = shlex.join([program, "train", "--config", str(run.config_file), f"out={run.path}"])
+        raise UserError(
+            "\n  ".join([f"{run.path} holds a run with another config:", *changed]),
+            f"Choose another out=, or resume that run with its own config: {resume}",
+        )
+
+
+def require_same_data(run: RunFolder, fingerprint: str) -> None:
+    """Refuse to continue `run`, or to branch from it, on other data than it began with."""
+    if fingerprint != run.record().get("data_fingerprint"):
+        raise UserError(
+            f"The corpus or the tokenizer has changed since {run.path} began.",
+            "Restore it, or start another out=. With init_from=, that keeps the weights.",
+        )
+
+
+def require_same_order(start: Start, config: TrainingConfig, tokenizer: Tokenizer) -> None:
+    """Refuse a branch whose samples so far would not have been its parent's.
+
+    A corpus that is read on demand grows with the run, so both lengths are planned and compared.
+    """
+    if not (start.parent and start.parent.is_resumed):
+        return
+    run, seen = start.parent.run, start.step * config.data.batch_size
+    indices = np.linspace(0, seen - 1, PROBES).round().astype(int).tolist()
+    plans: list[object] = []
+    for samples in dict.fromkeys([run.training().samples, config.samples]):
+        source = build_source(config.data.source_keys())
+        source.use_version(run.data_version(DATA_VERSION))
+        fingerprint = source.prepare(tokenizer, samples)
+        if not plans:
+            require_same_data(run, fingerprint)
+        plans.append([_as_lists(source.train_sample(config.seed, index)) for index in indices])
+    if plans[0] != plans[-1]:
+        raise UserError(
+            f"With a different trainer.max_steps, the data of {run.path} comes in another order.",
+            "Keep its number of steps, or take only the weights with init_from=.",
+        )
+
+
 def tokenizer_facts(tokenizer: Tokenizer) -> Values:
-    """Weights depend on what each token id stands for."""
+    """Return what `Parent.require_fit` compares: weights depend on what each token id means."""
     code = digest(sorted(tokenizer.backend.get_vocab().items()))[:8]
     return {"tokenizer": f"{tokenizer.vocab_size:,} tokens ({code})"}
 
 
-def _is_lineage(key: str) -> bool:
-    return key.endswith("seed") or key in ("init_from", "resume_from")
+def _changes(run: RunFolder, config: TrainingConfig) -> list[str]:
+    """Return a line for each key in which `config` would train differently from `run`."""
+    run.require_trainable()
+    return differences(type(config).with_defaults(run.config()), config.given())
+
+
+def _branch(parent: Parent, config: TrainingConfig) -> Start:
+    run, checkpoint = parent.run, parent.path
+    is_checkpoint = run_of_checkpoint(checkpoint) is not None
+    if not run.record():
+        raise UserError(
+            f"{parent} is neither a run nor one of its checkpoints.",
+            "Give a run, or a file in its checkpoints/. For an export, give it as init_from=.",
+        )
+    changed = [line for line in _changes(run, config) if line.split(":")[0] not in BRANCH_KEYS]
+    if changed:
+        raise UserError(
+            "\n  ".join([f"{parent} was trained with another config:", *changed]),
+            "Give those keys the parent's values, or take only its weights with init_from=.",
+        )
+    if not is_checkpoint:
+        checkpoints = Checkpoints(run.checkpoints)
+        if not (newest := checkpoints.newest()):
+            raise UserError(f"{parent} has no checkpoint.", "Take its weights with init_from=.")
+        checkpoint = checkpoints.path(newest)
+    if (step := read_checkpoint(checkpoint)["global_step"]) >= config.trainer.max_steps:
+        raise UserError(
+            f"{parent} is at step {step}, and trainer.max_steps={config.trainer.max_steps}.",
+            "Raise trainer.max_steps, which counts the parent's steps too.",
+        )
+    return Start(step, checkpoint, history=run, parent=parent, ramp=_ramp(run, config, step))
+
+
+def _ramp(parent: RunFolder, config: TrainingConfig, step: int) -> Ramp | None:
+    """Return the warm-up of a branch at `step`: a new one if its schedule is above the parent's."""
+    theirs, their_ramp = parent.training(), Ramp.of(parent)
+    their_rate = theirs.optimizer.learning_rate(step, theirs.trainer.max_steps)
+    if config.optimizer.learning_rate(step, config.trainer.max_steps) <= their_rate:
+        return their_ramp
+    return Ramp(
+        ramp_from=step,
+        ramp_rate=their_ramp.limit(their_rate, step) if their_ramp else their_rate,
+        ramp_steps=min(MOST_RAMP_STEPS, math.ceil((config.trainer.max_steps - step) / 4)),
+    )
+
+
+def _as_lists(sample: Sample) -> list[object]:
+    return [None if part is None else np.asarray(part).tolist() for part in sample]

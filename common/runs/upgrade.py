@@ -24,7 +24,9 @@ Values = dict[str, Any]
 CONFIG_FORMAT = 2
 
 # Built-in classes and functions, as `_target_` or `source` named them: their names now.
-NAMES: dict[str, str] = {}
+NAMES: dict[str, str] = {
+    "torch.optim.AdamW": "adamw",
+}
 
 # `model.mixer` in format 1: its names now.
 MIXERS = {"titans": "titans_v1", "stable_titans": "titans"}
@@ -117,14 +119,19 @@ def config(stored: Values) -> Values:
     return values
 
 
+def retired_keys(stored: Values) -> Values:
+    """Return the keys that are gone, and that had an effect in this config."""
+    used = {key: _get(stored, key) for key in RETIRED if _has(stored, key)}
+    return {key: value for key, value in used.items() if value != RETIRED[key]}
+
+
 def require_trainable(stored: Values, where: object) -> None:
     """Refuse to resume, branch or repeat a run whose config used a key that is gone."""
-    for key, idle in RETIRED.items():
-        if _has(stored, key) and _get(stored, key) != idle:
-            raise UserError(
-                f"{where} was trained with {key}={_get(stored, key)}, which no longer exists.",
-                "Start a new run from its weights, with init_from= and another out=.",
-            )
+    for key, value in retired_keys(stored).items():
+        raise UserError(
+            f"{where} was trained with {key}={value}, which no longer exists.",
+            "Give the run, or one of its checkpoints, as init_from= of a new one.",
+        )
 
 
 def name(stored: str) -> str:

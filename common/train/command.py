@@ -7,62 +7,78 @@ import torch
 from common.base.budget import describe_time
 from common.base.terminal import quantity
 from common.config.estimate import MEMORY
-from common.config.training import TrainingConfig
+from common.config.training import Trainer
+from common.data.batches import Batches
 from common.data.tokenizer import Tokenizer
 from common.errors import UserError
+from common.runs.checkpoints import Checkpoints
 from common.runs.folder import RunFolder
-from common.train.branching import start_of_branch
-from common.train.loop import Config, Metrics, ModelHooks, Training, train
+from common.runs.resuming import find_start
+from common.tasks.source import build_source
+from common.train.hooks import Config, Model, ModelHooks
+from common.train.loop import train
+from common.train.sizing import Sizer, shape_of
+from common.train.trainer import build_trainer
+
+ON_THIS_MACHINE = {"devices": 1, "num_nodes": 1, "strategy": "auto", "accelerator": "auto"}
 
 
-def run_command(config: Config, method: ModelHooks[Config]) -> None:
-    keys = TrainingConfig.view(config)
-    if keys.dry_run:
-        print(_dry_run(config, method))
-    elif metrics := train(config, method):
-        print(_summary(keys.out, metrics))
+def run_command(hooks: ModelHooks[Config, Model]) -> None:
+    if hooks.config.dry_run:
+        print("\n".join(_dry_run(hooks)))
+    elif metrics := train(hooks):
+        shown = [key for key in ("val/loss", "val/accuracy") if key in metrics]
+        values = [f"{key} {metrics[key]:.4f}" for key in shown]
+        print(", ".join([f"{hooks.config.out}: step {metrics['step']}", *values]))
 
 
-def _summary(out: str, metrics: Metrics) -> str:
-    """Return the line that a command prints for a finished run."""
-    figures = (
-        f"{key} {metrics[key]:.4f}" for key in ("val/loss", "val/accuracy") if key in metrics
+def _dry_run(hooks: ModelHooks[Config, Model]) -> list[str]:
+    """Return the estimates for a job, by line. Its devices need not be present on this machine."""
+    config, keys = hooks.config, hooks.config.trainer
+    world_size = _devices_per_node(keys) * keys.num_nodes
+    local = build_trainer(keys.replace(**ON_THIS_MACHINE))
+    config.optimizer.find_class()
+    batches = Batches(
+        build_source(config.data.source_keys()),
+        seed=config.seed,
+        batch_size=config.data.batch_size,
+        micro_batch_limit=config.data.micro_batch_size,
+        world_size=world_size,
     )
-    return ", ".join([f"{out}: step {metrics['step']}", *figures])
+    tokenizer = hooks.load_tokenizer()
+    shape = shape_of(hooks, tokenizer)
+    start = find_start(config, Checkpoints(RunFolder(config.out).checkpoints))
+    if start.weights_from and isinstance(tokenizer, Tokenizer):  # else only its size is known
+        hooks.take_weights(shape, start.weights_from, tokenizer)
 
+    wants_gpu = keys.accelerator in ("cuda", "gpu")
+    mixed = local.precision.startswith("bf16") or (keys.precision == "auto" and wants_gpu)
+    capacity = None if keys.accelerator == "cpu" else MEMORY[config.gpu] * 10**9
+    sizer = Sizer(hooks, tokenizer, batches, capacity, mixed)
+    sizing = sizer.choose()
+    batches = replace(batches, micro_batch_limit=sizing.micro_batch_size)
 
-def _dry_run(config: Config, method: ModelHooks[Config]) -> str:
-    """Return the estimates for a job. Its devices need not be present on this machine."""
-    keys = TrainingConfig.view(config)
-    settings = keys.trainer
-    devices = settings.devices
-    devices = max(1, torch.cuda.device_count()) if devices in ("auto", -1) else devices
-    devices = len(devices) if isinstance(devices, list) else devices
-    if not isinstance(devices, int) or devices < 1:
-        raise UserError(f"trainer.devices={devices} is not valid.", "Give a count, or auto.")
-    here = settings.replace(devices=1, num_nodes=1, strategy="auto", accelerator="auto")
-    training = Training(config, RunFolder(keys.out), method, here)
-    training.batches = replace(training.batches, world_size=devices * settings.num_nodes)
-    model, context = training.build_shape(), training.batches.source.context
-    mixed = training.trainer.precision.startswith("bf16") or (
-        settings.precision == "auto" and settings.accelerator in ("cuda", "gpu")
-    )
-    room = None if settings.accelerator == "cpu" else MEMORY[keys.gpu] * 10**9
-    sizing, batches = training.size_for(room, mixed), training.batches
-    memory = training.footprint(sizing, room, mixed).describe(training.trainer.strategy.root_device)
-    where = f"the {keys.gpu.upper()}'s {MEMORY[keys.gpu]} GB" if room else "a CPU"
-    fitted = [f"For {where}, auto gives {sizing.describe()}."] if keys.has_auto_sizing else []
-    left, parent = 1.0, training.parent
-    if parent and parent.is_resumed:
-        left -= start_of_branch(parent, training.config)[1] / settings.max_steps
-    elif parent and method.take_weights and isinstance(training.tokenizer, Tokenizer):
-        method.take_weights(model, parent, training.tokenizer)
-    flops = left * method.flops(config) if method.flops else 0
-    time = [describe_time(flops, batches.world_size, keys)] if flops else []
+    parameters = sum(parameter.numel() for parameter in shape.parameters())
     micro_batches = quantity(batches.accumulation, "micro-batch", "micro-batches")
-    return (
-        f"{keys.out}: {sum(p.numel() for p in model.parameters()):,} parameters, "
-        f"{quantity(settings.max_steps, 'step')} of {batches.batch_size} x {context:,} tokens\n"
-        f"Devices: {batches.world_size}, each with {micro_batches} of {batches.micro_batch_size} "
-        "per step\n"
-    ) + "\n".join([*fitted, memory, *time])
+    lines = [
+        f"{config.out}: {parameters:,} parameters, {quantity(keys.max_steps, 'step')} of "
+        f"{batches.batch_size} x {batches.source.context:,} tokens",
+        f"Devices: {world_size}, each with {micro_batches} of {batches.micro_batch_size} per step",
+    ]
+    if config.has_auto_sizing:
+        where = f"the {config.gpu.upper()}'s {MEMORY[config.gpu]} GB" if capacity else "a CPU"
+        lines.append(f"For {where}, auto gives {sizing.describe()}.")
+    lines.append(sizer.footprint(sizing).describe(local.strategy.root_device))
+    inherited = start.step if start.parent else 0
+    if flops := (1 - inherited / keys.max_steps) * hooks.flops():
+        lines.append(describe_time(flops, world_size, config))
+    return lines
+
+
+def _devices_per_node(keys: Trainer) -> int:
+    if keys.devices in ("auto", -1):
+        return max(1, torch.cuda.device_count())
+    count = len(keys.devices) if isinstance(keys.devices, list) else keys.devices
+    if not isinstance(count, int) or count < 1:
+        raise UserError(f"trainer.devices={keys.devices} is not valid.", "Give a count, or auto.")
+    return count

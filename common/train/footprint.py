@@ -1,11 +1,12 @@
 """The memory that a training takes on each device."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import nn
 
 from common.base.device import memory_of, require_memory
+from common.train.model import Trainable
 
 
 class Footprint(NamedTuple):
@@ -17,7 +18,9 @@ class Footprint(NamedTuple):
     activations: int
 
     @classmethod
-    def of(cls, model: Any, shards: int, activations: int, defers: bool = False) -> "Footprint":
+    def of(
+        cls, model: Trainable, shards: int, activations: int, defers: bool = False
+    ) -> "Footprint":
         """`model` may be on the meta device. Frozen weights are never sharded.
 
         Args:
@@ -35,17 +38,17 @@ class Footprint(NamedTuple):
     def describe(self, device: torch.device) -> str:
         parts = {**self._asdict(), "total": sum(self)}
         lines = [f"  {name:<12}{size / 1e9:8.2f} GB" for name, size in parts.items()]
-        room = memory_of(device)
-        here = [f"This machine's {device.type} has {room / 1e9:.0f} GB."] if room else []
-        return "\n".join(["Estimated memory per device:", *lines, *here])
+        if capacity := memory_of(device):
+            lines.append(f"This machine's {device.type} has {capacity / 1e9:.0f} GB.")
+        return "\n".join(["Estimated memory per device:", *lines])
 
 
-def can_defer_reduction(model: Any, room: int | None) -> bool:
-    """Whether the whole gradients take so little of `room` bytes that FSDP may keep them."""
-    return room is not None and 8 * _trained_bytes(model) <= room
+def can_defer_reduction(model: Trainable, capacity: int | None) -> bool:
+    """Whether the whole gradients take so little of `capacity` bytes that FSDP may keep them."""
+    return capacity is not None and 8 * _trained_bytes(model) <= capacity
 
 
-def require_room(model: Any, shards: int, tokens: int, device: torch.device) -> None:
+def require_room(model: Trainable, shards: int, tokens: int, device: torch.device) -> None:
     """Refuse what cannot fit even if each layer keeps only its input, for `tokens` at once."""
     fixed = sum(Footprint.of(model, shards, 0))
     parameters = sum(parameter.numel() for parameter in model.parameters())

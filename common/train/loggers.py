@@ -7,26 +7,22 @@ from functools import partial
 from lightning.pytorch.loggers import Logger, WandbLogger
 
 from common.config import training
-from common.config.training import TrainingConfig, Wandb
+from common.config.training import Wandb
 from common.config.values import Values
 from common.errors import first_line
-from common.moved import renamed
 from common.runs.folder import RunFolder
 
 OFFLINE = "logging offline. Upload later with `wandb sync`."
 
-__getattr__ = renamed(__name__, require_logger=partial(training.Logger.parse, prefix="logger."))
 
-
-def build_loggers(config: TrainingConfig | Values, run: RunFolder) -> list[Logger]:
+def build_loggers(keys: training.Logger, config: Values, run: RunFolder) -> list[Logger]:
     """Return the loggers of rank 0. A resumed run keeps its wandb id.
 
     Where wandb cannot start, it logs offline or not at all, and training continues.
     """
-    config = TrainingConfig.view(config)
-    if not isinstance(keys := config.logger, Wandb):
+    if not isinstance(keys, Wandb):
         return []
-    start = partial(_started, keys, config.given(), run)
+    start = partial(_started, keys, config, run)
     try:
         return [start(_mode(keys.mode))]
     except Exception as error:  # wandb's own, and those of its settings and its service

@@ -13,22 +13,21 @@ from torch.utils._pytree import tree_map_only
 from common.base.device import gpu_memory, memory_of
 from common.base.files import require_format
 from common.base.loss import IGNORED
-from common.config.training import Optimizer
+from common.config.training import TrainingConfig
 from common.data.batches import Batch, Batches
 from common.data.prefetch import built_ahead
 from common.data.source import Source
 from common.errors import UserError
 from common.runs.checkpoints import CHECKPOINT_FORMAT
+from common.runs.resuming import Start
 from common.train.footprint import can_defer_reduction
 from common.train.model import Trainable
 from common.train.parallelize import parallelize
 from common.train.runaway import DivergedError
 
-__all__ = ["CHECKPOINT_FORMAT", "TrainingModule"]
-
 
 class TrainingModule(L.LightningModule):
-    """Trains `model` up to step `steps`.
+    """Trains `model` from `start` up to the config's last step.
 
     Samples and learning rates are functions of the step, so a checkpoint needs only the step,
     the weights and the optimizer. Lightning's own counters start from zero in every launch, which
@@ -39,19 +38,17 @@ class TrainingModule(L.LightningModule):
         self,
         model: Trainable,
         batches: Batches,
-        settings: Optimizer,
-        steps: int,
-        clip: float | None,
-        first_step: int = 0,
-        checkpointing: bool = False,
-        compile: bool = False,
-        workers: int = 0,
+        config: TrainingConfig,
+        start: Start,
+        *,
+        checkpointing: bool,
+        workers: int,
     ) -> None:
         super().__init__()
-        self.checkpointing, self.compiled = checkpointing, compile
-        self.model, self.batches, self.settings = model, batches, settings
-        self.steps, self.clip, self.first_step = steps, clip, first_step
-        self.workers, self.loaders = workers, ExitStack()
+        self.model, self.batches, self.config, self.start = model, batches, config, start
+        self.checkpointing, self.workers = checkpointing, workers
+        self.steps = config.trainer.max_steps
+        self.loaders = ExitStack()
         self.learning_rate = 0.0
         self.tokens = 0  # over all steps and ranks
         self.batch_tokens = 0
@@ -63,24 +60,24 @@ class TrainingModule(L.LightningModule):
     @property
     def step(self) -> int:
         """The optimizer steps done, over all launches."""
-        return self.first_step + self.trainer.global_step
+        return self.start.step + self.trainer.global_step
 
     def configure_model(self) -> None:
         mesh = None if self.device_mesh is None else self.device_mesh["data_parallel"]
-        room = gpu_memory(self.device) or memory_of(self.device)
-        self.defers = mesh is not None and can_defer_reduction(self.model, room)
+        capacity = gpu_memory(self.device) or memory_of(self.device)
+        self.defers = mesh is not None and can_defer_reduction(self.model, capacity)
         mixed = self.trainer.precision == "bf16-mixed"
-        parallelize(self.model, self.checkpointing, self.compiled, mesh, mixed)
+        parallelize(self.model, self.checkpointing, self.config.compile, mesh, mixed)
 
     def train_dataloader(self) -> Iterator[Batch]:
-        batches = built_ahead(self.batches, range(self.first_step, self.steps), self.workers)
+        batches = built_ahead(self.batches, range(self.start.step, self.steps), self.workers)
         return self.loaders.enter_context(closing(batches))
 
     def close(self) -> None:
         self.loaders.close()
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
-        return self.settings.build(self.model.parameter_groups())
+        return self.config.optimizer.build(self.model.parameter_groups())
 
     def on_before_batch_transfer(self, batch: Batch, dataloader_idx: int) -> Batch:
         """Count on the host, and pin, so that neither the count nor the copy waits for a GPU."""
@@ -96,17 +93,20 @@ class TrainingModule(L.LightningModule):
             sharded: Any = self.model
             sharded.set_requires_gradient_sync((batch_idx + 1) % self.batches.accumulation == 0)
         if batch_idx % self.batches.accumulation == 0:
-            self.learning_rate = self.settings.learning_rate(self.step + 1, self.steps)
+            self.learning_rate = self._next_rate()
             for group in self.trainer.optimizers[0].param_groups:
-                group["lr"] = self._learning_rate_of(group)
+                share = group.get("lr_share", 1.0)
+                undone = share if group.get("same_final_lr") else None
+                group["lr"] = share * self._next_rate(undone)
             self.model.begin_step(self.step + 1)
             self.loss_share, self.tokens_share = torch.zeros((), device=self.device), 0
 
-    def _learning_rate_of(self, group: dict[str, Any]) -> float:
-        settings, share = self.settings, group.get("lr_share", 1.0)
-        if share and group.get("same_final_lr"):
-            settings = settings.replace(final_lr_share=min(1.0, settings.final_lr_share / share))
-        return share * settings.learning_rate(self.step + 1, self.steps)
+    def _next_rate(self, share: float | None = None) -> float:
+        """Return the next step's rate, with a final rate that multiplying by `share` restores."""
+        keys, step = self.config.optimizer, self.step + 1
+        final = min(1.0, keys.final_lr_share / share) if share else None
+        rate = keys.learning_rate(step, self.steps, final)
+        return self.start.ramp.limit(rate, step) if self.start.ramp else rate
 
     def training_step(self, batch: Batch) -> Tensor:
         score = self.model.score(*batch.tensors, **batch.arguments or {})
@@ -117,11 +117,14 @@ class TrainingModule(L.LightningModule):
         # Lightning averages over micro-batches and ranks, and these shares should add up.
         return objective / count * (self.batches.accumulation * self.batches.world_size)
 
-    def configure_gradient_clipping(self, optimizer: Any, *_: Any, **__: Any) -> None:
+    def configure_gradient_clipping(
+        self, optimizer: torch.optim.Optimizer, *_: object, **__: object
+    ) -> None:
         """Lightning's own clipping refuses a fused optimizer under mixed precision."""
         if hasattr(optimizer, "drop_locked_gradients"):
             optimizer.drop_locked_gradients()
-        norm: Any = torch.nn.utils.clip_grad_norm_(self.parameters(), self.clip or torch.inf)
+        limit = self.config.trainer.gradient_clip_val or torch.inf
+        norm: Any = torch.nn.utils.clip_grad_norm_(self.parameters(), limit)
         self.grad_norm = norm if self.device_mesh is None else norm.full_tensor()
 
     def require_finite(self) -> None:
@@ -182,9 +185,9 @@ class TrainingModule(L.LightningModule):
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         require_format("The checkpoint", checkpoint.get("format"), CHECKPOINT_FORMAT)
-        if checkpoint["global_step"] != self.first_step:
+        if checkpoint["global_step"] != self.start.step:
             raise UserError(
-                f"The checkpoint named for step {self.first_step} holds step "
+                f"The checkpoint named for step {self.start.step} holds step "
                 f"{checkpoint['global_step']}.",
                 "Restore its original file name.",
             )

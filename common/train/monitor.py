@@ -4,37 +4,20 @@ import signal
 import sys
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import lightning as L
 import torch
 from tqdm import tqdm
 
 from common.base.terminal import progress_bar
-from common.config.training import Checkpoint, Trainer
+from common.config.training import TrainingConfig
 from common.errors import SIGNALLED, STOP_SIGNALS
 from common.runs.checkpoints import Checkpoints
 from common.runs.folder import RunFolder
 from common.train.hardware import peak_flops
 from common.train.module import TrainingModule
-from common.train.runaway import RunawayWatch, general_advice
-
-
-@dataclass(frozen=True)
-class Cadence:
-    """The number of optimizer steps between events. Each also happens at the last step."""
-
-    log: int
-    validate: int
-    checkpoint: int
-    keep: int | None = None
-
-    def __post_init__(self) -> None:
-        Trainer.check_values(
-            "trainer.", log_every_n_steps=self.log, val_check_interval=self.validate
-        )
-        Checkpoint.check_values("checkpoint.", every=self.checkpoint)
+from common.train.runaway import RunawayWatch
 
 
 class Monitor(L.Callback):
@@ -46,22 +29,19 @@ class Monitor(L.Callback):
     """
 
     def __init__(
-        self,
-        run: RunFolder,
-        cadence: Cadence,
-        show_progress: bool,
-        gradient_norm_limit: float | None = None,
-        advice: Callable[[int | None], str] = general_advice,
-        label: str = "Training",
+        self, config: TrainingConfig, advice: Callable[[int | None], str], label: str
     ) -> None:
-        self.watch, self.advice = RunawayWatch(gradient_norm_limit), advice
-        self.run, self.cadence, self.show_progress = run, cadence, show_progress
-        self.checkpoints = Checkpoints(run.checkpoints)
+        self.keys, self.saves = config.trainer, config.checkpoint
+        self.run = RunFolder(config.out)
+        self.checkpoints = Checkpoints(self.run.checkpoints)
+        self.watch = RunawayWatch(config.trainer.gradient_norm_limit)
+        self.advice, self.label = advice, label
         self.handlers: dict[int, Any] = {}
-        self.progress, self.label = tqdm(disable=True), label
+        self.progress = tqdm(disable=True)
         self.shown: dict[str, str] = {}
 
-    def on_train_start(self, trainer: L.Trainer, module: Any) -> None:
+    def on_train_start(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
+        module = cast(TrainingModule, pl_module)
         SIGNALLED.clear()
         # Replace Lightning's handler, which would exit 0 between micro-batches without saving.
         self.handlers = {number: signal.signal(number, self._on_signal) for number in STOP_SIGNALS}
@@ -71,7 +51,7 @@ class Monitor(L.Callback):
             initial=module.step,
             unit="step",
             smoothing=0.05,
-            disable=not (self.show_progress and trainer.is_global_zero),
+            disable=not (self.keys.enable_progress_bar and trainer.is_global_zero),
         )
         peak = peak_flops(module.device, trainer.precision)
         flops = module.model.flops_per_token(module.batches.source.context)
@@ -79,8 +59,14 @@ class Monitor(L.Callback):
         self.timed_tokens, self.timed_since = module.tokens, time.perf_counter()
 
     def on_train_batch_end(
-        self, trainer: L.Trainer, module: Any, outputs: Any, batch: Any, batch_idx: int
+        self,
+        trainer: L.Trainer,
+        pl_module: L.LightningModule,
+        outputs: object,
+        batch: object,
+        batch_idx: int,
     ) -> None:
+        module = cast(TrainingModule, pl_module)
         if (batch_idx + 1) % module.batches.accumulation:
             return
         module.require_finite()
@@ -91,17 +77,18 @@ class Monitor(L.Callback):
         step, ended = module.step, time.perf_counter()
         speed = (module.tokens - self.timed_tokens) / (ended - self.timed_since)
 
-        def due(every: int) -> bool:
-            return step % every == 0 or step == module.steps
+        def due(every: int | None) -> bool:
+            return step == module.steps or (every is not None and step % every == 0)
 
-        if due(self.cadence.log) or due(self.cadence.validate):
-            self._log(trainer, module, loss, speed, validate=due(self.cadence.validate))
+        validates = due(self.keys.val_check_interval)
+        if validates or due(self.keys.log_every_n_steps):
+            self._log(trainer, module, loss, speed, validate=validates)
             self.timed_tokens, self.timed_since = module.tokens, ended
         warning = self.watch.observe(float(module.grad_norm), step, module.steps)
         if warning and trainer.is_global_zero:
             self.run.update_record(warning=warning)
             self.progress.write(f"Warning: {warning} {self.advice(step)}", file=sys.stderr)
-        if due(self.cadence.checkpoint) or due(self.cadence.keep or module.steps) or stopping:
+        if due(self.saves.every) or due(self.saves.keep_every) or stopping:
             trainer.save_checkpoint(self.checkpoints.path(step), weights_only=False)
             if trainer.is_global_zero:
                 self.checkpoints.prune(step, self.run.record().get("keep_every", ()))
@@ -149,5 +136,5 @@ class Monitor(L.Callback):
         if warning != self.run.record().get("validation_warning"):
             self.run.update_record(validation_warning=warning)
 
-    def _on_signal(self, *_: Any) -> None:
+    def _on_signal(self, *_: object) -> None:
         SIGNALLED.set()

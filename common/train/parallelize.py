@@ -1,10 +1,13 @@
 """Activation checkpointing, compilation and sharding of a single-device model."""
 
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import torch
+from torch.distributed.device_mesh import DeviceMesh
 
-Model = TypeVar("Model", bound=Any)
+from common.train.model import Trainable
+
+Model = TypeVar("Model", bound=Trainable)
 GRAPHS_PER_FUNCTION = 32
 
 
@@ -12,7 +15,7 @@ def parallelize(
     model: Model,
     checkpointing: bool = False,
     compile: bool = False,
-    mesh: Any = None,
+    mesh: DeviceMesh | None = None,
     mixed: bool = False,
 ) -> Model:
     """Apply activation checkpointing, compiling and sharding to a `Trainable`, in place.
@@ -25,7 +28,7 @@ def parallelize(
         mesh: the devices to shard over.
         mixed: it will run under autocast to bfloat16.
     """
-    if checkpointing and hasattr(model, "activation_checkpointing_enable"):
+    if checkpointing:
         model.activation_checkpointing_enable()
     if compile:
         # Blocks share their code, and need a graph for each kind of call: with or without a

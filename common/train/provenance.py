@@ -1,9 +1,16 @@
-"""Which code made a run."""
+"""What a run records of its origin: the code that made it, and the tokens it validates on."""
 
+import hashlib
 import platform
 import subprocess
 from importlib import metadata
 from pathlib import Path
+
+import numpy as np
+
+from common.base.loss import IGNORED
+from common.data.source import Part, Source
+from common.data.tokenizer import Tokenizer
 
 PACKAGES = ("proteus-mone", "torch", "lightning", "transformers", "datasets", "hydra-core")
 
@@ -29,3 +36,14 @@ def commit() -> str | None:
     except OSError:
         return None
     return result.stdout.strip() or None
+
+
+def validation(source: Source, tokenizer: Tokenizer) -> str:
+    """Hash each part's weight and scored tokens, so that reports compare only like with like."""
+    hashed = hashlib.sha256(tokenizer.fingerprint.encode())
+    for part, share in source.parts().values() or [Part(source, 1.0)]:
+        hashed.update(f"{share:.9f}".encode())
+        for index in range(part.validation_samples):
+            targets = np.asarray(part.validation_sample(index).targets, np.int64)
+            hashed.update(targets[targets != IGNORED].tobytes())
+    return hashed.hexdigest()[:32]

@@ -11,12 +11,15 @@ from torch.distributed.checkpoint.state_dict import (
     get_model_state_dict,
     set_model_state_dict,
 )
+from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard, register_fsdp_forward_method
 from torch.distributed.tensor import DTensor, distribute_tensor
 from torch.utils._pytree import tree_map_only
 
+from common.train.model import Trainable
 
-def shard(model: Any, mesh: Any, mixed: bool = False) -> None:
+
+def shard(model: Trainable, mesh: DeviceMesh, mixed: bool = False) -> None:
     """Shard what is trained: block by block, and the rest as one unit.
 
     Args:
@@ -65,7 +68,7 @@ class ShardedStrategy(ModelParallelStrategy):
         )
         return get_model_state_dict(self.model, options=options)
 
-    def optimizer_state(self, optimizer: Any) -> dict[str, Any]:
+    def optimizer_state(self, optimizer: torch.optim.Optimizer) -> dict[str, Any]:
         def whole(tensor: DTensor) -> torch.Tensor | None:
             gathered = tensor.full_tensor()
             return gathered.cpu() if self.is_global_zero else None

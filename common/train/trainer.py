@@ -1,26 +1,30 @@
 """The `trainer` keys, as a Lightning `Trainer`."""
 
 import logging
+import os
 import warnings
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
 
 import lightning as L
+import torch
 from lightning.fabric.utilities.exceptions import MisconfigurationException
+from lightning.pytorch.plugins.io import TorchCheckpointIO
 from lightning.pytorch.strategies import ParallelStrategy, Strategy
 
+from common.base.atomic import written_aside
 from common.base.launch import cluster_plugins, require_launched, set_timeout
 from common.config.training import Trainer
-from common.config.values import Values
 from common.errors import UserError, first_line
-from common.train.checkpoints import AtomicCheckpointIO
 from common.train.hardware import choose_accelerator, choose_precision
 
 
-def build_trainer(settings: Trainer | Values, callback: L.Callback) -> L.Trainer:
+def build_trainer(settings: Trainer, callbacks: Sequence[L.Callback] = ()) -> L.Trainer:
     """Return a trainer that knows its ranks. It starts no process until `fit`.
 
     The loop itself counts the steps, clips, logs and validates.
     """
-    settings = Trainer.parse(settings, "trainer.")
     _quieten_lightning()
     accelerator = choose_accelerator(settings.accelerator)
     strategy: str | Strategy = settings.strategy
@@ -38,8 +42,8 @@ def build_trainer(settings: Trainer | Values, callback: L.Callback) -> L.Trainer
             detect_anomaly=settings.detect_anomaly,
             profiler=settings.profiler,
             strategy=strategy,
-            callbacks=[callback],
-            plugins=[AtomicCheckpointIO(), *cluster_plugins()],
+            callbacks=list(callbacks),
+            plugins=[_AtomicCheckpointIO(), *cluster_plugins()],
             max_epochs=1,
             logger=False,
             enable_checkpointing=False,
@@ -59,6 +63,24 @@ def build_trainer(settings: Trainer | Values, callback: L.Callback) -> L.Trainer
 def require_ranks(trainer: L.Trainer) -> None:
     distributed = isinstance(trainer.strategy, ParallelStrategy)
     require_launched(trainer.num_devices * trainer.num_nodes, trainer.num_nodes, distributed)
+
+
+class _AtomicCheckpointIO(TorchCheckpointIO):
+    """Lightning's own writer uses the system's temporary folder, which may be on another disk."""
+
+    def save_checkpoint(
+        self,
+        checkpoint: dict[str, Any],
+        path: str | os.PathLike[str],
+        storage_options: object = None,
+    ) -> None:
+        with written_aside(Path(path)) as aside, aside.open("wb") as file:
+            try:
+                torch.save(checkpoint, file)
+            except RuntimeError as error:
+                # A full disk also keeps torch from closing its archive, which hides the cause.
+                cause = error.__context__
+                raise (cause if isinstance(cause, OSError) else error) from None
 
 
 def _quieten_lightning() -> None:

@@ -1,6 +1,5 @@
 # `mone train`. The values here are the paper's; a backbone overrides them with its own recipe.
 defaults:
-  - /shared/training
   - _self_
   - data: niah_fwe
   - method: mone

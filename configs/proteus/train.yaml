@@ -1,6 +1,5 @@
 # `proteus train`. Later entries override earlier ones, and the command line overrides all.
 defaults:
-  - /shared/training
   - _self_
   - schedule: uniform
   - data: stdlib

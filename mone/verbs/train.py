@@ -13,17 +13,16 @@ from common.base.device import choose_device
 from common.base.hashing import digest
 from common.config.stored import flatten
 from common.config.values import Values
-from common.data.shards import DATA_VERSION
 from common.data.tokenizer import Tokenizer
 from common.errors import UserError
 from common.runs.checkpoints import Checkpoints
 from common.runs.folder import RunFolder
-from common.runs.resuming import Parent
+from common.runs.resuming import Parent, data_version
 from common.tasks.mix import TaskMix
 from common.tasks.source import TaskSource
 from common.train.command import run_command
 from common.train.hardware import choose_accelerator, choose_precision
-from common.train.loop import ModelHooks
+from common.train.hooks import ModelHooks
 from mone.model.backbone import round_to_bfloat16
 from mone.model.network import MoNe
 from mone.schema.training import TrainConfig
@@ -48,25 +47,52 @@ __all__ = [
 GPU_WORKERS = 2
 
 
-def command(config: TrainConfig | Values) -> None:
-    config = TrainConfig.parse(config)
+def command(config: TrainConfig) -> None:
     task_source(config)
     config = config.replace(data=config.data.replace(in_context=not config.has_memory))
+    config = TrainConfig.parse(config.given())
     _require_parents_backbone(config)
     if not config.dry_run:
         _require_own_backbone(config)
-    hooks = ModelHooks[TrainConfig](
-        building.build_model,
-        _any_tokenizer if _needs_only_shapes(config) else load_tokenizer,
-        make_backbone,
-        activation_bytes,
-        await_inputs=_await_backbone,
-        initialize=_make_ready,
-        take_weights=take_weights,
-        flops=training_flops,
-        workers=_workers,
-    )
-    run_command(config, hooks)
+    run_command(Hooks(config))
+
+
+class Hooks(ModelHooks[TrainConfig, TrainableMoNe]):
+    def load_tokenizer(self) -> Tokenizer:
+        config = self.config
+        # A tiny backbone's size depends on its tokenizer, and a parent's tokenizer is compared.
+        is_needed = not config.dry_run or config.backbone.is_tiny or config.init_from
+        return load_tokenizer(config) if is_needed else Tokenizer("bytes")
+
+    def build_model(self, tokenizer: Tokenizer) -> TrainableMoNe:
+        return building.build_model(self.config, tokenizer)
+
+    def activation_bytes(self, shape: TrainableMoNe, micro_batch_size: int, mixed: bool) -> int:
+        return activation_bytes(shape, micro_batch_size, self.config.data.context, mixed)
+
+    def flops(self) -> float:
+        return training_flops(self.config)
+
+    def make_inputs(self, tokenizer: Tokenizer) -> None:
+        make_backbone(self.config, tokenizer)
+
+    def await_inputs(self, tokenizer: Tokenizer) -> None:
+        _await_backbone(self.config, tokenizer)
+
+    def initialize(self, model: TrainableMoNe, tokenizer: Tokenizer) -> None:
+        _initialize(model, self.config, tokenizer)
+        trainer = self.config.trainer
+        precision = choose_precision(trainer.precision, _accelerator(self.config))
+        if precision == "bf16-mixed" and trainer.strategy != "fsdp":
+            round_to_bfloat16(model.model.backbone)
+
+    def take_weights(self, model: TrainableMoNe, parent: Parent, tokenizer: Tokenizer) -> None:
+        take_weights(model, parent, tokenizer)
+
+    def workers(self) -> int:
+        if self.config.workers != "auto":
+            return self.config.workers
+        return 0 if _accelerator(self.config) == "cpu" else GPU_WORKERS
 
 
 def build_model(config: TrainConfig | Values, tokenizer: Tokenizer) -> TrainableMoNe:
@@ -99,34 +125,11 @@ def make_backbone(config: TrainConfig | Values, tokenizer: Tokenizer) -> None:
             shutil.copytree(pretrained, folder)
 
 
-def _needs_only_shapes(config: TrainConfig) -> bool:
-    """A tiny backbone's size depends on its tokenizer, and a parent's tokenizer is compared."""
-    return config.dry_run and not config.backbone.is_tiny and not config.init_from
-
-
-def _any_tokenizer(_: TrainConfig) -> Tokenizer:
-    return Tokenizer("bytes")
-
-
-def _workers(config: TrainConfig) -> int:
-    if config.workers != "auto":
-        return config.workers
-    return 0 if _accelerator(config) == "cpu" else GPU_WORKERS
-
-
 def _await_backbone(config: TrainConfig, tokenizer: Tokenizer) -> None:
     """One process pretrains, under a lock, and the others then find it done."""
     is_made = RunFolder(config.out).backbone.exists() or parents_backbone(config)
     if config.backbone.is_tiny and not is_made:
         pretrain(config, tokenizer)
-
-
-def _make_ready(trainable: TrainableMoNe, config: TrainConfig, tokenizer: Tokenizer) -> None:
-    _initialize(trainable, config, tokenizer)
-    trainer = config.trainer
-    precision = choose_precision(trainer.precision, _accelerator(config))
-    if precision == "bf16-mixed" and trainer.strategy != "fsdp":
-        round_to_bfloat16(trainable.model.backbone)
 
 
 def _initialize(trainable: TrainableMoNe, config: TrainConfig, tokenizer: Tokenizer) -> None:
@@ -136,8 +139,7 @@ def _initialize(trainable: TrainableMoNe, config: TrainConfig, tokenizer: Tokeni
     run, parent = RunFolder(config.out), Parent.of(config)
     is_begun = bool(Checkpoints(run.checkpoints).steps())
     source = task_source(config)
-    began = run if is_begun else parent.run if parent and parent.is_resumed else None
-    source.use_version(began.data_version(DATA_VERSION) if began else DATA_VERSION)
+    source.use_version(data_version(config))
     if settings.init == "calibrated":
         _calibrate(trainable, source, config, tokenizer)
         return

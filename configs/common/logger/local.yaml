@@ -1,1 +1,2 @@
-name: local
+# Only metrics.jsonl.
+{}

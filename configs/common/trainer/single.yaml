@@ -1,2 +1,2 @@
-strategy: auto
-devices: 1
+# One device. The other options of this group set `strategy` and `devices`.
+{}

@@ -10,8 +10,10 @@ from safetensors.torch import load_file, save_file
 
 import mone
 import proteus
+from common.base.files import read_json
 from common.config.training import Optimizer
 from common.data.tokenizer import Tokenizer
+from common.runs import upgrade
 from common.runs.checkpoints import Checkpoints
 from common.runs.folder import RunFolder
 from common.runs.results import Results
@@ -288,8 +290,8 @@ def test_a_child_uses_the_weights_as_its_parent_did(micro, tmp_path, proteus_com
 @pytest.mark.parametrize(
     "name", ["proteus_export", *(f"models/{m}" for m in ("titans", "learned"))]
 )
-def test_a_released_export_is_inherited_from(name):
-    saved = json.loads((FIXTURES / "v1" / name / "config.json").read_text())
+def test_a_stored_export_is_inherited_from(name):
+    saved = upgrade.proteus_model(read_json(FIXTURES / "v1" / name / "config.json"))
     config = TrainConfig.parse(compose(f"init_from={FIXTURES / 'v1' / name}"))
     built = model_config(config, Tokenizer("bytes")).to_dict()
     for key in ("mixer", "mixer_options", "schedule", "periods", "hidden_size", "num_heads"):
@@ -298,7 +300,7 @@ def test_a_released_export_is_inherited_from(name):
 
 def test_a_mone_export_passes_on_its_memory_unless_a_recipe_sets_it():
     export = ROOT / "pretrained/smollm2-135m-squad"
-    saved = json.loads((export / "mone.json").read_text())
+    saved = upgrade.mone_model(read_json(export / "mone.json"))
     config = composer("mone").compose([f"init_from={export}"])
     assert config["memory"] == saved["memory"] and config["backbone"]["name"] == saved["backbone"]
     assert saved["data"].items() <= config["data"].items()

@@ -5,6 +5,7 @@ from unittest.mock import Mock
 
 import pytest
 
+from common.config.training import Wandb
 from common.runs.folder import RunFolder
 from common.train.loggers import build_loggers
 
@@ -53,8 +54,7 @@ def test_host_key_and_mode_are_wandbs_own(saved, host, wanted, expected, wandb, 
     log_in(wandb, host)
     (tmp_path / "settings").write_text(f"[default]\n{saved}\n")
     (run := RunFolder(tmp_path)).update_record(id="abc")
-    settings = {"name": "wandb", "project": "p", "entity": None, "mode": wanted}
-    (logger,) = build_loggers({"logger": settings}, run)
+    (logger,) = build_loggers(Wandb(name="wandb", mode=wanted), {}, run)
     logger.log_metrics({"loss": 1.0}, 1)
     assert modes(wandb) == [expected]
 

@@ -8,13 +8,17 @@ import pytest
 import torch
 from torch.distributed.fsdp._fully_shard import _fsdp_param_group
 
-from common.config.training import TrainingConfig
 from common.runs.checkpoints import Checkpoints
 from common.train import loop, module
 from common.train.sizing import choose_sizing
 from proteus.layers.block import Block
 from proteus.model import ProteusForCausalLM
-from tests.helpers import history, micro_model
+from tests.helpers import composer, history, micro_model
+
+
+def asking_for(micro_batch, checkpointing):
+    keys = [f"data.micro_batch_size={micro_batch}", f"activation_checkpointing={checkpointing}"]
+    return composer("proteus").load(keys)
 
 
 def needed(sizing):
@@ -36,15 +40,13 @@ def needed(sizing):
     ],
 )
 def test_the_choice(micro_batch, checkpointing, room, expected):
-    keys = {"data": {"micro_batch_size": micro_batch}, "activation_checkpointing": checkpointing}
-    assert choose_sizing(TrainingConfig.view(keys), 12, room, needed) == expected
+    assert choose_sizing(asking_for(micro_batch, checkpointing), 12, room, needed) == expected
 
 
 def test_titans_is_checkpointed_for_the_sake_of_a_larger_micro_batch():
-    keys = {"data": {"micro_batch_size": "auto"}, "activation_checkpointing": "auto"}
     for name, expected in (("comba", (1, False)), ("titans", (4, True))):
         filling = micro_model(name).filling_batch()
-        assert choose_sizing(TrainingConfig.view(keys), 4, 50, needed, filling) == expected
+        assert choose_sizing(asking_for("auto", "auto"), 4, 50, needed, filling) == expected
 
 
 def test_a_run_trains_as_auto_has_chosen(micro, tmp_path, proteus_command, monkeypatch):

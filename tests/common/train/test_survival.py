@@ -10,8 +10,8 @@ import torch
 
 from common.base.measure import peak_bytes
 from common.data.tokenizer import Tokenizer
+from common.runs.checkpoints import Checkpoints
 from common.runs.folder import RunFolder
-from common.train.checkpoints import Checkpoints
 from proteus.footprint import activation_bytes
 from proteus.train import build_model
 from tests.forking import files_of_at_most, finish, start
