@@ -10,7 +10,6 @@ from common.base.device import choose_device
 from common.base.measure import peak_bytes, race
 from common.base.terminal import quantity
 from common.config.training import BenchConfig, TrainingConfig
-from common.config.values import Values
 from common.train import hardware
 
 ROW = "{:<22}{:>9}{:>11}{:>12}{:>10}{:>7}"
@@ -26,8 +25,7 @@ class Timed(NamedTuple):
 
 
 class Bench:
-    def __init__(self, config: BenchConfig | Values, offered: tuple[str, ...]) -> None:
-        config = BenchConfig.view(config)
+    def __init__(self, config: BenchConfig, offered: tuple[str, ...]) -> None:
         hardware.tune_process()
         self.what, self.repeats = config.what or offered, config.repeats
         self.lengths = config.lengths or [config.data.context]
@@ -66,14 +64,14 @@ class Bench:
 
 def training_step(
     model: Any,
-    config: TrainingConfig | Values,
+    config: TrainingConfig,
     tokens: torch.Tensor,
-    autocast: Callable[[], AbstractContextManager[Any]],
+    autocast: Callable[[], AbstractContextManager[object]],
     *context: torch.Tensor,
 ) -> Callable[[], None]:
     """Return one step of a bare loop over a `Trainable`, with `tokens` as their own targets."""
-    settings = TrainingConfig.view(config).optimizer
-    optimizer, parameters = settings.build(model.train().parameter_groups()), [*model.parameters()]
+    optimizer = config.optimizer.build(model.train().parameter_groups())
+    parameters = list(model.parameters())
 
     def step() -> None:
         with autocast():

@@ -86,7 +86,7 @@ PROGRAM = Program(
             "mone.paper:report",
             "write tables and plots of every run below a folder to its report/",
             ("runs/segments", "runs/segments best_over=optimizer.lr"),
-            reads_arguments=True,
+            takes_names=True,
         ),
         "reproduce": Verb(
             ReproduceConfig,
@@ -94,7 +94,7 @@ PROGRAM = Program(
             "train, evaluate and report a target: table1, table2, figure2, figure4 or all; "
             "or a study: capacity, fairness, serving, proteus, studies (those four) or questions",
             ("table1 scale=laptop out=runs/table1", "all scale=paper dry_run=true"),
-            reads_arguments=True,
+            takes_names=True,
         ),
     },
 )

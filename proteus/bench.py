@@ -4,18 +4,17 @@ import copy
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
-from typing import Any
 
 import torch
 
 from common.base.device import gpu_memory
 from common.bench import Bench, Timed, training_step
-from common.config.values import Values
 from common.train.footprint import Footprint, require_room
 from common.train.parallelize import parallelize
 from common.train.sizing import Sizing, choose_sizing
 from proteus.config import require_used
 from proteus.footprint import activation_bytes
+from proteus.model import ProteusForCausalLM
 from proteus.schema.training import BenchConfig
 from proteus.train import build_model, sized_tokenizer
 from proteus.workloads import OPS, Workload
@@ -23,13 +22,12 @@ from proteus.workloads import OPS, Workload
 DECODED = 16  # tokens per timing
 
 
-def command(config: BenchConfig | Values) -> None:
-    config = BenchConfig.parse(config)
+def command(config: BenchConfig) -> None:
     bench, batch = Bench(config, ("op", "step", "decode")), config.data.micro_batch_size
     require_used(config.model)
     if config.has_auto_sizing and (room := gpu_memory(bench.device)):
         batch, checkpointing = sizing = fit_step(config, max(bench.lengths), room, bench.mixed)
-        config = config.replace(activation_checkpointing=checkpointing)
+        config = config.model_copy(update={"checkpointing": checkpointing})
         print(f"A step has {sizing.describe()}.", file=sys.stderr)
     bench.run(_cases(config, bench, batch))
 
@@ -37,8 +35,8 @@ def command(config: BenchConfig | Values) -> None:
 def fit_step(config: BenchConfig, length: int, room: int, mixed: bool) -> Sizing:
     """Return what `train` would choose on one device of `room` bytes."""
 
-    def shape(checkpointing: bool) -> Any:
-        own = config.replace(activation_checkpointing=checkpointing)
+    def shape(checkpointing: bool) -> ProteusForCausalLM:
+        own = config.model_copy(update={"checkpointing": checkpointing})
         with torch.device("meta"):
             return build_model(own, sized_tokenizer(config))
 
@@ -76,7 +74,7 @@ def _cases(config: BenchConfig, bench: Bench, batch: int) -> Iterator[Timed]:
 
 
 def decoding(
-    model: Any, position: int, autocast: Callable[[], AbstractContextManager[Any]]
+    model: ProteusForCausalLM, position: int, autocast: Callable[[], AbstractContextManager[object]]
 ) -> tuple[Callable[[], None], int]:
     """Return a call that decodes from `position` on, and the bytes of the cache there."""
     tokens = torch.randint(model.config.vocab_size, (1, position), device=model.device)

@@ -67,19 +67,19 @@ PROGRAM = Program(
             "proteus.paper:report",
             "write tables and plots of every run below a folder to its report/",
             ("runs/blocks", "runs/blocks best_over=optimizer.lr"),
-            reads_arguments=True,
+            takes_names=True,
         ),
         "reproduce": Verb(
             ReproduceConfig,
             "proteus.paper:reproduce",
             "train, evaluate and report a target: table1 to table3, figure2 to figure4, or all; "
-            "or a study: seeds, mechanism, schedules, readings, capacity, scaling, or studies "
+            "or a study: seeds, mechanism, schedules, layouts, capacity, scaling, or studies "
             "(those six)",
             (
                 "table1 scale=laptop eval.data_dir=benchmarks/ out=runs/table1",
                 "all scale=paper dry_run=true",
             ),
-            reads_arguments=True,
+            takes_names=True,
         ),
     },
 )

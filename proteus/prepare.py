@@ -6,7 +6,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from common.base.terminal import quantity
-from common.config.values import Values
 from common.data.shards import DATA_VERSION
 from common.data.workers import default_processes
 from common.errors import STOP_SIGNALS, RunStoppedError
@@ -16,8 +15,7 @@ from proteus.schema.training import PrepareConfig
 from proteus.tokenizer import tokenizer_of
 
 
-def command(values: PrepareConfig | Values) -> None:
-    config = PrepareConfig.parse(values)
+def command(config: PrepareConfig) -> None:
     data, run = config.data, RunFolder(config.out)
     source = build_source(data.source_keys())
     if any(run.checkpoints.glob("*.ckpt")):  # `train` will resume it

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from pathlib import Path
 
-from common.config.reference import Entry, entries
+from common.cli.reference import Entry, entries
 from mone.cli import PROGRAM as MONE
 from proteus.cli import PROGRAM as PROTEUS
 

@@ -91,7 +91,7 @@ def test_proteus_studies_at_smoke_scale(tmp_path, run_command, corpus):
     text = ("data=local", f"data.path={corpus}")  # which the runs on generated facts must ignore
     run_command(proteus, ["reproduce", "studies", *SMOKE, *text, f"out={tmp_path}"], 0)
     parts = ("seeds-position", "mechanism-interference", "schedules-openings", "schedules-stretch")
-    parts += ("readings-longer", "capacity-written", "capacity-rates", "scaling-rates")
+    parts += ("layouts-longer", "capacity-written", "capacity-rates", "scaling-rates")
     parts += ("scaling-width", "scaling-context", "scaling-tokens")
     require_whole(tmp_path, [*PROTEUS.studies.keys() - {"scaling"}, *parts])
     for name, label, values in (
@@ -188,7 +188,7 @@ def test_a_failed_training_is_named_and_its_figures_are_missing(tmp_path, run_co
         ("figure3 scale=smoke trainer.max_step=2", "no key trainer.max_step"),
         ("figure3 scale=smoke proteus.seeds=[a]", "proteus.seeds=a"),
         ("schedules scale=smoke proteus.horizons=256", "at most 128"),
-        ("readings scale=smoke proteus.study_seeds=[0,100]", "Seed 100 would both choose"),
+        ("layouts scale=smoke proteus.study_seeds=[0,100]", "Seed 100 would both choose"),
         ("scaling scale=smoke proteus.rates=[0.1,0.2]", "too few to choose from"),
         ("capacity scale=smoke optimizer.lr=0.1", "sets optimizer.lr itself"),
         ("table3 eval.data_dir=. eval.stand_ins=never", "narrativeqa/test.jsonl does not exist"),

@@ -1,6 +1,5 @@
 """Running the jobs of a sweep or a reproduction. One that fails does not stop the others."""
 
-import json
 import pkgutil
 import sys
 import traceback
@@ -9,16 +8,14 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
-from common.cli.arguments import key_of
 from common.cli.config import Composer
-from common.cli.defaults import current_version, earlier_values, version_of
+from common.cli.sweeps import require_alike
 from common.cli.verb import Verb
 from common.cli.worker import STOPPED, Outcome, run_in_worker
 from common.config.command import CommandConfig
-from common.config.values import Values, dotted
+from common.config.training import TrainingConfig
 from common.errors import SIGNALLED, RunFailedError, RunStoppedError, UserError, first_line
 from common.runs.failures import read_failures, record_outcome
-from common.runs.folder import RunFolder
 
 
 class Job(NamedTuple):
@@ -49,28 +46,26 @@ class Launcher:
     saved: str | None = None
     cluster: Sequence[str] = ()
     inline: bool = False
-    _configs: dict[Job, Values] = field(default_factory=dict)
+    _configs: dict[Job, CommandConfig] = field(default_factory=dict)
 
-    def config(self, job: Job) -> Values:
-        if job not in self._configs:
-            composer = Composer(self.verbs[job.verb].config, self.config_dir, self.saved)
-            self._configs[job] = composer.compose(job.arguments)
-        return self._configs[job]
+    def composer(self, verb: str) -> Composer:
+        return Composer(self.verbs[verb].config, self.config_dir, self.saved)
 
-    def checked(self, job: Job) -> CommandConfig:
+    def config(self, job: Job) -> CommandConfig:
         """Return a job's validated config."""
-        schema = self.verbs[job.verb].config
-        schema.check_limits(self.config(job))
-        return schema.parse(self.config(job))
-
-    def is_on_one_device(self, job: Job) -> bool:
-        """Lightning starts further ranks by running the process's own command line again."""
-        return self.checked(job).is_on_one_device
+        if job not in self._configs:
+            self._configs[job] = self.composer(job.verb).load(job.arguments)
+        return self._configs[job]
 
     def folders(self, jobs: list[Job]) -> list[Path]:
         """Return where the jobs wrote, each place once."""
-        outs = (self.checked(job).destination for job in jobs)
+        outs = (self.config(job).destination for job in jobs)
         return [Path(out).expanduser() for out in dict.fromkeys(outs) if out]
+
+    def check(self, jobs: list[Job]) -> None:
+        """Validate every job, and compare the trainings with the runs that they would resume."""
+        configs = [self.config(job) for job in jobs]
+        require_alike([c for c in configs if isinstance(c, TrainingConfig) and c.trains])
 
     def run(self, jobs: list[Job], out: Path | None, inline: bool = False) -> None:
         """Run the jobs, note the failures in `out`, and raise at the end if there were any.
@@ -78,7 +73,6 @@ class Launcher:
         Args:
             inline: run single-device jobs in this process, which saves their import time.
         """
-        jobs = self._with_oldest_defaults(jobs)  # this also validates every job before any runs
         if out is not None:
             read_failures(out)  # fails early if the folder has an unrelated failures.json
         failed: dict[str, int] = {}
@@ -97,21 +91,6 @@ class Launcher:
                 record_outcome(out, job.name, outcome.cause if outcome.status else None)
         if failed:
             raise (UserError if set(failed.values()) == {2} else RunFailedError)("\n".join(lines))
-
-    def _with_oldest_defaults(self, jobs: list[Job]) -> list[Job]:
-        """A sweep that an earlier release began is finished with that release's defaults."""
-        versions = [version_of(self.checked(job)) for job in jobs]
-        oldest, alike = min(filter(None, versions), default=current_version()), []
-        for job, version in zip(jobs, versions, strict=True):
-            added = {}
-            if job.verb == "train" and self.saved is None:
-                added = earlier_values(self.config(job), set(map(key_of, job.arguments)), oldest)
-            if added and version:  # the job may have been started separately, with newer defaults
-                saved = dotted(RunFolder(self.folders([job])[0]).config())
-                added = {key: value for key, value in added.items() if saved.get(key) == value}
-            arguments = (f"{key}={json.dumps(value)}" for key, value in added.items())
-            alike.append(job._replace(arguments=(*job.arguments, *arguments)))
-        return alike
 
     def _outcomes(
         self, jobs: list[Job], failed: dict[str, int], out: Path | None, inline: bool
@@ -141,12 +120,12 @@ class Launcher:
         return [sys.executable, "-m", self.program, job.verb, *given, *job.arguments]
 
     def _run_here(self, job: Job, inline: bool) -> Outcome:
-        if not ((inline or self.inline) and self.is_on_one_device(job)):
+        if not ((inline or self.inline) and self.config(job).is_on_one_device):
             sys.stdout.flush()
             return run_in_worker(self._command(job))
         SIGNALLED.clear()
         try:
-            pkgutil.resolve_name(self.verbs[job.verb].function)(self.checked(job))
+            pkgutil.resolve_name(self.verbs[job.verb].function)(self.config(job))
         except RunStoppedError:
             return Outcome(STOPPED)
         except (UserError, RunFailedError) as error:

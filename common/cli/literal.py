@@ -4,6 +4,8 @@ import re
 from collections.abc import Mapping, Sequence
 
 from common.cli.arguments import key_of
+from common.config import stored
+from common.config.command import CommandConfig
 from common.config.fields import Mark
 from common.config.key import Key, declared_name
 from common.config.values import Values
@@ -11,6 +13,12 @@ from common.errors import UserError
 
 ITEM = re.compile(r"""\s*(?:"([^"]*)"|'([^']*)'|([^,]*?))\s*,""")
 SEVERAL_LISTS = re.compile(r"\[[^][]*\](,\[[^][]*\])+")
+
+
+def literal_keys(schema: type[CommandConfig]) -> dict[str, Key]:
+    """Include those of `train`, as a user's class may take `data.path` in any command."""
+    of_training = stored.marked(Mark.TEXT) | stored.marked(Mark.PATH)
+    return of_training | schema.marked(Mark.TEXT) | schema.marked(Mark.PATH)
 
 
 def split_literal(arguments: Sequence[str], keys: Mapping[str, Key]) -> tuple[Values, list[str]]:

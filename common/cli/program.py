@@ -17,11 +17,13 @@ from common.cli.arguments import is_for_launcher, is_setting, key_of
 from common.cli.config import Composer
 from common.cli.folders import jobs_below
 from common.cli.jobs import Job, Launcher
+from common.cli.reference import keys_help, nearest, no_such_key
+from common.cli.sweeps import expand
 from common.cli.verb import Verb
 from common.cli.worker import STOPPED, tell_parent
+from common.cli.yaml_files import YamlFiles
 from common.config.evaluation import EvalConfig
 from common.config.key import declared_name
-from common.config.reference import keys_help, nearest, offered_groups
 from common.config.stored import config_text
 from common.errors import RunFailedError, RunStoppedError, UserError
 
@@ -94,38 +96,51 @@ class Program:
         launcher = Launcher(
             self.name, self.verbs, options.config_dir, options.config, cluster, inline
         )
-        if verb.reads_arguments:
-            self._check_arguments(verb, arguments, options.config_dir)
-            _set_up_transformers()
-            return pkgutil.resolve_name(verb.function)(arguments, launcher, bool(options.cfg))
-        jobs, out = [Job("", options.verb, tuple(arguments))], None
-        if options.multirun:
-            jobs, out = _sweep(launcher, jobs[0])
+        command = Job("", options.verb, tuple(arguments))
+        if verb.takes_names:
+            return self._run_with_names(command, launcher, show_config=bool(options.cfg))
+        jobs, out = _sweep(launcher, command) if options.multirun else ([command], None)
         if options.cfg:
-            print("---\n".join(config_text(launcher.config(job)) for job in jobs), end="")
+            configs = (launcher.composer(job.verb).compose(job.arguments) for job in jobs)
+            print("---\n".join(map(config_text, configs)), end="")
             return []
         split = [each for job in jobs for each in _for_each_run(launcher, job)]
         is_folder, jobs = split != jobs, split
         if cluster and not (options.multirun or is_folder):
             raise UserError("A launcher can only run a sweep.", "Add -m.")
+        if options.multirun:
+            launcher.check(jobs)
         _set_up_transformers()
-        if options.multirun or is_folder or (inline and not launcher.is_on_one_device(jobs[0])):
+        config = launcher.config(jobs[0])
+        if options.multirun or is_folder or (inline and not config.is_on_one_device):
             launcher.run(jobs, out, inline=is_folder)
         else:
-            pkgutil.resolve_name(verb.function)(launcher.checked(jobs[0]))
+            pkgutil.resolve_name(verb.function)(config)
         return launcher.folders(jobs)
 
-    def _check_arguments(self, verb: Verb, arguments: list[str], config_dir: str | None) -> None:
-        """Check the arguments of a subcommand that parses its own, before it is imported."""
-        schema = verb.config
-        settings = list(filter(is_setting, arguments))
-        own = [argument for argument in settings if not schema.passes_on(key_of(argument))]
-        Composer(schema, config_dir).load(own)
-        known = [key.name for v in self.verbs.values() for key in v.config.all_keys()]
-        known += [group for v in self.verbs.values() for group in v.config.groups()]
-        for key in (argument.partition("=")[0] for argument in settings if not config_dir):
-            if key[:1].isalpha() and declared_name(key) not in known:
-                raise UserError(f"There is no key {key}.", nearest(key, known))
+    def _run_with_names(self, command: Job, launcher: Launcher, show_config: bool) -> list[Path]:
+        verb = self.verbs[command.verb]
+        settings = list(filter(is_setting, command.arguments))
+        passed_on = [setting for setting in settings if verb.config.passes_on(key_of(setting))]
+        own = [setting for setting in settings if setting not in passed_on]
+        composer = Composer(verb.config, launcher.config_dir)
+        config = composer.load(own)
+        if launcher.config_dir is None:
+            self._require_known(passed_on)
+        if show_config:
+            print(config_text(composer.compose(own)), end="")
+            return []
+        _set_up_transformers()
+        return pkgutil.resolve_name(verb.function)(config, command.arguments, launcher)
+
+    def _require_known(self, settings: list[str]) -> None:
+        """Refuse a key that no subcommand has, before the slow imports."""
+        schemas = [verb.config for verb in self.verbs.values()]
+        known = [key.name for schema in schemas for key in schema.all_keys()]
+        known += [group for schema in schemas for group in schema.groups()]
+        for key in (setting.partition("=")[0] for setting in settings):
+            if key[:1].isalpha() and declared_name(key.partition("@")[0]) not in known:
+                raise no_such_key(key, nearest(key, known))
 
     def _help(self, names: list[str], config_dir: str | None) -> str:
         lines = [self.summary, "", f"usage: {self.name} SUBCOMMAND [key=value ...] [options]"]
@@ -133,7 +148,7 @@ class Program:
             verb = self.verbs[name]
             lines += ["", f"{name}: {verb.summary}"]
             lines += [f"  {self.name} {name} {example}".rstrip() for example in verb.examples]
-            if groups := offered_groups(verb.config, config_dir):
+            if groups := YamlFiles(verb.config, config_dir).groups:
                 lines += ["", *(f"  {group}= {', '.join(o)}" for group, o in groups.items())]
         if len(names) > 1:
             lines += ["", f"`{self.name} SUBCOMMAND --help` lists a subcommand's keys."]
@@ -170,18 +185,18 @@ def _set_up_transformers() -> None:
 
 
 def _for_each_run(launcher: Launcher, job: Job) -> list[Job]:
-    config = launcher.checked(job)
+    config = launcher.config(job)
     return (jobs_below(job, config) if isinstance(config, EvalConfig) else []) or [job]
 
 
 def _sweep(launcher: Launcher, whole: Job) -> tuple[list[Job], Path | None]:
     """Return a sweep's jobs, each in `out/<its name>`, and that `out` if there is one."""
-    composer = Composer(launcher.verbs[whole.verb].config, launcher.config_dir, launcher.saved)
-    jobs = [Job(name, whole.verb, tuple(own)) for name, own in composer.sweep(whole.arguments)]
-    if (out := composer.schema.view(launcher.config(jobs[0])).chosen_out) is None:
+    composer = launcher.composer(whole.verb)
+    swept = expand(composer, whole.arguments)
+    jobs = [Job(name, whole.verb, tuple(arguments)) for name, arguments in swept.items()]
+    if (out := composer.compose(jobs[0].arguments).get("out")) is None:
         return jobs, None
-    given = any(argument.lstrip("+").startswith("out=") for argument in whole.arguments)
-    folder = Path(out if given else "runs/sweep").expanduser()
+    folder = Path(out if "out" in map(key_of, whole.arguments) else "runs/sweep").expanduser()
     return [j._replace(arguments=(*j.arguments, f"out={folder / j.name}")) for j in jobs], folder
 
 

@@ -12,8 +12,8 @@ class Verb:
     Args:
         config: the section that declares its keys.
         function: the `module:name` to call with the config. It is imported only when it runs.
-        reads_arguments: call it instead with the arguments, a `Launcher`, and whether `--cfg`
-            is set.
+        takes_names: it also takes arguments that are not `key=value`, such as a folder. Its
+            function then gets all the arguments and a `Launcher` too.
     """
 
     config: type[CommandConfig]
@@ -21,4 +21,4 @@ class Verb:
     summary: str
     examples: tuple[str, ...]
     sweeps: bool = False
-    reads_arguments: bool = False
+    takes_names: bool = False

@@ -43,15 +43,11 @@ class CommandConfig(Section):
         return False
 
     @property
-    def chosen_out(self) -> str | None:
-        return self._given.get("out")
-
-    @property
     def destination(self) -> str | None:
         """The folder or file that the subcommand writes."""
-        return self.chosen_out or self._given.get("run")
+        return getattr(self, "out", None) or getattr(self, "run", None)
 
     @property
     def is_on_one_device(self) -> bool:
-        trainer = self._given.get("trainer", {})
-        return (trainer.get("devices", 1), trainer.get("num_nodes", 1)) == (1, 1)
+        """Lightning starts further ranks by running the process's own command line again."""
+        return not hasattr(self, "trainer") or self.trainer.is_single

@@ -17,11 +17,10 @@ class FileValues(dict[str, Any]):
     prefix: str
 
     def __missing__(self, key: str) -> NoReturn:
-        raise lacks_key(self, f"{self.prefix}{key}")
+        raise lacks_key(self.path, f"{self.prefix}{key}")
 
 
-def lacks_key(values: Values, key: str) -> UserError:
-    where = values.path if isinstance(values, FileValues) else "The config"
+def lacks_key(where: object, key: str) -> UserError:
     return UserError(f"{where} lacks the key {key}.", "Put it back; `--cfg job` shows every key.")
 
 

@@ -6,7 +6,7 @@ from pydantic import BeforeValidator, Field
 
 from common.config.command import CommandConfig
 from common.config.estimate import Estimated
-from common.config.fields import Location, Name, Needed, Several, Some, Text, Whole
+from common.config.fields import Advice, Location, Name, Needed, Several, Some, Text, Whole
 from common.config.section import Section
 from common.errors import require_text
 
@@ -14,6 +14,8 @@ from common.errors import require_text
 FreeText = Annotated[
     Text, BeforeValidator(lambda value, about: require_text(about.field_name or "text", value))
 ]
+KeyName = Annotated[Name, Field(pattern=r"^[\w.]+$")]
+Overrides = Annotated[Several[Name], Field(default_factory=list)]  # of the form key=value
 
 
 class ExportConfig(CommandConfig):
@@ -24,19 +26,21 @@ class ExportConfig(CommandConfig):
 
 
 class ReportConfig(CommandConfig):
-    best_over: Name | None = None
+    best_over: Annotated[KeyName | None, Advice("Give one config key, such as optimizer.lr.")] = (
+        None
+    )
     """A swept config key, such as `optimizer.lr`. The report compares each arm at its own
     [best value](evaluation.md#reports) of that key."""
 
 
 class Scale(Section):
-    """The keys of a `scale=`."""
+    """The keys of a `scale=`. Their defaults are the paper's."""
 
-    seeds: Some[Whole]
+    seeds: Some[Whole] = Field([0])
     """The training seeds for the paper's tables."""
-    train: Several[Name]
+    train: Overrides
     """Overrides for every `train` job."""
-    eval: Several[Name] = Field(default_factory=list)
+    eval: Overrides
     """Overrides for every `eval` job."""
 
 

@@ -17,27 +17,20 @@ from common.runs.folder import RunFolder
 NODE = 8  # GPUs
 
 
-def list_jobs(
-    paper: Paper, jobs: list[Job], launcher: Launcher, keys: Estimated | None = None
-) -> str:
-    keys, trainings = keys or Estimated(), {}
-    recipes: dict[str, TrainingConfig] = {}  # sizing takes seconds, and no seed or rate changes it
-    training_size = cache(lambda recipe: paper.size(recipes[recipe].given()))
-
-    @cache
-    def answering(recipe: str, method: str, length: int) -> float:
-        if paper.answering:
-            return paper.answering(recipes[recipe].given(), method, length)
-        return length * training_size(recipe).flops / training_size(recipe).tokens / 3
+def list_jobs(paper: Paper, jobs: list[Job], launcher: Launcher, keys: Estimated) -> str:
+    # Sizing takes seconds, so it is done once per recipe: a config without its seed and rates.
+    recipes: dict[str, TrainingConfig] = {}
+    trainings: dict[str, str] = {}  # the recipe of each training job
+    training_size = cache(lambda recipe: paper.training_size(recipes[recipe]))
+    answering = cache(lambda recipe, *asked: paper.answering_flops(recipes[recipe], *asked))
 
     sizes: dict[str, Size] = {}
     lines, width = [], max(len(job.name) for job in jobs) + 2
     for job in jobs:
-        config, state = launcher.checked(job), ""
+        config, state = launcher.config(job), ""
         if isinstance(config, TrainingConfig) and config.trains:
-            recipe = trainings[job.name] = repr(
-                config.replace(seed=0, out="", optimizer={}).given()
-            )
+            recipe = repr(config.model_dump(exclude={"seed", "out", "optimizer"}))
+            trainings[job.name] = recipe
             recipes[recipe] = config
             sizes[job.name] = training_size(recipe)
             state = "done" if RunFolder(config.out).is_finished() else ""
@@ -48,7 +41,7 @@ def list_jobs(
             sizes[job.name] = Size(sum(count * n for count, n in work), flops, 0)
         lines.append(f"{job.name:<{width}}{_columns(sizes.get(job.name), keys)}  {state}".rstrip())
         lines.append(f"    {launcher.program} {job.verb} {shlex.join(job.arguments)}")
-    total = Size(*(sum(size[part] for size in sizes.values()) for part in range(3)))  # type: ignore[arg-type]
+    total = Size(*map(sum, zip(Size(0, 0, 0), *sizes.values(), strict=True)))
     return "\n".join(
         [
             f"{'job':<{width}}{'tokens':>9}{'FLOPs':>10}{'disk':>9}{'GPU hours':>11}",

@@ -1,25 +1,25 @@
 """`reproduce.json`, which tells a report what targets its folder holds."""
 
+import json
 import os
-import pkgutil
-from collections.abc import Collection
+import shlex
+from collections.abc import Callable, Collection
 from pathlib import Path
-from typing import Any
 
 from filelock import FileLock
 
 from common.base.atomic import write_json, writing
 from common.base.files import read_json, require_format
+from common.base.versions import __version__
 from common.cli.arguments import key_of
-from common.cli.config import Composer
-from common.cli.defaults import current_version, earlier_values
 from common.config.stored import is_free
-from common.config.values import Values, assign
+from common.config.values import Values
 from common.config.verbs import Scale
 from common.errors import UserError
 from common.report.exhibit import Exhibit
 from common.report.writing import describe_scale
 from common.reproduce.plan import Paper, Plan
+from common.runs import upgrade
 from common.runs.folder import RunFolder
 
 MANIFEST, MANIFEST_FORMAT = "reproduce.json", 1
@@ -28,61 +28,77 @@ SCALES = {
     "laptop": "Scale: laptop, far below the paper's.",
     "gpu": "Scale: one GPU.",
 }
-UNRECORDED_DEFAULTS = 2  # the last version whose manifests did not name it
 
 
-def _read_manifest(out: Path) -> dict[str, Any]:
+def _read_manifest(out: Path) -> Values:
     if not os.path.isfile(out / MANIFEST):  # noqa: PTH113, as Path's raises for a name too long
         return {}
     saved = read_json(out / MANIFEST)
     require_format(out / MANIFEST, saved.get("format"), MANIFEST_FORMAT)
     if missing := {"program", "scale", "targets"} - saved.keys():
         raise UserError(f"{out / MANIFEST} lacks `{min(missing)}`.", "Delete it, and run again.")
-    return saved
+    try:
+        return upgrade.reproduction(saved)
+    except (AttributeError, KeyError, TypeError):
+        raise UserError(f"{out / MANIFEST} is damaged.", "Delete it, and run again.") from None
 
 
-def keep_defaults(values: Values, given: Collection[str], out: Path, program: str) -> list[str]:
-    """Give a scale the values that it had when `out` was begun, and return the keys that change."""
-    if not (saved := _read_manifest(out)):
-        return []
-    earlier = earlier_values(values, given, saved.get("defaults", UNRECORDED_DEFAULTS))
-    for key, value in earlier.items():
-        assign(values, key, value)
-    return [key for key in earlier if key.startswith(f"{program}.")]
+def require_same_scale(
+    plan: Plan[Scale], planned: Callable[[Scale], Plan[Scale]], given: Collection[str]
+) -> None:
+    """Refuse a folder that holds another scale, or in which this one meant other jobs.
+
+    Args:
+        planned: plans the same targets with other keys of the scale.
+        given: the keys that the command sets, and that may therefore differ.
+    """
+    paper, saved = plan.paper, _read_manifest(plan.out)
+    if saved and (saved["program"], saved["scale"]) != (paper.program, plan.scale):
+        raise UserError(
+            f"{plan.out} holds `{saved['program']} reproduce` at scale={saved['scale']}.",
+            "Choose another out=.",
+        )
+    ours = plan.keys.model_dump()
+    for entry in saved.get("targets", {}).values():
+        changed = {
+            key: value
+            for key, value in paper.scale.parse(entry["settings"])
+            if (key in entry["settings"] or not value)  # a key that it lacks was switched off
+            and value != ours.get(key, value)
+            and f"{paper.program}.{key}" not in given
+        }
+        if entry["release"] == __version__ or not changed:
+            continue
+        if planned(plan.keys.model_copy(update=changed)).jobs != plan.jobs:
+            keys = [f"{paper.program}.{key}={json.dumps(value)}" for key, value in changed.items()]
+            raise UserError(
+                f"An earlier release began {plan.out}, and scale={plan.scale} has changed since.",
+                f"Choose another out=, or go on with its values: {shlex.join(keys)}",
+            )
 
 
-def note_targets(out: Path, program: str, plan: Plan, names: list[str], given: list[str]) -> None:
+def note_targets(plan: Plan[Scale], names: list[str], overrides: list[str]) -> None:
+    out = plan.out
+    new: Values = {"format": MANIFEST_FORMAT, "program": plan.paper.program, "scale": plan.scale}
+    entry = {"release": __version__, "settings": plan.keys.model_dump(), "overrides": overrides}
     RunFolder(out).require_writable()
     with writing(out), FileLock(out / ".reproduce.lock"):
-        new = {"format": MANIFEST_FORMAT, "program": program, "scale": plan.scale, "targets": {}}
-        saved: dict[str, Any] = _read_manifest(out) or new | {"defaults": current_version()}
-        if (saved["program"], saved["scale"]) != (program, plan.scale):
-            raise UserError(
-                f"{out} holds `{saved['program']} reproduce` at scale={saved['scale']}.",
-                "Choose another out=.",
-            )
-        saved["targets"] |= {
-            name: {"settings": plan.settings, "overrides": given} for name in names
-        }
-        write_json(out / MANIFEST, saved)
+        targets = _read_manifest(out).get("targets", {}) | dict.fromkeys(names, entry)
+        write_json(out / MANIFEST, new | {"targets": targets})
 
 
-def exhibits_of(paper: Paper, out: Path, program: str) -> list[Exhibit]:
+def exhibits_of(paper: Paper, out: Path) -> list[Exhibit]:
     if not (saved := _read_manifest(out)):
         return []
-    if saved["program"] != program:
+    if saved["program"] != paper.program:
         raise UserError(
-            f"{out} was not written by {program}.", f"Run `{saved['program']} report` on it."
+            f"{out} was not written by {paper.program}.", f"Run `{saved['program']} report` on it."
         )
     exhibits: list[Exhibit] = []
-    usual = Composer(
-        pkgutil.resolve_name(f"{program}.schema.verbs:ReproduceConfig")
-    ).compose()  # for the keys that an older manifest lacks
-    keep_defaults(usual, (), out, program)
     for name, target in (paper.targets | paper.studies).items():
         if entry := saved["targets"].get(name):
-            settings = usual[program] | entry["settings"]
-            plan: Plan[Scale] = Plan(paper, out, saved["scale"], settings, entry["overrides"])
+            keys = paper.scale.parse(entry["settings"], f"{paper.program}.")
+            plan = Plan(paper, out, saved["scale"], keys, entry["overrides"])
             own = target(plan)
             changes = [o for o in entry["overrides"] if not is_free(key_of(o))]
             scale = SCALES.get(plan.scale, f"Scale: {plan.scale}.")

@@ -7,21 +7,20 @@ that depend on the results of others are `waiting`, and the target is called aga
 
 import csv
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from importlib import resources
 from pathlib import Path
-from typing import Any, Generic, NamedTuple, TypeVar, cast
+from typing import Any, Generic, NamedTuple, TypeVar
 
 from common.base.terminal import quantity_range
 from common.cli.arguments import key_of
 from common.cli.jobs import Job
-from common.config.values import Values
 from common.config.verbs import Scale
 from common.errors import UserError
 from common.eval.intervals import Estimate
 from common.report.caveats import add_caveats
 from common.report.comparisons import difference
-from common.report.exhibit import Exhibit, distinct
+from common.report.exhibit import Exhibit
 from common.report.runs import Run, across, figure
 from common.report.writing import Wording
 
@@ -48,42 +47,44 @@ class Paper:
     """A paper's reproduction targets.
 
     Args:
+        program: the name of the command.
+        scale: the section that declares the keys of its scales.
         targets: the paper's own tables and figures, which `all` selects.
-        size: returns the cost of a `train` config, without downloading anything.
-        evaluation_keys: the prefixes of the keys that go to `eval` instead of `train`.
         studies: further targets.
-        scale: the schema of its keys in configs/scale/.
+        evaluation_keys: the prefixes of the keys that go to `eval` instead of `train`.
+        training_size: returns the cost of a `train` config, without downloading anything.
+        answering_flops: the FLOPs of one example, from a `train` config, a method and a length.
         wording: the display names for its reports.
-        answering: the FLOPs of one example, from a `train` config, a method's name and a length.
+        by_name_only: the studies that the target `studies` leaves out.
     """
 
+    program: str
+    scale: type[Scale]
     targets: dict[str, Target]
-    size: Callable[[Values], Size]
+    studies: dict[str, Target]
     evaluation_keys: tuple[str, ...]
-    studies: dict[str, Target] = field(default_factory=dict)
-    scale: type[Scale] = Scale
-    wording: Wording = field(default_factory=Wording)
-    answering: Callable[[Values, str, int], float] | None = None
-    by_name_only: tuple[str, ...] = ()  # the studies that `studies` leaves out
+    training_size: Callable[[Any], Size]
+    answering_flops: Callable[[Any, str, int], float]
+    wording: Wording
+    by_name_only: tuple[str, ...] = ()
 
 
 class Plan(Generic[Keys]):
     """The jobs that a reproduction needs, and the runs that they write.
 
     Args:
-        settings: the program's keys in configs/scale/.
+        scale: the name of the chosen `scale=`.
+        keys: that scale's keys.
         overrides: the user's overrides for the jobs.
     """
 
     def __init__(
-        self, paper: Paper, out: Path, scale: str, settings: Values, overrides: list[str]
+        self, paper: Paper, out: Path, scale: str, keys: Keys, overrides: list[str]
     ) -> None:
-        self.out, self.scale = out, scale
-        self.program = paper.scale.__module__.partition(".")[0]
-        # A seed that is given twice counts once.
-        seeds = {key: distinct(value) for key, value in settings.items() if key.endswith("seeds")}
-        self.settings: Values = settings | seeds  # as the manifest stores them
-        self.keys = cast(Keys, paper.scale.view(self.settings))
+        self.paper = paper
+        self.out = out
+        self.scale = scale
+        self.keys = keys
         self.jobs: dict[str, Job] = {}
         self.runs: dict[str, Run] = {}
         self.waiting: set[str] = set()  # training jobs whose arguments depend on pending results
@@ -100,9 +101,9 @@ class Plan(Generic[Keys]):
         held = self.waiting | self.settled
         return [job for job in self.jobs.values() if held.isdisjoint((job.name, job.needs))]
 
-    def is_given(self, beginning: str) -> bool:
-        """Return whether the user has set a training key with this prefix."""
-        return any(key_of(override).startswith(beginning) for override in self._for_training)
+    def is_given(self, *beginnings: str) -> bool:
+        """Return whether the user has set a training key with one of these prefixes."""
+        return any(key_of(override).startswith(beginnings) for override in self._for_training)
 
     def train(
         self,
@@ -170,7 +171,7 @@ class Plan(Generic[Keys]):
     def _joined(self, usual: Sequence[str], users: Sequence[str], own: Sequence[str]) -> list[str]:
         if clash := min(set(map(key_of, users)) & set(map(key_of, own)), default=None):
             word = clash.rpartition(".")[2].replace("lr", "rates")
-            related = [f"{self.program}.{key}" for key in self.settings if word in key]
+            related = [f"{self.paper.program}.{key}" for key, _ in self.keys if word in key]
             see = f" --help explains the related keys: {', '.join(related)}." if related else ""
             raise UserError(f"This target sets {clash} itself.", f"Leave it out.{see}")
         return list({key_of(o): o for o in (*usual, *users, *own)}.values())
@@ -213,11 +214,11 @@ def with_provenance(exhibit: Exhibit, plan: Plan, tasks: Iterable[str]) -> Exhib
     return exhibit
 
 
-def listed(values: Iterable[Any]) -> str:
+def listed(values: Iterable[object]) -> str:
     return f"[{','.join(map(str, values))}]"
 
 
-def published(package: str, name: str, **wanted: Any) -> list[dict[str, str]]:
+def published(package: str, name: str, **wanted: object) -> list[dict[str, str]]:
     """Return the rows of a paper's table that have the `wanted` values."""
     text = (resources.files(package) / "published" / f"{name}.csv").read_text("utf-8")
     rows = csv.DictReader(text.splitlines())

@@ -16,6 +16,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from common.base.files import require_format
+from common.base.versions import __version__
 from common.errors import UserError
 
 Values = dict[str, Any]
@@ -33,6 +34,14 @@ MIXERS = {"titans": "titans_v1", "stable_titans": "titans"}
 
 # Renamed or moved keys: their places now.
 MOVED: dict[str, str] = {}
+
+# Renamed targets and keys of `reproduce`, and overrides whose meaning has moved to another.
+STUDY_NAMES = {
+    "readings": "layouts",
+    "readings_models": "layouts_models",
+    "study_reading": "study_layout",
+}
+OVERRIDES: dict[str, str] = {}
 
 # A config that has the first key, but lacks one of the others, was trained with this value of it.
 MISSING: dict[str, Values] = {
@@ -139,6 +148,17 @@ def name(stored: str) -> str:
     return NAMES.get(stored, stored) if isinstance(stored, str) else stored
 
 
+def dotted_key(stored: str) -> str:
+    """Upgrade a dotted key."""
+    return MOVED.get(stored, stored)
+
+
+def is_earlier(record: Values) -> bool:
+    """Return whether an earlier release began the run of a `run.json`."""
+    version = record.get("versions", {}).get("proteus-mone")
+    return "defaults" in record or version not in (None, __version__)
+
+
 def record(stored: Values) -> Values:
     """Upgrade a `run.json`."""
     return {"data_version": 1} | stored
@@ -183,7 +203,22 @@ def result(stored: Values) -> Values:
 
 
 def reproduction(stored: Values) -> Values:
-    """Upgrade a `reproduce.json`."""
+    """Upgrade a `reproduce.json`: its targets, their scale's keys, and the overrides in both."""
+    targets = {}
+    for target, entry in stored["targets"].items():
+        settings = {STUDY_NAMES.get(k, k): _overrides(v) for k, v in entry["settings"].items()}
+        upgraded = {"settings": settings, "overrides": _overrides(entry["overrides"])}
+        targets[STUDY_NAMES.get(target, target)] = {"release": None} | entry | upgraded
+    return stored | {"targets": targets}
+
+
+def _overrides(stored: object) -> object:
+    """Upgrade each `key=value` in a list, and leave anything else as it is."""
+    if isinstance(stored, list):
+        return [_overrides(item) for item in stored]
+    if isinstance(stored, str) and "=" in stored:
+        old, _, value = OVERRIDES.get(stored, stored).partition("=")
+        return f"{dotted_key(old)}={value}"
     return stored
 
 

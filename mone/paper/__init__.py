@@ -11,13 +11,14 @@ from mone.paper.size import answering_flops, training_size
 from mone.schema.verbs import Scale
 
 PAPER = Paper(
-    targets.TARGETS,
-    training_size,
-    ("eval.", "method.", "device"),
-    studies.STUDIES | {"questions": questions},
-    Scale,
-    Wording(names={"mone": "MoNe"}),
-    answering_flops,
+    program="mone",
+    scale=Scale,
+    targets=targets.TARGETS,
+    studies=studies.STUDIES | {"questions": questions},
+    evaluation_keys=("eval.", "method.", "device"),
+    training_size=training_size,
+    answering_flops=answering_flops,
+    wording=Wording(names={"mone": "MoNe"}),
     by_name_only=("questions",),
 )
 

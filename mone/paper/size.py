@@ -1,6 +1,5 @@
 """The cost of training and of answering. The paper's backbone needs no download for this."""
 
-from common.config.values import Values
 from common.reproduce.plan import Size
 from common.runs.checkpoints import disk_bytes
 from mone.schema.training import TrainConfig
@@ -9,18 +8,17 @@ from mone.verbs.cost import counter_of, training_flops, typical_length
 RETRIEVED = 13 * 128  # tokens, over the three values of K
 
 
-def training_size(config: TrainConfig | Values) -> Size:
-    config = TrainConfig.view(config)
+def training_size(config: TrainConfig) -> Size:
     trained = sum(tensor.numel() for tensor in counter_of(config).model.trained_tensors().values())
     tokens = config.samples * typical_length(config)
     return Size(tokens, training_flops(config), disk_bytes(trained, config.milestones))
 
 
-def answering_flops(config: Values, method: str, length: int) -> float:
+def answering_flops(config: TrainConfig, method: str, length: int) -> float:
     """RAG's encoder is counted as a backbone that reads the context in chunks of 128 tokens."""
     if method == "echo":
         return 0
-    counter = counter_of(TrainConfig.view(config))
+    counter = counter_of(config)
     if method == "rag":
         return 2 * counter.count("total", "icl", 128) * (length + RETRIEVED) / 128
     return 2 * counter.count("total", "icl" if method in ("icl", "lora") else "mone", length)

@@ -18,7 +18,7 @@ from common.config.fields import (
     Text,
     Whole,
 )
-from common.config.verbs import FreeText
+from common.config.verbs import FreeText, Overrides
 from common.errors import UserError, require_text
 
 
@@ -76,50 +76,52 @@ class AskConfig(ReaderConfig):
 
 
 class Scale(verbs.Scale):
-    rag: Several[Name]
+    rag: Overrides
     """Additional overrides for `method=rag`."""
-    lengths: Some[Count]
+    lengths: Some[Count] = Field([4096, 8192, 16384, 32768, 49152, 65536, 98304, 131072])
     """The lengths to evaluate at, in tokens."""
-    table1_recipe: Several[Name] = Field(default_factory=list)
+    table1_recipe: Overrides
     """Overrides that train a dedicated model for Table 1. They are ignored if the command sets a
     `backbone` key."""
-    table1_words_recipe: Several[Name] = Field(default_factory=list)
+    table1_words_recipe: Overrides
     """Overrides that train a second model for Table 1's FWE. If empty, one model has all tasks."""
-    table1_lengths: Several[Count] = Field(default_factory=list)
+    table1_lengths: Several[Count] = Field([])
     """The evaluation lengths for Table 1's dedicated models, in tokens."""
     table1_baselines_up_to: Count | None = None
     """The longest of `mone.table1_lengths` at which `icl` and `rag` are also scored. Null scores
     them at every length."""
-    layers: Some[Count]
+    layers: Some[Count] = Field([24, 16, 8])
     """The numbers of memory layers in Figure 4. The main model uses the first."""
-    segments: Some[Count]
+    segments: Some[Count] = Field([512, 256, 128])
     """The segment lengths in Figure 4. The main model uses the first."""
-    study_seeds: Some[Whole]
+    study_seeds: Some[Whole] = Field([0, 1, 2])
     """The training seeds for the studies."""
-    study_recipe: Several[Name]
+    study_recipe: Overrides
     """Overrides for the studies' `mone train` jobs."""
-    facts: Some[Count]
+    facts: Some[Count] = Field([1, 2, 4, 8, 16, 32, 64, 128, 256])
     """The numbers of facts in the `capacity` study, each a power of two up to 256."""
-    facts_length: Count
+    facts_length: Count = 8192
     """The context length of the `capacity` study, in tokens."""
-    switches: Several[Name]
+    switches: Overrides
     """The variants of the `fairness` study, each given as its overrides."""
-    blocks: Some[Count]
+    blocks: Some[Count] = Field([2, 4, 8])
     """The numbers of blocks in the `proteus` study."""
-    serving_lengths: Some[Count]
+    serving_lengths: Some[Count] = Field([8192, 32768, 131072])
     """The lengths of the `serving` study, in tokens."""
-    serving_repeats: Count
+    serving_repeats: Count = 5
     """The number of measurements in the `serving` study."""
-    questions_recipe: Several[Name] = Field(default_factory=list)
+    questions_recipe: Overrides
     """Overrides for the `questions` study's `mone train` jobs."""
-    questions_lora: Several[Name] = Field(default_factory=list)
+    questions_lora: Overrides
     """Additional overrides for the `questions` study's `lora` baseline."""
-    questions_path: Location | None = None
+    questions_path: Location | None = "rajpurkar/squad"
     """The test data of the `questions` study, as files or a Hub id. Null uses the rows held out
     from training."""
-    questions_lengths: Several[Count] = Field(default_factory=list)
+    questions_lengths: Several[Count] = Field([512, 1024, 2048, 4096, 8192, 16384, 32768])
     """The document lengths of the `questions` study, in tokens."""
-    questions_longbench: Several[Name] = Field(default_factory=list)
+    questions_longbench: Several[Name] = Field(
+        ["narrativeqa", "qasper", "multifieldqa_en", "hotpotqa", "2wikimqa", "musique"]
+    )
     """The LongBench tasks that the `questions` study also scores."""
 
 

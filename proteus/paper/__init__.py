@@ -12,13 +12,14 @@ from proteus.paper.size import answering_flops, training_size
 from proteus.schema.verbs import Scale
 
 PAPER = Paper(
-    targets.TARGETS,
-    training_size,
-    ("eval.", "device", *(f"data.{field.name}" for field in fields(Ruler))),
-    studies.STUDIES,
-    Scale,
-    Wording("Proteus"),
-    answering_flops,
+    program="proteus",
+    scale=Scale,
+    targets=targets.TARGETS,
+    studies=studies.STUDIES,
+    evaluation_keys=("eval.", "device", *(f"data.{field.name}" for field in fields(Ruler))),
+    training_size=training_size,
+    answering_flops=answering_flops,
+    wording=Wording("Proteus"),
 )
 
 reproduce, report = partial(commands.reproduce, PAPER), partial(commands.report, PAPER)

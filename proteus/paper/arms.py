@@ -1,8 +1,7 @@
-"""Arms for the studies that tune a learning rate: the baseline, or one reading of Proteus."""
+"""Arms for the studies that tune a learning rate: the baseline, or one layout of Proteus."""
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 
@@ -32,10 +31,10 @@ def search(plan: Plan[Scale], rates: Sequence[float] = ()) -> Search:
     return Search(rates or keys.rates, keys.further_rates, keys.tuning_seeds, keys.study_seeds)
 
 
-def schedule_keys(plan: Plan[Scale], reading: str) -> list[str]:
-    if reading == BASE:
+def schedule_keys(plan: Plan[Scale], layout: str) -> list[str]:
+    if layout == BASE:
         return ["schedule.blocks=1"]
-    axis, _, renormalized = reading.partition("-")
+    axis, _, renormalized = layout.partition("-")
     return [
         f"schedule.blocks={plan.keys.head_blocks if axis == 'heads' else BLOCKS}",
         f"schedule.axis={axis}",
@@ -43,9 +42,7 @@ def schedule_keys(plan: Plan[Scale], reading: str) -> list[str]:
     ]
 
 
-def on_text(
-    plan: Plan[Scale], model: str, reading: str, variant: str = "", **changes: Any
-) -> Tuned:
+def on_text(plan: Plan[Scale], model: str, layout: str, variant: str = "", **changes: int) -> Tuned:
     """Add an arm that trains on text, and its perplexity evaluation.
 
     Args:
@@ -54,10 +51,10 @@ def on_text(
     size = plan.keys.sizes[0]
     arm = search(plan).train(
         plan,
-        "-".join(filter(None, [size, model, variant, reading])),
+        "-".join(filter(None, [size, model, variant, layout])),
         f"size={size}",
         f"model={model}",
-        *schedule_keys(plan, reading),
+        *schedule_keys(plan, layout),
         *(f"{key}={value}" for key, value in changes.items()),
         defaults=plan.keys.study_recipe,
         ignoring=tuple(changes),
@@ -79,7 +76,9 @@ def context(run: Run) -> int | None:
     return run.keys.get("data.context")
 
 
-def add_pair(exhibit: Exhibit, base: Figures, proteus: Figures, sign: int, **labels: Any) -> None:
+def add_pair(
+    exhibit: Exhibit, base: Figures, proteus: Figures, sign: int, **labels: object
+) -> None:
     """Add both values, their difference and its verdict. `sign` is 1 if higher is better."""
     exhibit.add(across(base), figure=BASE, **labels)
     exhibit.add(across(proteus), figure="Proteus", **labels)
@@ -97,9 +96,11 @@ def verdict(gap: Estimate | None, sign: int) -> str | None:
 
 def begun(arm: Tuned) -> TrainConfig | None:
     """Return the config of an arm, which a plan knows only once one of its runs has begun."""
-    return next((TrainConfig.view(run.config) for run in arm.runs if run.config), None)
+    return next((TrainConfig.parse(run.config) for run in arm.runs if run.config), None)
 
 
 def untrained(config: TrainConfig, device: str) -> ProteusForCausalLM:
     with torch.device(device), torch.random.fork_rng([]):
-        return build_model(config.replace(kernel="torch"), sized_tokenizer(config)).eval()
+        return build_model(
+            config.model_copy(update={"kernel": "torch"}), sized_tokenizer(config)
+        ).eval()

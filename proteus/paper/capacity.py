@@ -27,10 +27,10 @@ BOTH_ARMS = ("figure", ("difference", "verdict"))
 
 
 def capacity(plan: Plan[Scale]) -> list[Exhibit]:
-    keys, readings = plan.keys, (BASE, plan.keys.study_reading)
+    keys, layouts = plan.keys, (BASE, plan.keys.study_layout)
     note = (
         "The fraction of values recalled by models that were trained on data=mqar. The difference "
-        f"is Proteus ({keys.study_reading}) minus baseline. The state is a sequence's whole cache "
+        f"is Proteus ({keys.study_layout}) minus baseline. The state is a sequence's whole cache "
         f"in float32, and grows with the width of the heads. {METHOD}"
     )
     plot = Plot(STATE, ("model", "figure"), "load", "accuracy", log_x=True, without=BOTH_ARMS)
@@ -44,9 +44,7 @@ def capacity(plan: Plan[Scale]) -> list[Exhibit]:
     arms: dict[str, Tuned] = {}
     for model in keys.capacity_models or [keys.study_model]:
         for width in sorted(keys.capacity_head_dims):
-            pair = {
-                f"{model}, heads of {width}, {r}": _arm(plan, model, width, r) for r in readings
-            }
+            pair = {f"{model}, heads of {width}, {r}": _arm(plan, model, width, r) for r in layouts}
             arms |= pair
             base, proteus = pair.values()
             if not (config := begun(base) or begun(proteus)):
@@ -72,15 +70,15 @@ def state_bytes(config: TrainConfig) -> int:
         return untrained(config, "cpu")(tokens, use_cache=True).cache.nbytes
 
 
-def _arm(plan: Plan[Scale], model: str, width: int, reading: str) -> Tuned:
+def _arm(plan: Plan[Scale], model: str, width: int, layout: str) -> Tuned:
     arm = search(plan, plan.keys.capacity_rates).train(
         plan,
-        f"mqar-{model}-heads{width}-{reading}",
+        f"mqar-{model}-heads{width}-{layout}",
         "data=mqar",
         "tokenizer=bytes",
         f"model={model}",
         f"model.head_dim={width}",
-        *schedule_keys(plan, reading),
+        *schedule_keys(plan, layout),
         defaults=plan.keys.capacity,
         ignoring=("data", "tokenizer"),
     )

@@ -1,10 +1,10 @@
 """The study `scaling`: does Proteus gain on its baseline as a setting grows toward the paper's?
 
-One setting changes at a time, around the runs of `readings`.
+One setting changes at a time, around the runs of `layouts`.
 """
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from common.report.exhibit import Exhibit, Plot
 from common.reproduce.plan import Plan
@@ -17,7 +17,7 @@ from proteus.schema.verbs import Scale
 class Factor(NamedTuple):
     label: str
     note: str
-    variants: dict[str, dict[str, Any]]  # by name, the keys that change
+    variants: dict[str, dict[str, int]]  # by name, the keys that change
     value: Callable[[TrainConfig], int]
 
 
@@ -26,7 +26,7 @@ def scaling(plan: Plan[Scale]) -> list[Exhibit]:
     for name, factor in _factors(keys).items():
         note = (
             "Nats per token of held-out text; lower is better. The difference is Proteus "
-            f"({keys.study_reading}) minus baseline. {factor.note} {METHOD}"
+            f"({keys.study_layout}) minus baseline. {factor.note} {METHOD}"
         )
         plot = Plot(name, ("model",), y="difference in nats", log_x=True, zero_line=True)
         title, rows = f"Proteus against its baseline, by {factor.label}", ("model", name)
@@ -35,11 +35,11 @@ def scaling(plan: Plan[Scale]) -> list[Exhibit]:
         exhibit.names = {name: factor.label.removeprefix("the ").capitalize()}
         for model in keys.scaling_models or [keys.study_model]:
             pairs = {}
-            for variant, changes in [("", dict[str, Any]()), *factor.variants.items()]:
+            for variant, changes in [("", dict[str, int]()), *factor.variants.items()]:
                 pair = []
-                for reading in (BASE, keys.study_reading):
-                    pair.append(arm := on_text(plan, model, reading, variant, **changes))
-                    arms[", ".join(filter(None, [model, variant, reading]))] = arm
+                for layout in (BASE, keys.study_layout):
+                    pair.append(arm := on_text(plan, model, layout, variant, **changes))
+                    arms[", ".join(filter(None, [model, variant, layout]))] = arm
                 if config := begun(pair[1]):
                     pairs[factor.value(config)] = [nats(arm.runs) for arm in pair]
             for value, (base, proteus) in sorted(pairs.items()):
@@ -49,7 +49,7 @@ def scaling(plan: Plan[Scale]) -> list[Exhibit]:
 
 
 def _factors(keys: Scale) -> dict[str, Factor]:
-    wider = "value" if keys.study_reading.startswith("values") else "memory"
+    wider = "value" if keys.study_layout.startswith("values") else "memory"
     return {
         "width": Factor(
             "the first block's width",

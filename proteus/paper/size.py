@@ -2,15 +2,13 @@
 
 import torch
 
-from common.config.values import Values
 from common.reproduce.plan import Size
 from common.runs.checkpoints import disk_bytes
 from proteus.schema.training import TrainConfig
 from proteus.train import build_model, forward_flops, sized_tokenizer
 
 
-def training_size(config: TrainConfig | Values) -> Size:
-    config = TrainConfig.view(config)
+def training_size(config: TrainConfig) -> Size:
     tokenizer, data = sized_tokenizer(config), config.data
     with torch.device("meta"):
         model = build_model(config, tokenizer)
@@ -19,5 +17,5 @@ def training_size(config: TrainConfig | Values) -> Size:
     return Size(tokens, flops, disk_bytes(model.num_parameters(), config.milestones))
 
 
-def answering_flops(config: Values, method: str, length: int) -> float:
-    return forward_flops(TrainConfig.view(config), length)
+def answering_flops(config: TrainConfig, method: str, length: int) -> float:
+    return forward_flops(config, length)

@@ -12,7 +12,7 @@ from common.report.exhibit import Exhibit, Plot
 from common.report.runs import Run, across, figure
 from common.reproduce.plan import PAIRED, Plan, Target, change, result
 from proteus.paper.capacity import capacity
-from proteus.paper.readings import readings
+from proteus.paper.layouts import layouts
 from proteus.paper.scaling import scaling
 from proteus.paper.targets import BLOCKS, by_position, held_out
 from proteus.schema.verbs import Scale
@@ -207,5 +207,5 @@ def _lengths(runs: Iterable[Run], task: str) -> list[int]:
 
 
 STUDIES: dict[str, Target] = {
-    study.__name__: study for study in (seeds, mechanism, schedules, readings, capacity, scaling)
+    study.__name__: study for study in (seeds, mechanism, schedules, layouts, capacity, scaling)
 }

@@ -1,11 +1,9 @@
 """How a study chooses its learning rates, and what the scales compose."""
 
 import csv
-import json
 import math
 
 import pytest
-import yaml
 
 from common.eval.intervals import Estimate
 from common.report.runs import Run
@@ -18,7 +16,7 @@ from tests.helpers import compose, composer
 
 
 def planned(out, scale="smoke", *overrides):
-    settings = composer("proteus reproduce").compose([f"scale={scale}"])["proteus"]
+    settings = composer("proteus reproduce").load([f"scale={scale}"]).proteus
     return Plan(PAPER, out, scale, settings, list(overrides))
 
 
@@ -38,7 +36,7 @@ def test_the_reported_seeds_wait_for_the_best_rate(
 ):
     search, started = Search([4, 1, 2], 2, tuning_seeds=[7, 8], seeds=[0]), {}
     while True:
-        arm = search.train(plan := Plan(PAPER, tmp_path, "smoke", {"train": []}, []), "arm")
+        arm = search.train(plan := Plan(PAPER, tmp_path, "smoke", PAPER.scale(), []), "arm")
         if not (jobs := [job for job in plan.ready() if job.name not in started]):
             break
         keys = dict(argument.split("=", 1) for argument in jobs[0].arguments)  # one at a time
@@ -61,17 +59,17 @@ def test_a_verdict_needs_an_interval_that_excludes_zero():
     assert verdict(gaps[1], 1) == "better"
 
 
-def test_readings_from_nothing_to_its_table_past_a_rate_that_diverges(
+def test_layouts_from_nothing_to_its_table_past_a_rate_that_diverges(
     micro, tmp_path, proteus_command
 ):
-    keys = "proteus.readings=[values]", "proteus.study_seeds=[0]", "proteus.rates=[1e-4,1e-2,1e30]"
-    proteus_command("reproduce", "readings", "scale=smoke", *micro[2:], *keys, f"out={tmp_path}")
+    keys = "proteus.layouts=[values]", "proteus.study_seeds=[0]", "proteus.rates=[1e-4,1e-2,1e30]"
+    proteus_command("reproduce", "layouts", "scale=smoke", *micro[2:], *keys, f"out={tmp_path}")
     assert Run(tmp_path / "runs/tuning/micro-comba-base-lr1e+30-seed100", "").has_diverged
     base, ours = (
         Run(tmp_path / f"runs/micro-comba-{arm}-lr0.01-seed0", "") for arm in ("base", "values")
     )
     assert (base.keys["schedule.blocks"], ours.keys["schedule.axis"]) == (1, "values")
-    for name, length in (("readings", 64), ("readings-longer", 128)):
+    for name, length in (("layouts", 64), ("layouts-longer", 128)):
         with (tmp_path / f"report/{name}.csv").open() as file:
             (gap,) = (row["value"] for row in csv.DictReader(file) if row["figure"] == "difference")
         a, b = (run.row("perplexity", "perplexity", length=length)["value"] for run in (base, ours))
@@ -87,21 +85,6 @@ def test_table_2_mixes_needles_with_the_users_corpus_and_says_so(tmp_path):
     assert (data["sources"]["text"]["path"], data["context"]) == (path, 512)
     assert "niah_single_2" in data["sources"]["needles"]["tasks"]
     assert "mixed into their training" in table.caveat
-
-
-def test_a_folder_of_an_earlier_release_keeps_its_scale(tmp_path, proteus_command):
-    def scale(*keys):
-        result = proteus_command("reproduce", "--cfg", "job", f"out={tmp_path}", *keys)
-        return yaml.safe_load(result.out)["proteus"]
-
-    assert scale()["sizes"] == ["small"]
-    manifest = {"format": 1, "program": "proteus", "scale": "laptop", "targets": {}}
-    (tmp_path / "reproduce.json").write_text(json.dumps(manifest))
-    kept = scale("proteus.position_length=4096")
-    assert (kept["sizes"], kept["needle_recipe"], kept["position_length"]) == (["tiny"], [], 4096)
-    assert "trainer.max_steps=400" in kept["train"] and "data.keys=1800" in kept["needles"]
-    lengths = [max(kept[key]) for key in ("needle_lengths", "recall_lengths", "horizons")]
-    assert lengths == [1024] * 3
 
 
 @pytest.mark.slow

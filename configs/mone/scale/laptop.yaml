@@ -4,7 +4,6 @@ scale: laptop
 inline: true
 
 mone:
-  seeds: [0]
   train: [backbone=tiny]
   eval: [eval.samples=50]
   rag: [method.encoder=intfloat/e5-small-v2, method.pooling=mean, method.chunk=32,
@@ -16,11 +15,9 @@ mone:
   lengths: [136, 1088, 4352]  # the other targets train many models, so they use the tiny backbone
   layers: [2, 1]
   segments: [32, 16, 64]
-  study_seeds: [0, 1, 2]
   # Without FWE a run takes half the steps, which pays for the seeds.
   study_recipe: ["data.tasks=[niah_single_2,niah_multikey_1]", backbone.steps=400,
                  trainer.max_steps=300]
-  facts: [1, 2, 4, 8, 16, 32, 64, 128, 256]
   facts_length: 1088
   switches: [memory.read_while_writing=false, memory.momentum=false, memory.renormalize=false,
              memory.local_positions=false, memory.sparsity=0.05]
@@ -29,6 +26,5 @@ mone:
   serving_repeats: 3
   questions_recipe: [recipe=cpu-squad]
   questions_lora: [adapter_lr_share=0.02]  # plain adapters need a far lower rate than whitened ones
-  questions_path: rajpurkar/squad
   questions_lengths: [512, 1024, 2048, 4096]
   questions_longbench: [multifieldqa_en]

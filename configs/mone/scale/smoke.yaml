@@ -4,7 +4,6 @@ scale: smoke
 inline: true
 
 mone:
-  seeds: [0]
   train: [backbone=tiny, backbone.hidden_size=32, backbone.steps=3, trainer.max_steps=3,
           data.batch_size=6, data.validation_samples=3, memory.calibration_samples=4]
   eval: [eval.samples=2]
@@ -13,7 +12,6 @@ mone:
   layers: [2, 1]
   segments: [32, 16]
   study_seeds: [0]
-  study_recipe: []
   facts: [1, 256]
   facts_length: 544
   switches: [memory.read_while_writing=false, memory.momentum=false, memory.renormalize=false,
@@ -24,5 +22,6 @@ mone:
   # This study alone downloads its backbone and SQuAD, unless backbone.name and data.path are given.
   questions_recipe: [recipe=cpu-squad, memory.calibration_samples=4]
   questions_lora: [adapter_lr_share=0.02]
+  questions_path: null
   questions_lengths: [256]
   questions_longbench: [qasper]

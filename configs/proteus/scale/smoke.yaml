@@ -5,34 +5,25 @@ inline: true
 
 proteus:
   sizes: [micro]
-  seeds: [0]
   train: [trainer.max_steps=3, model.num_hidden_layers=1]
   eval: [eval.samples=2, eval.stand_ins=always]
   needles: [data.wording=bare, data.haystack=words, data.keys=512, data.room=4]
-  needle_recipe: []
   needle_lengths: [128, 192]
   recall_lengths: [64, 96]
   longbench_length: 32
   position_length: 128
-  study_model: titans
   study_seeds: [0, 1]
   horizons: [96, 128]
   interference: [size=micro]
   interference_hidden_ratio: 1
-  tuning_seeds: [100]
-  study_recipe: []
-  longer_samples: null
   rates: [3.0e-3, 1.0e-2, 3.0e-2]
   further_rates: 0
-  readings_models: [comba]
-  readings: [keys, keys-renormalized, values, values-renormalized, heads, heads-renormalized]
+  layouts_models: [comba]
   head_blocks: 2
-  study_reading: keys
   capacity_models: [comba]
   capacity: [size=micro]
   capacity_head_dims: [16, 32]
   capacity_rates: []
-  scaling_models: [comba]
   scaling_expansions: [2]
   scaling_contexts: [[32, 8]]
   scaling_steps: [2]

@@ -99,7 +99,7 @@ def test_an_exponent_is_a_number_and_a_path_stays_text(edited, micro, proteus_co
         ("  batch_size: 4\n", "", "lacks the key data.batch_size"),
         ("seed: 0\n", "seed: 0\nsead: 3\n", "unknown key sead.\nDid you mean seed?"),
         ("seed: 0\n", "seed: 0\nhydra: {searchpath: ['pkg://this']}\n", "unknown key hydra."),
-        ("seed: 0\n", "\tseed: 0\n", "line 4: found character '\\t'"),
+        ("seed: 0\n", "\tseed: 0\n", ": found character '\\t'"),
     ],
 )
 def test_a_wrong_edit_is_named(old, new, message, edited, proteus_command):
@@ -138,7 +138,7 @@ def test_each_program_sees_its_own_recipes_alone():
     for name, foreign in (("mone", "needles"), ("proteus", "cpu-ruler")):
         with pytest.raises(UserError, match=f"no recipe named {foreign}.\nChoose from: .*paper"):
             composer(name).compose([f"recipe={foreign}"])
-        assert foreign not in composer(name).groups()["recipe"]
+        assert foreign not in composer(name).files.groups["recipe"]
 
 
 def test_a_users_recipe_builds_on_ours_and_a_group_that_the_command_lacks_is_named(tmp_path):

@@ -6,8 +6,9 @@ import re
 import pytest
 
 from common.cli.config import Composer
+from common.cli.reference import keys_help
+from common.cli.sweeps import expand
 from common.config.fields import Count, Location
-from common.config.reference import keys_help
 from common.errors import UserError
 from mone.cli import PROGRAM as MONE
 from proteus.cli import PROGRAM as PROTEUS
@@ -41,11 +42,10 @@ def test_every_key_has_a_meaning_in_whole_sentences():
     ["proteus", "proteus eval", "proteus reproduce", "mone", "mone eval", "mone reproduce"],
 )
 def test_every_option_that_help_lists_is_accepted(name):
-    for group, options in composer(name).groups().items():
+    for group, options in composer(name).files.groups.items():
         for option in options:
             arguments = [f"{group}={option}", *["run=a"] * name.endswith("eval")]
-            values = composer(name).compose(arguments)
-            assert composer(name).schema.parse(values).given() == values
+            assert composer(name).load(arguments)
 
 
 @pytest.mark.parametrize(
@@ -87,21 +87,12 @@ def test_a_new_key_takes_one_field():
     assert wider.compose() == compose() | {"parent": None, "keep": 2, "epochs": 1}
     assert wider.load(["parent=a,b ${c}"]).parent == "a,b ${c}"
     assert wider.load(["seed=${keep}"]).seed == 2
-    assert [wider.load(job).keep for _, job in wider.sweep(["keep=3,4"])] == [3, 4]
+    assert [wider.load(job).keep for job in expand(wider, ["keep=3,4"]).values()] == [3, 4]
     assert "      The checkpoints to keep." in keys_help(Wider)
     with pytest.raises(UserError, match=r"keep=0 is not valid.\nGive a whole number"):
         wider.load(["keep=0"])
     with pytest.raises(UserError, match="Did you mean epochs"):
         wider.load(["epoch=2"])
-
-
-def test_a_view_checks_only_what_is_read():
-    view = TrainConfig.view({"seed": -1, "optimizer": {"lr": 1}, "logger": {"name": "wandb"}})
-    assert (view.optimizer.lr, view.dry_run) == (1.0, False)
-    with pytest.raises(UserError, match="seed=-1 is not valid"):
-        _ = view.seed
-    with pytest.raises(UserError, match=r"lacks the key logger\.project"):
-        _ = view.logger.project
 
 
 def test_a_path_need_not_be_utf8():

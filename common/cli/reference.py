@@ -5,15 +5,15 @@ import re
 import textwrap
 from collections import defaultdict
 from collections.abc import Iterable
-from pathlib import Path
 from typing import NamedTuple
 
-from common.config.catalog import options_in, shipped_targets
+from common.config.catalog import shipped_targets
 from common.config.command import CommandConfig
 from common.config.fields import Mark
 from common.config.key import Key
 from common.config.values import Values, dotted
 from common.errors import UserError
+from common.runs import upgrade
 
 
 class Entry(NamedTuple):
@@ -23,16 +23,6 @@ class Entry(NamedTuple):
     takes: str
     meaning: str
     is_free: bool
-
-
-def offered_groups(schema: type[CommandConfig], config_dir: str | None) -> dict[str, list[str]]:
-    """Return the options that a subcommand takes, with the user's own."""
-    groups = schema.groups()
-    if config_dir is None:
-        return groups
-    if not (folder := Path(config_dir).expanduser()).is_dir():
-        raise UserError(f"--config-dir {config_dir} is not a folder.")
-    return {group: sorted({*groups[group], *options_in(folder, group)}) for group in groups}
 
 
 def entries(schema: type[CommandConfig]) -> list[Entry]:
@@ -69,6 +59,14 @@ def unknown_key(schema: type[CommandConfig], key: str, values: Values) -> UserEr
     alike = [other for other in schema.all_keys() if other.name == key]
     if having := [choice for other in alike for choice in _choices_with(other, schema.groups())]:
         fix = f"It is available with {_either(having).replace('`', '')}."
+    return no_such_key(key, fix)
+
+
+def no_such_key(key: str, fix: str) -> UserError:
+    if (successor := upgrade.dotted_key(key)) != key:
+        fix = f"It is now {successor}."
+    elif key in upgrade.RETIRED:
+        fix = "It was removed. CHANGELOG.md says what to do instead."
     return UserError(f"There is no key {key}.", fix)
 
 

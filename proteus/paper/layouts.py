@@ -1,4 +1,4 @@
-"""The study `readings`: does Proteus help under any reading of what a block is?"""
+"""The study `layouts`: does Proteus help with any layout of its blocks?"""
 
 from common.report.comparisons import difference
 from common.report.exhibit import Exhibit, Plot
@@ -9,39 +9,39 @@ from proteus.paper.targets import BLOCKS
 from proteus.schema.verbs import Scale
 
 
-def readings(plan: Plan[Scale]) -> list[Exhibit]:
+def layouts(plan: Plan[Scale]) -> list[Exhibit]:
     keys, longer = plan.keys, plan.keys.position_length
     arms = {
-        (model, reading): on_text(plan, model, reading)
-        for model in keys.readings_models or [keys.study_model]
-        for reading in (BASE, *keys.readings)
+        (model, layout): on_text(plan, model, layout)
+        for model in keys.layouts_models or [keys.study_model]
+        for layout in (BASE, *keys.layouts)
     }
     fewer = [f"eval.samples={keys.longer_samples}"] if keys.longer_samples else []
     for arm in arms.values():
         asked = "eval=perplexity", f"eval.lengths={longer}"
         plan.evaluate(arm.runs, "longer perplexity", *asked, defaults=fewer)
     note = (
-        "Nats per token of held-out text; lower is better. The difference is a reading minus the "
+        "Nats per token of held-out text; lower is better. The difference is a layout minus the "
         f"baseline. There are {BLOCKS} blocks, or {keys.head_blocks} along the heads. {METHOD}"
     )
-    plot = Plot("reading", panel="model", y="difference in nats", kind="dots")
+    plot = Plot("layout", panel="model", y="difference in nats", kind="dots")
     plot = plot._replace(zero_line=True, only=("figure", "difference"))
-    exhibits, usual = [], keys.study_reading
+    exhibits, usual = [], keys.study_layout
     for name, title, length in (
-        ("readings", "What a block is", None),
-        ("readings-longer", f"What a block is, on sequences of {longer:,} tokens", longer),
+        ("layouts", "What a block is", None),
+        ("layouts-longer", f"What a block is, on sequences of {longer:,} tokens", longer),
     ):
-        exhibits.append(exhibit := Exhibit(name, title, note, ("model", "reading"), "figure", plot))
+        exhibits.append(exhibit := Exhibit(name, title, note, ("model", "layout"), "figure", plot))
         losses = {arm: nats(tuned.runs, length) for arm, tuned in arms.items()}
-        for (model, reading), own in losses.items():
-            labels = {"model": model, "reading": reading}
+        for (model, layout), own in losses.items():
+            labels = {"model": model, "layout": layout}
             exhibit.add(across(own), figure="nats", **labels)
-            if reading != BASE:
+            if layout != BASE:
                 gap = difference(losses[model, BASE], own)
                 exhibit.add(gap, figure="difference", **labels)
                 exhibit.add(verdict(gap, -1), figure="verdict", **labels)
-            if reading not in (BASE, usual) and usual in keys.readings:
+            if layout not in (BASE, usual) and usual in keys.layouts:
                 gap = difference(losses[model, usual], own)
                 exhibit.add(gap, figure=f"minus {usual}", **labels)
     named = {", ".join(arm): tuned for arm, tuned in arms.items()}
-    return [*exhibits, search(plan).exhibit("readings", named)]
+    return [*exhibits, search(plan).exhibit("layouts", named)]
