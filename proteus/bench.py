@@ -4,6 +4,7 @@ import copy
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
+from functools import partial
 
 import torch
 
@@ -11,12 +12,12 @@ from common.base.device import gpu_memory
 from common.bench import Bench, Timed, training_step
 from common.train.footprint import Footprint, require_room
 from common.train.parallelize import parallelize
-from common.train.sizing import Sizing, choose_sizing
+from common.train.sizing import Sizing, choose_sizing, shape_of
 from proteus.config import require_used
 from proteus.footprint import activation_bytes
 from proteus.model import ProteusForCausalLM
 from proteus.schema.training import BenchConfig
-from proteus.train import build_model, sized_tokenizer
+from proteus.train import Hooks, build_model, sized_tokenizer
 from proteus.workloads import OPS, Workload
 
 DECODED = 16  # tokens per timing
@@ -25,27 +26,26 @@ DECODED = 16  # tokens per timing
 def command(config: BenchConfig) -> None:
     bench, batch = Bench(config, ("op", "step", "decode")), config.data.micro_batch_size
     require_used(config.model)
-    if config.has_auto_sizing and (room := gpu_memory(bench.device)):
-        batch, checkpointing = sizing = fit_step(config, max(bench.lengths), room, bench.mixed)
+    if config.has_auto_sizing and (capacity := gpu_memory(bench.device)):
+        batch, checkpointing = sizing = fit_step(config, max(bench.lengths), capacity, bench.mixed)
         config = config.model_copy(update={"checkpointing": checkpointing})
         print(f"A step has {sizing.describe()}.", file=sys.stderr)
     bench.run(_cases(config, bench, batch))
 
 
-def fit_step(config: BenchConfig, length: int, room: int, mixed: bool) -> Sizing:
-    """Return what `train` would choose on one device of `room` bytes."""
+def fit_step(config: BenchConfig, length: int, capacity: int, mixed: bool) -> Sizing:
+    """Return what `train` would choose on one device of `capacity` bytes."""
 
-    def shape(checkpointing: bool) -> ProteusForCausalLM:
-        own = config.model_copy(update={"checkpointing": checkpointing})
-        with torch.device("meta"):
-            return build_model(own, sized_tokenizer(config))
+    shape = partial(shape_of, Hooks(config), sized_tokenizer(config))
 
     def needed(sizing: Sizing) -> int:
         model = shape(sizing.activation_checkpointing)
         activations = activation_bytes(model, sizing.micro_batch_size, length, mixed)
         return sum(Footprint.of(model, 1, activations))
 
-    return choose_sizing(config, config.data.batch_size, room, needed, shape(False).filling_batch())
+    return choose_sizing(
+        config, config.data.batch_size, capacity, needed, shape(False).filling_batch()
+    )
 
 
 def _cases(config: BenchConfig, bench: Bench, batch: int) -> Iterator[Timed]:

@@ -27,11 +27,13 @@ def expand(composer: Composer, arguments: Sequence[str]) -> dict[str, list[str]]
 
 def require_alike(trainings: Sequence[TrainingConfig]) -> None:
     """Keep the jobs that have not begun from silently joining runs that had other defaults."""
+    from common.runs.resuming import require_own_folder  # which imports torch
+
     for config in trainings:
         try:
-            RunFolder(config.out).require_same_run(config.given())
+            require_own_folder(config)
         except UserError as error:
-            if len(trainings) == 1:
+            if len(trainings) == 1 or not RunFolder(config.out).record():
                 raise
             fix = "No job was started. To finish them all alike, add the values that it had."
             raise UserError(str(error), fix) from None

@@ -3,13 +3,12 @@
 import shlex
 from functools import cache
 
-from common.base.budget import describe_time, gpu_hours, rounded
 from common.base.terminal import quantity
 from common.cli.jobs import Job, Launcher
-from common.config.estimate import Estimated
+from common.config.estimate import Estimated, rounded
 from common.config.evaluation import EvalConfig
 from common.config.training import TrainingConfig
-from common.report.writing import short
+from common.report.scale import short
 from common.reproduce.plan import Paper, Size
 from common.reproduce.workloads import sequences_of
 from common.runs.folder import RunFolder
@@ -47,7 +46,7 @@ def list_jobs(paper: Paper, jobs: list[Job], launcher: Launcher, keys: Estimated
             f"{'job':<{width}}{'tokens':>9}{'FLOPs':>10}{'disk':>9}{'GPU hours':>11}",
             *lines,
             f"{quantity(len(jobs), 'job'):<{width}}{_columns(total, keys)}",
-            describe_time(total.flops, NODE, keys),
+            keys.describe_time(total.flops, NODE),
             "These are estimates, and generating answers is slower than its FLOPs suggest. The "
             "token cache needs a further 2 bytes per token of the longest run.",
         ]
@@ -58,5 +57,5 @@ def _columns(size: Size | None, keys: Estimated) -> str:
     if size is None:
         return f"{'-':>9}{'-':>10}{'-':>9}{'-':>11}"
     disk = f"{short(size.disk, 'KMGT')}B" if size.disk else "-"
-    hours = rounded(gpu_hours(size.flops, keys))
+    hours = rounded(keys.gpu_hours(size.flops))
     return f"{short(size.tokens):>9}{size.flops:>10.1e}{disk:>9}{hours:>11}"

@@ -17,7 +17,7 @@ from common.config.values import Values
 from common.config.verbs import Scale
 from common.errors import UserError
 from common.report.exhibit import Exhibit
-from common.report.writing import describe_scale
+from common.report.scale import describe_scale
 from common.reproduce.plan import Paper, Plan
 from common.runs import upgrade
 from common.runs.folder import RunFolder

@@ -84,11 +84,6 @@ class RunFolder:
         """Return the keys that shaped this run, but no longer exist."""
         return upgrade.retired_keys(read_yaml(self.config_file))
 
-    def require_same_run(self, config: Values) -> None:
-        from common.runs.resuming import require_own_folder
-
-        require_own_folder(TrainingConfig.view(config))
-
     def require_trainable(self) -> None:
         upgrade.require_trainable(read_yaml(self.config_file), self.path)
 

@@ -4,7 +4,6 @@ from dataclasses import replace
 
 import torch
 
-from common.base.budget import describe_time
 from common.base.terminal import quantity
 from common.config.estimate import MEMORY
 from common.config.training import Trainer
@@ -71,7 +70,7 @@ def _dry_run(hooks: ModelHooks[Config, Model]) -> list[str]:
     lines.append(sizer.footprint(sizing).describe(local.strategy.root_device))
     inherited = start.step if start.parent else 0
     if flops := (1 - inherited / keys.max_steps) * hooks.flops():
-        lines.append(describe_time(flops, world_size, config))
+        lines.append(config.describe_time(flops, world_size))
     return lines
 
 
