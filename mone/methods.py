@@ -11,14 +11,13 @@ from common.base.rotary import depends_on_length
 from common.errors import UserError
 from common.eval.decoding import Decoder, batches_of
 from common.eval.language_model import LanguageModel
-from common.eval.method import OVERFLOWED, Answers, Echo, InContext, Method, Server, TextModel
-from common.eval.retrieval import Retrieval
+from common.eval.method import OVERFLOWED, Answers, InContext, Method, Server, TextModel
+from common.eval.retrieval import Retrieval as Retrieval  # TRANSITIONAL
+from common.runs.results import Row
 from common.tasks.example import Example
 from mone.model.backbone import window_of
 from mone.model.reader import Reader
 from mone.model.state import Memory
-
-__all__ = ["Adapted", "Echo", "FromMemory", "InContext", "Method", "Retrieval"]
 
 
 def require_reader(model: TextModel, what: str) -> Reader:
@@ -38,28 +37,24 @@ class FromMemory(Method[Reader]):
 
     CONTROLS = ("unwritten", "swapped")
 
-    def __init__(
-        self, reader: Reader, name: str, controls: bool = False, context: str | None = None
-    ) -> None:
+    def __init__(self, reader: Reader, name: str, context: str | None = None) -> None:
         super().__init__(require_reader(reader, f"method={name}"), name)
         self.unwritten, self.context = reader.unwritten(), context
         self._last_batch: dict[str, Memory | None] = {}  # memories by their context
         self.swaps = name == "swapped"
-        if controls:
-            self.with_controls()
 
     def with_controls(self) -> list[Method[Reader]]:
         """Report the controls from this method too, so that each context is written once."""
         self.names, self.swaps = list(dict.fromkeys([self.name, *self.CONTROLS])), True
         return [self]
 
-    def answer(self, examples: Sequence[Example], room: int) -> Answers:
+    def answer(self, examples: Sequence[Example], max_new_tokens: int) -> Answers:
         if self.swaps:
             raise UserError("`swapped` needs other contexts.", "Give them to `answer_swapped`.")
-        return self.answer_swapped(examples, [], room)
+        return self.answer_swapped(examples, [], max_new_tokens)
 
     def answer_swapped(
-        self, examples: Sequence[Example], others: Sequence[str], room: int
+        self, examples: Sequence[Example], others: Sequence[str], max_new_tokens: int
     ) -> Answers:
         if self.context:
             raise UserError("This task has its own contexts.", "Leave out method.context.")
@@ -67,8 +62,14 @@ class FromMemory(Method[Reader]):
         of_controls = {"unwritten": [""] * len(examples), "swapped": list(others)}
         contexts = [of_controls.get(name, own) for name in self.names]
         memories = self._write(chain(*contexts))
-        answers = [self._ask([memories[c] for c in each], examples, room) for each in contexts]
+        answers = [
+            self._ask([memories[c] for c in each], examples, max_new_tokens) for each in contexts
+        ]
         return (dict(zip(self.names, row, strict=True)) for row in zip(*answers, strict=True))
+
+    def describe(self) -> Row:
+        """Its one option, `context`, is only for `language_model`."""
+        return self.reader.describe(self.prompts)
 
     def language_model(self) -> LanguageModel:
         reader, memory = self.reader, self.unwritten
@@ -84,16 +85,20 @@ class FromMemory(Method[Reader]):
             settings["context"] = checksum({str(i): x.weights for i, x in memory.state.items()}, {})
         model, tokenizer = reader.model_with(memory), reader.tokenizer.to_transformers()
         window = window_of(reader.model.backbone)
-        return LanguageModel(model, tokenizer, self.prompts, window, None, self.name, settings)
+        return LanguageModel(
+            model, tokenizer, self.prompts, window, method=self.name, settings=settings
+        )
 
     def tokens_held(self, length: int) -> int:
         return 8 * self.reader.model.settings.segment
 
-    def serve(self, context: str, room: int) -> Server:
+    def serve(self, context: str, max_new_tokens: int) -> Server:
         if self.name in self.CONTROLS:
-            return super().serve(context, room)
+            return super().serve(context, max_new_tokens)
         memory = self.reader.write(context)
-        return lambda question: self.reader.ask(memory, question.text, room, question.prefix)
+        return lambda question: self.reader.ask(
+            memory, question.text, max_new_tokens, question.prefix
+        )
 
     def _write(self, contexts: Iterable[str]) -> dict[str, Memory | None]:
         """Return each context's memory, or None if it overflows."""
@@ -112,13 +117,13 @@ class FromMemory(Method[Reader]):
         return written
 
     def _ask(
-        self, memories: list[Memory | None], examples: Sequence[Example], room: int
+        self, memories: list[Memory | None], examples: Sequence[Example], max_new_tokens: int
     ) -> list[str]:
         prompts = [self.reader.require_short(self.prompts.alone(e)) for e in examples]
         answers = [OVERFLOWED] * len(examples)
         for rows in batches_of(self.reader.model.backbone, prompts):
             decoder = self.reader.decoder_with([memories[row] or self.unwritten for row in rows])
-            texts = decoder.generate([prompts[row] for row in rows], room)
+            texts = decoder.generate([prompts[row] for row in rows], max_new_tokens)
             for row, text in zip(rows, texts, strict=True):
                 if memories[row]:
                     answers[row] = decoder.shown(text, not examples[row].chat)

@@ -2,20 +2,17 @@
 
 from dataclasses import replace
 from functools import partial
-from typing import Any
 
 import torch
 
 from common.base.device import full_precision
-from common.base.plugins import build
-from common.config.data import Corpus, Data
-from common.config.values import Values
-from common.data.shards import DATA_VERSION
+from common.config.data import Corpus, task_keys
 from common.data.source import Source
 from common.errors import UserError
 from common.eval.command import (
     build_method,
     cells_by_part,
+    changes_in,
     find_evaluation,
     inherited,
     require_paths,
@@ -26,36 +23,37 @@ from common.eval.language_model import LanguageModel
 from common.eval.ranks import Ranks
 from common.runs.folder import RunFolder, run_of_checkpoint
 from common.tasks.prompts import Prompts
-from common.tasks.trained import with_data_read
+from common.tasks.trained import OTHER_DATA, source_of_run, with_data_read
 from proteus.loading import load, load_tokenizer
+from proteus.open_share import open_share
 from proteus.schema.evaluation import EvalConfig
 from proteus.schema.training import TrainConfig
 from proteus.tokenizer import tokenizer_of_run
 
 
-def command(config: EvalConfig | Values) -> None:
-    config = EvalConfig.parse(config)
-    evaluation, request = find_evaluation(config.eval)
+def command(config: EvalConfig) -> None:
+    evaluation, request = find_evaluation(config, openings=open_share)
     results = open_results(config.results_folder)
     run = None if config.run is None else run_of_checkpoint(config.run) or RunFolder(config.run)
-    trained = run.training().data if run and run.record() else Data.view({})
-    tokenizer: Any = run and load_tokenizer(str(config.run))
+    trained = run.training().data.source_keys() if run and run.record() else {}
+    tokenizer = load_tokenizer(config.run) if config.run else None
     # A run that was trained on tasks is evaluated with their settings.
     requests, target = {}, config.eval.target
-    for name, keys in trained_parts(trained.source_keys(), target, evaluation).items():
-        data = config.data.given() | inherited(keys, config.data, target, evaluation)
-        data |= config.data.chosen()
+    for name, keys in trained_parts(trained, target, evaluation).items():
+        data = config.data.model_dump() | inherited(keys, config.data, target, evaluation)
+        data |= changes_in(config.data)
         require_paths(config, evaluation, data)
         requests[name] = with_data_read(evaluation, replace(request, data=data), run, tokenizer)
     ranks = Ranks(config.device, config.trainer)
     with full_precision(torch.device("cpu")):  # a caller's autocast must not change a score
-        if run is None:
+        if tokenizer is None:
             model = LanguageModel.from_hub(str(config.hf), ranks.device, config.chat is not False)
         else:
-            chat = trained.task_keys(target).uses_chat if config.chat is None else config.chat
+            was_chat = bool(task_keys(trained, target).get("chat"))
+            chat = was_chat if config.chat is None else config.chat
             model = _our_model(str(config.run), Prompts(tokenizer, chat), ranks.device)
         if run and run.record():
-            model.held_out, model.trained_on = partial(_corpus, run), trained.source_keys()
+            model.held_out, model.trained_on = partial(_corpus, run), trained
         _stretch(model, config.schedule.horizon)
         requests = {name: replace(own, context=model.context) for name, own in requests.items()}
         method = build_method(config.method, model, model.method.removeprefix("icl"))
@@ -81,16 +79,7 @@ def _stretch(opened: LanguageModel, horizon: int | None) -> None:
 
 def _corpus(run: RunFolder) -> tuple[Source, str]:
     """Prepare a run's corpus as its training did, which finds the same held-out text."""
-    config, fix = TrainConfig.view(run.config()), "Give the text to score with data.path=."
+    config = TrainConfig.parse(run.config())
     if not isinstance(config.data, Corpus):
-        raise UserError(f"{run.path} was not trained on a corpus that can be read again.", fix)
-    try:
-        source = build("data", config.data.source_keys(), Source)
-        source.use_version(run.data_version(DATA_VERSION))
-        fingerprint = source.prepare(tokenizer_of_run(run, config), config.samples)
-    except UserError as error:
-        cause = str(error).splitlines()[0]
-        raise UserError(f"The corpus of {run.path} cannot be read again: {cause}", fix) from None
-    if fingerprint != run.record().get("data_fingerprint"):
-        raise UserError(f"The corpus has changed since {run.path} was trained.", fix)
-    return source, fingerprint
+        raise UserError(f"{run.path} has no corpus that can be read again.", OTHER_DATA)
+    return source_of_run(run, tokenizer_of_run(run, config))

@@ -22,7 +22,9 @@ from tests.helpers import FIXTURES, ROOT
 from tests.small_models import save_model
 
 LLAMA = "llama"
-NEEDLES = "eval=niah_fwe eval.lengths=200 data.wording=bare data.haystack=words data.room=6"
+NEEDLES = (
+    "eval=niah_fwe eval.lengths=200 data.wording=bare data.haystack=words data.max_new_tokens=6"
+)
 NEEDLES += " data.fwe_vocabulary=8"
 STAND_INS = "eval.stand_ins=always eval.controls=true"
 COPYING = f"--config-dir {ROOT / 'examples/copying'} eval=copying eval.controls=true"
@@ -60,7 +62,8 @@ SIMPLE_UPDATE = (
 )
 ON_LLAMA = (
     f"backbone.name={LLAMA} data.context=200 data.min_context=170 data.length_step=10 "
-    "data.wording=bare data.haystack=words data.room=6 data.fwe_vocabulary=8 data.questions=2 "
+    "data.wording=bare data.haystack=words data.max_new_tokens=6 "
+    "data.fwe_vocabulary=8 data.questions=2 "
     "data.easy_samples=1 data.easy_context=120 memory.segment=64 memory.heads=2 memory.rank=2 "
     f"memory.alpha=2 optimizer.lr=0.02 {SHARED_ADAPTERS}"
 )

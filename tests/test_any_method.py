@@ -8,19 +8,19 @@ import torch
 
 from common.base.loss import IGNORED
 from common.data.tokenizer import Tokenizer
+from common.errors import UserError
 from common.eval.decoding import Decoder
 from common.eval.method import InContext
 from common.eval.scoring import task_cells
 from common.runs.folder import RunFolder
 from common.runs.results import Results
-from common.tasks.items import open_task
 from common.tasks.needles import RulerTask
-from common.tasks.source import build_source
-from common.tasks.task import Item, Request, Task
+from common.tasks.task import Request, Task
 from mone.methods import FromMemory
 from mone.model.reader import Reader
 from tests.helpers import ROOT
 from tests.small_models import save_model, small_tokenizer
+from tests.sources import source_of
 
 LOOKUP = ("--config-dir", ROOT / "examples/lookup")
 PAGE = "The mill stood by a slow river. " * 12 + "Mara kept it."
@@ -49,9 +49,9 @@ def seen(monkeypatch):
         written.extend(texts)
         return write(self, texts)
 
-    def generating(self, rows, room):
+    def generating(self, rows, max_new_tokens):
         prompts.extend(map(self.prompts.tokenizer.decode, rows))
-        return generate(self, rows, min(room, 2))
+        return generate(self, rows, min(max_new_tokens, 2))
 
     monkeypatch.setattr(Reader, "write_many", writing)
     monkeypatch.setattr(Decoder, "generate", generating)
@@ -89,17 +89,12 @@ def test_mone_answers_a_task_that_tokenizes_its_own_examples(
     assert [text.strip() for text in prompts] == ["", ""]
 
 
-@pytest.mark.parametrize("context", ["", "Ada is here.\nBob is not.", "another text"])
-def test_an_items_context_never_reaches_its_question(context, reader):
+def test_a_task_without_a_token_budget_is_told_its_name(reader):
     class Own(Task):
         names, room, count, settings = ("own",), 1, 1, {}
 
-        def item(self, index, length):
-            return Item(self.prompts.plain("Ada is here.\nBob is not.\nWho?"), dict, {}, context)
-
-    task = open_task(Own, "own", reader.prompts, Request())
-    example = task.example(task.test_split, 0, None)
-    assert example.question.text.strip() == "Who?" and "Ada" in example.context
+    with pytest.raises(UserError, match="attribute `max_new_tokens`"):
+        task_cells(Own, InContext(reader, "icl"), Request())
 
 
 def test_a_proteus_model_answers_from_chunks_of_a_document_beyond_its_context(
@@ -123,16 +118,20 @@ def test_a_proteus_model_trains_on_needles_and_is_scored_with_their_settings(
     proteus_command("train", "recipe=needles", *small, f"out={tmp_path}")
     losses = [row["train/loss"] for row in RunFolder(tmp_path).metrics()]
     assert losses[-1] < losses[0] - 1
-    proteus_command("eval", f"run={tmp_path}", "eval=niah", "eval.samples=1", "data.room=5")
+    proteus_command(
+        "eval", f"run={tmp_path}", "eval=niah", "eval.samples=1", "data.max_new_tokens=5"
+    )
     changed = Results(tmp_path).rows()[0]["settings"]["not_ruler"]
-    assert (changed["wording"], changed["room"]) == ("bare", 5)
+    assert (changed["wording"], changed["max_new_tokens"]) == ("bare", 5)
 
 
 @pytest.mark.parametrize("in_context", [True, False])
 def test_training_has_evaluations_prompt_and_a_loss_on_the_answer_alone(in_context, monkeypatch):
     monkeypatch.syspath_prepend(LOOKUP[1])
-    keys = {"_target_": "lookup.Lookup", "context": 99, "validation_samples": 1}
-    source, tokenizer = build_source(keys | {"in_context": in_context}), Tokenizer("bytes")
+    source, tokenizer = (
+        source_of("lookup.Lookup", context=99, in_context=in_context),
+        Tokenizer("bytes"),
+    )
     source.prepare(tokenizer, 1)
     sample = source.train_sample(0, 0)
     answer = sample.targets[sample.targets != IGNORED].tolist()
@@ -162,11 +161,11 @@ def test_a_task_of_ones_own_trains_and_is_scored_with_both_commands(
 
 def test_a_method_of_ones_own_is_scored_by_the_same_loop(reader):
     class Oracle(InContext):
-        def answer(self, examples, room):
+        def answer(self, examples, max_new_tokens):
             return ({self.name: " ".join(e.question.answers)} for e in examples)
 
-    data = {"wording": "bare", "haystack": "words", "room": 4}
-    request = Request("niah_multivalue", 200, 2, controls=True, data=data)
+    data = {"wording": "bare", "haystack": "words", "max_new_tokens": 4}
+    request = Request(tasks=["niah_multivalue"], lengths=[200], samples=2, controls=True, data=data)
     for controls, expected in ((True, [1, 0]), (False, [1])):
         (cell,) = task_cells(
             RulerTask, Oracle(reader, "oracle"), replace(request, controls=controls)

@@ -12,17 +12,23 @@ from common.runs.results import Results
 from common.tasks.ruler import comparability_note
 from tests.helpers import ROOT
 
-CHANGED = {"fwe_pool": 32, "haystack": "manual", "any_offset": True, "values": [1, 99], "room": 6}
+CHANGED = {
+    "fwe_pool": 32,
+    "haystack": "manual",
+    "any_offset": True,
+    "values": [1, 99],
+    "max_new_tokens": 6,
+}
 
 
 @pytest.mark.parametrize(
     ("tasks", "listed"),
     [
-        ("fwe", "fwe_pool room"),
-        ("niah_single_1", "values room"),
-        ("niah_single_2", "haystack any_offset values room"),
-        ("niah_single_3", "haystack any_offset room"),
-        ("fwe niah_single_1", "fwe_pool room values"),
+        ("fwe", "fwe_pool max_new_tokens"),
+        ("niah_single_1", "values max_new_tokens"),
+        ("niah_single_2", "haystack any_offset values max_new_tokens"),
+        ("niah_single_3", "haystack any_offset max_new_tokens"),
+        ("fwe niah_single_1", "fwe_pool max_new_tokens values"),
     ],
 )
 def test_the_note_on_ruler_lists_the_settings_that_the_tasks_read(tasks, listed):

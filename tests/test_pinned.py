@@ -7,12 +7,22 @@ import json
 
 import pytest
 
+from common.runs import upgrade
 from mone.tiny.pretraining import pretrained_folder
 from mone.verbs.train import load_tokenizer
 from tests import pinned
 from tests.helpers import FIXTURES, composer
 
 EXPECTED = json.loads((FIXTURES / "pinned.json").read_text())
+
+
+def upgraded(scored):
+    """Return the pinned rows under today's names."""
+    rows = {
+        key: upgrade.result(row | {"settings": row["settings"] | {"identity": ""}})
+        for key, row in scored.items()
+    }
+    return without_identity(rows)
 
 
 @pytest.fixture(scope="module")
@@ -30,7 +40,7 @@ def without_identity(scored):
 @pytest.mark.parametrize("name", pinned.EVALUATIONS)
 def test_an_evaluation(name, inputs, tmp_path):
     found = without_identity(pinned.evaluated(name, inputs, tmp_path))
-    assert found == EXPECTED["evaluations"][name]
+    assert found == upgraded(EXPECTED["evaluations"][name])
 
 
 @pytest.mark.parametrize("name", pinned.TRAININGS)
@@ -39,7 +49,8 @@ def test_a_training(name, inputs, tmp_path):
     losses = pytest.approx(expected["losses"], rel=1e-4)
     found = pinned.trained(name, inputs, tmp_path)
     without_identity(found["scored"])
-    assert found == expected | {"losses": losses}
+    names = {"targets": list(map(upgrade.name, expected["targets"]))}
+    assert found == expected | names | {"losses": losses, "scored": upgraded(expected["scored"])}
 
 
 def test_the_tiny_backbone_is_found_where_the_first_release_cached_it():

@@ -12,13 +12,13 @@ from transformers import AutoTokenizer
 
 import mone
 import proteus
-from common.data.fineweb import FineWeb
 from common.data.token_cache import CachedShard, document_hash
 from common.runs.folder import RunFolder
 from common.runs.results import Results
 from mone.cli import main as mone_main
 from proteus.cli import main
 from tests.helpers import FIXTURES
+from tests.sources import source_of
 
 V1 = FIXTURES / "v1"
 EXPECTED = json.loads((V1 / "expected.json").read_text())
@@ -175,11 +175,11 @@ def test_a_cut_off_mone_run_keeps_the_tokens_that_it_began_with(copy, mone_comma
     results = Results(Path("export"))
     row = results.rows()[0]
     assert [sample["tokens"] for sample in results.samples(row)] == [361, 364]
-    assert results.samples(row)[1]["prediction"] == "+" * 9 and "corrections" not in row["settings"]
+    assert results.samples(row)[1]["prediction"] == "+" * 9
 
     # The baseline was not trained on those tokens, and gets the backbone's own.
     mone_command(*evaluate, "method=icl")
-    assert results.rows()[-1]["settings"]["corrections"] == "prompt_tokens"
+    assert [sample["tokens"] for sample in results.samples(results.rows()[-1])] != [361, 364]
 
 
 def test_an_older_export_reads_special_tokens_once_exported_again(tmp_path, proteus_command):
@@ -207,7 +207,7 @@ def test_a_kept_listing_spares_the_hub(tmp_path):
     kept = tmp_path / "hub/a/b" / ("0" * 40) / "sample/100BT.json"
     kept.parent.mkdir(parents=True)
     shutil.copy(V1 / "listing.json", kept)
-    source = FineWeb("a/b", None, "0" * 40, context=8, validation_samples=1, cache_dir=tmp_path)
+    source = source_of("fineweb", path="a/b", revision="0" * 40, context=8, cache_dir=tmp_path)
     assert [shard.identity for shard in source.shards()] == [["text", "0123abcd"]]
 
 

@@ -17,15 +17,17 @@ from common.data.tokenizer import Tokenizer
 from common.eval import harness, perplexity
 from common.eval.decoding import Decoder
 from common.eval.language_model import LanguageModel
-from common.eval.scoring import generation_cells
+from common.eval.method import InContext
+from common.eval.retrieval import Retrieval
+from common.eval.scoring import task_cells
 from common.runs.folder import RunFolder
+from common.tasks.building import build_task_source
 from common.tasks.longbench import LongBench
 from common.tasks.needles import RulerTask
 from common.tasks.recall_qa import RecallQa
 from common.tasks.task import Request
 from mone.cli import main as mone_main
-from mone.methods import Adapted, FromMemory, InContext, Retrieval
-from mone.verbs.train import load_tokenizer, task_source
+from mone.methods import Adapted, FromMemory
 from tests.helpers import write_jsonl
 from tests.small_models import FAMILIES, save_model, small_tokenizer
 
@@ -76,31 +78,31 @@ def test_the_prompts_of_every_task(pretrained, chat, tmp_path, monkeypatch):
     own, generate = pretrained.own, Decoder.generate
     monkeypatch.setattr(Decoder, "generate", lambda self, prompts, _: generate(self, prompts, 1))
     for name in ("niah_single_1", "niah_multiquery", "fwe"):
-        request = Request(name, 700, 1, data={"haystack": "words"})
-        ruler = RulerTask(name, model.prompts, request).ruler
+        request = Request(tasks=[name], lengths=[700], samples=1, data={"haystack": "words"})
+        ruler = RulerTask(name, model.prompts, request).generator
         example = ruler.example(name, 700, "0/0", True, model.prompts.count)
         message = f"{example.context}\n{example.question.text}"
-        fed = first_fed(model, generation_cells(RulerTask, model, request))
+        fed = first_fed(model, task_cells(RulerTask, InContext(model, "icl"), request))
         assert fed == own_tokens(own, chat, message, example.question.prefix)
 
     row = {"context": PROSE, "question": "What opens?", "answers": ["a block"]}
     save_rows(tmp_path, "hotpotqa", "test", row)
-    request = Request("hotpotqa", 2000, data_dir=str(tmp_path))
+    request = Request(tasks=["hotpotqa"], lengths=[2000], data_dir=str(tmp_path))
     message = LongBench("hotpotqa", model.prompts, request).template
     message = message.replace("{{context}}", PROSE).replace("{{question}}", "What opens?")
-    fed = first_fed(model, generation_cells(LongBench, model, request))
+    fed = first_fed(model, task_cells(LongBench, InContext(model, "icl"), request))
     assert fed == own_tokens(own, chat, message)
 
     save_rows(tmp_path, "fda", "validation", {"text": f"{PROSE}Name:", "value": "café"})
-    request = Request("fda", data_dir=str(tmp_path))
-    fed = first_fed(model, generation_cells(RecallQa, model, request))
+    request = Request(tasks=["fda"], data_dir=str(tmp_path))
+    fed = first_fed(model, task_cells(RecallQa, InContext(model, "icl"), request))
     assert fed == own(f"{PROSE}Name:").input_ids  # a completion, also for a chat model
 
 
 def test_the_harness_gets_the_tokenizers_own_tokens(pretrained, tmp_path):
     model = LanguageModel.from_hub(pretrained.folder, torch.device("cpu"), chat=True)
     save_rows(tmp_path, "lambada_openai", "test", {"text": "The café opens a block"})
-    cells = harness.commonsense(model, Request("lambada_openai", data_dir=str(tmp_path)))
+    cells = harness.commonsense(model, Request(tasks=["lambada_openai"], data_dir=str(tmp_path)))
     assert first_fed(model, cells) == pretrained.own("The café opens a block").input_ids[:-1]
 
 
@@ -114,7 +116,7 @@ def test_the_tokens_and_bytes_of_a_perplexity(pretrained, tmp_path):
 
     # A document's buckets end inside characters and before spaces, and lose no byte by it.
     length = len(documents[0]) - 3
-    (cell,) = perplexity.position(model, Request(lengths=length, data=data))
+    (cell,) = perplexity.position(model, Request(lengths=[length], data=data))
     assert first_fed(model, [cell]) == documents[0][:length]
     scores = [sample["scores"] for sample in cell.score([0])[0]]
     unscored = own.decode(documents[0][:1], skip_special_tokens=True)
@@ -127,7 +129,7 @@ def test_the_tokens_and_bytes_of_a_perplexity(pretrained, tmp_path):
     # In a packed sequence, each document begins as its tokenizer begins it.
     packed = [token for document in documents for token in document]
     length = len(documents[0]) + len(documents[1]) + len(start) + 5
-    (cell,) = perplexity.perplexity(model, Request(lengths=length, data=data))
+    (cell,) = perplexity.perplexity(model, Request(lengths=[length], data=data))
     assert first_fed(model, [cell]) == packed[:length]
     ((sample,),) = cell.score([0])
     third = own.decode(documents[2][: len(start) + 6], skip_special_tokens=True)
@@ -136,7 +138,7 @@ def test_the_tokens_and_bytes_of_a_perplexity(pretrained, tmp_path):
     assert sample["scores"]["perplexity"][1] == length - 2 * len(start)
 
     # So does a sequence that begins inside a document.
-    (cell,) = perplexity.perplexity(model, Request(lengths=8, data=data))
+    (cell,) = perplexity.perplexity(model, Request(lengths=[8], data=data))
     with recording(model.model) as fed:
         cell.score([1])
     assert fed == [(start + documents[0][len(start) + 8 :])[:8]]
@@ -146,15 +148,16 @@ def test_the_tokens_and_bytes_of_a_perplexity(pretrained, tmp_path):
 def test_mones_training_and_every_method(pretrained, chat, tmp_path):
     own, out = pretrained.own, tmp_path / "run"
     sizes = "memory.rank=2 memory.heads=2 memory.segment=512 trainer.max_steps=1 data.batch_size=1"
-    data = "data.tasks=[niah_single_1] data.context=400 data.min_context=400 data.room=9"
+    data = "data.tasks=[niah_single_1] data.context=400 data.min_context=400 data.max_new_tokens=9"
     others = f"data.validation_samples=1 data.chat={chat} trainer.accelerator=cpu out={out}"
     command = f"train backbone.name={pretrained.folder} {sizes} {data} {others}"
     assert mone_main(command.split()) == 0
 
-    config = RunFolder(out).config()
-    source = task_source(config)
-    source.use_tokenizer(load_tokenizer(config))
-    example = source.ruler.example("niah_single_1", 400, "validation/0", True, source.prompts.count)
+    source = build_task_source(RunFolder(out).training().data)
+    source.use_tokenizer(Tokenizer.of_model(pretrained.folder))
+    example = source.generator.example(
+        "niah_single_1", 400, "validation/0", True, source.prompts.count
+    )
     context, question = example.context, example.question
     text, prefix, (answer,) = question.text, question.prefix, question.answers
     sample = source.validation_sample(0)

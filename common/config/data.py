@@ -1,12 +1,12 @@
-"""The `data` and `tokenizer` keys. Each source is a kind of `Data`."""
+"""The `data` and `tokenizer` keys. Each source is a kind of `Data`, chosen by its short name."""
 
-from typing import Annotated, ClassVar, Literal, Self
+import re
+from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import BeforeValidator, Field, create_model, field_validator, model_validator
 
 from common.config.fields import (
     FREE,
-    LATER,
     Count,
     Flag,
     Fraction,
@@ -23,6 +23,10 @@ from common.config.fields import (
 )
 from common.config.section import Section
 from common.config.values import Values
+from common.errors import UserError
+
+Share = Annotated[float, Field(gt=0, le=0.5)]
+VALIDATION_SHARE = 0.02
 
 
 class TokenizerKeys(Section):
@@ -34,25 +38,15 @@ class WithTokenizer(Section):
     tokenizer: TokenizerKeys
 
 
-class OtherText(Section):
-    path: Location | None = None
-    """The text to score with `perplexity` and `position`, or the data of `qa` and `quotes`. Null
-    uses the run's held-out text."""
-    column: Location = "text"
-    """The column or field of `data.path` that holds the text."""
-
-
 class Data(Section):
     chosen_by = "_target_"
-    fills_defaults = False
     is_open = True
     # For model cards: the source's names (the usual one first), and whether its data is text.
     titles: ClassVar[tuple[str, ...]] = ()
     is_text: ClassVar[bool | None] = False
 
     target: ImportPath = Field(alias="_target_")
-    """The `Source` class that produces the samples. `data=` sets it, and it can be
-    [your own](extending.md)."""
+    """The source of the samples. `data=` sets it, and it can be [your own](extending.md)."""
     context: Length
     """The sequence length in tokens. If examples vary in length, this is the maximum."""
     batch_size: Annotated[Count, Limit(2**20)]
@@ -64,6 +58,16 @@ class Data(Section):
     validation_samples: Annotated[Count, Limit(10**6)]
     """The number of sequences to validate on."""
 
+    @classmethod
+    def with_defaults(cls, values: Values) -> Values:
+        """Also complete a mixture's parts, but for the keys that they take from the mixture."""
+        complete = super().with_defaults(values)
+        if cls.kind_for(values) is NiahFwe and (room := complete.pop("room")):  # TRANSITIONAL
+            complete["max_new_tokens"] = complete["max_new_tokens"] or room
+        if cls.kind_for(values) is Mix and isinstance(parts := complete["sources"], dict):
+            complete["sources"] = {name: _part_with_defaults(keys) for name, keys in parts.items()}
+        return complete
+
     @property
     def micro_batch_size(self) -> int:
         """The micro-batch size without GPU sizing: `auto` counts as 1."""
@@ -71,37 +75,33 @@ class Data(Section):
 
     def source_keys(self) -> Values:
         """Return `_target_` and its arguments. The other keys size the batches."""
-        return {key: value for key, value in self.given().items() if not key.endswith("batch_size")}
+        if not self.__dict__:  # TRANSITIONAL
+            return {k: v for k, v in self.given().items() if not k.endswith("batch_size")}
+        return self.model_dump(by_alias=True, exclude={"batch_size", "micro_batch_limit"})
 
     def arguments(self) -> Values:
         return {key: value for key, value in self.source_keys().items() if key != "_target_"}
 
     @property
     def shortest_context(self) -> int:
-        """`min_context`, which a user's source may have too."""
-        return self._given.get("min_context") or self.context
-
-    def task_keys(self, task: str | None = None) -> "Data":
-        """Return the keys of the tasks that were trained on, alone or in a mixture, if any were.
-
-        Nothing is imported, as the keys may come from a file. `task` is a task's import path.
-        """
-        mixed = self._given.get("sources")
-        parts = [self._given, *(mixed.values() if isinstance(mixed, dict) else ())]
-        parts = [part for part in parts if isinstance(part, dict)]
-        own = [part for part in parts if task and part.get("_target_") == task]
-        return Data.view(next(iter(own + [part for part in parts if "tasks" in part]), {}))
-
-    @property
-    def uses_chat(self) -> bool:
-        return bool(self._given.get("chat", False))
+        return getattr(self, "min_context", None) or self.context
 
     @property
     def keeps_context_apart(self) -> bool:
-        return self._given.get("in_context") is False
+        return getattr(self, "in_context", None) is False
 
     def card_name(self) -> str:
         return self.titles[0] if self.titles else f"A custom source, `{self.target}`"
+
+    def task_keys(self, task: str | None = None) -> "Data":  # TRANSITIONAL
+        return Data.view(task_keys(self.given(), task))
+
+
+def task_keys(data: Values, target: str | None = None) -> Values:
+    """Return the part of a run's `data` keys that names `target`, or else any that lists tasks."""
+    parts = [data, *(data.get("sources") or {}).values()]
+    named = [part for part in parts if target and part.get("_target_") == target]
+    return next(iter(named + [part for part in parts if part.get("tasks")]), {})
 
 
 class Corpus(Data):
@@ -112,125 +112,147 @@ class Corpus(Data):
     validation_path: Location | None = None
     """A file, folder or glob to [validate](data.md#validation) on. Null holds out
     `data.validation_share` of the corpus."""
-    validation_share: Annotated[float, Field(gt=0, le=0.5)] = 0.02
+    validation_share: Share = VALIDATION_SHARE
     """The fraction of the documents held out for validation."""
     cache_dir: Annotated[Location | None, FREE] = None
     """The folder of the [token cache](data.md#the-token-cache). Null uses `$PROTEUS_MONE_CACHE`, or
     else `proteus-mone` in `$XDG_CACHE_HOME` or `~/.cache`."""
 
 
-class Stdlib(Corpus, when="common.data.local.Stdlib"):
+class Stdlib(Corpus, when="stdlib"):
     titles = ("Stdlib",)
 
 
-class Local(Corpus, when="common.data.local.Local"):
+class Local(Corpus, when="local"):
     titles = ("Local",)
 
     path: Location | None = None
     """[Your files](data.md#your-own-files): a file, folder or glob."""
 
 
-class FineWeb(Corpus, when="common.data.fineweb.FineWeb"):
+class FineWeb(Corpus, when="fineweb"):
     titles = ("FineWeb", "A corpus in FineWeb's layout")
 
-    path: Location | None = None
+    path: Location = "HuggingFaceFW/fineweb"
     """[FineWeb's](data.md#fineweb) Hub id, or a folder with its layout."""
     subset: Name | None = None
     """The subset, such as `sample-10BT`, `sample-350BT` or a dump's name. Null uses
-    `sample-100BT`."""
-    revision: Name | None = None
-    """The dataset's commit or branch on the Hub."""
+    `sample-100BT`, or all the files of a folder that lacks it."""
+    revision: Name | None = "9bb295ddab0e05d785b879661af7260fed5140fc"
+    """The dataset's commit or branch on the Hub. The default is v1.4.0."""
 
     def card_name(self) -> str:
-        return self.titles[self.path != "HuggingFaceFW/fineweb"]
+        return self.titles[self.path != FineWeb.model_fields["path"].default]
 
 
 class Pairs(Data):
-    keys: Count
+    keys: Count = 128
     """The number of different keys."""
-    values: Annotated[int, Field(ge=2)]
+    values: Annotated[int, Field(ge=2)] = 64
     """The number of different values."""
 
 
-class Recall(Pairs, when="common.data.recall.Recall"):
+class Recall(Pairs, when="recall"):
     titles = ("Recall",)
 
-    pairs: Count
-    """Key-value pairs per sequence."""
-    gap: Whole
+    pairs: Count = 8
+    """The number of key-value pairs per sequence."""
+    gap: Whole = 32
     """The minimum number of filler tokens between the pairs and the questions. A longer context
     adds more."""
 
 
-class Interference(Pairs, when="common.data.interference.Interference"):
+class Interference(Pairs, when="interference"):
     titles = ("Interference",)
 
-    questions: Count
+    questions: Count = 1
     """The number of questions that each quarter of the context asks about itself, and about each
     earlier quarter."""
 
 
-class Mqar(Pairs, when="common.data.mqar.Mqar"):
+class Mqar(Pairs, when="mqar"):
     titles = ("Multi-query associative recall",)
 
-    loads: Annotated[Several[Count], Field(min_length=1)]
+    loads: Annotated[Several[Count], Field(min_length=1)] = Field([4, 8, 24])
     """The possible numbers of key-value pairs per sequence. Each sequence draws one of them. Each
     must be a multiple of 4."""
-    questions: Count
+    questions: Count = 8
     """The maximum number of questions at the end of a sequence. It must be a multiple of 4."""
 
 
-class RulerKeys(Section):
-    """The settings of the needle tasks and FWE."""
+class Tasks(Data):
+    """How any `Task` is trained on. The keys that are not declared here are the task's own."""
 
-    wording: Literal["ruler", "distant", "short", "bare"] | None = None
-    """The wording of the prompts and needles. `ruler` is the benchmark's own."""
-    haystack: Location | None = None
-    """The text that hides the needles: `essays` (RULER's), `noise`, `words` (random nouns),
-    `manual` (Python's help), or a file or folder with at least 100 words of prose."""
-    any_offset: Flag | None = None
-    """Allow needles between any two words. RULER puts them between sentences, at 40 fixed
-    depths."""
-    keys: Annotated[int, Field(ge=64)] | None = None
-    """Draw the needles' keys from this many nouns. RULER uses any adjective-noun pair."""
-    values: Pair[Whole] | None = None
-    """The smallest and largest value of a needle. RULER's values have seven digits."""
-    room: Annotated[Count | None, Limit(2**20)] = None
-    """The token budget of the answer (`max_new_tokens`), which counts toward the example's length.
-    RULER uses 128, or 50 for FWE."""
-    fwe_vocabulary: Annotated[Annotated[int, Field(ge=5)] | None, Limit(10**6)] = None
-    """The number of distinct words in an FWE example. RULER uses one per 50 tokens."""
-    fwe_pool: Annotated[int, Field(ge=5)] | None = None
-    """Draw FWE's words from this many nouns. RULER builds them from random letters."""
-
-
-class NiahFwe(Data, RulerKeys, when="common.data.niah_fwe.NiahFwe"):
-    tasks: Annotated[list[str], Field(min_length=1)]
-    """The tasks to train on, in rotation. A task that is listed twice gets twice as many
-    samples."""
-    min_context: Length
-    """The minimum example length, in tokens."""
-    length_step: Count
-    """The spacing of the example lengths between `data.context` and `data.min_context`, in
-    tokens."""
+    tasks: Annotated[list[str], Field(min_length=1)] | None = None
+    """The tasks to train on, in rotation. A task that is listed twice gets twice as many samples.
+    Null uses the source's default tasks."""
+    min_context: Length | None = None
+    """The minimum example length, in tokens. Lengths are drawn between this and `data.context`.
+    Null always uses `data.context`."""
+    length_step: Count = 1
+    """The spacing of the example lengths, in tokens."""
     easy_samples: Whole = 0
     """A curriculum: training starts with this many samples of the first task, at the length
     `data.easy_context`."""
     easy_context: Length = 1024
     """The length of the `data.easy_samples`, in tokens."""
-    decoys: Annotated[Fraction, LATER] = 0.0
-    """The fraction of haystack words at which training inserts a distractor number that is not a
-    needle."""
     questions: Count = 1
-    """The number of needles that each training example asks about."""
-    chat: Flag = True
+    """The maximum number of questions about one context in a training example."""
+    chat: Flag = False
     """Format the questions with the tokenizer's chat template."""
     in_context: Annotated[bool | None, FREE] = None
     """Whether the prompt includes the context before the question. The command sets this for
     you."""
 
+    def task_settings(self) -> Values:
+        """Return the keys that the task finds in `Request.data`."""
+        return self.model_dump(exclude=set(Tasks.model_fields))
 
-class QaKeys(Section):
+
+class RulerSettings(Section):
+    """The settings of the needle tasks and FWE. The defaults are RULER's."""
+
+    wording: Literal["ruler", "distant", "short", "bare"] = "ruler"
+    """The wording of the prompts and needles. `ruler` is the benchmark's own."""
+    haystack: Location = "essays"
+    """The text that hides the needles: `essays` (RULER's), `noise`, `words` (random nouns),
+    `manual` (Python's help), or a file or folder with at least 100 words of prose."""
+    any_offset: Flag = False
+    """Allow needles between any two words. RULER puts them between sentences, at 40 fixed
+    depths."""
+    keys: Annotated[int, Field(ge=64)] | None = None
+    """Draw the needles' keys from this many nouns. RULER uses any adjective-noun pair."""
+    values: Pair[Whole] = Field([1_000_000, 9_999_999])
+    """The smallest and largest value of a needle. RULER's values have seven digits."""
+    max_new_tokens: Annotated[Count | None, Limit(2**20)] = None
+    """The token budget of the answer, which counts toward the example's length. RULER uses 128, or
+    50 for FWE."""
+    room: Annotated[Count | None, Limit(2**20)] = Field(None, exclude=True)  # TRANSITIONAL
+    """The same as `data.max_new_tokens`."""
+    fwe_vocabulary: Annotated[Annotated[int, Field(ge=5)] | None, Limit(10**6)] = None
+    """The number of distinct words in an FWE example. RULER uses one per 50 tokens."""
+    fwe_pool: Annotated[int, Field(ge=5)] | None = None
+    """Draw FWE's words from this many nouns. RULER builds them from random letters."""
+
+    def changes(self) -> Values:
+        """Return the settings that are not RULER's."""
+        fields = RulerSettings.model_fields.items()
+        return {
+            name: own for name, field in fields if (own := getattr(self, name)) != field.default
+        }
+
+
+class NiahFwe(Tasks, RulerSettings, when="niah_fwe"):
+    tasks: Annotated[list[str], Field(min_length=1)] = Field(
+        ["niah_single_2", "niah_multikey_1", "fwe"]
+    )
+    """The tasks to train on, in rotation. One that is listed twice gets twice as many samples."""
+    decoys: Fraction = 0.0
+    """The fraction of haystack words at which training inserts a distractor number that is not a
+    needle."""
+
+
+class QaRows(Section):
     """Where rows of a context, a question and its answers come from."""
 
     path: Location | None = None
@@ -239,44 +261,25 @@ class QaKeys(Section):
     subset: Name | None = None
     """The configuration name of a Hub dataset. It is refused for local files."""
     split: Location | None = None
-    """The split of a Hub dataset. It is refused for local files. Null uses `train`, or `validation`
-    in an evaluation that sets `data.path`."""
-    context_column: Location | None = None
-    """The column or field that holds the context. Null uses `context`."""
-    question_column: Location | None = None
-    """The column or field that holds the question. Null uses `question`."""
-    answers_column: Location | None = None
-    """The column or field that holds the answer, or a list of alternative answers. Null uses
-    `answers`."""
+    """The split of a Hub dataset. It is refused for local files. The default is `train`, or
+    `validation` in an evaluation that sets `data.path`."""
+    context_column: Location = "context"
+    """The column or field that holds the context."""
+    question_column: Location = "question"
+    """The column or field that holds the question."""
+    answers_column: Location = "answers"
+    """The column or field that holds the answer, or a list of alternative answers."""
 
 
-class Spans(Data):
-    """Tasks whose answers are passages of their contexts."""
+class Validation(Section):
+    """What a task that reads files holds out. With neither key, all of `data.path` is scored."""
 
     validation_path: Location | None = None
     """Separate files to validate on. Null holds out `data.validation_share` of `data.path`."""
-    validation_share: Annotated[float, Field(gt=0, le=0.5)] = 0.02
-    """The fraction of the contexts (or, for quotations, the sentences) held out for validation."""
-    min_context: Length | None = None
-    """The minimum example length, in tokens. Lengths are drawn between this and `data.context`.
-    Null always uses `data.context`."""
-    chat: Flag = False
-    """Format the questions with the tokenizer's chat template."""
-    in_context: Annotated[bool | None, FREE] = None
-    """Whether the prompt includes the context before the question. The command sets this for
-    you."""
+    validation_share: Share | None = None
 
 
-class Qa(Spans, QaKeys, when="common.tasks.qa.Qa"):
-    titles = ("Questions and answers",)
-
-    tasks: Annotated[
-        list[Literal["qa_sentence", "qa_paragraph", "qa_document"]], Field(min_length=1)
-    ]
-    """The tasks to train on, in rotation. They differ in the context: the answer's sentence, the
-    row's whole text, or that text among other rows' texts."""
-    questions: Count = 1
-    """The maximum number of questions about one context in a training example."""
+class QaSettings(QaRows, Validation):
     train_rows: Count | None = None
     """Train on only this many rows, so that later epochs reuse cached activations. Null uses all
     rows."""
@@ -287,20 +290,37 @@ class Qa(Spans, QaKeys, when="common.tasks.qa.Qa"):
     """The text placed before each answer, both in training and when the trained model is asked."""
 
 
-class Quotes(Spans, when="common.tasks.quotes.Quotes"):
-    titles = ("Quotes",)
+class Qa(Tasks, QaSettings, when="qa"):
+    titles = ("Questions and answers",)
 
+    validation_share: Share = VALIDATION_SHARE
+    """The fraction of the contexts held out for validation."""
+
+
+class QuoteSettings(Validation):
     path: Location | None = None
     """The plain text to quote from: a file, folder or glob."""
     column: Location = "text"
     """The column or field that holds the text."""
 
 
-class Mix(Corpus, when="common.tasks.mix.Mix"):
+class Quotes(Tasks, QuoteSettings, when="quotes"):
+    titles = ("Quotes",)
+
+    validation_share: Share = VALIDATION_SHARE
+    """The fraction of the sentences held out for validation."""
+
+
+def _listed(paths: object) -> object:
+    """Unlike `Several`, this keeps a path that is given twice, since each has its weight."""
+    return [] if paths is None else paths if isinstance(paths, list) else [paths]
+
+
+class Mix(Corpus, when="mix"):
     titles = ("A mixture",)
     is_text = None
 
-    paths: Several[Location] = Field(default_factory=list)
+    paths: Annotated[list[Location], BeforeValidator(_listed)] = Field([])
     """The corpora of a [mixture](data.md#mixtures), each a file, folder or glob."""
     sources: dict[str, Values] | None = None
     """Additional parts of the mixture, by name. Add one with
@@ -312,10 +332,67 @@ class Mix(Corpus, when="common.tasks.mix.Mix"):
     """Whether the tasks' prompts include the context before the question. `mone train` sets this
     for you."""
 
+    def part(self, keys: Values, prefix: str = "data.") -> Data:
+        """Return a part's section. It takes the mixture's sizes, and a corpus its other keys."""
+        is_corpus = issubclass(Data.kind_named(keys["_target_"]), Corpus)
+        shared = set((Corpus if is_corpus else Data).model_fields)
+        return Data.parse(self.model_dump(by_alias=True, include=shared) | keys, prefix)
+
+    @field_validator("sources", mode="before")
+    @classmethod
+    def _holds_named_parts(cls, sources: object) -> object:
+        fix = "Add a part as +data@data.sources.<name>=<option>, with a plain word as its name."
+        for name, keys in sources.items() if isinstance(sources, dict) else ():
+            is_word = isinstance(name, str) and re.fullmatch(r"[\w-]+", name)
+            if not (is_word and isinstance(keys, dict) and "_target_" in keys):
+                raise UserError(f"data.sources.{name} is not a part of a mixture.", fix)
+        return sources
+
     @model_validator(mode="after")
     def _has_valid_parts(self) -> Self:
-        sizes = {"context": self.context, "validation_samples": self.validation_samples}
-        sizes |= {"batch_size": self.batch_size, "micro_batch_size": self.micro_batch_size}
+        if self.validation_path is not None:
+            raise UserError(
+                "A mixture validates on each of its parts, and takes no data.validation_path.",
+                "Give it to one part, as data.sources.<name>.validation_path=.",
+            )
         for name, keys in (self.sources or {}).items():
-            Data.parse(sizes | keys, f"data.sources.{name}.")
+            part = self.part(keys, prefix := f"data.sources.{name}.")
+            if part.model_extra and not part.is_open:
+                raise UserError(f"There is no key {prefix}{min(part.model_extra)}.", "See --help.")
         return self
+
+
+def _part_with_defaults(keys: object) -> object:
+    if not isinstance(keys, dict):
+        return keys
+    is_corpus = issubclass(Data.kind_for(keys), Corpus)
+    shared = ("in_context", *(("validation_share", "cache_dir") if is_corpus else ()))
+    return {k: v for k, v in Data.with_defaults(keys).items() if k in keys or k not in shared}
+
+
+def _overrides(section: type[Section]) -> Any:
+    """Return a section with the same keys, for `eval`, where null keeps the run's own value."""
+    fields: Values = {
+        name: (
+            Annotated[field.annotation, *field.metadata, None] | None,
+            Field(None, description=field.description),
+        )
+        for name, field in section.model_fields.items()
+    }
+    return create_model(f"{section.__name__}Overrides", __base__=Section, **fields)
+
+
+class RulerKeys(_overrides(RulerSettings)):  # type: ignore[misc]
+    pass
+
+
+class QaKeys(_overrides(QaRows)):  # type: ignore[misc]
+    pass
+
+
+class OtherText(Section):
+    path: Location | None = None
+    """The text to score with `perplexity` and `position`, or the data of `qa` and `quotes`. Null
+    uses the run's held-out text."""
+    column: Location | None = None
+    """The column or field of `data.path` that holds the text. Null uses `text`."""

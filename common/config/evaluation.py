@@ -5,7 +5,6 @@ from typing import Annotated, ClassVar, Literal
 
 from pydantic import Field
 
-from common.config.catalog import shipped_targets
 from common.config.command import CommandConfig
 from common.config.fields import (
     Count,
@@ -31,48 +30,48 @@ class Evaluation(Section):
 
     target: ImportPath = Field(alias="_target_")
     """The task or suite. `eval=` sets it, and it can be [your own](extending.md)."""
-    tasks: Several[Name]
-    """[The tasks to score](evaluation.md). Null uses the default tasks of the chosen `eval=`."""
-    lengths: Several[Length]
-    """The lengths to evaluate at, in tokens. Null uses the task's default, which is usually the
+    tasks: Several[Name] = Field([])
+    """[The tasks to score](evaluation.md). By default, those of the chosen `eval=`."""
+    lengths: Several[Length] = Field([])
+    """The lengths to evaluate at, in tokens. The default depends on the task, and is usually the
     training context."""
-    samples: Annotated[Count | None, Limit(10**6)]
+    samples: Annotated[Count | None, Limit(10**6)] = None
     """The maximum number of examples per task. Null uses all rows of a benchmark, 500 generated
     examples, or 256 sequences."""
-    batch_size: Annotated[Count | None, Limit(2**16)]
+    batch_size: Annotated[Count | None, Limit(2**16)] = None
     """The number of examples per batch. Null uses about 32K tokens per batch, and at most 32
     examples."""
-    seed: Whole
+    seed: Whole = 0
     """The seed for generating and sampling examples."""
-    controls: bool
+    controls: bool = False
     """Also score the controls, which should fail: `unwritten` and `swapped` for `method=mone`, and
     `echo` for the other methods."""
-    data_dir: Location | None
+    data_dir: Location | None = None
     """A folder of [local benchmark data](evaluation.md#local-data) to use instead of the Hub."""
     stand_ins: Literal["never", "missing", "always"] = "never"
     """When to replace a benchmark's data with generated rows. Such scores only test the
     pipeline."""
 
 
-class Needles(Evaluation, when="common.tasks.needles.RulerTask"):
+class Needles(Evaluation, when="ruler"):
     is_generated = True
 
 
-class Harness(Evaluation, when="common.eval.harness_tasks.harness"):
+class Harness(Evaluation, when="harness"):
     shots: Annotated[Whole | None, Limit(2**16)] = None
     """The number of few-shot examples. Null uses the task's own number."""
 
 
 class EvalConfig(CommandConfig):
-    run: Location | None
+    run: Location | None = None
     """A finished run, an export, a checkpoint, or a folder of them."""
-    out: Location | None
+    out: Location | None = None
     """The folder for the results. Null writes them into the run folder, or beside the
     checkpoint."""
     device: Device
     """The device of a single-process evaluation. For several devices, use `trainer=ddp`."""
     eval: Evaluation
-    method: MethodKeys = Field(default_factory=MethodKeys.in_context)
+    method: MethodKeys
     trainer: Devices
 
     @staticmethod
@@ -91,5 +90,5 @@ class EvalConfig(CommandConfig):
     @classmethod
     def unknown_keys(cls, values: Values) -> list[str]:
         """A task of the user's own is handed `data`, with whatever keys it has."""
-        is_own = dotted(values).get("eval._target_") not in shipped_targets("eval").values()
+        is_own = "." in str(dotted(values).get("eval._target_"))
         return [k for k in super().unknown_keys(values) if not (is_own and k.startswith("data."))]

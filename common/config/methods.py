@@ -13,29 +13,25 @@ class MethodKeys(Section):
     is_open = True
 
     target: ImportPath = Field(alias="_target_")
-    """The `Method` class that answers the questions. `method=` sets it, and it can be your own."""
+    """What answers the questions. `method=` sets it, and it can be your own."""
     name: Annotated[Name, Field(pattern=r"^[\w.-]{1,64}$"), Advice("Give a plain word.")]
     """The label of the method's results, as a single word."""
 
-    @staticmethod
-    def in_context() -> "MethodKeys":
-        return MethodKeys.parse({"_target_": Plain.chosen_for[0], "name": "icl"})
 
-
-class Plain(MethodKeys, when=("common.eval.method.InContext", "common.eval.method.Echo")):
+class Plain(MethodKeys, when=("icl", "echo")):
     pass
 
 
-class Rag(MethodKeys, when="common.eval.retrieval.Retrieval"):
-    encoder: Location
+class Rag(MethodKeys, when="rag"):
+    encoder: Location = "BAAI/bge-large-en-v1.5"
     """The retrieval encoder's Hub id or folder."""
-    pooling: Literal["cls", "mean"] | None
+    pooling: Literal["cls", "mean"] | None = None
     """The encoder's pooling. Null uses [its own](evaluation.md#retrieval)."""
-    query_prefix: Text | None
+    query_prefix: Text | None = None
     """The text placed before a question for the encoder. Null uses its own."""
-    passage_prefix: Text | None
+    passage_prefix: Text | None = None
     """The text placed before a chunk for the encoder. Null uses its own."""
-    chunk: Count
+    chunk: Count = 128
     """The chunk size, in tokens of the model that answers."""
-    k: Some[Count]
+    k: Some[Count] = Field([1, 4, 8])
     """The numbers of chunks to retrieve. Each is reported separately, as `rag@k`."""

@@ -1,16 +1,17 @@
 """One global order of samples, sliced by step, rank and micro-batch."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from common.base.loss import IGNORED
-from common.config.data import Data
 from common.data.source import Sample, Source
 from common.errors import UserError
 
@@ -51,9 +52,6 @@ class Batches:
     world_size: int = 1
 
     def __post_init__(self) -> None:
-        Data.check_values(
-            "data.", batch_size=self.batch_size, micro_batch_limit=self.micro_batch_limit
-        )
         if self.batch_size % self.world_size:
             raise UserError(
                 f"data.batch_size={self.batch_size} does not split over {self.world_size} devices.",
@@ -93,7 +91,7 @@ class Batches:
 
 
 def _collate(samples: list[Sample]) -> Batch:
-    def padded(rows: tuple[Any, ...], padding: int) -> Tensor:
+    def padded(rows: Sequence[NDArray[np.int64]], padding: int) -> Tensor:
         tensors = [torch.as_tensor(row, dtype=torch.long) for row in rows]
         return pad_sequence(tensors, batch_first=True, padding_value=padding)
 

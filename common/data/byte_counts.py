@@ -2,7 +2,6 @@
 
 import re
 from functools import cache
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -22,7 +21,7 @@ class ByteCounter:
         self._text, self.bytes_of = cache(self._text_after_a_word), cache(self._bytes_of)
         self.adds_a_space = "".join(map(self._text, self.word)).startswith(" ")
 
-    def __call__(self, tokens: NDArray[Any]) -> NDArray[np.int64]:
+    def __call__(self, tokens: NDArray[np.integer]) -> NDArray[np.int64]:
         """Return the bytes [T] of `tokens` [T], which begin a document. Special ones have none."""
         distinct, places = np.unique(tokens, return_inverse=True)
         counts = np.array([len(self.bytes_of(t)) for t in distinct.tolist()], np.int64)[places]

@@ -2,8 +2,8 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
 
+from common.config.values import Values
 from common.data.rows import (
     Rows,
     Wanted,
@@ -69,7 +69,7 @@ def whole_characters(text: str) -> str:
     return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
 
 
-def _text_of(row: dict[str, Any], column: str, where: str, fix: str) -> str | None:
+def _text_of(row: Values, column: str, where: str, fix: str) -> str | None:
     matches = matching_columns(row, column)
     if len(matches) == 1 and isinstance(value := row[matches[0]], str | None):
         return value and whole_characters(value)

@@ -7,21 +7,25 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TypeVar
 
 from filelock import FileLock
 from huggingface_hub import HfApi, RepoFile, hf_hub_download
 
 from common.base.atomic import write_json, writing
 from common.base.files import read_json, require_format
+from common.config import data
+from common.config.values import Values
 from common.data.documents import kind_of, read_documents
 from common.data.hub import fetch_error, http_status
 from common.data.packed import PackedText
 from common.data.retry import retried
+from common.data.rules import RULES, DataRules
 from common.data.shards import Shard, find_files, local_shards
 from common.data.tokenizer import Tokenizer
 from common.errors import UserError
 
+T = TypeVar("T")
 DEFAULT_SUBSET = "sample-100BT"
 LISTING_FORMAT = PIN_FORMAT = 1
 COMMIT = re.compile(r"[0-9a-f]{40}")
@@ -30,19 +34,15 @@ COMMIT = re.compile(r"[0-9a-f]{40}")
 class FineWeb(PackedText):
     """Fetches and tokenizes one parquet file after another, until the run has enough.
 
-    Args:
-        path: a dataset on the Hub, or a folder.
-        subset: `sample-10BT`, `sample-100BT`, `sample-350BT` or a dump such as `CC-MAIN-2024-10`.
-            None means `sample-100BT`, or all of a folder's files if it lacks that subset.
-        revision: of the dataset on the Hub. A branch stays where `prepare_ahead` last found it.
+    A branch on the Hub stays at the commit where `prepare_ahead` last found it.
     """
 
     reads_on_demand = True
 
-    def __init__(self, path: str, subset: str | None, revision: str, **settings: Any) -> None:
-        super().__init__(**settings)
-        self.path, self.subset, self.revision = str(path), subset, str(revision)
-        name = str(subset or DEFAULT_SUBSET)
+    def __init__(self, keys: data.FineWeb, rules: DataRules = RULES) -> None:
+        super().__init__(keys, rules)
+        self.path, self.subset, self.revision = keys.path, keys.subset, str(keys.revision)
+        name = keys.subset or DEFAULT_SUBSET
         is_sample = name.startswith("sample-")
         self.prefix = name.replace("-", "/", 1) if is_sample else f"data/{name}"
 
@@ -57,7 +57,7 @@ class FineWeb(PackedText):
 
     def shards(self) -> list[Shard]:
         if not self._is_on_hub():
-            return local_shards(self._local_files(), self.column, 0, self.version)
+            return local_shards(self._local_files(), self.column, size=0, rules=self.rules)
         self._follow_pin()
         return [
             Shard(Path(name).name, [self.column, blob], partial(self._fetch, name, blob))
@@ -71,7 +71,7 @@ class FineWeb(PackedText):
         return self.cache_dir / "hub" / self.path / f"{self.revision}.json"
 
     def _follow_pin(self) -> None:
-        pin: dict[str, Any] = {}
+        pin: Values = {}
         with suppress(UserError):  # without one, the Hub is asked
             pin = read_json(self._pin())
         if COMMIT.fullmatch(commit := str(pin.get("commit"))):
@@ -82,7 +82,7 @@ class FineWeb(PackedText):
     def _local_files(self) -> list[Path]:
         folder = Path(self.path).expanduser() / self.prefix
         location = str(folder) if self.subset or folder.is_dir() else self.path
-        found = find_files("data.path", location, self.column, self.version)
+        found = find_files("data.path", location, self.column, self.rules)
         files = [file for file in found if kind_of(file) == "parquet"]
         if not files:
             raise UserError(
@@ -100,7 +100,7 @@ class FineWeb(PackedText):
         """Return each file's name and content id. A commit's list is kept, for use offline."""
         saved = self.cache_dir / "hub" / self.path / self.revision / f"{self.prefix}.json"
         is_commit = COMMIT.fullmatch(self.revision)
-        listing: dict[str, Any] = {}
+        listing: Values = {}
         with suppress(UserError):  # a list that is missing or damaged is fetched
             listing = read_json(saved) if is_commit else {}
         if listing:
@@ -126,12 +126,19 @@ class FineWeb(PackedText):
         folder = self.cache_dir / "downloads" / blob
         folder.parent.mkdir(parents=True, exist_ok=True)
         with FileLock(folder.with_suffix(".lock")):
-            where: Any = {"repo_type": "dataset", "revision": self.revision, "local_dir": folder}
-            file = self._from_hub(partial(hf_hub_download, self.path, name, **where), True)
+            download = partial(
+                hf_hub_download,
+                self.path,
+                name,
+                repo_type="dataset",
+                revision=self.revision,
+                local_dir=folder,
+            )
+            file = str(self._from_hub(download, is_known_up=True))
             yield from read_documents(Path(file), self.column)
             shutil.rmtree(folder)
 
-    def _from_hub(self, request: Callable[[], Any], is_known_up: bool) -> Any:
+    def _from_hub(self, request: Callable[[], T], is_known_up: bool) -> T:
         try:
             return retried(request, is_known_up)
         except Exception as error:  # the Hub client and its HTTP library raise many types

@@ -1,16 +1,16 @@
 """Loading a dataset from the Hub, and explaining why a download failed."""
 
 import errno
-from typing import Any
 
 from huggingface_hub import HfApi, is_offline_mode
 from huggingface_hub.errors import GatedRepoError, HfHubHTTPError
 
+from common.config.values import Values
 from common.data.retry import causes_of
 from common.errors import UserError, first_line
 
 
-def load_split(hub_id: str, config: str | None, split: str, other_way: str) -> list[dict[str, Any]]:
+def load_split(hub_id: str, config: str | None, split: str, other_way: str) -> list[Values]:
     from datasets import load_dataset
     from datasets.exceptions import DatasetNotFoundError
 

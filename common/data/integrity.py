@@ -10,7 +10,6 @@ import zlib
 from collections.abc import Container, Iterator
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -24,7 +23,7 @@ SCANNED_AT_ONCE = 2**22
 
 
 def state_of(folder: Path) -> str:
-    state: list[Any] = [read_json(folder / "shard.json")]
+    state: list[object] = [read_json(folder / "shard.json")]
     for name in ("kept.bin", "held.bin", "hashes.bin"):
         status = (folder / name).stat()
         state += [status.st_size, status.st_mtime_ns, status.st_ctime_ns]
@@ -52,7 +51,7 @@ class SoundStates:
 
 
 def token_digest(
-    sides: dict[str, NDArray[Any]], hashes: list[int], holdout: Container[int], end_id: int
+    sides: dict[str, NDArray[np.integer]], hashes: list[int], holdout: Container[int], end_id: int
 ) -> str:
     """Recompute the shard's digest, which hashes each document after `kept` or `held`."""
     hashed = hashlib.sha256()
@@ -63,18 +62,20 @@ def token_digest(
 
 
 def documents_in_order(
-    sides: dict[str, NDArray[Any]], hashes: list[int], holdout: Container[int], end_id: int
-) -> Iterator[tuple[int, NDArray[Any]]]:
+    sides: dict[str, NDArray[np.integer]], hashes: list[int], holdout: Container[int], end_id: int
+) -> Iterator[tuple[int, NDArray[np.integer]]]:
     """Yield each document's hash and tokens, as they were written."""
     order = ["held" if document in holdout else "kept" for document in hashes]
     documents = {
         side: split_documents(tokens, order.count(side), end_id) for side, tokens in sides.items()
     }
     for document, side in zip(hashes, order, strict=True):
-        yield document, next(documents[side], np.empty(0))
+        yield document, next(documents[side], np.empty(0, np.uint8))
 
 
-def split_documents(tokens: NDArray[Any], count: int, end_id: int) -> Iterator[NDArray[Any]]:
+def split_documents(
+    tokens: NDArray[np.integer], count: int, end_id: int
+) -> Iterator[NDArray[np.integer]]:
     """Yield up to `count` documents. The last is whatever is left, so it is never scanned."""
     tokens, start = np.asarray(tokens), 0  # slicing a memmap is slow
     ends = (

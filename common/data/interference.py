@@ -13,7 +13,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from common.base.loss import IGNORED
-from common.config import data
 from common.data.recall import Pairs
 from common.data.source import Sample
 from common.errors import UserError, require_number
@@ -32,7 +31,6 @@ class Interference(Pairs):
         self, context: int, validation_samples: int, keys: int, values: int, questions: int
     ) -> None:
         super().__init__(context, validation_samples, keys, values)
-        data.Interference.check_values("data.", questions=questions)
         least = 2 * PARTS * (PARTS + 1) * questions
         if context % (2 * PARTS) or context < least:
             raise UserError(

@@ -2,9 +2,10 @@
 
 import sysconfig
 from pathlib import Path
-from typing import Any
 
+from common.config import data
 from common.data.packed import PackedText
+from common.data.rules import RULES, DataRules
 from common.data.shards import Shard, find_files, local_shards
 from common.errors import UserError
 
@@ -12,19 +13,14 @@ from common.errors import UserError
 class Local(PackedText):
     """Tables, JSON or text files at `path`: a file, a folder or a glob."""
 
-    def __init__(self, path: str | None, **settings: Any) -> None:
-        if path is None:
+    def __init__(self, keys: data.Local, rules: DataRules = RULES) -> None:
+        if keys.path is None:
             raise UserError("data=local needs a corpus.", "Add data.path=<file, folder or glob>.")
-        super().__init__(**settings)
-        self.path, self.files = path, find_files("data.path", path, self.column)
-
-    def use_version(self, version: int) -> None:
-        if version != self.version:
-            self.files = find_files("data.path", self.path, self.column, version)
-        super().use_version(version)
+        super().__init__(keys, rules)
+        self.files = find_files("data.path", keys.path, self.column, rules)
 
     def shards(self) -> list[Shard]:
-        return local_shards(self.files, self.column, version=self.version)
+        return local_shards(self.files, self.column, rules=self.rules)
 
 
 class Stdlib(PackedText):

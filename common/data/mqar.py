@@ -14,7 +14,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from common.base.loss import IGNORED
-from common.config import data
 from common.data.recall import FILLER, Pairs
 from common.data.source import Sample
 from common.errors import UserError, require_number
@@ -40,8 +39,7 @@ class Mqar(Pairs):
         questions: int,
     ) -> None:
         super().__init__(context, validation_samples, keys, values)
-        data.Mqar.check_values("data.", loads=loads, questions=questions)
-        self.loads, self.questions = [loads] if isinstance(loads, int) else loads, questions
+        self.loads, self.questions = loads, questions
         if any(count % PARTS for count in (*self.loads, questions)):
             raise UserError(
                 f"data.loads={loads} and data.questions={questions} do not split into quarters.",

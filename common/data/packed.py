@@ -9,7 +9,6 @@ from bisect import bisect_right
 from collections.abc import Generator
 from itertools import accumulate
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -20,7 +19,8 @@ from common.base.terminal import quantity
 from common.config.data import Corpus
 from common.data.byte_counts import ByteCounter
 from common.data.held_out import PASSAGE, HeldOut
-from common.data.shards import DATA_VERSION, Shard, find_files, local_shards
+from common.data.rules import RULES, DataRules
+from common.data.shards import Shard, find_files, local_shards
 from common.data.source import Sample, Source
 from common.data.split import is_near, split_by_tokens, split_the_end
 from common.data.token_cache import CachedShard, Holdout, TokenCache, document_hash
@@ -37,7 +37,7 @@ MOST_MISSES = 1000  # sequences in a row that are all held-out text
 class TokenStream:
     """Arrays of tokens seen as one, without copying them."""
 
-    def __init__(self, parts: list[NDArray[Any]]) -> None:
+    def __init__(self, parts: list[NDArray[np.integer]]) -> None:
         self.parts = parts
         self.starts = list(accumulate(map(len, parts), initial=0))
 
@@ -87,53 +87,33 @@ def window_of(index: int) -> range:
 
 
 class PackedText(Source):
-    """A corpus with an end token after each document, in a new order of sequences each epoch.
-
-    Args:
-        validation_path: a file, folder or glob to validate on. Its text is kept from training,
-            also where the corpus has copies of its documents or of passages from them.
-        validation_share: with no `validation_path`, the fraction of documents to hold out.
-        column: where tables and JSON hold the text.
-        cache_dir: where tokens are cached.
-    """
+    """A corpus with an end token after each document, in a new order of sequences each epoch."""
 
     # Whether to read only as much of the corpus as the run trains on.
     reads_on_demand = False
-    version = DATA_VERSION
     workers = 1
     _kept_out = HeldOut()
 
-    def __init__(
-        self,
-        context: int,
-        validation_samples: int,
-        validation_path: str | None = None,
-        validation_share: float = 0.02,
-        column: str = "text",
-        cache_dir: str | None = None,
-    ) -> None:
-        super().__init__(context, validation_samples)
-        Corpus.check_values("data.", validation_share=validation_share)
-        self.validation_share, self.column = validation_share, str(column)
-        self.cache_dir = cache_folder(cache_dir)
-        self.validation_path = validation_path
-        self.validation_files = self._find_validation_files()
-
-    def use_version(self, version: int) -> None:
-        if version != self.version:
-            self.version = version
-            self.validation_files = self._find_validation_files()
+    def __init__(self, keys: Corpus, rules: DataRules = RULES) -> None:
+        super().__init__(keys.context, keys.validation_samples)
+        self.rules, self.column, self.validation_share = rules, keys.column, keys.validation_share
+        self.cache_dir = cache_folder(keys.cache_dir)
+        self.validation_files: list[Path] = []
+        if keys.validation_path is not None:
+            self.validation_files = find_files(
+                "data.validation_path", keys.validation_path, self.column, rules, held_out=True
+            )
 
     @property
     def is_growing(self) -> bool:
         """Whether a longer run reads more data, with the same first samples and validation set."""
-        return self.reads_on_demand and self.version > 1
+        return self.reads_on_demand and self.rules.shuffles_in_windows
 
     @abstractmethod
     def shards(self) -> list[Shard]:
         """Return the corpus, in order."""
 
-    def identity(self) -> list[Any]:
+    def identity(self) -> list[object]:
         """Return JSON that changes whenever `training_texts` may have."""
         held = [shard.identity for shard in self._validation_shards()] or self.validation_share
         return [[shard.identity for shard in self.shards()], held]
@@ -165,9 +145,9 @@ class PackedText(Source):
         digests = [shard.digest for shard in cached + given]
         if not given and (too_few or too_many):
             self._hold_out_the_end(TokenStream(self.train.parts + held.parts))
-            if self.version > 2:
+            if self.rules.filters_held_out:
                 digests += self._keep_copies_together(cached, holdout, tokenizer.end_id)
-        elif not given and self.version > 1 and not self.is_growing:
+        elif not given and self.rules.corrects_share and not self.is_growing:
             digests += self._correct_the_share(cached, holdout, tokenizer.end_id)
         self._require_a_sequence(
             self.train,
@@ -177,7 +157,7 @@ class PackedText(Source):
             self.validation_samples, self.validation.sequences(self.context)
         )
         self._tokenizer, self._bytes_of = tokenizer, ByteCounter(tokenizer).bytes_of
-        self._kept_out = self.held_out() if self.version > 2 else HeldOut()
+        self._kept_out = self.held_out() if self.rules.filters_held_out else HeldOut()
         return hashlib.sha256(" ".join(digests).encode()).hexdigest()
 
     def held_out(self) -> HeldOut:
@@ -245,14 +225,8 @@ class PackedText(Source):
     def target_count(self, seed: int, index: int) -> int:
         return self.context
 
-    def _find_validation_files(self) -> list[Path]:
-        if self.validation_path is None:
-            return []
-        key, path = "data.validation_path", self.validation_path
-        return find_files(key, path, self.column, self.version, held_out=True)
-
     def _validation_shards(self) -> list[Shard]:
-        return local_shards(self.validation_files, self.column, version=self.version)
+        return local_shards(self.validation_files, self.column, rules=self.rules)
 
     def _given_validation(self, tokenizer: Tokenizer) -> list[CachedShard]:
         if not self.validation_files:

@@ -14,7 +14,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from common.base.loss import IGNORED
-from common.config import data
 from common.data.source import Sample, Source
 from common.data.tokenizer import Tokenizer
 from common.errors import UserError, require_number
@@ -31,7 +30,6 @@ class Pairs(Source):
 
     def __init__(self, context: int, validation_samples: int, keys: int, values: int) -> None:
         super().__init__(context, validation_samples)
-        data.Pairs.check_values("data.", keys=keys, values=values)
         self.keys, self.values = keys, values
 
     @abstractmethod
@@ -75,7 +73,6 @@ class Recall(Pairs):
         self, context: int, validation_samples: int, pairs: int, keys: int, values: int, gap: int
     ) -> None:
         super().__init__(context, validation_samples, keys, values)
-        data.Recall.check_values("data.", pairs=pairs, gap=gap)
         require_number("data.keys", keys, whole=True, at_least=pairs)
         if context < 4 * pairs + gap:
             raise UserError(

@@ -6,15 +6,16 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain, islice
 from pathlib import Path
-from typing import Any, NamedTuple, Self
+from typing import NamedTuple, Self
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from common.config.values import Values
 from common.data.text import ending_of, read_lines, reading
 from common.errors import UserError
 
-Rows = Iterator[tuple[str, dict[str, Any]]]
+Rows = Iterator[tuple[str, Values]]
 
 SEPARATORS = {".csv": ",", ".tsv": "\t"}
 OTHER_SEPARATORS = ",;\t|"
@@ -106,7 +107,7 @@ def csv_rows(path: Path, wanted: Wanted) -> Rows:
         yield where, dict(zip(names, map(Cell, fields), strict=True))
 
 
-def header_advice(row: dict[str, Any]) -> str:
+def header_advice(row: Values) -> str:
     """Return what else a missing column may mean, if the row is from a CSV file."""
     advice = " If those are not its column names, put the header in the first row."
     return advice if any(isinstance(value, Cell) for value in row.values()) else ""
@@ -139,7 +140,7 @@ def _csv_records(path: Path, wanted: Wanted) -> Iterator[tuple[str, list[str]]]:
         raise UserError(f"{path}, line {line} cannot be read: {cause}.", CSV_FORM) from None
 
 
-def _find_header(lines: list[str], wanted: Wanted, usual: str) -> tuple[int, dict[str, Any]]:
+def _find_header(lines: list[str], wanted: Wanted, usual: str) -> tuple[int, Values]:
     """Return how many lines are above the header, and its dialect. By default, it is the first."""
     for above, line in enumerate(lines):
         if not any(name.lower() in line.lower() for name in wanted.names):
@@ -153,7 +154,7 @@ def _find_header(lines: list[str], wanted: Wanted, usual: str) -> tuple[int, dic
     return 0, _dialect(next(filter(str.strip, lines), ""), usual)
 
 
-def _dialect(header: str, usual: str) -> dict[str, Any]:
+def _dialect(header: str, usual: str) -> Values:
     """Only the header is sniffed, as the punctuation of prose would mislead."""
     try:
         sniffed = csv.Sniffer().sniff(header, usual if usual in header else OTHER_SEPARATORS)
@@ -192,9 +193,8 @@ def _rows(path: Path, batches: Iterable[pa.RecordBatch], wanted: Wanted) -> Rows
 def json_rows(path: Path, wanted: Wanted) -> Rows:
     """Each value is a row or an array of rows. All columns are read."""
     for line, value in _json_values(path):
-        is_array = isinstance(value, list)
-        for number, row in enumerate(value if is_array else [value], 1):
-            where = f"{path}, line {line}" + (f", item {number}" if is_array else "")
+        for number, row in enumerate(value if isinstance(value, list) else [value], 1):
+            where = f"{path}, line {line}" + (f", item {number}" if isinstance(value, list) else "")
             if not isinstance(row, dict):
                 raise UserError(
                     f"{where} is not a JSON object.", 'Write each row as in {"text": "..."}.'
@@ -202,7 +202,7 @@ def json_rows(path: Path, wanted: Wanted) -> Rows:
             yield where, row
 
 
-def _json_values(path: Path) -> Iterator[tuple[int, Any]]:
+def _json_values(path: Path) -> Iterator[tuple[int, object]]:
     """Yield one value after another, each after its first line, however they are indented.
 
     pyarrow's reader takes no arrays, and like that of `datasets` it infers one type per column:

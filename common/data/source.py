@@ -2,13 +2,12 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from common.base.loss import IGNORED
-from common.config.data import Data
 from common.data.held_out import HeldOut
 from common.data.tokenizer import Tokenizer
 
@@ -28,11 +27,13 @@ class Source(ABC):
     """
 
     def __init__(self, context: int, validation_samples: int) -> None:
-        Data.check_values("data.", context=context, validation_samples=validation_samples)
         self.context, self.validation_samples = context, validation_samples
 
-    def use_version(self, version: int) -> None:  # noqa: B027, as few sources read files
-        """Before `prepare`: read files as they were read for a run with this `data_version`."""
+    def use_version(self, version: int) -> None:  # TRANSITIONAL
+        if version != 3:
+            from common.tasks.building import build_source
+
+            self.__dict__ = build_source(self._built_from, version).__dict__  # type: ignore
 
     @abstractmethod
     def prepare(self, tokenizer: Tokenizer, train_samples: int) -> str:
@@ -72,8 +73,3 @@ class Source(ABC):
 class Part(NamedTuple):
     source: Source
     share: float  # of the training samples
-
-
-def source_keys(data: dict[str, Any]) -> dict[str, Any]:
-    """Return the `data` keys that build a source. The others size its batches."""
-    return Data.view(data).source_keys()

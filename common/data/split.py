@@ -2,14 +2,14 @@
 
 from collections import Counter
 from collections.abc import Iterator
-from typing import Any
 
+import numpy as np
 from numpy.typing import NDArray
 
 from common.data.integrity import split_documents
 from common.data.token_cache import CachedShard, Holdout
 
-Parts = list[NDArray[Any]]
+Parts = list[NDArray[np.integer]]
 # The held-out token count may differ from the requested one by this factor.
 TOLERANCE = 2
 
@@ -64,7 +64,7 @@ def split_the_end(
 
 def _documents(
     shard: CachedShard, holdout: Holdout, end_id: int
-) -> Iterator[tuple[int, NDArray[Any]]]:
+) -> Iterator[tuple[int, NDArray[np.integer]]]:
     hashes = shard.hashes()
     for tokens, is_held in ((shard.kept, False), (shard.held, True)):
         side = [document for document in hashes if (document in holdout) == is_held]

@@ -16,7 +16,6 @@ from concurrent.futures import BrokenExecutor, CancelledError, Executor
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from filelock import FileLock
@@ -36,7 +35,7 @@ CACHE_FORMAT = 1
 SIDES = ("kept", "held")
 BATCH_CHARACTERS = 2**20
 
-Documents = Iterator[tuple[int, NDArray[Any]]]  # each one's hash and tokens
+Documents = Iterator[tuple[int, NDArray[np.integer]]]  # each one's hash and tokens
 
 
 def document_hash(text: str) -> int:
@@ -51,14 +50,15 @@ class Holdout:
     share: float = 0.0
     listed: frozenset[int] = frozenset()
 
-    def __contains__(self, document: Any) -> bool:
-        return document < self.share * 2**64 or document in self.listed
+    def __contains__(self, document: object) -> bool:
+        is_drawn = isinstance(document, int) and document < self.share * 2**64
+        return is_drawn or document in self.listed
 
 
 @dataclass(frozen=True)
 class CachedShard:
-    kept: NDArray[Any]
-    held: NDArray[Any]
+    kept: NDArray[np.integer]
+    held: NDArray[np.integer]
     folder: Path
     digest: str
 
@@ -105,7 +105,7 @@ class TokenCache:
             [CACHE_FORMAT, tokenizer.fingerprint, holdout.share, sorted(holdout.listed)]
         )
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return TokenCache, (self.folder.parent, self.tokenizer, self.holdout)
 
     def load(
@@ -285,5 +285,5 @@ def _file_digest(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
-def _map(path: Path, dtype: str) -> NDArray[Any]:
+def _map(path: Path, dtype: str) -> NDArray[np.integer]:
     return np.memmap(path, dtype, "r") if path.stat().st_size else np.empty(0, dtype)

@@ -4,6 +4,7 @@ import hashlib
 import json
 from bisect import bisect_left
 from collections.abc import Iterable, Iterator
+from copy import copy
 from functools import cached_property
 from itertools import chain
 from pathlib import Path
@@ -13,20 +14,20 @@ import numpy as np
 import tokenizers
 from huggingface_hub.errors import GatedRepoError
 from jinja2 import TemplateError
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 from transformers import PreTrainedTokenizerFast
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 from common.base.files import require_format
 from common.base.pretrained import load_tokenizer
+from common.data.rules import PROMPT_FORMAT, DataRules
 from common.errors import UserError, first_line
+from common.runs import upgrade
 
 BYTES = "bytes"
 BYTES_END = "<|endoftext|>"
 # A stream is tokenized in blocks of characters, each with a margin of context on both sides.
 BLOCK, MARGIN = 2**14, 2**10
-# How prompts become tokens; see common.tasks.prompts. A model keeps the one it was trained with.
-PROMPT_FORMAT = 2
 
 
 class Parts(NamedTuple):
@@ -44,6 +45,7 @@ class Tokenizer:
     Attributes:
         start: what its model expects before a text, such as Llama's `<s>`. A model that is trained
             here from scratch expects nothing, so only `of_model` and `saved_in` set it.
+        prompt_format: how its model's prompts become tokens; see `common.tasks.prompts`.
     """
 
     def __init__(self, name: str, made: Parts | None = None) -> None:
@@ -62,7 +64,7 @@ class Tokenizer:
         definition = json.dumps([json.loads(self.backend.to_str()), self.end_id], sort_keys=True)
         self.fingerprint = hashlib.sha256(definition.encode()).hexdigest()
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
+    def __setstate__(self, state: dict[str, object]) -> None:
         vars(self).update(state)
         self.backend.encode_special_tokens = True  # which a copy of the backend loses
 
@@ -77,7 +79,7 @@ class Tokenizer:
         saved = load_saved(folder)
         parts = Parts(saved.backend_tokenizer, saved.eos_token, saved.chat_template, _start(saved))
         opened = cls(str(folder), parts)
-        opened.prompt_format = saved.init_kwargs.get("prompt_format", 1)
+        opened.prompt_format = upgrade.tokenizer_config(saved.init_kwargs)["prompt_format"]
         require_format(folder / "tokenizer_config.json", opened.prompt_format, PROMPT_FORMAT)
         written, found = saved.init_kwargs.get("written_template"), saved.chat_template or ""
         if written and written.startswith(found) and written[len(found) :].strip():
@@ -86,6 +88,14 @@ class Tokenizer:
                 "Copy the folder again.",
             )
         return opened
+
+    def for_data_version(self, version: int) -> "Tokenizer":
+        """Return the tokenizer with the prompt format of a run of that `data_version`."""
+        if (prompt_format := DataRules.of(version).prompt_format) == PROMPT_FORMAT:
+            return self
+        piecewise = copy(self)
+        piecewise.prompt_format, piecewise.start = prompt_format, []
+        return piecewise
 
     def encode(self, text: str) -> list[int]:
         return self.backend.encode_batch_fast([text], add_special_tokens=False)[0].ids
@@ -123,9 +133,9 @@ class Tokenizer:
     def decode(self, tokens: list[int]) -> str:
         return self.backend.decode(tokens)
 
-    def encode_documents(self, texts: list[str]) -> list[NDArray[Any]]:
+    def encode_documents(self, texts: list[str]) -> list[NDArray[np.integer]]:
         """Return each text's tokens, followed by the end token."""
-        rows: Iterable[Any]
+        rows: Iterable[ArrayLike]
         if self.name == BYTES:  # the same ids as the backend's, a hundred times as fast
             rows = (np.frombuffer(text.encode(), np.uint8) for text in texts)
         else:
@@ -226,7 +236,7 @@ def _cut_before(text: str, starts: list[int], limit: int) -> int:
 def load_saved(folder: Path) -> Any:
     """Return a model folder's tokenizer, as transformers' class."""
     try:
-        # Earlier releases saved a tokenizer that spelled out the template's special tokens.
+        # Whatever the file says, a chat template's special tokens must stay tokens.
         saved = PreTrainedTokenizerFast.from_pretrained(folder, split_special_tokens=False)
         if "\0" in (saved.chat_template or ""):  # Jinja would take zeroed bytes for text
             raise ValueError("its chat template has NUL characters")

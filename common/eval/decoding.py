@@ -49,13 +49,14 @@ class Decoder:
             )
 
     def generate(
-        self, prompts: list[list[int]], room: int, cache: Cache | None = None
+        self, prompts: list[list[int]], max_new_tokens: int, cache: Cache | None = None
     ) -> list[str]:
-        """Return the greedy continuation of each prompt, in at most `room` new tokens."""
+        """Return the greedy continuation of each prompt, in at most `max_new_tokens`."""
         alone = [[row] for row in range(len(prompts))]
         answers: dict[int, list[int]] = {}
         for rows in batches_of(self.model, prompts) if self.takes_batches else alone:
-            tokens = greedy(self.model, [prompts[row] for row in rows], room, self.stop, cache)
+            batch = [prompts[row] for row in rows]
+            tokens = greedy(self.model, batch, max_new_tokens, self.stop, cache)
             answers |= zip(rows, tokens, strict=True)
         return [self.prompts.tokenizer.decode(answers[row]) for row in range(len(prompts))]
 

@@ -9,7 +9,7 @@ import torch
 from huggingface_hub import try_to_load_from_cache
 from transformers import AutoModel
 
-from common.base.hashing import digest, model_identity, tokenizer_identity, weights_identity
+from common.base.hashing import digest
 from common.base.pretrained import (
     cached_file,
     download_optional,
@@ -19,6 +19,7 @@ from common.base.pretrained import (
     loading,
     safe_options,
 )
+from common.eval.identity import model_identity, tokenizer_identity, weights_identity
 
 ADVICE = "Give a folder or Hub id as method.encoder=."
 MODULES = "modules.json"

@@ -42,8 +42,17 @@ def harness(model: LanguageModel, request: Request) -> list[Cell | Summary]:
         for window in request.lengths or [model.context] if name in rolling else [None]:
             model.require_fit(window or 0, f"The window of {name}")
             outputs, score = [Output(model.method, window)], partial(scorer.score, window)
-            sizes = scorer.count, 8 if window else ROWS_AT_ONCE
-            cells.append(Cell(name, outputs, scorer.settings, *sizes, score, scorer.summarize))
+            cells.append(
+                Cell(
+                    task=name,
+                    outputs=outputs,
+                    settings=scorer.settings,
+                    count=scorer.count,
+                    batch=8 if window else ROWS_AT_ONCE,
+                    score=score,
+                    summarize=scorer.summarize,
+                )
+            )
     for name, group in groups.items():
         members = [task.task_name for task in group.get_all_tasks()]
         data = digest([[member, scorers[member].description] for member in members])

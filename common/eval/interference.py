@@ -5,8 +5,6 @@ from functools import partial
 import numpy as np
 import torch
 
-from common.base.plugins import build
-from common.config import data
 from common.data.interference import PARTS, Interference
 from common.errors import UserError
 from common.eval.evaluation import Cell, Output
@@ -24,11 +22,12 @@ def interference(model: LanguageModel, request: Request) -> list[Cell]:
     A row's task names the quarter that holds the fact. Its length is the position at which the
     quarter that asks for the fact ends.
     """
-    if not isinstance(data.Data.view(model.trained_on), data.Interference):
+    keys = dict(model.trained_on)
+    if keys.pop("_target_", None) != "interference":
         raise UserError("This model was not trained on the task.", "Train with data=interference.")
     if request.lengths:
         raise UserError("This task runs only at its training length.", "Leave out eval.lengths.")
-    source, cells = build("data", model.trained_on, Interference), []
+    source, cells = Interference(**keys), []
     settings = model.settings | {"seed": request.seed, "data": source.fingerprint()}
     for task in request.chosen(TASKS):
         written = TASKS.index(task)

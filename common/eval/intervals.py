@@ -2,18 +2,15 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
-
-from common.moved import renamed
 
 RESAMPLES = 2000
 
 # An example's score. For a perplexity it is [nats, the number of tokens, words or bytes].
 ExampleScore = float | Sequence[float]
-__getattr__ = renamed(__name__, Score=ExampleScore)
 
 
 class Estimate(NamedTuple):
@@ -84,7 +81,7 @@ def paired(
 
     both = np.stack([np.asarray(first, float), np.asarray(second, float)], 1)  # [n, 2, ...]
 
-    def difference(means: NDArray[Any]) -> NDArray[Any]:
+    def difference(means: NDArray[np.float64]) -> NDArray[np.float64]:
         figures = means if both.ndim == 2 else _statistic(metric, means)
         return figures[..., 1] - figures[..., 0]
 
@@ -98,13 +95,13 @@ def paired(
     return _around(float(difference(both.mean(0))), resampled, len(both)), float(p)
 
 
-def _statistic(metric: str, means: NDArray[Any]) -> NDArray[Any]:
+def _statistic(metric: str, means: NDArray[np.float64]) -> NDArray[np.float64]:
     """Return the perplexity or bits per unit, from `means` [..., 2] of the nats and the units."""
     nats = means[..., 0] / np.maximum(means[..., 1], 1e-12)
     return nats / math.log(2) if metric.startswith("bits") else np.exp(np.minimum(nats, 700))
 
 
-def _resampled_means(values: NDArray[Any]) -> NDArray[Any]:
+def _resampled_means(values: NDArray[np.float64]) -> NDArray[np.float64]:
     """[n, ...] -> [RESAMPLES, ...]"""
     from scipy.stats import bootstrap
 
@@ -115,6 +112,6 @@ def _resampled_means(values: NDArray[Any]) -> NDArray[Any]:
     return np.moveaxis(drawn.bootstrap_distribution, -1, 0)
 
 
-def _around(value: float, resampled: NDArray[Any], n: int) -> Estimate:
+def _around(value: float, resampled: NDArray[np.float64], n: int) -> Estimate:
     low, high = np.quantile(resampled, [0.025, 0.975]).tolist()
     return Estimate(value, min(value, low), max(value, high), n)

@@ -16,9 +16,9 @@ from common.base.pretrained import load_model, load_tokenizer, loading
 from common.base.rotary import depends_on_length
 from common.data.source import Source
 from common.data.tokenizer import Tokenizer
-from common.eval.decoding import Decoder, left_padded  # noqa: F401, as it was released here
+from common.eval.decoding import Decoder
 from common.eval.losses import losses_in_pieces, losses_of_one_pass
-from common.runs.results import Row, corrections
+from common.runs.results import Row
 from common.tasks.prompts import Prompts
 
 LONGEST_DEFAULT_CONTEXT = 8192
@@ -43,9 +43,9 @@ class LanguageModel:
     context: int
     limit: int | None = None
     method: str = "icl"
-    settings: dict[str, Any] = field(default_factory=dict)
+    settings: Row = field(default_factory=dict)
     held_out: Callable[[], tuple[Source, str]] | None = None
-    trained_on: dict[str, Any] = field(default_factory=dict)
+    trained_on: Row = field(default_factory=dict)
     exact_cache: bool = False
 
     def __post_init__(self) -> None:
@@ -70,7 +70,9 @@ class LanguageModel:
         prompts = Prompts(ours, chat, ours.start)
         context = min(window or LONGEST_DEFAULT_CONTEXT, LONGEST_DEFAULT_CONTEXT)
         limit = None if extends else window
-        return cls(model.to(device), tokenizer, prompts, context, limit, settings={"hf": name})
+        return cls(
+            model.to(device), tokenizer, prompts, context, limit=limit, settings={"hf": name}
+        )
 
     @property
     def decoder(self) -> Decoder:
@@ -78,9 +80,7 @@ class LanguageModel:
 
     def describe(self, prompts: Prompts) -> Row:
         """Return what its answers depend on."""
-        chat = prompts.frame is not None
-        fixes = corrections(chat_tokens=chat, unbatched=not self.takes_batches)
-        return self.settings | ({"chat": True} if chat else {}) | fixes
+        return self.settings | ({} if prompts.frame is None else {"chat": True})
 
     def require_fit(self, tokens: int, what: str) -> None:
         self.decoder.require_fit(tokens, what)
@@ -97,10 +97,6 @@ class LanguageModel:
             and not getattr(self.model, "_is_stateful", False)
             and not depends_on_length(self.model.config)
         )
-
-    def generate(self, prompts: list[list[int]], room: int) -> list[str]:
-        """Return the greedy continuation of each prompt, in at most `room` new tokens."""
-        return self.decoder.generate(prompts, room)
 
     @torch.inference_mode()
     def guesses(self, inputs: Tensor) -> Tensor:

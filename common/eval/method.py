@@ -10,9 +10,10 @@ from typing import Generic, Protocol, TypeVar
 
 from torch import Tensor, nn
 
-from common.base.hashing import config_identity, digest, tokenizer_identity, weights_identity
+from common.base.hashing import digest
 from common.errors import UserError
 from common.eval.decoding import Decoder, prefill
+from common.eval.identity import config_identity, tokenizer_identity, weights_identity
 from common.eval.language_model import LanguageModel
 from common.runs.results import Row
 from common.tasks.example import Example, Question
@@ -65,14 +66,14 @@ class Method(ABC, Generic[Model]):
         self.reader, self.name, self.names = reader, name, [name]
 
     @abstractmethod
-    def answer(self, examples: Sequence[Example], room: int) -> Answers:
-        """Yield the answers, of at most `room` new tokens, to each example of one batch."""
+    def answer(self, examples: Sequence[Example], max_new_tokens: int) -> Answers:
+        """Yield the answers, each of at most `max_new_tokens`, to each example of one batch."""
 
     def answer_swapped(
-        self, examples: Sequence[Example], others: Sequence[str], room: int
+        self, examples: Sequence[Example], others: Sequence[str], max_new_tokens: int
     ) -> Answers:
         """Like `answer`, with a context for each example that is not its own."""
-        return self.answer(examples, room)
+        return self.answer(examples, max_new_tokens)
 
     @property
     def prompts(self) -> Prompts:
@@ -118,7 +119,7 @@ class Method(ABC, Generic[Model]):
             "Choose an eval= that asks questions, such as niah, longbench or recall_qa.",
         )
 
-    def serve(self, context: str, room: int) -> Server:
+    def serve(self, context: str, max_new_tokens: int) -> Server:
         """Process `context` once, and return a function that answers a question about it."""
         raise UserError(f"method={self.name} cannot serve.", "Choose another method=, such as icl.")
 
@@ -130,8 +131,8 @@ class Method(ABC, Generic[Model]):
 class Echo(Method[Model]):
     """A control that copies the start of the context, which RULER's FWE score rewards."""
 
-    def answer(self, examples: Sequence[Example], room: int) -> Answers:
-        return ({self.name: self.prompts.opening(e.body, room)} for e in examples)
+    def answer(self, examples: Sequence[Example], max_new_tokens: int) -> Answers:
+        return ({self.name: self.prompts.opening(e.body, max_new_tokens)} for e in examples)
 
     def with_controls(self) -> list[Method[Model]]:
         return [self]
@@ -156,8 +157,8 @@ class InContext(Method[Model]):
     def prompts(self) -> Prompts:
         return self.decoder.prompts
 
-    def answer(self, examples: Sequence[Example], room: int) -> Answers:
-        return ({self.name: text} for text in self._continue(examples, room))
+    def answer(self, examples: Sequence[Example], max_new_tokens: int) -> Answers:
+        return ({self.name: text} for text in self._continue(examples, max_new_tokens))
 
     def describe(self) -> Row:
         chat = {"chat": self.prompts.frame is not None} if self._has_another_template else {}
@@ -171,17 +172,23 @@ class InContext(Method[Model]):
             return self.reader
         model, tokenizer = self.decoder.model, copy(self.prompts.tokenizer)
         tokenizer.start = self.prompts.start
-        parts = model, tokenizer.to_transformers(), self.prompts
-        window = model.config.max_position_embeddings
-        return LanguageModel(*parts, window, None, self.name, self.reader.describe(self.prompts))
+        return LanguageModel(
+            model,
+            tokenizer.to_transformers(),
+            self.prompts,
+            context=model.config.max_position_embeddings,
+            method=self.name,
+            settings=self.reader.describe(self.prompts),
+        )
 
-    def serve(self, context: str, room: int) -> Server:
+    def serve(self, context: str, max_new_tokens: int) -> Server:
         """The context's keys and values are computed once, as with a server's prefix cache."""
         decoder = self.decoder
         cache = prefill(decoder.model, decoder.prompts.shared_start(context))
 
         def answer(question: Question) -> str:
-            (text,) = decoder.generate([decoder.prompts.after_shared_start(question)], room, cache)
+            prompt = decoder.prompts.after_shared_start(question)
+            (text,) = decoder.generate([prompt], max_new_tokens, cache)
             return decoder.shown(text)
 
         return answer
@@ -198,11 +205,13 @@ class InContext(Method[Model]):
     def _has_another_template(self) -> bool:
         return (self.prompts.frame is None) != (self.reader.prompts.frame is None)
 
-    def _continue(self, examples: Sequence[Example], room: int) -> list[str]:
+    def _continue(self, examples: Sequence[Example], max_new_tokens: int) -> list[str]:
         decoder = self.decoder
         if self._has_another_template:  # the tokens of a truncated prompt are in the model's own
             examples = [replace(e, tokens=None) if e.cut and e.chat else e for e in examples]
         prompts = [decoder.prompts.of(example) for example in examples]
-        decoder.require_fit(max(map(len, prompts)) + room, f"A prompt of method={self.name}")
-        texts = decoder.generate(prompts, room)
+        decoder.require_fit(
+            max(map(len, prompts)) + max_new_tokens, f"A prompt of method={self.name}"
+        )
+        texts = decoder.generate(prompts, max_new_tokens)
         return [decoder.shown(text, not e.chat) for text, e in zip(texts, examples, strict=True)]

@@ -5,8 +5,6 @@ from functools import partial
 import numpy as np
 import torch
 
-from common.base.plugins import build
-from common.config import data
 from common.data.mqar import PARTS, Mqar
 from common.errors import UserError
 from common.eval.evaluation import Cell, Output
@@ -20,15 +18,16 @@ BY_QUARTER = [f"accuracy_quarter_{part + 1}" for part in range(PARTS)]
 
 
 def mqar(model: LanguageModel, request: Request) -> list[Cell]:
-    if not isinstance(data.Data.view(model.trained_on), data.Mqar):
+    keys = dict(model.trained_on)
+    if keys.pop("_target_", None) != "mqar":
         raise UserError("This model was not trained on the task.", "Train with data=mqar.")
-    trained, cells = build("data", model.trained_on, Mqar), []
+    trained, cells = Mqar(**keys), []
     lengths = request.lengths or [trained.context, LONGER * trained.context]
     tasks = {(f"pairs_{n}", length): n for length in lengths for n in _loads_at(trained, length)}
     chosen = request.chosen(dict.fromkeys(task for task, _ in tasks))
     for (task, length), load in tasks.items():
         if task in chosen:
-            source = build("data", model.trained_on | {"context": length, "loads": [load]}, Mqar)
+            source = Mqar(**dict(keys, context=length, loads=[load]))
             settings = model.settings | {"seed": request.seed, "data": source.fingerprint()}
             count, score = request.samples or DEFAULT_SAMPLES, partial(_score, model, source)
             output, batch = Output(model.method, length), request.batch(length)

@@ -11,7 +11,6 @@ from numpy.typing import NDArray
 
 from common.base.files import cache_folder
 from common.base.hashing import digest
-from common.config.data import OtherText
 from common.data.byte_counts import ByteCounter
 from common.data.packed import PackedText, TokenStream
 from common.data.shards import find_files, local_shards
@@ -19,11 +18,12 @@ from common.data.token_cache import Holdout, TokenCache
 from common.errors import UserError
 from common.eval.evaluation import Cell, Output
 from common.eval.language_model import LanguageModel
-from common.runs.results import SEQUENCES, Row, corrections
+from common.runs.results import SEQUENCES, Row
 from common.tasks.task import Request
 
 DEFAULT_SAMPLES = 256
 BUCKETS = 16
+PLAIN = "lm"  # the rows' method, where a model just predicts the text
 
 
 def perplexity(model: LanguageModel, request: Request) -> list[Cell]:
@@ -53,7 +53,7 @@ def _packed(
         count = min(available, request.samples or DEFAULT_SAMPLES)
         starts = [index * available // count * length for index in range(count)]
         score = partial(_score, model, counter, stream, starts, [0, length])
-        outputs, own = [Output(model.method, length)], settings | {SEQUENCES: count}
+        outputs, own = [Output(_label(model), length)], settings | {SEQUENCES: count}
         cells.append(Cell("perplexity", outputs, own, count, request.batch(length), score))
     return cells
 
@@ -73,7 +73,8 @@ def _by_position(
             )
         edges = bucket_edges(length)
         score = partial(_score, model, counter, stream, starts, edges)
-        outputs, own = [Output(model.method, end) for end in edges[1:]], settings | {"to": length}
+        outputs = [Output(_label(model), end) for end in edges[1:]]
+        own = settings | {"to": length}
         cells.append(Cell("position", outputs, own, len(starts), request.batch(length), score))
     return cells
 
@@ -82,14 +83,15 @@ def bucket_edges(length: int) -> list[int]:
     return sorted({length * bucket // BUCKETS for bucket in range(BUCKETS + 1)})
 
 
+def _label(model: LanguageModel) -> str:
+    return PLAIN if model.method == "icl" else model.method
+
+
 def _texts(model: LanguageModel, request: Request) -> list[tuple[TokenStream, Row]]:
     """Return the text to score with its settings, or that of each corpus in a mixture."""
-    settings = model.settings | corrections(
-        byte_counts=True, start_token=model.prompts.start, one_pass=not model.exact_cache
-    )
-    text = OtherText.view(request.data, "data.")
-    if (path := text.path) is not None:
-        column = text.column
+    settings = dict(model.settings)
+    if (path := request.data.get("path")) is not None:
+        column = request.data.get("column") or "text"
         shards = local_shards(find_files("data.path", path, column, held_out=True), column)
         cache = TokenCache(cache_folder(None), model.prompts.tokenizer, Holdout())
         cached = cache.load(shards)

@@ -7,7 +7,6 @@ import torch
 
 from common.base.device import choose_device
 from common.config.training import Devices
-from common.config.values import Values
 from common.errors import UserError, first_line
 
 T = TypeVar("T")
@@ -16,9 +15,9 @@ T = TypeVar("T")
 class Ranks:
     """Knows its device at once, so that input can be checked before `launch` starts the others."""
 
-    def __init__(self, device: str, trainer: Devices | Values) -> None:
+    def __init__(self, device: str, trainer: Devices | None = None) -> None:
         self.device, self.fabric = choose_device(device), None
-        if (trainer := Devices.view(trainer, "trainer.")).is_single:
+        if trainer is None or isinstance(trainer, dict) or trainer.is_single:  # TRANSITIONAL
             return
         from lightning.fabric import Fabric
         from lightning.fabric.utilities.exceptions import MisconfigurationException

@@ -8,11 +8,10 @@ from typing import NamedTuple
 from torch import Tensor
 
 from common.base.device import full_precision
-from common.errors import UserError, require_number
 from common.eval.encoder import encoder_identity, load_encoder, own_prompts
 from common.eval.language_model import LanguageModel
 from common.eval.method import Answers, InContext, Method, Model, Server
-from common.runs.results import Row, corrections, merged
+from common.runs.results import Row
 from common.tasks.example import Example, Question
 
 Chunks = list[tuple[int, str]]  # each one's number and text, nearest first
@@ -45,18 +44,10 @@ class Retrieval(InContext[Model]):
         query_prefix: str | None,
         passage_prefix: str | None,
         chunk: int,
-        k: int | list[int],
+        k: list[int],
     ) -> None:
         super().__init__(reader, name)
-        self.k = k if isinstance(k, list) else [k]
-        require_number("method.chunk", chunk, whole=True, at_least=1)
-        if not self.k:
-            raise UserError("method.k is empty.", "Give numbers of chunks, such as [1,4].")
-        for count in self.k:
-            require_number("method.k", count, whole=True, at_least=1)
-        self.names = [f"{name}@{count}" for count in self.k]
-        if pooling not in (None, "cls", "mean"):
-            raise UserError(f"method.pooling={pooling} is not cls or mean.")
+        self.k, self.names = k, [f"{name}@{count}" for count in k]
         self.chunk, self.encoder = chunk, load_encoder(encoder, pooling, self.decoder.model.device)
         own_query, own_passage = own_prompts(self.encoder, encoder)
         self.prefixes = (
@@ -64,16 +55,13 @@ class Retrieval(InContext[Model]):
             own_passage if passage_prefix is None else passage_prefix,
         )
 
-    def answer(self, examples: Sequence[Example], room: int) -> Answers:
+    def answer(self, examples: Sequence[Example], max_new_tokens: int) -> Answers:
         ranked = [(example, self.retrieve(example)) for example in examples]
         answers = [
-            self._continue([_from_chunks(e, chunks[:k]) for e, chunks in ranked], room)
+            self._continue([_from_chunks(e, chunks[:k]) for e, chunks in ranked], max_new_tokens)
             for k in self.k
         ]
         return (dict(zip(self.names, row, strict=True)) for row in zip(*answers, strict=True))
-
-    def describe(self) -> Row:
-        return merged(super().describe(), corrections(chunks=True))
 
     def loaded(self) -> list[object]:
         return [*super().loaded(), encoder_identity(self.encoder), self.prefixes]
@@ -94,13 +82,14 @@ class Retrieval(InContext[Model]):
     def language_model(self) -> LanguageModel:
         return Method.language_model(self)
 
-    def serve(self, context: str, room: int) -> Server:
+    def serve(self, context: str, max_new_tokens: int) -> Server:
         """Embed the chunks once. Questions are answered with the last value of `k`."""
         rank = self._index(context)
 
         def answer(question: Question) -> str:
             chunks = rank(question.text)[: self.k[-1]]
-            return self._continue([_from_chunks(Example("", (question,)), chunks)], room)[0]
+            example = _from_chunks(Example("", (question,)), chunks)
+            return self._continue([example], max_new_tokens)[0]
 
         return answer
 

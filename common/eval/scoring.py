@@ -9,11 +9,9 @@ from functools import cache
 
 from common.errors import UserError
 from common.eval.evaluation import Cell, Output
-from common.eval.language_model import LanguageModel
-from common.eval.method import OVERFLOWED, Answers, InContext, Method
-from common.runs.results import Row, corrections, merged
+from common.eval.method import OVERFLOWED, Answers, Method
+from common.runs.results import Row
 from common.tasks.example import Example
-from common.tasks.items import open_task
 from common.tasks.lengths import require_length
 from common.tasks.task import Request, Task
 
@@ -34,21 +32,16 @@ def task_cells(kind: type[Task], method: Method, request: Request) -> list[Cell]
         scorer.check(0)
         cells.append(
             Cell(
-                task.name,
-                [Output(name, length) for each in methods for name in each.names],
-                settings_of(method, task),
-                asked if asked and method.swaps and asked < task.count else task.count,
-                request.batch(method.tokens_held(length or task.typical_length)),
-                scorer.score,
+                task=task.name,
+                outputs=[Output(name, length) for each in methods for name in each.names],
+                settings=method.describe() | task.settings,
+                count=min(asked, task.count) if asked and method.swaps else task.count,
+                batch=request.batch(method.tokens_held(length or task.typical_length)),
+                score=scorer.score,
                 skipped=task.skipped,
             )
         )
     return cells
-
-
-def generation_cells(kind: type[Task], model: LanguageModel, request: Request) -> list[Cell]:
-    """Return the cells of a model that answers in context."""
-    return task_cells(kind, InContext(model, model.method), replace(request, context=model.context))
 
 
 def tasks_and_lengths(
@@ -58,8 +51,8 @@ def tasks_and_lengths(
     if method.reads_any_length:
         request = replace(request, whole_documents=True)
     names = request.chosen(kind.names, kind.default_names)
-    tasks = [open_task(kind, name, method.reader.prompts, request) for name in names]
-    pairs = [
+    tasks = [kind.open(name, method.reader.prompts, request) for name in names]
+    pairs: list[tuple[Task, int | None]] = [
         (task, length)
         for task in tasks
         for length in request.lengths or [task.default_length(request.context)]
@@ -67,11 +60,6 @@ def tasks_and_lengths(
     for length in sorted({length for _, length in pairs if length is not None}):
         require_length("eval.lengths", length, {task.name: task.needs for task in tasks})
     return pairs
-
-
-def settings_of(method: Method, task: Task) -> Row:
-    fixes = corrections(**dict.fromkeys(task.corrections, True))
-    return merged(fixes, method.describe(), task.settings)
 
 
 class _Scorer:
@@ -112,7 +100,7 @@ class _Scorer:
         """Return the length of an example's whole prompt, unless the method cannot take it."""
         method, task = self.methods[0], self.task
         tokens = method.prompts.count(self.example(index))
-        method.require_fit(tokens + task.room, f"Example {index} of {task.name}")
+        method.require_fit(tokens + task.max_new_tokens, f"Example {index} of {task.name}")
         return tokens
 
     def _batches(self, tokens: dict[int, int]) -> list[list[int]]:
@@ -129,9 +117,9 @@ class _Scorer:
 
     def _answer(self, method: Method, batch: list[int], examples: list[Example]) -> Answers:
         if not method.swaps:
-            return method.answer(examples, self.task.room)
+            return method.answer(examples, self.task.max_new_tokens)
         others = list(map(self._other_context, batch))
-        return method.answer_swapped(examples, others, self.task.room)
+        return method.answer_swapped(examples, others, self.task.max_new_tokens)
 
     def _other_context(self, index: int) -> str:
         """Its neighbour's context has been written anyway, so that is tried first."""

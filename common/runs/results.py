@@ -15,13 +15,14 @@ from common.base.files import require_format, whole_lines
 from common.base.terminal import quantity
 from common.errors import UserError
 from common.eval.intervals import Estimate, estimate
+from common.runs import upgrade
 from common.tasks.ruler import comparability_note
 
 RESULTS_FORMAT = 1
 IDENTITY = ("task", "method", "length", "metric", "settings")
-# A setting that names the fixes which changed a score. Samples from before them are not reused,
-# and the new row replaces theirs.
-CORRECTIONS = "corrections"
+# The setting `scoring`. Raise it with any fix that changes scores: samples with another number are
+# not reused, and the new row replaces theirs.
+SCORING = 1
 MODEL_IDENTITY = "identity"  # a setting: see `Method.identity`
 SEQUENCES = "sequences"  # a setting: perplexity spreads so many over the text
 COUNTED = ("cut", "encoder_cut", "overflowed")  # facts of a sample, which its row sums
@@ -29,17 +30,8 @@ COUNTED = ("cut", "encoder_cut", "overflowed")  # facts of a sample, which its r
 Row = dict[str, Any]
 
 
-def corrections(**applies: object) -> Row:
-    """Return the setting for those corrections that apply, or nothing."""
-    names = [name for name, does in applies.items() if does]
-    return {CORRECTIONS: "+".join(names)} if names else {}
-
-
-def merged(*settings: Row) -> Row:
-    """Return all of the settings, with every one's corrections."""
-    names = [name for part in settings for name in part.get(CORRECTIONS, "").split("+") if name]
-    together = {key: value for part in settings for key, value in part.items()}
-    return together | corrections(**dict.fromkeys(names, True))
+def corrections(**applies: object) -> Row:  # TRANSITIONAL
+    return {}
 
 
 class Results:
@@ -54,16 +46,21 @@ class Results:
             raise UserError(f"{self.path} is damaged.", "Repair it, or move it away.") from None
         for row in rows:
             require_format(self.path, row.get("format"), RESULTS_FORMAT)
-        return rows
+        return list(map(upgrade.result, rows))
 
     def samples(self, row: Row) -> list[Row]:
         """Return the examples behind a row, or none if their file is gone."""
-        return _read_samples(self.folder / "samples" / Path(str(row.get("samples"))).name)
+        return _read_samples(self._file_of(row))
 
     def saved(self, task: str, method: str, length: int | None, settings: Row) -> dict[int, Row]:
         """Return by id the samples that earlier evaluations scored, interrupted ones included."""
         file = self._file(task, method, length, settings)
-        files = [file, *_unfinished(file)]
+        # The file of an upgraded row is named after the settings that it was stored with.
+        wanted = task, method, length, _as_stored(settings)
+        named = {
+            self._file_of(r) for r in self.rows() if (*_measure(r)[:3], r["settings"]) == wanted
+        }
+        files = [*sorted(named - {file}), file, *_unfinished(file)]
         return {sample["id"]: sample for path in files for sample in _read_samples(path)}
 
     def keep(
@@ -101,7 +98,7 @@ class Results:
             skipped: how many rows of the task's data could not be used.
         """
         file, added = self._file(task, method, length, settings), []
-        settings = json.loads(json.dumps(settings, sort_keys=True))
+        settings = _as_stored(settings)
         counts = {
             fact: sum(sample.get(fact, 0) for sample in samples)
             for fact in COUNTED
@@ -112,7 +109,7 @@ class Results:
             scores.setdefault(metric, []).append(score)
         estimates = {metric: estimate(metric, values) for metric, values in scores.items()}
         for metric, found in (estimates | (others or {})).items():
-            row = dict(zip(IDENTITY, (task, method, length, metric, settings), strict=True))
+            row: Row = dict(zip(IDENTITY, (task, method, length, metric, settings), strict=True))
             row |= found._asdict() | counts
             row |= {"notes": notes} if (notes := notes_of(row)) else {}
             added.append({"format": RESULTS_FORMAT} | row | {"samples": f"samples/{file.name}"})
@@ -127,9 +124,16 @@ class Results:
         return added
 
     def _file(self, task: str, method: str, length: int | None, settings: Row) -> Path:
-        code = hashlib.sha256(json.dumps(settings, sort_keys=True).encode()).hexdigest()[:8]
+        code = hashlib.sha256(json.dumps(_as_stored(settings)).encode()).hexdigest()[:8]
         parts = (str(part) for part in (task, method, length, code) if part is not None)
         return self.folder / "samples" / f"{'-'.join(parts)}.jsonl"
+
+    def _file_of(self, row: Row) -> Path:
+        return self.folder / "samples" / Path(str(row.get("samples"))).name
+
+
+def _as_stored(settings: Row) -> Row:
+    return json.loads(json.dumps({"scoring": SCORING} | settings, sort_keys=True))
 
 
 def notes_of(row: Row) -> list[str]:
@@ -170,13 +174,13 @@ def _with_rows(stored: list[Row], added: list[Row]) -> list[Row]:
 
 
 def _is_replaced(row: Row, new: Row) -> bool:
-    """A row from before a correction is wrong. One that names no identity may well be right."""
+    """A row with another `scoring` is wrong. One that names no identity may well be right."""
     settings = row.get("settings") or {}
     unrecorded = () if MODEL_IDENTITY in settings else (MODEL_IDENTITY, "precision")
-    ignored = (CORRECTIONS, *(key for key in unrecorded if key not in settings))
+    ignored = ("scoring", *(key for key in unrecorded if key not in settings))
     if _measure(row) != _measure(new) or _settings(row, ignored) != _settings(new, ignored):
         return False
-    return row["n"] <= new["n"] or settings.get(CORRECTIONS) != new["settings"].get(CORRECTIONS)
+    return row["n"] <= new["n"] or settings.get("scoring") != new["settings"].get("scoring")
 
 
 def _same_but_for(key: str, row: Row, other: Row) -> bool:

@@ -23,14 +23,14 @@ from common.base.hashing import digest
 from common.config.stored import differences, flatten
 from common.config.training import TrainingConfig
 from common.config.values import Values
-from common.data.shards import DATA_VERSION
+from common.data.rules import DATA_VERSION
 from common.data.source import Sample
 from common.data.tokenizer import Tokenizer
 from common.errors import UserError
 from common.runs.cards import origin_of
 from common.runs.checkpoints import Checkpoints, read_checkpoint
 from common.runs.folder import RunFolder, run_of_checkpoint
-from common.tasks.source import build_source
+from common.tasks.building import build_source
 
 # The optimizer's other keys are part of its saved state.
 BRANCH_KEYS = (
@@ -212,8 +212,7 @@ def require_same_order(start: Start, config: TrainingConfig, tokenizer: Tokenize
     indices = np.linspace(0, seen - 1, PROBES).round().astype(int).tolist()
     plans: list[object] = []
     for samples in dict.fromkeys([run.training().samples, config.samples]):
-        source = build_source(config.data.source_keys())
-        source.use_version(run.data_version(DATA_VERSION))
+        source = build_source(config.data, run.data_version(DATA_VERSION))
         fingerprint = source.prepare(tokenizer, samples)
         if not plans:
             require_same_data(run, fingerprint)

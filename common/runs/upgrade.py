@@ -27,6 +27,25 @@ CONFIG_FORMAT = 2
 # Built-in classes and functions, as `_target_` or `source` named them: their names now.
 NAMES: dict[str, str] = {
     "torch.optim.AdamW": "adamw",
+    "common.data.local.Stdlib": "stdlib",
+    "common.data.local.Local": "local",
+    "common.data.fineweb.FineWeb": "fineweb",
+    "common.data.recall.Recall": "recall",
+    "common.data.interference.Interference": "interference",
+    "common.data.mqar.Mqar": "mqar",
+    "common.data.niah_fwe.NiahFwe": "niah_fwe",
+    "common.tasks.niah_fwe.NiahFwe": "niah_fwe",
+    "common.tasks.qa.Qa": "qa",
+    "common.tasks.quotes.Quotes": "quotes",
+    "common.tasks.mix.Mix": "mix",
+    "common.eval.method.InContext": "icl",
+    "common.eval.method.Echo": "echo",
+    "common.eval.retrieval.Retrieval": "rag",
+    "mone.methods.InContext": "icl",
+    "mone.methods.Echo": "echo",
+    "mone.methods.Retrieval": "rag",
+    "mone.methods.FromMemory": "mone",
+    "mone.methods.Adapted": "lora",
 }
 
 # `model.mixer` in format 1: its names now.
@@ -123,6 +142,9 @@ def config(stored: Values) -> Values:
     for section in _sections(values):
         if "_target_" in section:
             section["_target_"] = name(section["_target_"])
+        # Also in a mixture's part. A user's own source keeps its keys.
+        if "room" in section and "fwe_pool" in section:
+            section["max_new_tokens"] = section.pop("room")
     if isinstance(model := values.get("model"), dict):
         _rename_mixers(model)
     return values
@@ -199,7 +221,25 @@ def tokenizer_config(stored: Values) -> Values:
 
 def result(stored: Values) -> Values:
     """Upgrade a row of `results.jsonl`."""
-    return stored
+    settings = dict(stored.get("settings") or {})
+    if "scoring" in settings:
+        return stored
+    task, method = str(stored.get("task")), str(stored.get("method"))
+    if "room" in (changed := settings.get("not_ruler", {})):
+        renamed = {"max_new_tokens" if key == "room" else key: v for key, v in changed.items()}
+        settings["not_ruler"] = dict(sorted(renamed.items()))
+    # Each fix had a name, and a row that lacks one which it needed is wrong.
+    needed = {
+        "byte_counts": task in ("perplexity", "position"),
+        "chat_tokens": settings.get("chat") and "hf" in settings,
+        "prefix_linear_attention": task in ("swde", "squad_completion", "fda") and stored["length"],
+        "chunks": method.startswith("rag"),
+        "any_script": task in ("qa_sentence", "qa_paragraph", "qa_document", "quotes"),
+    }
+    lacking = needed.keys() - settings.pop("corrections", "").split("+")
+    settings["scoring"] = 0 if "identity" not in settings and any(map(needed.get, lacking)) else 1
+    is_plain = task in ("perplexity", "position") and method == "icl"
+    return stored | {"settings": settings} | ({"method": "lm"} if is_plain else {})
 
 
 def reproduction(stored: Values) -> Values:

@@ -6,7 +6,6 @@ import unicodedata
 from collections.abc import Iterator
 from contextlib import suppress
 from math import isfinite
-from typing import Any
 
 from common.data.rows import DECODER, Cell
 from common.errors import UserError
@@ -47,7 +46,7 @@ def _retyped_spans(answer: str, context: str) -> list[Span]:
     return loose_spans(answer.translate(AS_TYPED), context.translate(AS_TYPED))
 
 
-def answers_in(value: Any, context: str, what: str) -> Iterator[str]:
+def answers_in(value: object, context: str, what: str) -> Iterator[str]:
     """Yield the alternatives in a row's answers column. `what` names it in messages."""
     if isinstance(value, str) and value.strip() not in context:
         # Outside CSV a list can be stored as one, so there [0, 1] in a string is text.
@@ -56,7 +55,7 @@ def answers_in(value: Any, context: str, what: str) -> Iterator[str]:
     return _texts_in(value, context, what)
 
 
-def spelled_out(cell: str, what: str) -> Any:
+def spelled_out(cell: str, what: str) -> object:
     """A CSV file holds a list as JSON, or as Python prints it. Anything else is one answer."""
     if not (text := cell.strip()).startswith(("[", "{")):
         return cell
@@ -74,7 +73,7 @@ def spelled_out(cell: str, what: str) -> Any:
     return text
 
 
-def _texts_in(value: Any, context: str, what: str) -> Iterator[str]:
+def _texts_in(value: object, context: str, what: str) -> Iterator[str]:
     if isinstance(value, list):
         for item in value:
             yield from _texts_in(item, context, what)

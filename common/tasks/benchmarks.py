@@ -2,27 +2,28 @@
 
 import glob
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from common.base.hashing import digest
+from common.config.values import Values
 from common.data.documents import READERS, kind_of, read_objects, whole_characters
 from common.data.hub import load_split
 from common.data.shards import find_files
 from common.errors import UserError
 from common.tasks.stand_ins import stand_in_rows
 
-STAND_INS = ("never", "missing", "always")
+Kind = type | tuple[object, ...]  # a column's type, or its possible values
 
 
 class Benchmark(NamedTuple):
     hub_id: str
     config: str | None
     split: str
-    columns: dict[str, Any]  # a type, or the values allowed
+    columns: dict[str, Kind]
     optional: tuple[str, ...] = ()  # text columns that are read if they are present
 
 
-def _texts(names: str) -> dict[str, Any]:
+def _texts(names: str) -> dict[str, Kind]:
     return dict.fromkeys(names.split(), str)
 
 
@@ -83,8 +84,8 @@ OTHER_NAMES = {"question": "input"}  # LongBench's own name for it
 
 
 class Rows(NamedTuple):
-    rows: list[dict[str, Any]]
-    settings: dict[str, Any]  # for the results: which rows these were
+    rows: list[Values]
+    settings: Values  # for the results: which rows these were
 
 
 def local_file(data_dir: str, task: str, split: str) -> Path:
@@ -110,8 +111,6 @@ def local_copy(data_dir: str, task: str, split: str) -> str | None:
 
 def uses_stand_in(task: str, data_dir: str | None, stand_ins: str) -> bool:
     """Return whether generated rows take a benchmark's place. Refuse a file that is lacking."""
-    if stand_ins not in STAND_INS:
-        raise UserError(f"eval.stand_ins={stand_ins} is not one of {', '.join(STAND_INS)}.")
     if stand_ins == "always" or data_dir is None:
         return stand_ins == "always"
     if not Path(data_dir).expanduser().is_dir():
@@ -152,7 +151,7 @@ def load_rows(task: str, data_dir: str | None = None, stand_ins: str = "never") 
     return Rows(rows, settings)
 
 
-def _column(row: dict[str, Any], name: str, kind: Any, where: str) -> Any:
+def _column(row: Values, name: str, kind: Kind, where: str) -> object:
     fix = "Keep the columns and types of the Hub's dataset."
     names = (name, OTHER_NAMES.get(name))
     keys = [name] if name in row else [key for key in row if key.strip().lower() in names]
@@ -169,14 +168,16 @@ def _column(row: dict[str, Any], name: str, kind: Any, where: str) -> Any:
         return labels[spelled]
     is_texts = not isinstance(value, list) or {type(item) for item in value} == {str}
     if not (isinstance(value, kind) and is_texts):
-        wanted = {str: "text", list: "a list of texts", dict: "an object"}[kind]
-        raise UserError(f"{where}: `{name}` is not {wanted}.", fix)
-    if kind is dict:
+        wanted: dict[type, str] = {str: "text", list: "a list of texts", dict: "an object"}
+        raise UserError(f"{where}: `{name}` is not {wanted[kind]}.", fix)
+    if isinstance(value, dict):
         return _choices(value, f"{where}: `{name}`")
-    return whole_characters(value) if kind is str else list(map(whole_characters, value))
+    if isinstance(value, list):
+        return list(map(whole_characters, value))
+    return whole_characters(str(value))
 
 
-def _choices(value: dict[str, Any], what: str) -> dict[str, Any]:
+def _choices(value: Values, what: str) -> Values:
     texts, labels = value.get("text"), value.get("label")
     if not (
         isinstance(texts, list)
@@ -191,7 +192,7 @@ def _choices(value: dict[str, Any], what: str) -> dict[str, Any]:
     return value | {"text": list(map(whole_characters, texts))}
 
 
-def _require_an_answer(row: dict[str, Any], where: str) -> None:
+def _require_an_answer(row: Values, where: str) -> None:
     """lm_eval would fail on such a row without naming it, or score it as wrong."""
     fix = "Check the row against the Hub's dataset."
     if "choices" in row and row["answerKey"] not in row["choices"]["label"]:
@@ -202,6 +203,6 @@ def _require_an_answer(row: dict[str, Any], where: str) -> None:
         raise UserError(f"{where}: `sentence` has no _ for the options to fill.", fix)
 
 
-def _from_hub(benchmark: Benchmark) -> list[dict[str, Any]]:
+def _from_hub(benchmark: Benchmark) -> list[Values]:
     other_way = "Or give local copies with eval.data_dir=."
     return load_split(benchmark.hub_id, benchmark.config, benchmark.split, other_way)

@@ -3,8 +3,8 @@
 import re
 from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass, field
-from typing import Any
 
+from common.config.values import Values
 from common.errors import UserError
 
 
@@ -62,11 +62,15 @@ class Example:
         """The text that the `echo` control copies."""
         return self.context.removeprefix(self.instruction) if self.echoed is None else self.echoed
 
-    def facts(self) -> dict[str, Any]:
+    def facts(self) -> Values:
         """Return what is saved beside a prediction."""
-        facts = {"question": self.shown or self.asked, "answers": list(self.question.answers)}
-        optional = {"depth": self.depth, "cut": self.cut}
-        return facts | {key: value for key, value in optional.items() if value is not None}
+        facts = {
+            "question": self.shown or self.asked or None,
+            "answers": list(self.question.answers),
+            "depth": self.depth,
+            "cut": self.cut,
+        }
+        return {key: value for key, value in facts.items() if value is not None}
 
     def score(self, prediction: str) -> dict[str, float]:
         """Return RULER's `match`, and `strict`, which listing or echoing cannot win.

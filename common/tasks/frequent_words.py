@@ -5,9 +5,10 @@ import random
 import string
 from collections.abc import Callable
 
+from common.config.data import RulerSettings
 from common.errors import UserError
 from common.tasks.example import Example, Question, distinct_draws
-from common.tasks.wording import Wording
+from common.tasks.wording import WORDINGS
 from common.tasks.words import coded_words
 
 NOISE_WORD = "..."
@@ -17,21 +18,18 @@ SHORTEST_FOR_VOCABULARY = 300  # RULER's has a word per 50 tokens, and needs fiv
 
 
 def frequent_words(
-    generator: random.Random,
-    wording: Wording,
-    length: int,
-    vocabulary: int | None,
-    pool_size: int | None,
+    generator: random.Random, settings: RulerSettings, length: int
 ) -> Callable[[int], Example]:
-    """Return a function that builds the example at any size. See `Ruler` for the last arguments."""
-    count = vocabulary or (length - 50) // 50
+    """Return a function that builds the example at any size."""
+    wording = WORDINGS[settings.wording]
+    count = settings.fwe_vocabulary or (length - 50) // 50
     if count < 5:
         raise UserError(
             f"A length of {length} gives FWE a vocabulary of under five words.",
             f"Give at least {SHORTEST_FOR_VOCABULARY}, or set data.fwe_vocabulary.",
         )
-    if pool_size:
-        pool = coded_words(pool_size)
+    if settings.fwe_pool:
+        pool = coded_words(settings.fwe_pool)
         words, candidate = generator.sample(pool, min(count - 1, len(pool))), "|".join(pool)
     else:
         letters, candidate = string.ascii_lowercase, r"\b[a-z]{6}\b"

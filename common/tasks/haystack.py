@@ -10,15 +10,16 @@ from itertools import chain
 from common.base.hashing import digest, stable_hash
 from common.data.held_out import HeldOut
 from common.data.hub import load_split
-from common.data.shards import DATA_VERSION, documents_in, find_files
+from common.data.rules import RULES, DataRules
+from common.data.shards import documents_in, find_files
 from common.errors import UserError
-from common.tasks import version2
-from common.tasks.sampling import spread_sample
+from common.tasks.sampling import first_documents, spread_sample
 from common.tasks.wording import NOISE
 from common.tasks.words import filler_words
 
 ESSAYS = "baber/paul_graham_essays"
 MOST_WORDS = 2**24
+FIRST_WORDS = 2_000_000  # without `DataRules.samples_whole_text`
 HAYSTACKS = ("essays", "noise", "words", "manual")  # any other name is a path
 WITHOUT_SENTENCES = ("noise", "words")
 
@@ -30,17 +31,10 @@ class Haystack:
     Training draws from the first four fifths of a prose text, and evaluation from the rest.
     """
 
-    def __init__(self, name: str) -> None:
-        self.name, self.version = name, DATA_VERSION
+    def __init__(self, name: str, rules: DataRules = RULES) -> None:
+        self.name, self.rules = name, rules
         self.separator = "\n" if name == "noise" else " "
-        is_path = name not in HAYSTACKS
-        self.files = find_files("data.haystack", name) if is_path else []
-
-    def use_version(self, version: int) -> None:
-        """Before any draw: see `Source.use_version`."""
-        if self.files and version != self.version:
-            self.files = find_files("data.haystack", self.name, version=version)
-        self.version = version
+        self.files = [] if name in HAYSTACKS else find_files("data.haystack", name, rules=rules)
 
     def draw(self, generator: random.Random, held_out: bool, count: int) -> list[str]:
         """Return `count` units: words, or lines of noise. Prose repeats where it is too short."""
@@ -59,25 +53,19 @@ class Haystack:
         return [] if self.name in WITHOUT_SENTENCES else [" ".join(self._held_out)]
 
     def keep_out(self, held: HeldOut) -> None:
-        if self.name in WITHOUT_SENTENCES:
-            return
-        self._training = held.without(self._training)
-        if not self._training:
-            raise UserError(
-                f"All of data.haystack={self.name} is text that the run validates on.",
-                "Give other prose.",
-            )
+        if self.name not in WITHOUT_SENTENCES:
+            self._training = self._without(held, self._training)
 
     @cached_property
     def prose(self) -> list[str]:
         fix = "A haystack's prose is read from the column `text`: rename the one that holds it."
-        in_files = documents_in(self.files, "text", self.version, fix)
+        in_files = documents_in(self.files, "text", self.rules, fix)
         texts = in_files if self.files else _manual() if self.name == "manual" else _essays()
-        if self.version > 2:
+        if self.rules.samples_whole_text:
             each = chain.from_iterable(map(str.split, _distinct(texts)))
             words = spread_sample(map(sys.intern, each), MOST_WORDS, "words")
         else:
-            words = version2.first_documents(map(str.split, texts), version2.HAYSTACK_WORDS)
+            words = first_documents(map(str.split, texts), FIRST_WORDS)
         if len(words) < 100:
             raise UserError(
                 f"data.haystack={self.name} has under 100 words.",
@@ -88,12 +76,16 @@ class Haystack:
     @cached_property
     def _training(self) -> list[str]:
         words = self.prose[: len(self.prose) * 4 // 5]
-        if self.version < 3:
+        if not self.rules.filters_held_out:
             return words
-        if not (words := HeldOut.of(map(str.encode, self.held_out_texts())).without(words)):
+        return self._without(HeldOut.of(map(str.encode, self.held_out_texts())), words)
+
+    def _without(self, held: HeldOut, words: list[str]) -> list[str]:
+        if not (words := held.without(words)):
             raise UserError(
-                f"All of data.haystack={self.name} repeats its last fifth, which is held out.",
-                "Give prose that does not repeat itself.",
+                f"All of data.haystack={self.name} repeats text that the run holds out, such as "
+                "its own last fifth.",
+                "Give other prose, which does not repeat itself.",
             )
         return words
 

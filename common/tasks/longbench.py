@@ -27,19 +27,18 @@ class LongBench(Task):
         file = resources.files("lm_eval") / "tasks" / "longbench" / f"{name}.yaml"
         definition = yaml.load(file.read_text("utf-8"), yaml.BaseLoader)
         self.template = definition["doc_to_text"]
-        self.room = int(definition["generation_kwargs"]["max_gen_toks"])
-        if any("answer_prefix" in row for row in self.rows):
-            self.corrections = ("instructions_once",)
+        self.max_new_tokens = int(definition["generation_kwargs"]["max_gen_toks"])
 
     def default_length(self, context: int) -> int | None:
         if self.whole_documents:
             return None
-        if context < self.room + 2:
+        if context < self.max_new_tokens + 2:
             raise UserError(
-                f"A context of {context} is too short for {self.name}'s {self.room} new tokens.",
+                f"A context of {context} is too short for {self.name}'s "
+                f"{self.max_new_tokens} new tokens.",
                 "Give a limit with eval.lengths=.",
             )
-        return context - self.room
+        return context - self.max_new_tokens
 
     def example(self, split: Split, index: int, length: int | None) -> Example:
         row = self.rows[index]

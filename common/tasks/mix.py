@@ -15,92 +15,36 @@ from fractions import Fraction
 from functools import reduce
 from operator import or_
 from pathlib import Path
-from typing import Any
 
 from common.base.hashing import digest
-from common.base.plugins import find
 from common.base.terminal import quantity
+from common.config import data
+from common.config.values import Values
 from common.data.held_out import HeldOut
-from common.data.local import Local
-from common.data.packed import PackedText
-from common.data.shards import DATA_VERSION
+from common.data.rules import RULES, DataRules
 from common.data.source import Part, Sample, Source
 from common.data.tokenizer import Tokenizer
 from common.errors import UserError
 from common.tasks.prompts import Prompts
-from common.tasks.source import TaskSource, build_source, build_task_source
-from common.tasks.task import as_list
+from common.tasks.source import TaskSource
 
 
 class Mix(Source):
-    """A weighted mixture of sources.
-
-    Args:
-        paths: corpora, each a file, folder or glob.
-        sources: further parts by name, each with the keys of a `data` option.
-        weights: the parts' relative numbers of samples, `paths` first. None weights them equally.
-        validation_samples: the number of validation samples per part.
-        in_context: for a model with a memory, passed to each part. All parts must then be tasks.
-        for_corpora: the default `validation_share`, `column` and `cache_dir` of the corpora.
-    """
-
-    version = DATA_VERSION
+    """A weighted mixture. Each part is validated on `validation_samples` of its own."""
 
     def __init__(
-        self,
-        context: int,
-        validation_samples: int,
-        paths: list[str] | None = None,
-        sources: Mapping[str, Mapping[str, Any]] | None = None,
-        weights: list[float] | None = None,
-        validation_path: str | None = None,
-        in_context: bool | None = None,
-        **for_corpora: Any,
+        self, keys: data.Mix, sources: Mapping[str, Source], rules: DataRules = RULES
     ) -> None:
-        super().__init__(context, validation_samples)
-        if validation_path is not None:
-            raise UserError(
-                "A mixture validates on each of its parts, and takes no data.validation_path.",
-                "Give it to one part, as +data.sources.<name>.validation_path=.",
-            )
-        if unknown := for_corpora.keys() - {"validation_share", "column", "cache_dir"}:
-            raise UserError(f"There is no key data.{min(unknown)}.", "See --cfg job.")
-        sizes = {"context": context, "validation_samples": validation_samples}
-        built: dict[str, Source] = {}
-        sources = _checked(sources)
-        if paths and in_context is not None:
-            raise UserError(
-                "A memory trains on questions, and data.paths gives plain text.",
-                "Add it as +data@data.sources.text=quotes data.sources.text.path=<files>.",
-            )
-        for path in map(str, paths if isinstance(paths, list) else as_list(paths)):
-            name = _name_of(path, taken={*built, *sources})
-            with _naming(name):
-                built[name] = Local(path, **sizes, **for_corpora)
-        for name, keys in sources.items():
-            with _naming(name):
-                kind = find("data", keys["_target_"], {})
-                is_corpus = isinstance(kind, type) and issubclass(kind, PackedText)
-                if in_context is not None:
-                    built[name] = build_task_source({**sizes, **keys, "in_context": in_context})
-                    continue
-                built[name] = build_source({**sizes, **(for_corpora if is_corpus else {}), **keys})
-                if built[name].context > context or keys.get("in_context") is False:
-                    raise UserError(f"Its samples must be sequences of at most {context} tokens.")
-        exact = _exact_weights(weights, list(built))
+        super().__init__(keys.context, keys.validation_samples)
+        self.rules, exact = rules, _exact_weights(keys.weights, list(sources))
         shares = (float(weight / sum(exact)) for weight in exact)
-        self._parts = {n: Part(built[n], share) for n, share in zip(built, shares, strict=True)}
+        self._parts = {n: Part(sources[n], share) for n, share in zip(sources, shares, strict=True)}
         # Each part takes its fraction of the samples that the parts before it have left.
         fractions = (weight and weight / sum(exact[i:]) for i, weight in enumerate(exact))
-        self._turns = list(zip(built.values(), fractions, strict=True))
+        self._turns = list(zip(sources.values(), fractions, strict=True))
 
     def parts(self) -> Mapping[str, Part]:
         return self._parts
-
-    def use_version(self, version: int) -> None:
-        self.version = version
-        for source, _ in self._turns:
-            source.use_version(version)
 
     def prepare(self, tokenizer: Tokenizer, train_samples: int) -> str:
         return self._prepare_each(lambda part, own: part.prepare(tokenizer, own), train_samples)
@@ -113,9 +57,9 @@ class Mix(Source):
     def _prepare_each(self, prepare: Callable[[Source, int], str], train_samples: int) -> str:
         fingerprints = []
         for name, source, fraction, own in self._divide(train_samples):
-            with _naming(name):
+            with naming(name):
                 fingerprints.append([prepare(source, own), str(fraction)])
-        if self.version > 2 and len(self._parts) > 1:
+        if self.rules.filters_held_out and len(self._parts) > 1:
             self._keep_parts_apart()
         return digest(fingerprints)
 
@@ -125,7 +69,7 @@ class Mix(Source):
         for name, part in self._parts.items():
             others = (texts for other, texts in held.items() if other != name)
             if part.share:
-                with _naming(name):
+                with naming(name):
                     part.source.keep_out(reduce(or_, others))
 
     def held_out(self) -> HeldOut:
@@ -173,10 +117,18 @@ class TaskMix(Mix):
 
     easy_samples = 0
 
-    def __init__(self, *arguments: Any, **keys: Any) -> None:
-        keys.setdefault("in_context", False)
-        super().__init__(*arguments, **keys)
-        self.sources = [source for source, _ in self._turns if isinstance(source, TaskSource)]
+    def __new__(cls, *given, **keys):  # type: ignore  # TRANSITIONAL
+        return super().__new__(cls)
+
+    def __init__(self, *given, **keys) -> None:  # type: ignore  # TRANSITIONAL
+        if not given:
+            from common.tasks.source import build_source
+
+            self.__dict__ = build_source(keys | {"_target_": "mix"}).__dict__
+            return
+        keys, sources, rules = given
+        super().__init__(keys, sources, rules)  # type: ignore
+        self.sources = [source for source in sources.values() if isinstance(source, TaskSource)]
         self.chat = self.sources[0].chat
         if any(source.chat != self.chat for source in self.sources):
             raise UserError(
@@ -194,36 +146,37 @@ class TaskMix(Mix):
             source.use_tokenizer(tokenizer)
 
 
+def parts_of(mix: data.Mix) -> dict[str, data.Data]:
+    """Return each part's keys by its name, in the order of the weights."""
+    if mix.paths and mix.in_context is not None:
+        raise UserError(
+            "A memory trains on questions, and data.paths gives plain text.",
+            "Add it as +data@data.sources.text=quotes data.sources.text.path=<files>.",
+        )
+    sources = mix.sources or {}
+    corpora: dict[str, Values] = {}
+    for path in mix.paths:
+        corpora[_name_of(path, taken={*corpora, *sources})] = {"_target_": "local", "path": path}
+    return {name: mix.part(keys) for name, keys in (corpora | sources).items()}
+
+
 def _taken(samples: int, fraction: Fraction) -> int:
     return math.floor(samples * fraction + Fraction(1, 2))
 
 
-def _exact_weights(weights: Any, names: list[str]) -> list[Fraction]:
+def _exact_weights(weights: list[float] | None, names: list[str]) -> list[Fraction]:
     """Return the weights as exact fractions, so that rounding never moves a sample."""
     if not names:
         raise UserError("data=mix has no parts.", "Add corpora, as data.paths=[books/,code/].")
     weights = [1] * len(names) if weights is None else weights
-    if not isinstance(weights, list) or len(weights) != len(names):
+    if len(weights) != len(names):
         raise UserError(
             f"data.weights={weights} is not a list of {len(names)} weights.",
             f"Give one for each part, in this order: {', '.join(names)}.",
         )
-    if not (all(type(w) in (int, float) and 0 <= w < math.inf for w in weights) and any(weights)):
-        raise UserError(
-            f"data.weights={weights} is not valid.", "Give non-negative numbers that are not all 0."
-        )
+    if not any(weights):
+        raise UserError("All of data.weights are 0.", "Give some part a weight.")
     return [Fraction(str(weight)) for weight in weights]
-
-
-def _checked(sources: Any) -> Mapping[str, Mapping[str, Any]]:
-    fix = "Add a part as +data@data.sources.<name>=<a data option>, with a plain word as its name."
-    if not isinstance(sources := sources or {}, Mapping):
-        raise UserError("data.sources does not hold parts by name.", fix)
-    for name, keys in sources.items():
-        is_word = isinstance(name, str) and re.fullmatch(r"[\w-]+", name)
-        if not (is_word and isinstance(keys, Mapping) and "_target_" in keys):
-            raise UserError(f"data.sources.{name} is not a part of a mixture.", fix)
-    return sources
 
 
 def _name_of(path: str, taken: set[str]) -> str:
@@ -235,7 +188,7 @@ def _name_of(path: str, taken: set[str]) -> str:
 
 
 @contextmanager
-def _naming(part: str) -> Iterator[None]:
+def naming(part: str) -> Iterator[None]:
     try:
         yield
     except UserError as error:

@@ -74,13 +74,12 @@ class Prompts:
     def count(self, example: Example) -> int:
         return len(self.of(example))
 
-    def differs_from_format_1(self) -> bool:
-        earlier = Format1Prompts(self.tokenizer, chat=False).answer(PROBE)
-        return bool(self.frame or self.start) or self.answer(PROBE) != earlier
+    def differs_from_format_1(self) -> bool:  # TRANSITIONAL
+        return False
 
 
-class Format1Prompts(Prompts):
-    """For models that were trained on prompts whose parts were tokenized one by one."""
+class PiecewisePrompts(Prompts):
+    """Prompt format 1: a template, a question and an answer are tokenized one by one."""
 
     def question(self, text: str, prefix: str = "") -> list[int]:
         if self.frame is None:
@@ -91,12 +90,9 @@ class Format1Prompts(Prompts):
     def answer(self, question: Question) -> list[int]:
         return [*self.tokenizer.encode(" " + " ".join(question.answers)), self.tokenizer.end_id]
 
-    def differs_from_format_1(self) -> bool:
-        return False
-
 
 def trained_prompts(tokenizer: Tokenizer, chat: bool) -> Prompts:
     """Return the prompts that the model of `tokenizer` is trained on."""
     if tokenizer.prompt_format == 1:
-        return Format1Prompts(tokenizer, chat)
+        return PiecewisePrompts(tokenizer, chat)
     return Prompts(tokenizer, chat, tokenizer.start)

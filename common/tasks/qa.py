@@ -10,20 +10,20 @@ Test rows come in an order that the seed shuffles, since neighbours in a file sh
 import random
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterable
-from dataclasses import fields
 from functools import cache, lru_cache
 from itertools import cycle, groupby
 from typing import NamedTuple
 
 from common.base.hashing import digest
+from common.config.data import QaSettings
 from common.data.held_out import HeldOut
 from common.errors import UserError
 from common.tasks.example import Example, Question
+from common.tasks.language import Language, language_of
 from common.tasks.overlap import best_f1, exact_match
 from common.tasks.prompts import Prompts
 from common.tasks.qa_data import QaData
 from common.tasks.qa_rows import QaRow
-from common.tasks.rules import Rules, rules_of
 from common.tasks.sampling import random_order
 from common.tasks.sentences import Span
 from common.tasks.task import Request, Split, Task, shuffled
@@ -42,21 +42,20 @@ class Qa(Task):
     names = ("qa_sentence", "qa_paragraph", "qa_document")
     default_names = ("qa_paragraph",)
     trains = True
-    room = 32
+    max_new_tokens = 32
     typical_length = 512
     answers_are_spans = True
-    corrections = ("any_script",)
-    data_keys = tuple(field.name for field in fields(QaData) if field.name != "version")
+    data_keys = tuple(QaSettings.model_fields)
 
     def __init__(self, name: str, prompts: Prompts, request: Request) -> None:
         super().__init__(name, prompts, request)
-        self.data, self.rules = self.read(request), rules_of(request.data_version)
+        self.data, self.language = self.read(request), language_of(request.rules)
         self.held_out = self.data.held_out if request.for_training else self.data.tests
         self.count, self.skipped = request.count(len(self.held_out)), self.data.skipped
-        self.questions = 1 if name == "qa_sentence" else request.questions or 1
+        self.questions = 1 if name == "qa_sentence" else request.questions_per_example
         self._tokens, self._pool = lru_cache(2**16)(self._count), cache(self._pool_of)
         self.settings = {"data": digest(self.held_out), "seed": request.seed}
-        self.settings |= {"prefixes": [self.data.question_prefix, self.data.answer_prefix]}
+        self.settings["prefixes"] = [self.data.keys.question_prefix, self.data.keys.answer_prefix]
         if request.lengths and name != "qa_document":
             raise UserError(
                 f"{name} has no length to set.",
@@ -66,9 +65,7 @@ class Qa(Task):
     @classmethod
     def read(cls, request: Request) -> QaData:
         """Read the held-out rows, once for all the tasks of a command. It needs no tokenizer."""
-        given = {k: v for k, v in request.data.items() if k in cls.data_keys and v is not None}
-        data = QaData(**given, version=request.data_version)
-        data = request.shared.setdefault(data, data)
+        data = request.read_once(QaData, request.settings(QaSettings))
         _ = data.held_out if request.for_training else data.tests
         return data
 
@@ -94,8 +91,8 @@ class Qa(Task):
             return Example(contexts[0], questions)
         assert length is not None
         generator = random.Random(f"{split}/{index}")
-        room = length - self.room - self.prompts.count(Example(contexts[0], questions))
-        parts, depth = self._others(others, contexts[0], room, generator), generator.random()
+        budget = length - self.max_new_tokens - self.prompts.count(Example(contexts[0], questions))
+        parts, depth = self._others(others, contexts[0], budget, generator), generator.random()
         parts.insert(int(depth * (len(parts) + 1)), contexts[0])
         return Example("\n\n".join(parts), questions, depth=depth)
 
@@ -111,31 +108,32 @@ class Qa(Task):
         return Pool(groups, list(dict.fromkeys(run[0].context for run in runs)))
 
     def _asked(self, row: QaRow) -> tuple[str, Question]:
-        answer, sentence = _answer_and_sentence(row, self.rules)
+        answer, sentence = _answer_and_sentence(row, self.language)
         first, last = sentence if self.name == "qa_sentence" else (0, len(row.context))
         target = f" {row.answers[0]}"
         if answer:  # with the context's own spacing, it has the context's own tokens
             start, end = answer
             is_spaced = start > first and row.context[start - 1] == " "
             target = " " * is_spaced + row.context[start:end]
-        text = f"{self.data.question_prefix} {row.question}".lstrip()
-        return row.context[first:last], Question(text, self.data.answer_prefix, row.answers, target)
+        keys = self.data.keys
+        text = f"{keys.question_prefix} {row.question}".lstrip()
+        return row.context[first:last], Question(text, keys.answer_prefix, row.answers, target)
 
     def _others(
-        self, contexts: list[str], own: str, room: int, generator: random.Random
+        self, contexts: list[str], own: str, budget: int, generator: random.Random
     ) -> list[str]:
-        """Return other contexts that fit into `room` tokens. They repeat if there are too few."""
+        """Return other contexts that fit into `budget` tokens. They repeat if there are too few."""
         if len(contexts) < 2:
             raise UserError("qa_document needs rows about more than one context.", "Add some.")
         drawn = (contexts[index] for index in random_order(len(contexts), generator))
         others: Iterable[str] = (text for text in drawn if text != own)
-        if self.data.version < 3:
+        if not self.data.rules.lazy_draws:
             generator.shuffle(others := [text for text in contexts if text != own])
         chosen, misses = [], 0
         for text in cycle(others):
-            if (tokens := self._tokens(text)) <= room:
+            if (tokens := self._tokens(text)) <= budget:
                 chosen.append(text)
-                room -= tokens
+                budget -= tokens
             elif (misses := misses + 1) == MOST_MISSES:
                 break
         return chosen
@@ -144,22 +142,23 @@ class Qa(Task):
         return max(1, len(self.prompts.tokenizer.encode(f"{context}\n\nA")) - 1)
 
 
-def _answer_and_sentence(row: QaRow, rules: Rules) -> tuple[Span | None, Span]:
+def _answer_and_sentence(row: QaRow, language: Language) -> tuple[Span | None, Span]:
     """Of the answer's occurrences, take the one whose sentence shares most with the question.
 
     An answer that is no span, such as "yes", gets the best of all the sentences.
     """
-    sentences, asked = rules.sentence_spans(row.context), set(rules.plain_words(row.question))
+    sentences = language.sentence_spans(row.context)
+    asked = set(language.plain_words(row.question))
     starts, ends = [start for start, _ in sentences], [end for _, end in sentences]
 
     @cache
     def shared(sentence: Span) -> int:
-        return len(asked.intersection(rules.plain_words(row.context[slice(*sentence)])))
+        return len(asked.intersection(language.plain_words(row.context[slice(*sentence)])))
 
     def around(span: Span) -> Span:
         return starts[bisect_right(ends, span[0])], ends[bisect_left(starts, span[1]) - 1]
 
-    if not (spans := rules.occurrences(row.answers[0], row.context)):
+    if not (spans := language.occurrences(row.answers[0], row.context)):
         return None, max(sentences, key=shared, default=(0, 0))
     best = max(spans, key=lambda span: shared(around(span)))
     return best, around(best)

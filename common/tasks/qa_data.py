@@ -1,33 +1,22 @@
 """The rows that a run trains on, validates on and is scored on."""
 
 import sys
-from dataclasses import dataclass
 from functools import cached_property
 
 from common.base.hashing import stable_hash
 from common.base.terminal import quantity
+from common.config.data import QaSettings
 from common.data.held_out import HeldOut
-from common.data.shards import DATA_VERSION
+from common.data.rules import RULES, DataRules
 from common.errors import UserError
 from common.tasks.qa_rows import Columns, QaRow, QaTable, is_on_hub, read_table
 
 
-@dataclass(unsafe_hash=True)
 class QaData:
-    """`common.config.data.Qa` explains each key. With no `validation_share`, all rows are tests."""
+    """Reads each file when its rows are first asked for."""
 
-    path: str | None = None
-    subset: str | None = None
-    split: str | None = None
-    validation_path: str | None = None
-    validation_share: float | None = None
-    context_column: str = "context"
-    question_column: str = "question"
-    answers_column: str = "answers"
-    train_rows: int | None = None
-    question_prefix: str = "Question:"
-    answer_prefix: str = "Answer:"
-    version: int = DATA_VERSION
+    def __init__(self, keys: QaSettings, rules: DataRules = RULES) -> None:
+        self.keys, self.rules = keys, rules
 
     @cached_property
     def training(self) -> list[QaRow]:
@@ -36,19 +25,21 @@ class QaData:
     @cached_property
     def held_out(self) -> list[QaRow]:
         """The rows to validate on, whose answers are spans as in training."""
-        if self.validation_path:
+        if self.keys.validation_path:
             return self._validation.usable(needs_spans=True)
-        return [row for row in self._rows if not self.validation_share or row.context in self._held]
+        if self.keys.validation_share:
+            return [row for row in self._rows if row.context in self._held]
+        return self._rows
 
     @cached_property
     def tests(self) -> list[QaRow]:
         """The rows to score: every held-out row that has an answer."""
         rows = self._tested.usable(needs_spans=False)
-        if self.validation_share and not self.validation_path:
+        if self.keys.validation_share and not self.keys.validation_path:
             rows = [row for row in rows if row.context in self._held]
-        if self.version > 2:
+        if self.rules.filters_held_out:
             return rows
-        # Version 2 trained on copies of the validation rows.
+        # The run may have trained on copies of its validation rows.
         trained = {_compared(row.context) for row in self.training}
         if not (rows := [row for row in rows if _compared(row.context) not in trained]):
             raise UserError(
@@ -63,7 +54,7 @@ class QaData:
         return sum(map(len, self._tested.skipped.values()))
 
     def held_contexts(self) -> list[str]:
-        return _contexts(self._validation.answered if self.validation_path else self.held_out)
+        return _contexts(self._validation.answered if self.keys.validation_path else self.held_out)
 
     def keep_out(self, held: HeldOut) -> None:
         self._candidates = _apart_from(held, self._candidates)
@@ -72,14 +63,15 @@ class QaData:
     @cached_property
     def _candidates(self) -> list[QaRow]:
         """The rows that may be trained on, in the order of their files."""
-        if self.version < 3:
-            return [r for r in self._rows if self.validation_path or r.context not in self._held]
+        if not self.rules.filters_held_out:
+            held = () if self.keys.validation_path else self._held
+            return [row for row in self._rows if row.context not in held]
         contexts = self.held_contexts()
         copies = set(map(_compared, contexts))
         kept = {text for text in _contexts(self._rows) if _compared(text) not in copies}
         rows = [row for row in self._rows if row.context in kept]
         rows = _apart_from(HeldOut.of(map(str.encode, contexts)), rows)
-        if self.validation_path and (dropped := len(self._rows) - len(rows)):
+        if self.keys.validation_path and (dropped := len(self._rows) - len(rows)):
             count = quantity(dropped, "row")
             print(f"Not trained on: {count} with text of data.validation_path", file=sys.stderr)
         return rows
@@ -88,11 +80,11 @@ class QaData:
         """Rows of one context stay together, so that `train_rows` needs few different contexts."""
         if not rows:
             raise UserError(
-                f"Every row of data.path={self.path} has text that the run validates on.",
+                f"Every row of data.path={self.keys.path} has text that the run validates on.",
                 "Add rows about other contexts, or validate on other text.",
             )
         hashes = {context: stable_hash(context) for context in _contexts(rows)}
-        return sorted(rows, key=lambda row: hashes[row.context])[: self.train_rows]
+        return sorted(rows, key=lambda row: hashes[row.context])[: self.keys.train_rows]
 
     @cached_property
     def _rows(self) -> list[QaRow]:
@@ -100,41 +92,42 @@ class QaData:
 
     @cached_property
     def _table(self) -> QaTable:
-        if self.path is None:
+        if self.keys.path is None:
             raise UserError(
                 "There are no questions to read.",
                 "Give rows of context, question and answers as data.path=<files or a Hub id>.",
             )
-        is_trained_on = self.validation_share or self.validation_path
-        split = self.split or ("train" if is_trained_on else "validation")
-        if (self.split or self.subset) and not is_on_hub(self.path):
+        is_trained_on = self.keys.validation_share or self.keys.validation_path
+        split = self.keys.split or ("train" if is_trained_on else "validation")
+        if (self.keys.split or self.keys.subset) and not is_on_hub(self.keys.path):
             raise UserError(
-                f"data.split and data.subset are for the Hub, and {self.path} is a local path.",
+                f"data.split and data.subset are for the Hub, and {self.keys.path} is local.",
                 "Leave them out, and give the split's own files.",
             )
-        return self._read("data.path", self.path, split)
+        return self._read("data.path", self.keys.path, split)
 
     @cached_property
     def _validation(self) -> QaTable:
-        return self._read("data.validation_path", str(self.validation_path), "validation")
+        return self._read("data.validation_path", str(self.keys.validation_path), "validation")
 
     @property
     def _tested(self) -> QaTable:
-        return self._validation if self.validation_path else self._table
+        return self._validation if self.keys.validation_path else self._table
 
     @cached_property
     def _held(self) -> set[str]:
         contexts = sorted(_contexts(self._rows), key=stable_hash)
         if len(contexts) < 2:
             raise UserError(
-                f"data.path={self.path} has one context, which cannot both train and validate.",
+                f"data.path={self.keys.path} has one context, and validation needs another.",
                 "Add rows about other contexts, or give data.validation_path=.",
             )
-        return set(contexts[-max(1, round(len(contexts) * (self.validation_share or 0))) :])
+        return set(contexts[-max(1, round(len(contexts) * (self.keys.validation_share or 0))) :])
 
     def _read(self, key: str, location: str, split: str) -> QaTable:
-        columns = Columns(self.context_column, self.question_column, self.answers_column)
-        return read_table(key, location, columns, self.subset, split, self.version)
+        keys = self.keys
+        columns = Columns(keys.context_column, keys.question_column, keys.answers_column)
+        return read_table(key, location, columns, keys.subset, split, self.rules)
 
 
 def _contexts(rows: list[QaRow]) -> list[str]:

@@ -11,12 +11,14 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from common.config.values import Values
 from common.data.documents import kind_of, read_objects, whole_characters
 from common.data.hub import load_split
 from common.data.rows import Rows, header_advice, matching_columns
-from common.data.shards import DATA_VERSION, find_files
+from common.data.rules import RULES, DataRules
+from common.data.shards import find_files
 from common.errors import UserError
-from common.tasks.rules import rules_of
+from common.tasks.language import language_of
 
 HUB_ID = re.compile(r"\w[\w.-]*/[\w.-]+")
 # In characters. A tokenizer takes about a hundred times a text's size in memory.
@@ -36,9 +38,9 @@ class QaRow(NamedTuple):
 
 
 class Columns(NamedTuple):
-    context: str = "context"
-    question: str = "question"
-    answers: str = "answers"
+    context: str
+    question: str
+    answers: str
 
     def names(self, role: str) -> tuple[str, ...]:
         name = getattr(self, role)
@@ -79,20 +81,13 @@ class QaTable:
         return rows
 
 
-def read_qa(
-    key: str, location: str, columns: Columns, subset: str | None, split: str
-) -> list[QaRow]:
-    """Return the rows whose answers are spans of their contexts. See `read_table`."""
-    return read_table(key, location, columns, subset, split).usable(needs_spans=True)
-
-
 def read_table(
     key: str,
     location: str,
     columns: Columns,
     subset: str | None,
     split: str,
-    version: int = DATA_VERSION,
+    rules: DataRules = RULES,
 ) -> QaTable:
     """Read files, or a dataset on the Hub.
 
@@ -101,15 +96,16 @@ def read_table(
         subset: of a dataset on the Hub.
         split: of a dataset on the Hub, or of a folder that has splits.
     """
-    table, rules = QaTable(f"{key}={location}", [], [], defaultdict(list), []), rules_of(version)
-    for where, row in flattened(_rows(key, location, columns, subset, split, version)):
+    table = QaTable(f"{key}={location}", [], [], defaultdict(list), [])
+    language = language_of(rules)
+    for where, row in flattened(_rows(key, location, columns, subset, split, rules)):
         context, question = (_text(row, role, columns, where) for role in ("context", "question"))
         value, what = _value(row, "answers", columns, where), f"{where}: `{columns.answers}`"
-        given = list(rules.answers_in(value, context, what))
-        if version > 2:  # MuSiQue's alternatives
-            given += rules.answers_in(row.get("answer_aliases"), context, what)
+        given = list(language.answers_in(value, context, what))
+        if rules.any_script:  # MuSiQue's alternatives
+            given += language.answers_in(row.get("answer_aliases"), context, what)
         answers = [_clean(_short(answer, "answers", where)) for answer in given]
-        is_span = {a: bool(rules.occurrences(a, context)) for a in answers if a}
+        is_span = {a: bool(language.occurrences(a, context)) for a in answers if a}
         parts = {"context": context, "question": question, "answer": is_span}
         if lacking := [name for name, part in parts.items() if not part]:
             table.skipped[f"no {lacking[0]}"].append(where)
@@ -130,13 +126,13 @@ def is_on_hub(location: str) -> bool:
 
 
 def _rows(
-    key: str, location: str, columns: Columns, subset: str | None, split: str, version: int
+    key: str, location: str, columns: Columns, subset: str | None, split: str, rules: DataRules
 ) -> Rows:
     if is_on_hub(location):
         found = load_split(location, subset, split, f"Or give files as {key}=.")
         yield from ((f"{location}, row {number}", row) for number, row in enumerate(found, 1))
         return
-    for file in find_files(key, location, None, version, held_out=split != "train"):
+    for file in find_files(key, location, None, rules, held_out=split != "train"):
         yield from read_objects(file, columns.names("question"))
 
 
@@ -155,14 +151,14 @@ def flattened(rows: Rows) -> Rows:
             yield from flattened((f"{where}, {name} {n}", shared | item) for n, item in inner)
 
 
-def _nests(row: dict[str, Any], name: str) -> bool:
+def _nests(row: Values, name: str) -> bool:
     if not isinstance(items := row.get(name), list):
         return False
     is_leaf = name != "qas" and matching_columns(row, "question")
     return not is_leaf and all(isinstance(item, dict) for item in items)
 
 
-def _value(row: dict[str, Any], role: str, columns: Columns, where: str) -> Any:
+def _value(row: Values, role: str, columns: Columns, where: str) -> object:
     found = next(filter(None, (matching_columns(row, name) for name in columns.names(role))), [])
     if len(found) != 1:
         raise UserError(
@@ -173,7 +169,7 @@ def _value(row: dict[str, Any], role: str, columns: Columns, where: str) -> Any:
     return row[found[0]]
 
 
-def _text(row: dict[str, Any], role: str, columns: Columns, where: str) -> str:
+def _text(row: Values, role: str, columns: Columns, where: str) -> str:
     value = _value(row, role, columns, where)
     if role == "context" and isinstance(value, list | dict):
         with suppress(TypeError):
@@ -186,7 +182,7 @@ def _text(row: dict[str, Any], role: str, columns: Columns, where: str) -> str:
     return _clean(_short(value or "", role, where))
 
 
-def _paragraphs(value: list[Any] | dict[str, Any]) -> Iterator[str]:
+def _paragraphs(value: list[Any] | Values) -> Iterator[str]:
     """Yield HotpotQA's or MuSiQue's paragraphs, each below its title, or raise TypeError."""
     for paragraph in _by_row(value) if isinstance(value, dict) else value:
         match paragraph:
@@ -203,7 +199,7 @@ def _paragraphs(value: list[Any] | dict[str, Any]) -> Iterator[str]:
                 raise TypeError
 
 
-def _by_row(columns: dict[str, Any]) -> Iterator[dict[str, Any]]:
+def _by_row(columns: Values) -> Iterator[Values]:
     """The Hub stores a list of objects as an object of lists."""
     return (dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=False))
 

@@ -8,8 +8,8 @@ benchmark's authors (HazyResearch/prefix-linear-attention), who end a page with 
 import re
 from bisect import bisect_right
 from dataclasses import replace
-from typing import Any
 
+from common.config.values import Values
 from common.errors import UserError
 from common.tasks.benchmarks import RECALL_QA, load_rows
 from common.tasks.example import Example, Question
@@ -23,15 +23,13 @@ SUMMARY = "Summary of information above..."  # in SWDE, it opens a list of the p
 
 class RecallQa(Task):
     names = tuple(RECALL_QA)
-    room = 48
+    max_new_tokens = 48
     data_keys = ()
 
     def __init__(self, name: str, prompts: Prompts, request: Request) -> None:
         super().__init__(name, prompts, request)
         self.rows, self.settings = load_rows(name, request.data_dir, request.stand_ins)
         self.count = request.count(len(self.rows))
-        if request.lengths:
-            self.corrections = ("prefix_linear_attention",)
 
     def default_length(self, context: int) -> None:
         """Whole documents, as in lm_eval."""
@@ -63,7 +61,7 @@ class RecallQa(Task):
         return document[starts[first] : end]
 
 
-def document_and_cue(row: dict[str, Any]) -> tuple[str, str]:
+def document_and_cue(row: Values) -> tuple[str, str]:
     """Return the part of a row that may be cut, and the cue that follows it at every length."""
     text, key = row["text"].strip(), row.get("key", "").strip()
     page, summary, values = text.partition(SUMMARY)

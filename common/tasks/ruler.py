@@ -21,13 +21,15 @@ import random
 import re
 import uuid
 from collections.abc import Callable, Iterable
-from dataclasses import asdict, dataclass, fields
-from functools import cached_property
+from dataclasses import make_dataclass
 from itertools import chain, repeat
 from typing import Any, NamedTuple
 
 from common.base.hashing import stable_hash
-from common.errors import UserError, require_number
+from common.config.data import RulerSettings
+from common.config.values import Values
+from common.data.rules import RULES, DataRules
+from common.errors import require_number
 from common.tasks.example import Example, Question, distinct_draws, largest_that_fits
 from common.tasks.frequent_words import (
     LEAST_UNTIED,
@@ -36,7 +38,7 @@ from common.tasks.frequent_words import (
     is_tied,
 )
 from common.tasks.haystack import WITHOUT_SENTENCES, Haystack
-from common.tasks.wording import WORDINGS, Wording, needle_wording
+from common.tasks.wording import Wording, needle_wording
 from common.tasks.words import MOST_CODED_WORDS, key_words, word_list
 
 
@@ -65,86 +67,57 @@ PROBES = {
     "corrected": Needles(values_per_key=2, last_counts=True),
 }
 KINDS = NEEDLES | PROBES
-TASKS = (*NEEDLES, "fwe")
-ALL_TASKS = (*TASKS, *PROBES)
-TRAINING_ONLY = ("decoys",)
+ALL_TASKS = (*NEEDLES, "fwe", *PROBES)
+TRAINING_ONLY = ("decoys",)  # TRANSITIONAL
+Ruler: Any = make_dataclass(  # TRANSITIONAL
+    "Ruler", [(n, object, tuple(f.default) if n == "values" else f.default) for n, f in RulerSettings.model_fields.items()]  # noqa: E501
+)  # fmt: skip
 DEPTHS = [round(100 * index / 39) / 100 for index in range(40)]
 UUID = r"[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}"
 
 
-@dataclass(frozen=True)
-class Ruler:
-    """The settings of RULER's tasks.
+class RulerGenerator:
+    """Draws the examples of any of these tasks.
 
     Args:
-        wording: a key of `WORDINGS`.
-        haystack: see `Haystack`.
-        any_offset: put needles between any two words, not at 40 depths between sentences.
-        keys: draw keys from this many nouns. None: any adjective-noun.
-        values: the smallest and the largest value.
-        room: the answer's token budget. None: 128 for needles and 50 for FWE.
-        fwe_vocabulary: the different words of an example. None: one per 50 tokens.
-        fwe_pool: draw those from this many nouns. None: six random letters each.
         decoys: the fraction of a training haystack's words that are replaced by parts of values.
     """
 
-    wording: str = "ruler"
-    haystack: str = "essays"
-    any_offset: bool = False
-    keys: int | None = None
-    values: tuple[int, int] = (1_000_000, 9_999_999)
-    room: int | None = None
-    fwe_vocabulary: int | None = None
-    fwe_pool: int | None = None
-    decoys: float = 0.0
-
-    def __post_init__(self) -> None:
-        if self.wording not in WORDINGS:
-            raise UserError(f"data.wording={self.wording} is not one of {', '.join(WORDINGS)}.")
-        if not isinstance(self.values, list | tuple) or len(self.values) != 2:
-            raise UserError(f"data.values={self.values} is not a pair like [100,999].")
-        object.__setattr__(self, "values", tuple(self.values))
-        require_number("data.values", self.values[0], whole=True, at_least=0)
-        require_number("data.values", self.values[1], whole=True, at_least=self.values[0] + 9)
-        require_number("data.decoys", self.decoys, at_least=0, at_most=1)
+    def __init__(
+        self, settings: RulerSettings, rules: DataRules = RULES, decoys: float = 0.0
+    ) -> None:
+        smallest, largest = settings.values
+        require_number("data.values", largest, whole=True, at_least=smallest + 9)
         limits = {
-            "keys": (64, len(key_words())),
-            "room": (1, None),
-            "fwe_pool": (5, MOST_CODED_WORDS),
-            "fwe_vocabulary": (5, self.fwe_pool),
+            "keys": len(key_words()),
+            "fwe_pool": MOST_CODED_WORDS,
+            "fwe_vocabulary": settings.fwe_pool,
         }
-        for key, (least, most) in limits.items():
-            if (value := getattr(self, key)) is not None:
-                require_number(f"data.{key}", value, whole=True, at_least=least, at_most=most)
-        _ = self._haystack
+        for key, most in limits.items():
+            if (value := getattr(settings, key)) is not None:
+                require_number(f"data.{key}", value, whole=True, at_most=most)
+        self.settings, self.decoys = settings, decoys
+        self._haystack = Haystack(settings.haystack, rules)
 
-    def changes(self) -> dict[str, Any]:
-        """Return the settings of a test example that are not RULER's."""
-        default = {field.name: field.default for field in fields(self)}
-        ours = {key: value for key, value in asdict(self).items() if key not in TRAINING_ONLY}
-        return {key: value for key, value in ours.items() if value != default[key]}
-
-    def describe(self, task: str) -> dict[str, Any]:
+    def describe(self, task: str) -> Values:
         """Return what a task's results depend on, besides the seed."""
         prose = self._haystack_of(KINDS[task]).digest() if task in KINDS else None
-        return {"not_ruler": self.changes()} | ({"data": prose} if prose else {})
-
-    def use_version(self, version: int) -> None:
-        self._haystack.use_version(version)
+        return {"not_ruler": self.settings.changes()} | ({"data": prose} if prose else {})
 
     def haystacks(self, task: str) -> list[Haystack]:
         """Return the task's haystack. FWE has none."""
         return [self._haystack_of(KINDS[task])] if task in KINDS else []
 
-    def room_for(self, task: str) -> int:
-        return self.room or (50 if task == "fwe" else 128)
+    def max_new_tokens(self, task: str) -> int:
+        return self.settings.max_new_tokens or (50 if task == "fwe" else 128)
 
     def example(
         self, task: str, length: int, seed: str, held_out: bool, count: Callable[[Example], int]
     ) -> Example:
         """Return the largest example whose prompt (by `count`) and answer fit in `length`."""
-        (build, least), room = self._draw(task, length, seed, held_out), self.room_for(task)
-        size = largest_that_fits(lambda n: count(build(n)) + room, least, length, task)
+        build, least = self._draw(task, length, seed, held_out)
+        answer = self.max_new_tokens(task)
+        size = largest_that_fits(lambda n: count(build(n)) + answer, least, length, task)
         while task == "fwe" and is_tied(size):
             size -= 1
         return build(size)
@@ -153,11 +126,11 @@ class Ruler:
         self, task: str, length: int, seeds: Iterable[str], count: Callable[[Example], int]
     ) -> int:
         """Return the tokens of the first held-out example that `length` is too short for, or 0."""
-        if task == "fwe" and not self.fwe_vocabulary and length < SHORTEST_FOR_VOCABULARY:
+        if task == "fwe" and length < SHORTEST_FOR_VOCABULARY and not self.settings.fwe_vocabulary:
             return SHORTEST_FOR_VOCABULARY
         for seed in seeds:
             build, least = self._draw(task, length, seed, True)
-            if (tokens := count(build(least)) + self.room_for(task)) > length:
+            if (tokens := count(build(least)) + self.max_new_tokens(task)) > length:
                 return tokens
             if 3 * tokens < length:  # the examples differ only in their words
                 break
@@ -169,13 +142,8 @@ class Ruler:
         """Return what builds the example at any size, and its least size."""
         generator = random.Random(f"{task}/{length}/{held_out}/{seed}")
         if task == "fwe":
-            sizes = length, self.fwe_vocabulary, self.fwe_pool
-            return frequent_words(generator, WORDINGS[self.wording], *sizes), LEAST_UNTIED
+            return frequent_words(generator, self.settings, length), LEAST_UNTIED
         return self._needles(generator, KINDS[task], length, held_out), 0
-
-    @cached_property
-    def _haystack(self) -> Haystack:
-        return Haystack(str(self.haystack))
 
     def _haystack_of(self, kind: Needles) -> Haystack:
         return Haystack("noise") if kind.in_noise else self._haystack
@@ -185,7 +153,7 @@ class Ruler:
     ) -> Callable[[int], Example]:
         count = kind.keys * kind.values_per_key
         asked = 1 if kind.last_counts else kind.keys_asked * kind.values_per_key
-        wording = needle_wording(self.wording, asked > 1, kind.uuids)
+        wording = needle_wording(self.settings.wording, asked > 1, kind.uuids)
         haystack = self._haystack_of(kind)
         units = haystack.draw(generator, held_out, length)
         if self.decoys and not held_out:
@@ -194,7 +162,7 @@ class Ruler:
         values = distinct_draws(
             count, lambda: self._value(generator, kind), "values", " ".join(units)
         )
-        at_random = self.any_offset or haystack.name in WITHOUT_SENTENCES
+        at_random = self.settings.any_offset or haystack.name in WITHOUT_SENTENCES
         if at_random or count >= len(DEPTHS):
             depths = [generator.random() for _ in keys]
         else:
@@ -218,14 +186,22 @@ class Ruler:
                 parts.insert(places[min(int(depth * len(places)), len(places) - 1)], needle)
             lead, words = wording.needle_instruction, len(needles[0].split())
             context = lead + haystack.separator.join(parts)
-            return Example(context, questions, candidate, asked_depth, words, lead, stale)
+            return Example(
+                context,
+                questions,
+                candidate,
+                depth=asked_depth,
+                needle_words=words,
+                instruction=lead,
+                stale=stale,
+            )
 
         return build
 
     def _value(self, generator: random.Random, kind: Needles) -> str:
         if kind.uuids:
             return str(uuid.UUID(int=generator.getrandbits(128), version=4))
-        return str(generator.randint(*self.values))
+        return str(generator.randint(*self.settings.values))
 
     def _or_decoy(self, word: str, generator: random.Random, kind: Needles) -> str:
         """Real prose has too few numbers to teach a memory that they are not all needles."""
@@ -244,15 +220,15 @@ class Ruler:
     def _key(self, generator: random.Random, held_out: bool | None) -> str:
         """A fifth of the keys, by their hash, belong to evaluation. None takes any."""
         while True:
-            if self.keys is None:
+            if self.settings.keys is None:
                 key = "-".join(generator.choice(word_list(k)) for k in ("adjective", "noun"))
             else:
-                key = key_words()[generator.randrange(self.keys)]
+                key = key_words()[generator.randrange(self.settings.keys)]
             if held_out in (None, stable_hash(key) % 5 == 0):
                 return key
 
 
-def comparability_note(rows: Iterable[dict[str, Any]]) -> str:
+def comparability_note(rows: Iterable[Values]) -> str:
     """Return a sentence on the changed settings that affect these results, if there are any."""
     changes = dict.fromkeys(
         f"{key}={value}"

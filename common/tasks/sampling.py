@@ -23,6 +23,16 @@ def spread_sample(items: Iterable[str], most: int, unit: str) -> list[str]:
     return [item for _, _, run in sorted(kept, key=lambda entry: entry[1]) for item in run]
 
 
+def first_documents(documents: Iterable[list[str]], enough: int) -> list[str]:
+    """Join the documents' items, up to the document that brings them to `enough`."""
+    items: list[str] = []
+    for document in documents:
+        items += document
+        if len(items) >= enough:
+            break
+    return items
+
+
 def random_order(size: int, generator: random.Random) -> Iterator[int]:
     """Yield a permutation of range(size): Fisher and Yates's shuffle, only as far as it is read."""
     moved: dict[int, int] = {}

@@ -11,17 +11,17 @@ In context, one sequence holds everything. For a memory, the context is a sequen
 
 import hashlib
 import random
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from functools import cache, lru_cache, partial
 from typing import Any
 
 import numpy as np
 
 from common.base.loss import IGNORED
-from common.base.plugins import build, call, find_subclass
 from common.config import data
+from common.config.data import Tasks
 from common.data.held_out import HeldOut
-from common.data.shards import DATA_VERSION
+from common.data.rules import RULES, DataRules
 from common.data.source import Sample, Source
 from common.data.tokenizer import Tokenizer
 from common.errors import UserError
@@ -33,80 +33,42 @@ from common.tasks.task import Request, Split, Task, require_read
 PROBES = 16  # examples per task, by which the lengths are checked and the data is fingerprinted
 
 
-def build_source(keys: Mapping[str, Any]) -> Source:
-    """Build the `data` keys' `_target_`, which is a `Source`, or a `Task` that trains."""
-    kind = find_subclass("data", keys.get("_target_"), {}, (Source, Task))
-    if issubclass(kind, Task | TaskSource):
-        return build_task_source(keys)
-    return build("data", keys, Source)
+def build_source(keys: Mapping[str, Any]) -> Any:  # TRANSITIONAL
+    from common.tasks import building
+
+    section = data.Data.parse({"batch_size": 1, "micro_batch_size": 1, **keys}, "data.")
+    source: Any = building.build_source(section)
+    source._built_from = section
+    return source
 
 
-def build_task_source(keys: Mapping[str, Any]) -> "TaskSource":
-    """The context goes into the prompt, unless `in_context` is false."""
-    settings = {"in_context": True, **keys}
-    kind = find_subclass("data", name := settings.pop("_target_", None), {}, (Source, Task))
-    if issubclass(kind, Task):
-        return call("data", TaskSource, {"chat": False} | settings, kind)
-    if not issubclass(kind, TaskSource):
-        raise UserError(
-            f"{name} has no contexts and questions.", "Choose a task, such as data=niah_fwe."
-        )
-    return call("data", kind, settings)
+def build_task_source(keys: Mapping[str, Any]) -> Any:  # TRANSITIONAL
+    from common.tasks import building
+
+    section = data.Data.parse({"batch_size": 1, "micro_batch_size": 1, **keys}, "data.")
+    source: Any = building.build_task_source(section)
+    source._built_from = section
+    return source
 
 
 class TaskSource(Source):
-    """A task's training and validation splits, as a `Source`.
+    """A task's training and validation splits, as a `Source`."""
 
-    Args:
-        context, min_context, length_step: an example's length is one of `context`,
-            `context - length_step` and so on, down to `min_context`.
-        tasks: names of `kind`, taken in turn; one that is listed twice gets twice the samples.
-        questions: how many of an example's questions to ask, one after another.
-        easy_samples, easy_context: training begins with this many samples of the first task, at
-            that length.
-        chat: put questions into the tokenizer's chat template.
-        in_context: put the context before the question, rather than into `Sample.context`.
-        settings: the task's own, which it finds in `Request.data`.
-    """
-
-    def __init__(
-        self,
-        kind: type[Task],
-        /,
-        context: int,
-        validation_samples: int,
-        min_context: int | None = None,
-        length_step: int = 1,
-        tasks: list[str] | None = None,
-        questions: int = 1,
-        easy_samples: int = 0,
-        easy_context: int = 1024,
-        chat: bool = True,
-        in_context: bool = False,
-        **settings: Any,
-    ) -> None:
-        super().__init__(context, validation_samples)
+    def __init__(self, kind: type[Task], keys: Tasks, rules: DataRules = RULES) -> None:
+        super().__init__(keys.context, keys.validation_samples)
         if not kind.trains:
             raise UserError(f"{kind.__name__} has no training split.", "Choose another data=.")
-        require_read(kind, settings)
-        min_context = context if min_context is None else min_context
-        tasks = list(kind.default_names or kind.names) if tasks is None else tasks
-        data.NiahFwe.check_values(
-            "data.", min_context=min_context, length_step=length_step, questions=questions
-        )
-        data.NiahFwe.check_values("data.", easy_samples=easy_samples, easy_context=easy_context)
-        if not (isinstance(tasks, list) and tasks and all(task in kind.names for task in tasks)):
-            raise UserError(f"data.tasks={tasks} is not a list of {', '.join(kind.names)}.")
-        self.kind, self.tasks, self.settings = kind, tasks, settings
-        self.lengths = range(context, min(min_context, context) - 1, -length_step)
-        self.easy_samples, self.easy_context = easy_samples, easy_context
-        self.questions, self.chat, self.in_context = questions, chat, in_context
+        require_read(kind, keys.model_extra or ())
+        self.tasks = keys.tasks or list(kind.default_names or kind.names)
+        if not set(self.tasks) <= set(kind.names):
+            raise UserError(f"data.tasks={self.tasks} is not a list of {', '.join(kind.names)}.")
+        self.kind, self.keys, self.rules = kind, keys, rules
+        shortest = min(keys.shortest_context, keys.context)
+        self.lengths = range(keys.context, shortest - 1, -keys.length_step)
+        self.chat, self.easy_samples = keys.chat, keys.easy_samples
+        self.in_context = not keys.keeps_context_apart
         self.answers_are_spans = kind.answers_are_spans
-        self._shared: dict[Any, Any] = {}
-        self.length_step, self.version = length_step, DATA_VERSION
-
-    def use_version(self, version: int) -> None:
-        self.version = version
+        self._shared: dict[Hashable, object] = {}
 
     def use_tokenizer(self, tokenizer: Tokenizer) -> None:
         self.prompts = trained_prompts(tokenizer, self.chat)
@@ -117,17 +79,16 @@ class TaskSource(Source):
     def open_task(self, name: str, samples: int = PROBES) -> Task:
         request = Request(
             samples=samples,
-            data=self.settings,
-            questions=self.questions,
-            data_version=self.version,
+            data=self.keys.task_settings(),
+            questions_per_example=self.keys.questions,
+            rules=self.rules,
             for_training=True,
             shared=self._shared,
         )
-        return self.kind(name, self.prompts, request)
+        return self.kind.open(name, self.prompts, request)
 
     def prepare(self, tokenizer: Tokenizer, train_samples: int) -> str:
-        # The tokenizer is saved with the model, and records the format.
-        if self.version == 1:
+        if self.rules.prompt_format == 1:  # TRANSITIONAL
             tokenizer.prompt_format, tokenizer.start = 1, []
         self.use_tokenizer(tokenizer)
         self._require_lengths()
@@ -161,19 +122,20 @@ class TaskSource(Source):
 
         def needs(name: str, least: int) -> int:
             # A `min_context` between two lengths stands for the greater.
-            return self._task(name).needs(least + max(0, self.context - least) % self.length_step)
+            gap = max(0, self.context - least) % self.keys.length_step
+            return self._task(name).needs(least + gap)
 
         keys = "data.min_context, and as data.context if that is less"
         require_length(keys, self.lengths[-1], {name: partial(needs, name) for name in self.tasks})
         if self.easy_samples:
             first = self.open_task(self.tasks[0], samples=1)
-            require_length("data.easy_context", self.easy_context, {first.name: first.needs})
+            require_length("data.easy_context", self.keys.easy_context, {first.name: first.needs})
 
     def _example(self, split: Split, index: int) -> Example:
         name = self.tasks[index % len(self.tasks)]
         length = random.Random(f"{split}/{index}").choice(self.lengths)
         if split.name == "train" and index < self.easy_samples:
-            name, length = self.tasks[0], self.easy_context
+            name, length = self.tasks[0], self.keys.easy_context
         while True:
             try:
                 return self._task(name).example(split, index, length)
@@ -185,7 +147,7 @@ class TaskSource(Source):
         example, prompts = self._example(split, index), self.prompts
         tokens: list[int] = []
         targets: list[int] = []
-        for question in example.questions[: self.questions]:
+        for question in example.questions[: self.keys.questions]:
             with_context = self.in_context and not tokens
             prompt = prompts.of(example) if with_context else prompts.alone(example, question)
             answer = prompts.answer(question)

@@ -4,18 +4,18 @@ Their scores say nothing about the benchmark, and every result from them is mark
 """
 
 import random
-from typing import Any
 
+from common.config.values import Values
 from common.tasks.words import filler_words, key_words
 
 ROWS = 32
 
 
-def stand_in_rows(task: str) -> list[dict[str, Any]]:
+def stand_in_rows(task: str) -> list[Values]:
     return [_row(task, random.Random(f"{task}/{index}")) for index in range(ROWS)]
 
 
-def _row(task: str, generator: random.Random) -> dict[str, Any]:
+def _row(task: str, generator: random.Random) -> Values:
     key, *words = generator.sample(key_words(), 5)
     right = generator.randrange({"hellaswag": 4, "social_iqa": 3}.get(task, 2))
     value, fact = words[right], f"The {key} holds a {words[right]}."

@@ -1,64 +1,81 @@
 """A task: text examples and a metric, for evaluation and for training."""
 
 import random
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass, field
-from functools import lru_cache, partial
-from typing import Any, Literal, NamedTuple
+from functools import lru_cache
+from typing import Literal, NamedTuple, Self, TypeVar, cast
 
 import torch
 
 from common.base.device import require_memory
 from common.config.evaluation import Evaluation
+from common.config.section import Section
+from common.config.values import Values
 from common.data.held_out import HeldOut
-from common.data.shards import DATA_VERSION
+from common.data.rules import RULES, DataRules
 from common.errors import UserError
 from common.tasks.example import Example
 from common.tasks.prompts import Prompts
 
 TOKENIZING_BYTES = 200  # per token, at the least
 
+T = TypeVar("T")
+Settings = TypeVar("Settings", bound=Section)
 
-@dataclass
+
+@dataclass(kw_only=True)
 class Request:
-    """The `eval` keys, the `data` keys, and the defaults that a command takes from its model.
+    """What a command asks of a task: the `eval` keys, the `data` keys, and its model's defaults.
 
     Args:
+        questions: the counts of `eval=serving`.
         context: the length that the model was trained at.
         preferred: the tasks to run where none are chosen, if the class offers any of them.
         whole_documents: cut no document unless a length is given.
-        data_version: the rules by which the run's files were read and split.
+        rules: by which the run's files were read and split.
         for_training: whether a run trains and validates on the task, rather than scores it.
-        shared: where the tasks of one command keep what each would otherwise read again.
+        shared: what `read_once` keeps for the tasks of one command.
     """
 
-    tasks: Any = None
-    lengths: Any = None
+    tasks: list[str] = field(default_factory=list)
+    lengths: list[int] = field(default_factory=list)
     samples: int | None = None
     batch_size: int | None = None
-    seed: int = 0
-    controls: bool = False
+    seed: int = Evaluation.model_fields["seed"].default
+    controls: bool = Evaluation.model_fields["controls"].default
     data_dir: str | None = None
-    stand_ins: str = "never"
-    data: dict[str, Any] = field(default_factory=dict)
-    questions: Any = None
+    stand_ins: str = Evaluation.model_fields["stand_ins"].default
     shots: int | None = None
+    questions: list[int] = field(default_factory=list)
+
+    data: Values = field(default_factory=dict)
     context: int = 4096
     preferred: tuple[str, ...] = ()
     whole_documents: bool = False
-    data_version: int = DATA_VERSION
+    rules: DataRules = RULES
     for_training: bool = False
-    shared: dict[Any, Any] = field(default_factory=dict, repr=False, compare=False)
+    questions_per_example: int = 1
+    shared: dict[Hashable, object] = field(default_factory=dict, repr=False, compare=False)
 
     def __post_init__(self) -> None:
-        self.tasks, self.lengths = as_list(self.tasks), as_list(self.lengths)
-        Evaluation.check_values("eval.", lengths=self.lengths, samples=self.samples)
-        Evaluation.check_values(
-            "eval.", batch_size=self.batch_size, seed=self.seed, controls=self.controls
-        )
         for length in self.lengths:
             what, fix = f"An example of {length:,} tokens", "Give shorter eval.lengths."
             require_memory(TOKENIZING_BYTES * length, torch.device("cpu"), what, fix)
+
+    def settings(self, section: type[Settings]) -> Settings:
+        """Return those of the `data` keys that `section` declares. Null takes the default."""
+        given = {key: self.data.get(key) for key in section.model_fields}
+        if room := given.pop("room", None):  # TRANSITIONAL
+            given["max_new_tokens"] = room
+        return section.parse({k: v for k, v in given.items() if v is not None}, "data.")
+
+    def read_once(self, read: Callable[[Settings, DataRules], T], settings: Settings) -> T:
+        """Return `read(settings, rules)`, which all the tasks of one command share."""
+        key = read, settings.model_dump_json(), self.rules
+        if key not in self.shared:
+            self.shared[key] = read(settings, self.rules)
+        return cast(T, self.shared[key])
 
     def chosen(self, known: Iterable[str], default: Iterable[str] | None = None) -> list[str]:
         """Return the tasks asked for, unless one is not `known`."""
@@ -88,15 +105,6 @@ class Split(NamedTuple):
         return seeds[self.name]
 
 
-class Item(NamedTuple):
-    """An example that is already tokenized, with its own metric. See `common.tasks.items`."""
-
-    prompt: list[int]
-    score: Callable[[str], dict[str, float]]  # of the new text alone
-    facts: dict[str, Any]  # saved with the prediction
-    context: str = ""  # what the `echo` control copies, and a memory is given
-
-
 class Task:
     """Text examples by split and index, and a metric. It knows a tokenizer, but no model.
 
@@ -107,11 +115,10 @@ class Task:
         default_names: those that run where none are chosen. None: all.
         trains: whether it has the splits `train` and `validation`, and so can be a `data._target_`.
         answers_are_spans: whether an answer stands in its context as a whole, not word by word.
-        room: the answer's token budget (`max_new_tokens`).
+        max_new_tokens: the answer's token budget.
         count: how many test examples to score.
         skipped: how many rows of the test data cannot be used.
         settings: whatever else the scores depend on.
-        corrections: names of fixes to its prompts, before which samples must not be reused.
         typical_length: the tokens of an example that has no length set, to size a batch by.
         data_keys: the keys of `Request.data` that it reads, so that others are refused. None: any.
     """
@@ -120,17 +127,25 @@ class Task:
     default_names: tuple[str, ...] | None = None
     trains = False
     answers_are_spans = False
-    room: int
+    max_new_tokens: int
     count: int
     skipped = 0
-    settings: dict[str, Any]
-    corrections: tuple[str, ...] = ()
+    settings: Values
     typical_length = 4096
     data_keys: tuple[str, ...] | None = None
 
     def __init__(self, name: str, prompts: Prompts, request: Request) -> None:
         self.name, self.prompts = name, prompts
         self.test_split = Split("test", request.seed)
+
+    @classmethod
+    def open(cls, name: str, prompts: Prompts, request: Request) -> Self:
+        """Construct the task, and check that it has what every task needs."""
+        task = cls(name, prompts, request)
+        if not hasattr(task, "max_new_tokens"):
+            fix = "Give its class the attribute `max_new_tokens`, the answer's token budget."
+            raise UserError(f"The task {name} sets no max_new_tokens.", fix)
+        return task
 
     def example(self, split: Split, index: int, length: int | None) -> Example:
         """Return one example, as a pure function of the arguments.
@@ -162,12 +177,6 @@ class Task:
         """Return a greater length to try, if `length` is too short for an example."""
         return 0
 
-    def item(self, index: int, length: int | None) -> Item:
-        """Return a test example as tokens. A subclass may define this in place of `example`."""
-        example = self.example(self.test_split, index, length)
-        score = partial(self.score, example)
-        return Item(self.prompts.of(example), score, example.facts(), example.body)
-
 
 def require_read(kind: object, keys: Iterable[str]) -> None:
     """Refuse `data` keys that an evaluation or a task is known not to read."""
@@ -180,8 +189,3 @@ def require_read(kind: object, keys: Iterable[str]) -> None:
 @lru_cache(8)
 def shuffled(count: int, seed: str) -> list[int]:
     return random.Random(seed).sample(range(count), count)
-
-
-def as_list(value: Any) -> list[Any]:
-    items = [] if value is None else value if isinstance(value, list) else [value]
-    return [item for index, item in enumerate(items) if item not in items[:index]]

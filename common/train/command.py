@@ -13,7 +13,7 @@ from common.errors import UserError
 from common.runs.checkpoints import Checkpoints
 from common.runs.folder import RunFolder
 from common.runs.resuming import find_start
-from common.tasks.source import build_source
+from common.tasks.building import build_source
 from common.train.hooks import Config, Model, ModelHooks
 from common.train.loop import train
 from common.train.sizing import Sizer, shape_of
@@ -38,7 +38,7 @@ def _dry_run(hooks: ModelHooks[Config, Model]) -> list[str]:
     local = build_trainer(keys.replace(**ON_THIS_MACHINE))
     config.optimizer.find_class()
     batches = Batches(
-        build_source(config.data.source_keys()),
+        build_source(config.data),
         seed=config.seed,
         batch_size=config.data.batch_size,
         micro_batch_limit=config.data.micro_batch_size,

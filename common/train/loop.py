@@ -22,7 +22,7 @@ from common.runs import resuming
 from common.runs.checkpoints import Checkpoints, read_checkpoint
 from common.runs.folder import RunFolder
 from common.runs.resuming import Start
-from common.tasks.source import build_source
+from common.tasks.building import build_source
 from common.train import hardware, provenance
 from common.train.footprint import require_room
 from common.train.hooks import Config, Model
@@ -89,8 +89,9 @@ class Training(Generic[Config, Model]):
         self.trainer = build_trainer(config.trainer, [self.monitor])
         config.optimizer.find_class()
         self.checkpointing = config.activation_checkpointing
+        self.data_version = resuming.data_version(config)
         self.batches = Batches(
-            build_source(config.data.source_keys()),
+            build_source(config.data, self.data_version),
             seed=config.seed,
             batch_size=config.data.batch_size,
             micro_batch_limit=config.data.micro_batch_size,
@@ -101,7 +102,7 @@ class Training(Generic[Config, Model]):
     def prepare(self) -> None:
         """Try the model on the meta device, and only then prepare the data, which may take long."""
         config = self.config
-        self.tokenizer = self.hooks.load_tokenizer()
+        self.tokenizer = self.hooks.load_tokenizer().for_data_version(self.data_version)
         shape = shape_of(self.hooks, self.tokenizer, self.checkpointing)
         self.parameters = sum(parameter.numel() for parameter in shape.parameters())
         self._fit_to_device(shape)
@@ -109,8 +110,6 @@ class Training(Generic[Config, Model]):
         resuming.require_same_order(start, config, self.tokenizer)
         if start.weights_from:
             self.hooks.take_weights(shape, start.weights_from, self.tokenizer)
-        self.data_version = resuming.data_version(config)
-        self.batches.source.use_version(self.data_version)
         self.fingerprint = self.batches.source.prepare(self.tokenizer, config.samples)
         if self.trainer.is_global_zero:
             self.batches.source.print_plan(config.samples)

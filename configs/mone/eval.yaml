@@ -1,10 +1,11 @@
 # `mone eval`
 defaults:
-  - /shared/evaluation
   - _self_
   - eval: niah
   - method: mone
   - trainer: single
+
+device: ${trainer.accelerator}
 
 eval:
   samples: 100

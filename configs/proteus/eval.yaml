@@ -1,7 +1,8 @@
 # `proteus eval`
 defaults:
-  - /shared/evaluation
   - _self_
   - eval: perplexity
   - method: icl
   - trainer: single
+
+device: ${trainer.accelerator}

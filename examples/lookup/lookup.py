@@ -18,7 +18,7 @@ CITIES = ("Baku", "Bern", "Doha", "Kyiv", "Lima", "Oslo", "Riga", "Rome")
 class Lookup(Task):
     names = ("lookup",)
     trains = True
-    room = 8
+    max_new_tokens = 8
 
     def __init__(self, name: str, prompts: Prompts, request: Request) -> None:
         super().__init__(name, prompts, request)

@@ -3,13 +3,15 @@
 from pathlib import Path
 from typing import Annotated, Literal
 
+from pydantic import Field
+
 from common.config import evaluation
 from common.config.data import QaKeys, RulerKeys
 from common.config.fields import Count, Length, Limit, Location, Needed, Some
 
 
-class Serving(evaluation.Evaluation, when="mone.verbs.serving.Serving"):
-    questions: Annotated[Some[Count], Limit(10**6)]
+class Serving(evaluation.Evaluation, when="serving"):
+    questions: Annotated[Some[Count], Limit(10**6)] = Field([1, 10, 100])
     """The numbers of questions for which total time and peak memory are measured."""
 
 

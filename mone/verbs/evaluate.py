@@ -2,20 +2,20 @@
 
 import sys
 from dataclasses import replace
-from typing import Any
 
 import torch
 
 from common.base.device import has_bfloat16
-from common.config.data import Data
 from common.config.evaluation import Needles
 from common.config.values import Values
 from common.data.shards import find_files
 from common.errors import UserError
 from common.eval.command import (
     OF_ROWS,
+    Evaluation,
     build_method,
     cells_by_part,
+    changes_in,
     find_evaluation,
     inherited,
     is_needles,
@@ -32,17 +32,18 @@ from common.tasks.qa import Qa
 from common.tasks.qa_rows import is_on_hub
 from common.tasks.task import require_read
 from common.tasks.trained import with_data_read
+from mone.methods import Adapted, FromMemory
 from mone.model.backbone import round_to_bfloat16
 from mone.model.loading import load, open_parts
+from mone.schema import methods
 from mone.schema.evaluation import EvalConfig
-from mone.schema.methods import FromMemory
+from mone.verbs.serving import Serving
 
 PAPERS_NEEDLES = ("niah_single_2", "niah_multikey_1")
 
 
-def command(config: EvalConfig | Values) -> None:
-    config = EvalConfig.parse(config)
-    evaluation, request = find_evaluation(config.eval)
+def command(config: EvalConfig) -> None:
+    evaluation, request = find_evaluation(config, serving=Serving)
     if isinstance(config.eval, Needles) and config.data.path:
         raise UserError(
             "This evaluation generates its examples, and takes no data.path.",
@@ -55,11 +56,11 @@ def command(config: EvalConfig | Values) -> None:
     request, requests = replace(request, preferred=PAPERS_NEEDLES, whole_documents=True), {}
     for name, data in _data_by_part(config, evaluation, parts.saved, is_export).items():
         require_paths(config, evaluation, data)
-        own = replace(request, data=data, context=Data.view(data, "data.").context)
+        own = replace(request, data=data, context=data["context"])
         requests[name] = with_data_read(
             evaluation, own, None if is_export else run, parts.tokenizer
         )
-    if isinstance(config.method, FromMemory):
+    if isinstance(config.method, methods.FromMemory):
         require_path("method.context", config.method.context)
     ranks = Ranks(config.device, config.trainer)
     reader = load(config.run, ranks.device)
@@ -67,21 +68,21 @@ def command(config: EvalConfig | Values) -> None:
     if is_mixed := config.precision == "bf16-mixed" if on_cpu else has_bfloat16(ranks.device):
         round_to_bfloat16(reader.model.backbone)
     with torch.autocast(ranks.device.type if is_mixed else "cpu", torch.bfloat16, enabled=is_mixed):
-        method = build_method(config.method, reader)
+        method = build_method(config.method, reader, mone=FromMemory, lora=Adapted)
         if isinstance(method, InContext):
             method.chat = config.chat
         evaluate(cells_by_part(evaluation, method, requests), results, ranks)
 
 
 def _data_by_part(
-    config: EvalConfig, evaluation: Any, saved: Values, is_export: bool
+    config: EvalConfig, evaluation: Evaluation, saved: Values, is_export: bool
 ) -> dict[str, Values]:
     """Return the run's `data` keys, or those of its mixture's parts, with the command's changes."""
     whole, target = saved["data"], config.eval.target
     by_part = {"": whole | {"_target_": saved.get("source")}}
     if whole.get("sources"):
         by_part = trained_parts(whole, target, evaluation)
-    changes = config.data.chosen()
+    changes = changes_in(config.data)
     for name, keys in by_part.items():
         trained = {"context": whole["context"]} | inherited(keys, config.data, target, evaluation)
         require_read(evaluation, changes.keys() - (trained.keys() - OF_ROWS))

@@ -10,17 +10,16 @@ from common.errors import UserError
 from common.eval.command import Measurement
 from common.eval.evaluation import Cell, Output
 from common.eval.method import Method, Server
-from common.eval.scoring import settings_of, tasks_and_lengths
+from common.eval.scoring import tasks_and_lengths
 from common.runs.results import Row
 from common.tasks.example import Example
 from common.tasks.needles import RulerTask
-from common.tasks.task import Request, as_list
+from common.tasks.task import Request
 from mone.methods import require_reader
-from mone.schema import evaluation
 
 
 class Serving(Measurement):
-    """Times questions one at a time. Every answer uses its whole token budget (`room`).
+    """Times questions one at a time. Every answer uses its whole token budget.
 
     So a method gains nothing by a short answer or a wrong one.
 
@@ -32,12 +31,16 @@ class Serving(Measurement):
     data_keys = RulerTask.data_keys
 
     def __init__(
-        self, method: Method, example: Callable[[int], Example], room: int, questions: object
+        self,
+        method: Method,
+        example: Callable[[int], Example],
+        max_new_tokens: int,
+        questions: list[int],
     ) -> None:
-        evaluation.Serving.check_values("eval.", questions=questions)
-        self.method, self.example, self.room = method, cache(example), room
+        self.method, self.example, self.max_new_tokens = method, cache(example), max_new_tokens
         reader = require_reader(method.reader, "eval=serving")
-        self.counts, self.device, reader.stop = sorted(as_list(questions)), reader.device, set()
+        self.counts, self.device = sorted(questions), reader.device
+        reader.stop = set()
 
     @classmethod
     def of(cls, method: Method, request: Request) -> list[Cell]:
@@ -50,13 +53,13 @@ class Serving(Measurement):
         pairs = tasks_and_lengths(RulerTask, method, replace(request, samples=1))
         task, lengths = pairs[0][0], [length for _, length in pairs if length]
         example = partial(task.example, task.test_split, 0)
-        settings = settings_of(method, task) | {"task": task.name}
-        serving = cls(method, example, task.room, request.questions)
+        settings = method.describe() | task.settings | {"task": task.name}
+        serving = cls(method, example, task.max_new_tokens, request.questions)
         return serving.cells(lengths, request.samples or 5, settings)
 
     def cells(self, lengths: list[int], repeats: int, settings: Row) -> list[Cell]:
         settings = settings | describe_timing(self.device)
-        settings |= {"questions": self.counts, "answer_tokens": self.room}
+        settings |= {"questions": self.counts, "answer_tokens": self.max_new_tokens}
         name, memory = self.method.names[-1], cache(self._memory)
 
         def score(length: int, _: list[int]) -> list[list[Row]]:
@@ -86,7 +89,7 @@ class Serving(Measurement):
         return figures | {"kept_mb": kept_bytes(partial(self._serve, length)) / 1e6}
 
     def _serve(self, length: int) -> Server:
-        return self.method.serve(self.example(length).context, self.room)
+        return self.method.serve(self.example(length).context, self.max_new_tokens)
 
     def _ask(self, server: Server, length: int, count: int) -> None:
         for question in islice(cycle(self.example(length).questions), count):

@@ -66,7 +66,7 @@ def on_text(plan: Plan[Scale], model: str, layout: str, variant: str = "", **cha
 def nats(runs: Sequence[Run], length: int | None = None) -> Figures:
     """Return each run's loss per token of held-out text, by default at its training context."""
     rows = (
-        run.row("perplexity", "perplexity", method="icl", length=length or context(run))
+        run.row("perplexity", "perplexity", method="lm", length=length or context(run))
         for run in runs
     )
     return [(found := figure(row)) and Estimate(math.log(found.value)) for row in rows]

@@ -66,8 +66,8 @@ def seeds(plan: Plan[Scale]) -> list[Exhibit]:
     for end in by_position(plan, base + proteus):
         add = partial(along.add, position=end)
         for name, runs in (("base", base), ("Proteus", proteus)):
-            add(result(runs, "position", BITS, method="icl", length=end), figure=name)
-        add(change(base, proteus, "position", BITS, method="icl", length=end), figure="difference")
+            add(result(runs, "position", BITS, method="lm", length=end), figure=name)
+        add(change(base, proteus, "position", BITS, method="lm", length=end), figure="difference")
     return [overall, along]
 
 
@@ -159,7 +159,7 @@ def _stretched(plan: Plan[Scale]) -> Exhibit:
         spans: dict[int | str, list[int]] = {end: [end] for end in ends}
         spans["up to the horizon"] = [end for end in ends if end <= horizon]
         for position, buckets in spans.items():
-            gap = difference(mean("icl", buckets), mean(f"horizon@{horizon}", buckets))
+            gap = difference(mean("lm", buckets), mean(f"horizon@{horizon}", buckets))
             exhibit.add(gap, position=position, horizon=horizon)
     return exhibit
 

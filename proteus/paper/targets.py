@@ -187,14 +187,14 @@ def figure4(plan: Plan[Scale]) -> list[Exhibit]:
     for model, blocks in (("base", 1), (f"{BLOCKS} blocks", BLOCKS)):
         runs = trained(plan, "titans", blocks)
         for end in by_position(plan, runs):
-            score = result(runs, "position", "perplexity", method="icl", length=end)
+            score = result(runs, "position", "perplexity", method="lm", length=end)
             exhibit.add(score, position=end, model=model)
     return [exhibit]
 
 
 def held_out(run: Run, metric: str) -> Estimate | None:
     """Return the held-out metric at the training context, ignoring other evaluated lengths."""
-    return figure(run.row("perplexity", metric, method="icl", length=run.keys.get("data.context")))
+    return figure(run.row("perplexity", metric, method="lm", length=run.keys.get("data.context")))
 
 
 def by_position(plan: Plan[Scale], runs: list[Run]) -> list[int]:

@@ -6,16 +6,19 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 import mone
+from common.eval.method import InContext
+from common.eval.retrieval import Retrieval
 from common.runs.folder import RunFolder
 from common.runs.results import Results
-from mone.methods import Adapted, FromMemory, InContext, Retrieval
+from common.tasks.building import build_task_source
+from mone.methods import Adapted, FromMemory
 from mone.paper.studies import break_even
-from mone.verbs.train import task_source
+from tests.sources import example_of
 
 
 @pytest.mark.parametrize("name", ["mone", "icl", "rag", "lora"])
 def test_serving_gives_evaluations_logits_for_work_that_the_context_adds_little_to(name, mone_run):
-    reader, source = mone.load(mone_run), task_source(RunFolder(mone_run).config())
+    reader, source = mone.load(mone_run), build_task_source(RunFolder(mone_run).training().data)
     source.use_tokenizer(reader.tokenizer)
     if name == "lora":
         reader.model.memories.clear()
@@ -25,7 +28,7 @@ def test_serving_gives_evaluations_logits_for_work_that_the_context_adds_little_
         "icl": lambda: InContext(reader, name),
         "rag": lambda: Retrieval(reader, name, mone_run / "backbone", "mean", "", "", 16, [2]),
     }[name]()
-    example, logits = source.example("niah_multikey_1", 1000, 0), []
+    example, logits = example_of(source, "niah_multikey_1", 1000, 0), []
     reader.model.backbone.lm_head.register_forward_hook(lambda *call: logits.append(call[2]))
     server = method.serve(example.context, 3)
     logits.clear()

@@ -19,7 +19,7 @@ NEEDLES = (
     "eval.lengths=192",
     "data.wording=bare",
     "data.haystack=words",
-    "data.room=6",
+    "data.max_new_tokens=6",
 )
 
 
@@ -129,11 +129,11 @@ def test_batches_devices_and_a_cut_change_nothing(
 
     calls, generate = [], Decoder.generate
 
-    def counted(self, prompts, room):
+    def counted(self, prompts, max_new_tokens):
         calls.append(len(prompts))
         if len(calls) == 4:
             raise KeyboardInterrupt
-        return generate(self, prompts, room)
+        return generate(self, prompts, max_new_tokens)
 
     monkeypatch.setattr(Decoder, "generate", counted)
     alone = (*asked, "eval.batch_size=1", f"out={tmp_path / 'alone'}")
@@ -163,7 +163,7 @@ def test_a_changed_file_is_scored_anew_and_a_stretched_horizon_apart(
         proteus_command(*asked)
     proteus_command(*asked, "schedule.horizon=256")
     rows = [row for row in Results(tmp_path).rows() if row["metric"] == "perplexity"]
-    assert [row["method"] for row in rows] == ["icl", "icl", "horizon@256"]
+    assert [row["method"] for row in rows] == ["lm", "lm", "horizon@256"]
     assert len({row["value"] for row in rows}) == 3
 
 

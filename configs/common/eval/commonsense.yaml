@@ -1,1 +1,1 @@
-_target_: common.eval.harness.commonsense
+_target_: commonsense

@@ -1,1 +1,1 @@
-_target_: common.tasks.longbench.LongBench
+_target_: longbench

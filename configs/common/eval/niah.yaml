@@ -1,2 +1,2 @@
 # `proteus eval`: all six needle tasks. `mone eval`: niah_single_2 and niah_multikey_1.
-_target_: common.tasks.needles.RulerTask
+_target_: ruler

@@ -1,2 +1,2 @@
-_target_: common.tasks.needles.RulerTask
+_target_: ruler
 tasks: [niah_single_2, niah_multikey_1, fwe]

@@ -1,1 +1,1 @@
-_target_: common.tasks.qa.Qa
+_target_: qa

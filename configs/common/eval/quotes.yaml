@@ -1,1 +1,1 @@
-_target_: common.tasks.quotes.Quotes
+_target_: quotes

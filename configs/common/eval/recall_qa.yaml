@@ -1,1 +1,1 @@
-_target_: common.tasks.recall_qa.RecallQa
+_target_: recall_qa

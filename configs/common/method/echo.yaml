@@ -1,2 +1,2 @@
-_target_: common.eval.method.Echo
+_target_: echo
 name: echo

@@ -1,2 +1,2 @@
-_target_: common.eval.method.InContext
+_target_: icl
 name: icl

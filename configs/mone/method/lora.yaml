@@ -1,2 +1,2 @@
-_target_: mone.methods.Adapted
+_target_: lora
 name: lora

@@ -1,2 +1,2 @@
-_target_: mone.methods.FromMemory
+_target_: mone
 name: mone

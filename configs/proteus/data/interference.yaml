@@ -1,4 +1,1 @@
-_target_: common.data.interference.Interference
-keys: 128
-values: 64
-questions: 1  # per quarter of the context: about itself, and about each earlier quarter
+_target_: interference

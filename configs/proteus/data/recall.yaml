@@ -1,5 +1,2 @@
-_target_: common.data.recall.Recall
-pairs: 8
+_target_: recall
 keys: 64
-values: 64
-gap: 32  # the minimum filler between the pairs and the questions; a longer context adds more

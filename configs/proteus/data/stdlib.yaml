@@ -1,5 +1,1 @@
-defaults:
-  - /shared/text
-  - _self_
-
-_target_: common.data.local.Stdlib
+_target_: stdlib

@@ -1,2 +1,2 @@
 # Any task, group or tag of lm-evaluation-harness, or the path of a task's YAML file.
-_target_: common.eval.harness_tasks.harness
+_target_: harness

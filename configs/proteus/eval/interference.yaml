@@ -1,2 +1,2 @@
 # For a run of data=interference.
-_target_: common.eval.interference.interference
+_target_: interference

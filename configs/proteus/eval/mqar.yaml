@@ -1,2 +1,2 @@
 # For a run of data=mqar.
-_target_: common.eval.mqar.mqar
+_target_: mqar

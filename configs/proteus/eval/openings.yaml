@@ -1,2 +1,2 @@
 # The fraction of a recurrent memory that is open, by position.
-_target_: proteus.open_share.open_share
+_target_: openings

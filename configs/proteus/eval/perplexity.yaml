@@ -1,1 +1,1 @@
-_target_: common.eval.perplexity.perplexity
+_target_: perplexity

@@ -1,1 +1,1 @@
-_target_: common.eval.perplexity.position
+_target_: position

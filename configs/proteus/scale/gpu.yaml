@@ -11,7 +11,7 @@ proteus:
   sizes: [medium]
   train: []
   eval: []
-  needles: [data.room=40]
+  needles: [data.max_new_tokens=40]
   needle_recipe: [recipe=needle-mix, trainer.max_steps=1500, data.batch_size=64,
                   data.micro_batch_size=32, data@data.sources.text=fineweb, "data.weights=[1,15]",
                   data.sources.needles.easy_samples=10000]

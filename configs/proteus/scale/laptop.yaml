@@ -6,7 +6,7 @@ inline: true
 proteus:
   sizes: [small]
   eval: [eval.samples=100, eval.stand_ins=missing]
-  needles: [data.room=40]  # for a UUID
+  needles: [data.max_new_tokens=40]  # for a UUID
   needle_recipe: [recipe=needle-mix]  # trained only on text, a model this small finds no needle
   needle_lengths: [256, 1024, 4096]
   recall_lengths: [256, 512, 1024, 2048]

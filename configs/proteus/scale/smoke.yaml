@@ -7,7 +7,7 @@ proteus:
   sizes: [micro]
   train: [trainer.max_steps=3, model.num_hidden_layers=1]
   eval: [eval.samples=2, eval.stand_ins=always]
-  needles: [data.wording=bare, data.haystack=words, data.keys=512, data.room=4]
+  needles: [data.wording=bare, data.haystack=words, data.keys=512, data.max_new_tokens=4]
   needle_lengths: [128, 192]
   recall_lengths: [64, 96]
   longbench_length: 32

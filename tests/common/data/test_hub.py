@@ -3,12 +3,12 @@
 import pytest
 from huggingface_hub import constants
 
-from common.data.fineweb import FineWeb
 from common.data.tokenizer import Tokenizer
 from common.errors import UserError
 from common.tasks.benchmarks import load_rows
 from common.tasks.haystack import Haystack
 from tests.fake_hub import fake_hub
+from tests.sources import source_of
 
 GATED, EXPIRED = {"X-Error-Code": "GatedRepo"}, {"X-Error-Message": "User Access Token is expired"}
 INVALID = {"X-Error-Message": "Invalid credentials in Authorization header"}
@@ -16,7 +16,7 @@ INVALID = {"X-Error-Message": "Invalid credentials in Authorization header"}
 
 def fineweb_source(cache):
     settings = {"context": 8, "validation_samples": 1, "validation_share": 0.1, "cache_dir": cache}
-    return FineWeb("HuggingFaceFW/fineweb", None, "a" * 40, **settings)
+    return source_of("fineweb", revision="a" * 40, **settings)
 
 
 @pytest.mark.parametrize(

@@ -35,7 +35,7 @@ def test_the_evaluation_tells_which_quarter_a_model_forgets():
         pairs = zip(facts, rows.tolist(), strict=True)
         return torch.tensor([[known.get(token, 0) for token in row] for known, row in pairs])
 
-    keys = {"_target_": "common.data.mqar.Mqar", "context": 64, **KEYS}
+    keys = {"_target_": "mqar", "context": 64, **KEYS}
     model = SimpleNamespace(trained_on=keys, settings={}, method="icl", guesses=guesses)
     cells = mqar(model, Request())
     named = [(cell.outputs[0].length, int(cell.task.removeprefix("pairs_"))) for cell in cells]
@@ -43,7 +43,7 @@ def test_the_evaluation_tells_which_quarter_a_model_forgets():
     for cell in cells:
         assert [list(row["scores"].values()) for (row,) in cell.score([0])] == [[0.5, 0, 0, 1, 1]]
     with pytest.raises(UserError, match="at least 64"):
-        mqar(model, Request(lengths=32))
+        mqar(model, Request(lengths=[32]))
 
 
 @pytest.mark.parametrize(

@@ -7,18 +7,20 @@ import tokenizers
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from common.data import shards
-from common.data.local import Local
 from common.data.packed import TokenStream, shuffled
 from common.data.token_cache import Holdout, document_hash
 from common.data.tokenizer import Tokenizer
 from common.errors import UserError
 from tests.helpers import documents, write_jsonl
+from tests.sources import source_of
 
 BYTES = Tokenizer("bytes")
 
 
 def prepared(path, tokenizer=BYTES, **settings):
-    source = Local(str(path), **{"context": 32, "validation_samples": 1000} | settings)
+    source = source_of(
+        "local", path=str(path), **{"context": 32, "validation_samples": 1000} | settings
+    )
     source.fingerprint = source.prepare(tokenizer, 10)
     return source
 

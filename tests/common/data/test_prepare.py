@@ -17,7 +17,6 @@ import pyarrow.parquet as pq
 import pytest
 
 from common.data import local, token_cache
-from common.data.fineweb import FineWeb
 from common.data.shards import Shard
 from common.data.token_cache import Holdout, TokenCache
 from common.data.tokenizer import Tokenizer
@@ -26,6 +25,7 @@ from tests import forking
 from tests.fake_hub import COMMIT, fake_hub
 from tests.helpers import FIXTURES, documents, wait_for, write_jsonl
 from tests.small_models import small_tokenizer
+from tests.sources import source_of
 
 BYTES = Tokenizer("bytes")
 RUN = ("size=micro", "model=transformer", "trainer.accelerator=cpu", "data.validation_share=0.1")
@@ -83,7 +83,7 @@ def test_only_prepare_moves_a_pinned_branch(fineweb, tmp_path, use_hub):
     (pin := tmp_path / "hub/HuggingFaceFW/fineweb/main.json").parent.mkdir(parents=True)
     shutil.copy(FIXTURES / "pinned_revision.json", pin)
     settings = {"context": 8, "validation_samples": 1, "cache_dir": tmp_path}
-    sources = [FineWeb("HuggingFaceFW/fineweb", None, "main", **settings) for _ in range(2)]
+    sources = [source_of("fineweb", revision="main", **settings) for _ in range(2)]
     with fake_hub(fineweb) as (address, sent):
         use_hub(address)
         sources[0].prepare(BYTES, 1)

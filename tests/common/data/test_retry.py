@@ -4,10 +4,10 @@ import pytest
 from huggingface_hub import constants
 
 from common.data.batches import Batches
-from common.data.fineweb import FineWeb
 from common.data.tokenizer import Tokenizer
 from common.errors import UserError
 from tests.fake_hub import fake_hub
+from tests.sources import source_of
 
 
 def batches(address, cache, monkeypatch, samples=400):
@@ -17,9 +17,12 @@ def batches(address, cache, monkeypatch, samples=400):
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
     monkeypatch.setattr(time, "sleep", lambda _: None)
     settings = {"context": 64, "validation_samples": 4, "validation_share": 0.1, "cache_dir": cache}
-    source = FineWeb("HuggingFaceFW/fineweb", None, "a" * 40, **settings)
+    source = source_of("fineweb", revision="a" * 40, **settings)
     source.prepare(Tokenizer("bytes"), samples)
-    return [batch.input_ids.tolist() for batch in Batches(source, 0, 4, 4).training(range(100))]
+    return [
+        batch.input_ids.tolist()
+        for batch in Batches(source, seed=0, batch_size=4, micro_batch_limit=4).training(range(100))
+    ]
 
 
 def test_faults_change_no_batch(fineweb, tmp_path, monkeypatch):

@@ -10,17 +10,17 @@ import pyarrow.parquet as pq
 import pytest
 
 from common.data import token_cache
-from common.data.local import Local
 from common.data.shards import Shard
 from common.data.token_cache import Holdout, TokenCache
 from common.data.tokenizer import Tokenizer
-from tests.helpers import documents, python
+from tests.helpers import ROOT, documents, python
+from tests.sources import source_of
 
 PEAK = """
 import resource, sys
-from common.data.local import Local
 from common.data.tokenizer import Tokenizer
-source = Local(sys.argv[1], context=256, validation_samples=8, cache_dir=sys.argv[1] + ".cache")
+from tests.sources import source_of
+source = source_of("local", path=sys.argv[1], context=256, cache_dir=sys.argv[1] + ".cache")
 source.prepare(Tokenizer("bytes"), 100)
 [source.train_sample(0, index) for index in range(100)]
 print(len(source.train), open("/proc/self/status").read().split("VmHWM:")[1].split()[0])
@@ -65,7 +65,7 @@ def test_ten_times_the_corpus_takes_no_more_memory(kind, tmp_path):
             pq.write_table(pa.table({"text": texts}), file)
         else:
             file.write_text("".join(json.dumps({"text": text}) + "\n" for text in texts))
-        figures.append([int(word) for word in python("-c", PEAK, file).stdout.split()])
+        figures.append([int(word) for word in python("-c", PEAK, file, cwd=ROOT).stdout.split()])
     (few, small), (many, large) = figures
     assert many > 9.9 * few and large < 1.2 * small
 
@@ -74,7 +74,13 @@ def test_ten_times_the_corpus_takes_no_more_memory(kind, tmp_path):
 def test_one_line_of_100_mb(tmp_path):
     text = "A line that goes on, and on. " * 3_500_000
     (tmp_path / "a.JSONL").write_text(json.dumps({"Text": text}), "utf-8-sig")
-    source = Local(str(tmp_path / "a.JSONL"), context=64, validation_samples=1, cache_dir=tmp_path)
+    source = source_of(
+        "local",
+        path=str(tmp_path / "a.JSONL"),
+        context=64,
+        validation_samples=1,
+        cache_dir=tmp_path,
+    )
     source.prepare(Tokenizer("bytes"), 1)
     tokens = np.concatenate(source.train.parts + source.validation.parts)
     assert tokens[:-1].astype(np.uint8).tobytes() == text.encode()

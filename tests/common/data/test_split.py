@@ -6,14 +6,13 @@ import shutil
 import numpy as np
 import pytest
 
-from common.data.local import Local
 from common.data.token_cache import Holdout, document_hash
 from common.data.tokenizer import Tokenizer
 from common.errors import UserError
+from common.runs import resuming
 from common.runs.folder import RunFolder
-from common.tasks.niah_fwe import NiahFwe
-from common.train import loop
 from tests.helpers import documents, history, write_jsonl
+from tests.sources import source_of
 
 BYTES = Tokenizer("bytes")
 
@@ -27,8 +26,9 @@ BOOKS, ESSAYS = drawn(16, 2000, False), drawn(48, 25, False) + drawn(1, 26, True
 
 
 def prepared(path, version=2, context=32, **settings):
-    source = Local(str(path), context=context, validation_samples=8, **settings)
-    source.use_version(version)
+    source = source_of(
+        "local", version, path=str(path), context=context, validation_samples=8, **settings
+    )
     source.fingerprint = source.prepare(BYTES, 10)
     return source
 
@@ -93,7 +93,7 @@ def test_a_run_of_version_1_resumes_and_is_scored_on_its_split(
     train += ("trainer.max_steps=4", "checkpoint.every=2", "trainer.accelerator=cpu")
     whole, cut = tmp_path / "whole", RunFolder(tmp_path / "cut")
     with monkeypatch.context() as patch:
-        patch.setattr(loop, "DATA_VERSION", 1)
+        patch.setattr(resuming, "DATA_VERSION", 1)
         said = proteus_command(*train, f"out={whole}").err
     (data,) = (line for line in said.splitlines() if line.startswith("Data:"))
     shutil.copytree(whole, cut.path, ignore=shutil.ignore_patterns("model", "*4.ckpt"))
@@ -111,9 +111,8 @@ def test_a_run_of_version_1_resumes_and_is_scored_on_its_split(
 
 def test_a_haystack_is_read_like_a_corpus_of_its_version(mixed):
     def words(haystack, version):
-        source = NiahFwe(512, 1, 512, 1, ["niah_single_2"], haystack=str(haystack))
-        source.use_version(version)
-        return source.ruler._haystack.prose
+        source = source_of("niah_fwe", version, context=512, haystack=str(haystack))
+        return source.generator._haystack.prose
 
     prose = " ".join(BOOKS + ESSAYS).split()
     assert words(mixed, 2) == ["Some", "more", "words."] * 50 + prose

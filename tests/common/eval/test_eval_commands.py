@@ -26,7 +26,9 @@ def mixed_run(tmp_path_factory, qa_file):
     keys = [f"backbone.name={folder / 'llama'}", "memory.heads=2", "memory.rank=2", "data=mix"]
     for name, path in (("yards", qa_file), ("lanes", folder / "other.jsonl")):
         keys += [f"+data@data.sources.{name}=qa", f"data.sources.{name}.path={path}"]
-    needles = f"haystack={folder / 'prose.txt'} wording=bare room=4 chat=false min_context=200"
+    needles = (
+        f"haystack={folder / 'prose.txt'} wording=bare max_new_tokens=4 chat=false min_context=200"
+    )
     needles += " tasks=[niah_single_2] easy_samples=0"
     keys += ["+data@data.sources.needles=niah_fwe", "data.context=200"]
     keys += [f"++data.sources.needles.{key}" for key in needles.split()]

@@ -44,7 +44,7 @@ ROPES = {
         "rope_parameters": FACTORS | {"factor": 4.0, "original_max_position_embeddings": 55},
     },
 }
-NEEDLES = {"wording": "bare", "haystack": "words", "room": 4, "fwe_vocabulary": 8}
+NEEDLES = {"wording": "bare", "haystack": "words", "max_new_tokens": 4, "fwe_vocabulary": 8}
 
 
 @pytest.fixture(scope="module")
@@ -79,7 +79,7 @@ def method_named(name, folder, encoder):
     if name in ("mone", "unwritten"):
         return FromMemory(reader_of(folder, True), name)
     if name == "controls":
-        return FromMemory(reader_of(folder, True), "mone", controls=True)
+        return FromMemory(reader_of(folder, True), "mone").with_controls()[0]
     if name in ("lora", "backbone"):
         return (Adapted if name == "lora" else InContext)(reader_of(folder, False), name)
     model = LanguageModel.from_hub(str(folder), CPU, chat=False)
@@ -118,10 +118,12 @@ def assert_invariant(evaluation, method, **keys):
 def test_an_answer_depends_on_no_other_example(name, rope, backbones, encoder, qa_file, text):
     method = method_named(name, backbones / rope, encoder)
     assert_invariant(Qa, method, data={"path": str(qa_file)})
-    assert_invariant(Quotes, method, lengths=300, data={"path": text})
-    assert_invariant(RulerTask, method, tasks=["niah_multikey_1", "fwe"], lengths=300, data=NEEDLES)
-    assert_invariant(LongBench, method, tasks="hotpotqa", lengths=500)
-    assert_invariant(RecallQa, method, tasks="swde", lengths=300)
+    assert_invariant(Quotes, method, lengths=[300], data={"path": text})
+    assert_invariant(
+        RulerTask, method, tasks=["niah_multikey_1", "fwe"], lengths=[300], data=NEEDLES
+    )
+    assert_invariant(LongBench, method, tasks=["hotpotqa"], lengths=[500])
+    assert_invariant(RecallQa, method, tasks=["swde"], lengths=[300])
 
 
 @pytest.mark.parametrize(
@@ -130,9 +132,9 @@ def test_an_answer_depends_on_no_other_example(name, rope, backbones, encoder, q
 )
 def test_a_likelihood_depends_on_no_other_example(name, rope, backbones, text):
     method = method_named(name, backbones / rope, None)
-    assert_invariant(commonsense, method, tasks=["arc_easy", "wikitext"], lengths=256)
+    assert_invariant(commonsense, method, tasks=["arc_easy", "wikitext"], lengths=[256])
     for evaluation in (perplexity, position):
-        assert_invariant(evaluation, method, lengths=256, data={"path": text})
+        assert_invariant(evaluation, method, lengths=[256], data={"path": text})
 
 
 @pytest.mark.parametrize(
@@ -160,7 +162,7 @@ def test_a_callers_autocast_changes_no_score(
 
 def test_in_mixed_precision_a_likelihood_is_summed_in_float32(backbones):
     method = method_named("icl", backbones / "default", None)
-    request = Request(["hellaswag"], samples=3, stand_ins="always")
+    request = Request(tasks=["hellaswag"], samples=3, stand_ins="always")
     with torch.autocast("cpu", torch.bfloat16):
         (cell,) = cells_of(commonsense, method, request)
         found = torch.tensor([sample["log_likelihoods"] for (sample,) in cell.score([0, 1, 2])])

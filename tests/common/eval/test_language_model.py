@@ -51,4 +51,4 @@ def test_a_batch_is_continued_as_each_prompt_is_by_whole_passes(model):
             logits = model.model(torch.tensor([tokens]), use_cache=False).logits
             tokens.append(int(logits[0, -1].argmax()))
         expected.append(model.prompts.tokenizer.decode(tokens[len(prompt) :]))
-    assert model.generate(prompts, 3) == expected
+    assert model.decoder.generate(prompts, 3) == expected

@@ -4,7 +4,7 @@ import pytest
 
 from common.eval.evaluation import Cell, Output, evaluate
 from common.eval.ranks import Ranks
-from common.runs.results import Results, notes_of
+from common.runs.results import SCORING, Results, notes_of
 
 OURS = {"identity": "a"}
 
@@ -25,7 +25,7 @@ def run(results, count, settings=OURS, stop_at=None, task="task", skipped=0, **f
         return [[{"scores": {"match": float(index < 2)}} | facts] for index in indices]
 
     cell = Cell(task, [Output("icl")], settings, count, 1, score, skipped=skipped)
-    evaluate([cell], results, Ranks("cpu", {"devices": 1, "num_nodes": 1}))
+    evaluate([cell], results, Ranks("cpu"))
     return scored
 
 
@@ -60,7 +60,7 @@ def test_a_row_without_an_identity_is_not_reused_and_stays_until_one_is_as_large
     run(results, 4, {})
     assert run(results, 2) == [0, 1] and sizes(results) == [(4, 4), (2, 2)]
     run(results, 4)
-    assert [row["settings"] for row in results.rows()] == [OURS]
+    assert [row["settings"] for row in results.rows()] == [OURS | {"scoring": SCORING}]
     assert len(list((results.folder / "samples").iterdir())) == 2
 
 

@@ -77,8 +77,6 @@ def test_a_chunk_that_is_too_long_for_the_encoder_is_counted(reader, encoder, qa
     rag, request = retrieval(reader, encoder), Request(samples=2, data={"path": str(qa_file)})
     for limit, expected in ((512, None), (4, 2)):
         rag.encoder.max_seq_length, results = limit, Results(tmp_path / str(limit))
-        evaluate(
-            task_cells(Qa, rag, request), results, Ranks("cpu", {"devices": 1, "num_nodes": 1})
-        )
+        evaluate(task_cells(Qa, rag, request), results, Ranks("cpu"))
         row = results.rows()[0]
         assert row.get("encoder_cut") == expected and ("notes" in row) == bool(expected)

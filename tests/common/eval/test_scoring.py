@@ -22,7 +22,7 @@ from tests.small_models import save_model, small_tokenizer
 class Swapping(Echo):
     swaps = True
 
-    def answer_swapped(self, examples, others, room):
+    def answer_swapped(self, examples, others, max_new_tokens):
         return ({self.name: other} for other in others)
 
 
@@ -46,7 +46,9 @@ def test_swapped_gets_another_context_whatever_the_number_of_examples(reader, tm
 
 @pytest.mark.parametrize(("contexts", "task"), [([0] * 4, "qa_paragraph"), ([0, 1], "qa_document")])
 def test_swapped_is_refused_if_every_context_holds_the_answer(contexts, task, reader, tmp_path):
-    request = Request([task], controls=True, data=save_rows(tmp_path / "rows.jsonl", contexts))
+    request = Request(
+        tasks=[task], controls=True, data=save_rows(tmp_path / "rows.jsonl", contexts)
+    )
     with pytest.raises(UserError, match="no other context"):
         task_cells(Qa, FromMemory(reader, "mone"), request)
 
@@ -104,6 +106,6 @@ def test_the_harness_gives_one_start_token(task, tmp_path):
     save_model(tmp_path, small_tokenizer("byte_level", True))
     model, inputs = LanguageModel.from_hub(str(tmp_path), torch.device("cpu"), False), []
     model.model.register_forward_pre_hook(lambda _, given: inputs.extend(given[0].tolist()))
-    (cell,) = commonsense(model, Request([task], samples=1, stand_ins="always"))
+    (cell,) = commonsense(model, Request(tasks=[task], samples=1, stand_ins="always"))
     cell.score([0])
     assert inputs and all(row[0] == 1 and row.count(1) == 1 for row in inputs)

@@ -15,6 +15,10 @@ from common.tasks.task import Request
 BYTES = Prompts(Tokenizer("bytes"), chat=False)
 
 
+def prompt(task, length):
+    return bytes(BYTES.of(task.example(task.test_split, 0, length)))
+
+
 def saved(folder, task, split, rows):
     file = folder / task / f"{split}.jsonl"
     file.parent.mkdir(exist_ok=True)
@@ -26,13 +30,12 @@ def test_recall_qa_keeps_the_answer_in_the_middle_and_the_cue_whole(tmp_path):
     text = "a" * 500 + "Bergman" + "b" * 500 + ".\n\ndirector:"
     saved(tmp_path, "swde", "validation", [{"text": f" {text}\n", "value": " bergman "}])
     task = RecallQa("swde", BYTES, Request(data_dir=str(tmp_path)))
-    short = task.item(0, 150)
-    assert bytes(short.prompt).decode() == "a" * 50 + "Bergman" + "b" * 43 + "\n\ndirector:"
-    for length in (None, 2000):
-        assert bytes(task.item(0, length).prompt).decode() == text
-    assert (short.facts["cut"], task.item(0, 2000).facts["cut"]) == (True, False)
-    assert short.score(" Ingmar BERGMAN") == {"contains": 1}
-    assert short.score("?\nBergman") == contains("", "anything") == {"contains": 0}
+    assert prompt(task, 150).decode() == "a" * 50 + "Bergman" + "b" * 43 + "\n\ndirector:"
+    assert prompt(task, None).decode() == prompt(task, 2000).decode() == text
+    short, long = (task.example(task.test_split, 0, length) for length in (150, 2000))
+    assert (short.facts()["cut"], long.facts()["cut"]) == (True, False)
+    assert task.score(short, " Ingmar BERGMAN") == {"contains": 1}
+    assert task.score(short, "?\nBergman") == contains("", "anything") == {"contains": 0}
     assert split_cue("It rained. Then it stopped. It was") == (
         "It rained. Then it stopped.",
         " It was",
@@ -43,12 +46,11 @@ def test_longbench_cuts_the_middle_and_leaves_braces_alone(tmp_path):
     row = {"context": "{{question}}" + "x" * 999, "input": "Who?", "answers": ["Ann"]}
     saved(tmp_path, "hotpotqa", "test", [row])
     task = LongBench("hotpotqa", BYTES, Request(data_dir=str(tmp_path)))
-    whole, cut = task.item(0, 9999), task.item(0, 401)
-    assert re.search(
-        r"\{\{question\}\}x+\n.*Question: Who\?\nAnswer:$", bytes(whole.prompt).decode(), re.S
-    )
-    assert cut.prompt == whole.prompt[:200] + whole.prompt[-200:]
-    assert (task.room, whole.facts["cut"], cut.facts["cut"]) == (32, False, True)
+    whole, cut = prompt(task, 9999), prompt(task, 401)
+    assert re.search(r"\{\{question\}\}x+\n.*Question: Who\?\nAnswer:$", whole.decode(), re.S)
+    assert cut == whole[:200] + whole[-200:]
+    cuts = [task.example(task.test_split, 0, length).facts()["cut"] for length in (9999, 401)]
+    assert (task.max_new_tokens, cuts) == (32, [False, True])
 
 
 @pytest.mark.parametrize("task", LongBench.names)
@@ -56,14 +58,13 @@ def test_longbench_rows_that_hold_the_instructions_give_the_same_prompt(task, tm
     row = {"context": "Mara built the mill.", "question": "Who?", "answers": ["Mara"]}
     saved(tmp_path, task, "test", [row | {"answer_prefix": None}])
     raw = LongBench(task, BYTES, Request(data_dir=str(tmp_path)))
-    expected = raw.item(0, 9999)
-    context, question = bytes(expected.prompt).decode().removesuffix("Answer:").split("Question: ")
+    context, question = prompt(raw, 9999).decode().removesuffix("Answer:").split("Question: ")
     filled = {"context": context, "question": f"Question: {question}", "answer_prefix": "Answer:"}
     saved(tmp_path, task, "test", [row | filled])
     hubs = LongBench(task, BYTES, Request(data_dir=str(tmp_path)))
-    item = hubs.item(0, 9999)
-    assert (item.prompt, item.facts) == (expected.prompt, expected.facts)
-    assert item.context.startswith("Mara built") and hubs.corrections and not raw.corrections
+    ours, expected = (each.example(raw.test_split, 0, 9999) for each in (hubs, raw))
+    assert (prompt(hubs, 9999), ours.facts()) == (prompt(raw, 9999), expected.facts())
+    assert ours.body.startswith("Mara built")
 
 
 PAGE = "a" * 500 + "Bergman" + "b" * 500
@@ -86,10 +87,9 @@ SWDE = f"{PAGE}. \n\nSummary of information above...\nyear: 1957\ndirector:"
 def test_recall_qa_has_one_cue_at_every_length(task, row, cue, tmp_path):
     saved(tmp_path, task, "validation", [row | {"value": "Bergman"}])
     rows = RecallQa(task, BYTES, Request(lengths=[150, 2000], data_dir=str(tmp_path)))
-    short, long, whole = (bytes(rows.item(0, n).prompt).decode() for n in (150, 2000, None))
+    short, long, whole = (prompt(rows, n).decode() for n in (150, 2000, None))
     assert (short, long) == ("a" * 50 + "Bergman" + "b" * 43 + cue, PAGE + cue)
     assert whole == row["text"]  # lm_eval's
-    assert rows.corrections == ("prefix_linear_attention",)
 
 
 def test_f1():

@@ -13,13 +13,14 @@ import pytest
 
 from common.data.batches import Batches
 from common.data.held_out import PASSAGE, SHORTEST, HeldOut
+from common.data.rules import DataRules
 from common.data.shards import documents_in, find_files
 from common.data.tokenizer import Tokenizer
 from common.errors import UserError
 from common.tasks import haystack, quotes
-from common.tasks.source import build_source
 from common.tasks.task import Request
 from tests.helpers import write_jsonl
+from tests.sources import source_of
 
 BYTES = Tokenizer("bytes")
 # Every sentence has a mark of its own, which shows where it went.
@@ -68,18 +69,19 @@ def sources(tmp_path_factory):
         "splits": {"path": splits, "validation_path": splits},
     }
     kinds = {
-        "local": {"_target_": "common.data.local.Local"},
-        "qa": {"_target_": "common.tasks.qa.Qa", "tasks": ["qa_sentence", "qa_document"]},
-        "quotes": {"_target_": "common.tasks.quotes.Quotes"},
+        "local": {"_target_": "local"},
+        "qa": {"_target_": "qa", "tasks": ["qa_sentence", "qa_document"]},
+        "quotes": {"_target_": "quotes"},
     }
-    web = {"_target_": "common.data.fineweb.FineWeb", "subset": None, "revision": "main"}
+    web = {"_target_": "fineweb", "subset": None, "revision": "main"}
     web |= {"path": str(folder / "web.parquet")}
-    needles = {"_target_": "common.tasks.niah_fwe.NiahFwe", "tasks": ["niah_single_2"]}
+    needles = {"_target_": "niah_fwe", "tasks": ["niah_single_2"]}
     return {f"{kind}-{way}": kinds[kind] | ways[way] for kind in kinds for way in ways} | {
         "local-end": kinds["local"] | {"path": book, "validation_share": 0.1},
         "fineweb-share": web | {"validation_share": 0.15},
         "fineweb-excerpts": web | {"validation_path": excerpts},
-        "needles": needles | {"haystack": rows, "wording": "bare", "room": 9, "chat": False},
+        "needles": needles
+        | {"haystack": rows, "wording": "bare", "max_new_tokens": 9, "chat": False},
     }
 
 
@@ -89,8 +91,7 @@ def marks(samples):
 
 
 def trained_and_held(keys, samples, version=3):
-    source = build_source(SIZES | keys)
-    source.use_version(version)
+    source = source_of(keys["_target_"], version, **SIZES | keys)
     source.prepare(BYTES, samples)
     parts = [part.source for part in source.parts().values()] or [source]
     held = (part.validation_sample(i) for part in parts for i in range(part.validation_samples))
@@ -106,7 +107,7 @@ def test_no_source_trains_on_its_validation_set(sources):
 def test_no_part_of_a_mixture_trains_on_what_another_holds_out(sources):
     for pair in combinations_with_replacement(sources, 2):
         parts = {f"part{n}": sources[name] for n, name in enumerate(pair)}
-        trained, held = trained_and_held({"_target_": "common.tasks.mix.Mix", "sources": parts}, 40)
+        trained, held = trained_and_held({"_target_": "mix", "sources": parts}, 40)
         assert held and len(trained) > 20 and not trained & held, pair
 
 
@@ -172,7 +173,7 @@ def test_a_saved_dataset_gives_one_split(tmp_path, capsys):
     assert read(tmp_path / "reviews") == read(tmp_path) == ["train"]
     assert "Not read, as another split" in capsys.readouterr().err
     assert read(tmp_path, held_out=True) == ["test"]
-    assert read(tmp_path, version=2) == read(tmp_path / "reviews/*") == sorted(names)
+    assert read(tmp_path, rules=DataRules.of(2)) == read(tmp_path / "reviews/*") == sorted(names)
 
 
 @pytest.mark.parametrize(
@@ -204,10 +205,12 @@ def test_a_text_past_the_limit_is_sampled_from_every_file(tmp_path, monkeypatch)
 
 
 def test_padding_is_not_counted_as_tokens(sources):
-    source = build_source(SIZES | sources["qa-share"])
+    source = source_of("qa", **SIZES | sources["qa-share"])
     source.prepare(BYTES, 8)
     real = sum(len(source.train_sample(0, index).input_ids) for index in range(8))
     for size in (1, 8):
-        batches = list(Batches(source, 0, 8, size).training(range(1)))
+        batches = list(
+            Batches(source, seed=0, batch_size=8, micro_batch_limit=size).training(range(1))
+        )
         assert sum(batch.tokens for batch in batches) == real
     assert batches[0].input_ids.numel() > real

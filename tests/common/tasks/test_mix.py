@@ -4,17 +4,16 @@ import numpy as np
 import pytest
 import yaml
 
-from common.data.local import Local
 from common.data.tokenizer import Tokenizer
 from common.errors import UserError
 from common.runs.folder import RunFolder
 from common.runs.results import Results
-from common.tasks.mix import Mix
 from tests.forking import finish, start_ranks
 from tests.helpers import documents, history, write_jsonl
+from tests.sources import source_of
 
-RECALL = {"_target_": "common.data.recall.Recall", "pairs": 2, "keys": 8, "values": 8, "gap": 0}
-NEEDLES = {"tasks": "[niah_single_2]", "wording": "bare", "haystack": "words", "room": 9}
+RECALL = {"_target_": "recall", "pairs": 2, "keys": 8, "values": 8, "gap": 0}
+NEEDLES = {"tasks": "[niah_single_2]", "wording": "bare", "haystack": "words", "max_new_tokens": 9}
 
 
 @pytest.fixture(scope="module")
@@ -36,7 +35,7 @@ def mixed(corpora):
 
 
 def test_the_parts_are_listed_only_when_asked(capsys):
-    mix = Mix(8, 1, sources={"a": RECALL, "b": RECALL}, weights=[3, 1])
+    mix = source_of("mix", context=8, sources={"a": RECALL, "b": RECALL}, weights=[3, 1])
     mix.prepare(Tokenizer("bytes"), 4)
     assert not capsys.readouterr().err
     mix.print_plan(4)
@@ -46,7 +45,9 @@ def test_the_parts_are_listed_only_when_asked(capsys):
 
 @pytest.mark.parametrize("weights", [[1], [3, 1], [0.7, 0.29, 0.01], [0, 5, 0, 1e-2, 2, 0]])
 def test_every_stretch_has_the_shares_and_each_part_its_own_order(weights):
-    mix = Mix(8, 1, sources={f"p{i}": RECALL for i in range(len(weights))}, weights=weights)
+    mix = source_of(
+        "mix", context=8, sources={f"p{i}": RECALL for i in range(len(weights))}, weights=weights
+    )
     sources = [part.source for part in mix.parts().values()]
     shares = np.array(weights) / sum(weights)
     for first in (0, 10**15):
@@ -62,7 +63,10 @@ def test_every_stretch_has_the_shares_and_each_part_its_own_order(weights):
 
 def test_a_corpus_gives_the_samples_that_it_gives_alone(corpora):
     paths = [str(corpora / "books"), str(corpora / "code.jsonl"), str(corpora / "books/*.jsonl")]
-    mix, alone = Mix(32, 4, paths), Local(paths[1], context=32, validation_samples=4)
+    mix, alone = (
+        source_of("mix", context=32, paths=paths),
+        source_of("local", path=paths[1], context=32),
+    )
     assert list(mix.parts()) == ["books", "code", "books-2"]
     mix.prepare(Tokenizer("bytes"), 9), alone.prepare(Tokenizer("bytes"), 3)
     code = mix.parts()["code"].source
@@ -107,7 +111,11 @@ def test_a_changed_corpus_changes_the_fingerprint(tmp_path):
     fingerprints = set()
     for seed in (0, 0, 1):
         path = write_jsonl(tmp_path / "a.jsonl", documents(60, seed))
-        fingerprints.add(Mix(16, 1, [path], {"r": RECALL}).prepare(Tokenizer("bytes"), 4))
+        fingerprints.add(
+            source_of("mix", context=16, paths=[path], sources={"r": RECALL}).prepare(
+                Tokenizer("bytes"), 4
+            )
+        )
     assert len(fingerprints) == 2
 
 
@@ -120,9 +128,10 @@ def test_a_changed_corpus_changes_the_fingerprint(tmp_path):
         ({"paths": ["nowhere"]}, "part nowhere"),
         ({"sources": {"r": {"pairs": 2}}}, "not a part"),
         ({"sources": {"r": RECALL | {"context": 99}}}, "at most 8"),
+        ({"sources": {"r": RECALL | {"pears": 1}}}, "no key data.sources.r.pears"),
         ({"validation_path": "held"}, "each of its parts"),
     ],
 )
 def test_bad_keys_are_refused(keys, message):
     with pytest.raises(UserError, match=message):
-        Mix(8, 1, **{"sources": {"r": RECALL}} | keys)
+        source_of("mix", context=8, **{"sources": {"r": RECALL}} | keys)

@@ -16,10 +16,11 @@ from common.tasks.answers import occurrences
 from common.tasks.overlap import best_f1, exact_match, squads_words
 from common.tasks.prompts import Prompts
 from common.tasks.qa import Qa
-from common.tasks.qa_rows import Columns, QaRow, read_qa
+from common.tasks.qa_rows import QaRow
 from common.tasks.quotes import Quotes
 from common.tasks.sentences import sentence_spans
 from common.tasks.task import Request, Split
+from tests.sources import table_of
 
 PROMPTS = Prompts(Tokenizer("bytes"), chat=False)
 TEXT = 'Dr. Zoë Marsh left in 1907. Her ship, the "Heron", sank in 1907 off Cádiz.'
@@ -30,7 +31,7 @@ ROWS = [
 
 
 def read(path, **columns):
-    return read_qa("data.path", str(path), Columns(**columns), None, "train")
+    return table_of(path, **columns).usable(needs_spans=True)
 
 
 def write_rows(path, rows):
@@ -115,13 +116,13 @@ def test_the_sentence_is_the_one_that_the_question_is_about(tmp_path):
 
 def test_a_document_fills_its_length_and_training_never_sees_a_held_out_context(tmp_path):
     data = {"path": towns(tmp_path / "towns.jsonl"), "validation_share": 0.25}
-    task = Qa("qa_document", PROMPTS, Request(data=data, questions=2))
+    task = Qa("qa_document", PROMPTS, Request(data=data, questions_per_example=2))
     seen = {}
     for split in ("train", "test"):
         examples = [task.example(Split(split), index, 300) for index in range(9)]
         seen[split] = {part for example in examples for part in example.context.split("\n\n")}
         for example in examples:
-            assert 300 - 50 < PROMPTS.count(example) + task.room <= 300
+            assert 300 - 50 < PROMPTS.count(example) + task.max_new_tokens <= 300
             assert len(example.questions) == 2
             assert example.context.count(f" {example.question.answers[0]} wells") == 1
     assert (len(seen["train"]), len(seen["test"])) == (9, 3) and not seen["train"] & seen["test"]
@@ -136,6 +137,6 @@ def test_a_quotation_goes_on_as_its_passage_does(tmp_path):
             question = example.question
             assert f"{question.prefix} {question.answers[0]}" in example.context
             assert int(question.prefix.split()[2]) in days
-            assert PROMPTS.count(example) + task.room <= 256
+            assert PROMPTS.count(example) + task.max_new_tokens <= 256
             assert task.score(example, f"{question.answers[0]} On day")["exact_match"] == 1
             assert task.score(example, "7 miles north.")["exact_match"] == 0

@@ -13,15 +13,16 @@ from common.data.tokenizer import Tokenizer
 from common.errors import UserError
 from common.tasks import qa, qa_rows
 from common.tasks.answers import occurrences
+from common.tasks.language import Language
 from common.tasks.overlap import best_f1, exact_match, words_of
 from common.tasks.prompts import Prompts
 from common.tasks.qa import Qa
-from common.tasks.qa_rows import Columns, QaRow, read_qa, read_table
+from common.tasks.qa_rows import Columns, QaRow
 from common.tasks.questions import read_questions
 from common.tasks.quotes import Quotes
-from common.tasks.rules import Rules
 from common.tasks.sentences import sentence_spans
 from common.tasks.task import Request, Split
+from tests.sources import table_of
 
 PROMPTS = Prompts(Tokenizer("bytes"), chat=False)
 # What joins the sentences; a sentence with a name, and one with a number; the name; a full stop.
@@ -89,7 +90,7 @@ def test_every_script_and_layout_gives_the_same_rows_sentences_and_scores(tmp_pa
     rows = [QaRow(text, q, (a,)) for q, a in zip(asked, sentences, strict=True)]
     for file, content in layouts(text, asked).items():
         (path := tmp_path / file).write_text(content, "utf-8")
-        table = read_table("data.path", str(path), Columns(), None, "validation")
+        table = table_of(path)
         assert (table.answered, table.with_spans) == (rows, rows[:2]), file
         assert read_questions(str(path)) == list(asked), file
 
@@ -145,7 +146,7 @@ def test_an_answer_stays_as_typed_and_is_no_part_of_a_word(
 ):
     row = f'{{"context": {json.dumps(context)}, "question": "Q?", "answers": {typed}}}'
     (path := tmp_path / "a.jsonl").write_text(row, "utf-8")
-    table = read_table("data.path", str(path), Columns(), None, "validation")
+    table = table_of(path)
     assert [row.answers for row in table.answered] == [answers] * bool(answers)
     assert len(table.with_spans) == is_span
 
@@ -164,7 +165,7 @@ def test_a_field_past_its_limit_is_refused(tmp_path, role):
     limit = qa_rows.LONGEST[role]
     (path := tmp_path / "a.jsonl").write_text(json.dumps(row | {role: "x" * (limit + 1)}))
     with pytest.raises(UserError, match=f"line 1 .* in its {role}; the limit is {limit:,}"):
-        read_qa("data.path", str(path), Columns(), None, "train")
+        table_of(path)
 
 
 def test_an_example_reads_only_the_contexts_that_it_uses(tmp_path):
@@ -192,7 +193,7 @@ def test_an_example_reads_only_the_contexts_that_it_uses(tmp_path):
 def test_each_sentence_is_compared_with_the_question_once():
     text = "Tom " * 300 + "left. Tom went home. " * 300
     compared = []
-    rules = Rules(plain_words=lambda text: compared.append(text) or words_of(text))
-    span, sentence = qa._answer_and_sentence(QaRow(text, "Who went home?", ("Tom",)), rules)
+    language = Language(plain_words=lambda text: compared.append(text) or words_of(text))
+    span, sentence = qa._answer_and_sentence(QaRow(text, "Who went home?", ("Tom",)), language)
     assert span in occurrences("Tom", text) and sentence in sentence_spans(text)
     assert "went home" in text[slice(*sentence)] and sum(map(len, compared)) < len(text) + 20

@@ -7,9 +7,15 @@ import pytest
 from common.base.loss import IGNORED
 from common.data.tokenizer import Tokenizer
 from common.errors import UserError
-from common.tasks.niah_fwe import NiahFwe
-from common.tasks.ruler import TASKS
+from common.tasks.ruler import NEEDLES
 from common.tasks.wording import NOISE, PLURALS, WORDINGS
+from tests.sources import example_of, source_of
+
+TASKS = [*NEEDLES, "fwe"]
+
+
+def needles(context, tasks, **keys):
+    return source_of("niah_fwe", context=context, tasks=tasks, in_context=False, **keys)
 
 
 @pytest.fixture(scope="module")
@@ -17,7 +23,7 @@ def source(tmp_path_factory):
     """RULER's settings, over prose whose last fifth is in capitals."""
     prose = tmp_path_factory.mktemp("prose") / "prose.txt"
     prose.write_text("Rain fell on the hill. " * 400 + "SNOW LAY ON THE ROAD. " * 100)
-    source = NiahFwe(2048, 4, 1024, 512, list(TASKS), haystack=str(prose))
+    source = needles(2048, TASKS, haystack=str(prose))
     source.prepare(Tokenizer("bytes"), 1)
     return source
 
@@ -31,9 +37,9 @@ def perfect_reader(example):
 
 @pytest.mark.parametrize("task", TASKS)
 def test_a_perfect_reader_scores_one_and_an_echo_does_not(source, task):
-    examples = [source.example(task, 2000, index) for index in range(30)]
+    examples = [example_of(source, task, 2000, index) for index in range(30)]
     assert len({example.question.answers for example in examples}) == 30
-    assert examples[3] == source.example(task, 2000, 3)
+    assert examples[3] == example_of(source, task, 2000, 3)
     answers = {"niah_multiquery": 4, "niah_multivalue": 4, "fwe": 3}.get(task, 1)
     for example in examples:
         assert len(example.question.answers) == answers
@@ -52,28 +58,34 @@ def test_a_perfect_reader_scores_one_and_an_echo_does_not(source, task):
 @pytest.mark.parametrize("length", [1500, 4096])
 def test_a_prompt_and_its_room_just_fit(source, task, length):
     for index in range(10):
-        used = source.prompts.count(source.example(task, length, index))
+        used = source.prompts.count(example_of(source, task, length, index))
         # One more word is up to 6 bytes; one more of FWE's n can add a word of several ranks.
         unit = {"fwe": 39, "niah_single_1": len(NOISE)}.get(task, 6)
-        assert 0 <= length - used - source.ruler.room_for(task) <= unit
+        assert 0 <= length - used - source.generator.max_new_tokens(task) <= unit
 
 
 def test_a_length_that_is_too_short_names_one_that_fits(source):
     with pytest.raises(UserError, match=r"shortest that fits this example is \d+"):
-        source.example("niah_multikey_1", 100, 0)
+        example_of(source, "niah_multikey_1", 100, 0)
     with pytest.raises(UserError, match="under five words"):
-        source.example("fwe", 299, 0)
+        example_of(source, "fwe", 299, 0)
 
 
 def test_training_has_none_of_evaluations_keys_or_prose():
-    source = NiahFwe(
-        200, 4, 200, 1, ["niah_multikey_1"], 4, wording="bare", haystack="words", keys=64, room=9
+    source = needles(
+        200,
+        ["niah_multikey_1"],
+        questions=4,
+        wording="bare",
+        haystack="words",
+        keys=64,
+        max_new_tokens=9,
     )
     source.prepare(tokenizer := Tokenizer("bytes"), 1)
     trained = " ".join(
         tokenizer.decode(source.train_sample(0, i).input_ids.tolist()) for i in range(99)
     )
-    evaluated = {source.example("niah_multikey_1", 200, i).question.text for i in range(99)}
+    evaluated = {example_of(source, "niah_multikey_1", 200, i).question.text for i in range(99)}
     assert len(evaluated) > 5 and not evaluated & set(re.findall(r"find \w+", trained))
 
 
@@ -84,7 +96,7 @@ def test_a_sample_has_its_loss_on_the_answer_alone(source):
     assert re.fullmatch(r" \d{7}", answer) and f"is:{answer}." in decode(context.tolist())
     assert decode(input_ids.tolist()).endswith(f"provided text is{answer}")
     assert "SNOW" not in decode(context.tolist())
-    assert "Rain" not in source.example("niah_single_2", 2000, 0).context
+    assert "Rain" not in example_of(source, "niah_single_2", 2000, 0).context
 
 
 def test_the_wording_is_rulers():
@@ -104,7 +116,7 @@ def test_the_wording_is_rulers():
 @pytest.fixture(scope="module")
 def bare():
     settings = {"wording": "bare", "haystack": "words", "keys": 512, "values": [1000, 1999]}
-    source = NiahFwe(200, 4, 200, 1, ["corrected"], room=9, **settings)
+    source = needles(200, ["corrected"], max_new_tokens=9, **settings)
     source.prepare(Tokenizer("bytes"), 1)
     return source
 
@@ -115,7 +127,7 @@ def facts_of(example):
 
 @pytest.mark.parametrize("count", [1, 8, 256])
 def test_so_many_facts_with_distinct_keys_and_values(bare, count):
-    example = bare.example(f"facts_{count}", 4000, 0)
+    example = example_of(bare, f"facts_{count}", 4000, 0)
     facts = dict(facts_of(example))
     assert len(facts) == len(set(facts.values())) == count
     assert (facts[example.question.text.split()[-1]],) == example.question.answers
@@ -123,16 +135,16 @@ def test_so_many_facts_with_distinct_keys_and_values(bare, count):
 
 def test_the_oldest_fact_opens_the_context(bare, source):
     for index in range(20):
-        in_prose = source.example("oldest_of_16", 2000, index)
+        in_prose = example_of(source, "oldest_of_16", 2000, index)
         assert (re.search(r"\d+", in_prose.context)[0],) == in_prose.question.answers
-        example = bare.example("oldest_of_16", 400, index)
+        example = example_of(bare, "oldest_of_16", 400, index)
         key, (value,) = example.question.text.split()[-1], example.question.answers
         assert example.context.startswith(f"{key} {value} ") and len(facts_of(example)) == 16
 
 
 def test_of_a_corrected_fact_the_later_value_counts(bare):
     for index in range(50):
-        example = bare.example("corrected", 60, index)
+        example = example_of(bare, "corrected", 60, index)
         (key, earlier), (same, later) = facts_of(example)
         assert key == same
         assert example.score(later) == {"match": 1, "strict": 1, "stale": 0}
@@ -141,18 +153,18 @@ def test_of_a_corrected_fact_the_later_value_counts(bare):
 
 def test_decoys_are_scattered_over_training_prose_alone(tmp_path):
     (prose := tmp_path / "prose.txt").write_text("Rain fell on the hill. " * 500)
-    source = NiahFwe(2048, 4, 1024, 512, ["niah_single_2"], haystack=str(prose), decoys=0.2)
+    source = needles(2048, ["niah_single_2"], haystack=str(prose), decoys=0.2)
     source.prepare(tokenizer := Tokenizer("bytes"), 1)
     trained_on = tokenizer.decode(source.train_sample(0, 0).context.tolist())
     assert len(set(re.findall(r"\d+", trained_on))) > 10
-    example = source.example("niah_single_2", 2000, 0)
+    example = example_of(source, "niah_single_2", 2000, 0)
     assert tuple(re.findall(r"\d+", example.body)) == example.question.answers
 
 
 @pytest.mark.parametrize("any_offset", [False, True])
 def test_a_needle_splits_a_sentence_only_with_any_offset(any_offset, tmp_path):
     (prose := tmp_path / "prose.txt").write_text("Rain fell on the hill. " * 500)
-    source = NiahFwe(2048, 4, 1024, 512, list(TASKS), haystack=str(prose), any_offset=any_offset)
+    source = needles(2048, TASKS, haystack=str(prose), any_offset=any_offset)
     source.prepare(Tokenizer("bytes"), 1)
-    bodies = [source.example("niah_single_2", 2000, index).body for index in range(20)]
+    bodies = [example_of(source, "niah_single_2", 2000, index).body for index in range(20)]
     assert any(re.search(r"\d\. [a-z]", body) for body in bodies) == any_offset

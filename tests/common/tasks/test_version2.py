@@ -6,25 +6,26 @@ from contextlib import chdir
 
 import pytest
 
+from common.data.rules import DataRules
 from common.data.tokenizer import Tokenizer
 from common.tasks.prompts import Prompts
 from common.tasks.qa import Qa
 from common.tasks.quotes import Quotes
-from common.tasks.source import build_source
 from common.tasks.task import Request, Split
 from tests.helpers import documents, write_jsonl
+from tests.sources import source_of
 
-QA = {"_target_": "common.tasks.qa.Qa", "tasks": ["qa_sentence", "qa_document"], "path": "qa.jsonl"}
-QUOTES = {"_target_": "common.tasks.quotes.Quotes", "path": "qa.jsonl", "column": "context"}
-NEEDLES = {"_target_": "common.tasks.niah_fwe.NiahFwe", "tasks": ["niah_single_2"], "chat": False}
+QA = {"_target_": "qa", "tasks": ["qa_sentence", "qa_document"], "path": "qa.jsonl"}
+QUOTES = {"_target_": "quotes", "path": "qa.jsonl", "column": "context"}
+NEEDLES = {"_target_": "niah_fwe", "tasks": ["niah_single_2"], "chat": False}
 PARTS = {
     "qa": QA | {"validation_share": 0.2},
     "leaky": QA | {"validation_path": "qa.jsonl"},
     "quotes": QUOTES | {"validation_share": 0.2},
     "needles": NEEDLES | {"haystack": "text"},
-    "corpus": {"_target_": "common.data.local.Local", "path": "text"},
+    "corpus": {"_target_": "local", "path": "text"},
 }
-SOURCES = PARTS | {"mix": {"_target_": "common.tasks.mix.Mix", "sources": PARTS}}
+SOURCES = PARTS | {"mix": {"_target_": "mix", "sources": PARTS}}
 # What the last release of that version gave: the fingerprint's start, and a hash of 30 samples.
 RELEASED = {
     "qa": ("e4e4b0d559d0", "b2df042c7477"),
@@ -51,8 +52,8 @@ def make_inputs(folder):
 
 
 def prepared(name, version):
-    source = build_source({"context": 700, "validation_samples": 2} | SOURCES[name])
-    source.use_version(version)
+    keys = SOURCES[name]
+    source = source_of(keys["_target_"], version, context=700, validation_samples=2, **keys)
     fingerprint = source.prepare(Tokenizer("bytes"), 30)
     samples = [source.train_sample(0, index).input_ids.tolist() for index in range(30)]
     return fingerprint[:12], hashlib.sha256(repr(samples).encode()).hexdigest()[:12]
@@ -64,7 +65,7 @@ def test_a_run_of_version_2_is_not_scored_on_what_it_trained_on(kind, tmp_path):
     for name, some in (("a", rows[:4]), ("b", rows[2:])):
         (tmp_path / f"{name}.json").write_text(json.dumps(some))
     data = {"path": str(tmp_path / "a.json"), "validation_path": str(tmp_path / "b.json")}
-    request = Request(data=data | {"column": "context"}, data_version=2)
+    request = Request(data=data | {"column": "context"}, rules=DataRules.of(2))
     task = kind(kind.names[0], Prompts(Tokenizer("bytes"), chat=False), request)
     scored = {task.example(Split("test"), index, 100).context for index in range(9)}
     assert scored == {"Box 4 is red.", "Box 5 is red."}
