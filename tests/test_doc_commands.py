@@ -1,21 +1,33 @@
-"""The manual's commands run in the order of their page, with fewer steps and smaller models."""
+"""The manual's commands are valid as written, and run in their page's order at a small size."""
 
 import gzip
 import json
 import re
+import shlex
 import shutil
 
 import pytest
 
-from mone.cli import PROGRAM as MONE
-from proteus.cli import PROGRAM as PROTEUS
-from tests.helpers import PAGES, ROOT, SMOLLM2, commands_of, documents, downloaded, write_jsonl
+from common.errors import UserError
+from tests.helpers import (
+    PAGES,
+    PROGRAMS,
+    ROOT,
+    SMOLLM2,
+    commands_of,
+    documents,
+    downloaded,
+    write_jsonl,
+)
 from tests.small_models import save_model, small_tokenizer
+from tests.validation import validate
 
-PROGRAMS = {"proteus": PROTEUS, "mone": MONE}
-# These need a dataset on the Hub or a cluster, so only their config is composed.
-COMPOSED = r"^proteus prepare |hydra/launcher=|eval.tasks=\[sciq"
-COMPOSED += "| reproduce "  # test_reproduce.py runs every target at scale=smoke
+WITH_COMMANDS = pytest.mark.parametrize(
+    "page", [page for page in PAGES if commands_of(page)], ids=lambda p: str(p.relative_to(ROOT))
+)
+# These need a dataset on the Hub or a cluster, so they are only validated.
+NOT_RUN = r"^proteus prepare |hydra/launcher=|eval.tasks=\[sciq"
+NOT_RUN += "| reproduce "  # test_reproduce.py runs every target at scale=smoke
 PLANNED = "recipe=paper"
 STEPS = "trainer.max_steps=4 trainer.val_check_interval=4 data.validation_samples=2"
 # What a command gets after its own arguments, if it matches. A later value of a key wins.
@@ -92,19 +104,48 @@ def users_files(tmp_path_factory):
 
 def at_a_small_size(command):
     line = " ".join(command)
-    if re.search(COMPOSED, line):
-        return [*command, "--cfg", "job"]
     if re.search(PLANNED, line):
         return [*command, "dry_run=true"]
     extra = [keys for pattern, keys in SMALLER.items() if re.search(pattern, line)]
     return [*command, *" ".join(extra).split()]
 
 
+@WITH_COMMANDS
+def test_the_commands_of_a_page_are_valid_as_written(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for name in ("examples", "pretrained"):
+        (tmp_path / name).symlink_to(ROOT / name)
+    for command in commands_of(page):
+        if not re.search(r" (init|resume)_from=runs", " ".join(command)):  # they need that run
+            validate(command)
+
+
+@pytest.mark.parametrize("program", PROGRAMS)
+def test_the_examples_in_help_are_valid(program, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for name, verb in PROGRAMS[program].verbs.items():
+        for example in verb.examples:
+            validate([program, name, *shlex.split(example)])
+
+
 @pytest.mark.parametrize(
-    "page", [page for page in PAGES if commands_of(page)], ids=lambda p: str(p.relative_to(ROOT))
+    "command",
+    [
+        "proteus prepare optimizer.lr=-1",
+        "mone eval -m run=a eval.samples=1,0",
+        "proteus reproduce figure3 scale=smoke trainer.max_steps=0",
+        "proteus train -m hydra/launcher=submitit_slurm hydra.launcher.timeout_min=soon",
+    ],
 )
+def test_a_wrong_value_is_not_valid(command, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(UserError, match=r"is not valid|timeout_min"):
+        validate(command.split())
+
+
+@WITH_COMMANDS
 def test_the_commands_of_a_page_run(page, users_files, tmp_path, monkeypatch):
-    commands = commands_of(page)
+    commands = [each for each in commands_of(page) if not re.search(NOT_RUN, " ".join(each))]
     if any("=pretrained/" in argument for command in commands for argument in command):
         downloaded(SMOLLM2)
     monkeypatch.chdir(shutil.copytree(users_files, tmp_path / "work", symlinks=True))

@@ -2,12 +2,8 @@
 
 import re
 
-import pytest
-
-from mone.cli import main as mone
-from proteus.cli import main as proteus
 from scripts import config_page
-from tests.helpers import PAGES, ROOT, commands_of
+from tests.helpers import PAGES
 
 
 def test_the_page_of_keys_is_that_of_the_fields():
@@ -22,11 +18,3 @@ def test_every_link_leads_to_a_file_and_a_heading():
             headings = re.findall(r"^#+ (.*)", target.read_text(), re.M) if anchor else [""]
             slugs = [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]
             assert anchor in slugs, (page.name, path, anchor)
-
-
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
-def test_every_command_names_groups_and_keys_that_exist(page, run_command, monkeypatch):
-    monkeypatch.chdir(ROOT)
-    for name, *arguments in commands_of(page):
-        if not any(re.match(r"(init|resume)_from=runs", each) for each in arguments):
-            run_command({"proteus": proteus, "mone": mone}[name], [*arguments, "--cfg", "job"], 0)

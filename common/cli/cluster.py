@@ -38,7 +38,7 @@ def launch(commands: list[list[str]], overrides: list[str], logs: Path) -> list[
     """Queue the commands at once, and wait for all of them."""
     if "$" in str(logs.absolute()) or "%" in str(logs.absolute()):  # Hydra and SLURM expand these
         logs = cache_folder() / "launcher"
-    cluster, keys = _launcher_keys(overrides, logs)
+    cluster, keys = launcher_keys(overrides, logs)
     print(f"The launcher's logs are in {logs}", file=sys.stderr)
     try:
         with writing(logs):
@@ -48,7 +48,7 @@ def launch(commands: list[list[str]], overrides: list[str], logs: Path) -> list[
     return [_outcome(job, logs) for job in jobs]
 
 
-def _launcher_keys(overrides: list[str], logs: Path) -> tuple[str, Values]:
+def launcher_keys(overrides: list[str], logs: Path) -> tuple[str, Values]:
     """Return submitit's name for the chosen cluster, and the `hydra.launcher` keys."""
     settings = {"sweep": {"dir": str(logs.absolute())}, "job": {"name": "proteus-mone"}}
     ConfigStore.instance().store("launch", {"hydra": settings})

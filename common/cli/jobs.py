@@ -65,7 +65,8 @@ class Launcher:
     def check(self, jobs: list[Job]) -> None:
         """Validate every job, and compare the trainings with the runs that they would resume."""
         configs = [self.config(job) for job in jobs]
-        require_alike([c for c in configs if isinstance(c, TrainingConfig) and c.trains])
+        trainings = [config for config in configs if isinstance(config, TrainingConfig)]
+        require_alike([config for config in trainings if config.trains and not config.dry_run])
 
     def run(self, jobs: list[Job], out: Path | None, inline: bool = False) -> None:
         """Run the jobs, note the failures in `out`, and raise at the end if there were any.

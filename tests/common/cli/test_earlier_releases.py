@@ -27,7 +27,7 @@ def test_the_refusal_of_an_old_command_prints_the_one_that_resumes(
 ):
     monkeypatch.chdir(shutil.copytree(FIXTURES / release, tmp_path / "a b"))
     run, main = RunFolder(f"{program}_run"), PROGRAMS[program].main
-    assert not run.is_finished()
+    shutil.rmtree(run.model, ignore_errors=True)  # one of the four had finished
     refusal = run_command(main, ["train", "recipe=demo", f"out={run.path}"], 2).err
     name, *arguments = shlex.split(refusal.rpartition(": ")[2])
     assert name == program
