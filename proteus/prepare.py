@@ -6,20 +6,17 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from common.base.terminal import quantity
-from common.data.shards import DATA_VERSION
 from common.data.workers import default_processes
 from common.errors import STOP_SIGNALS, RunStoppedError
-from common.runs.folder import RunFolder
-from common.tasks.source import build_source
+from common.runs.resuming import data_version
+from common.tasks.building import build_source
 from proteus.schema.training import PrepareConfig
 from proteus.tokenizer import tokenizer_of
 
 
 def command(config: PrepareConfig) -> None:
-    data, run = config.data, RunFolder(config.out)
-    source = build_source(data.source_keys())
-    if any(run.checkpoints.glob("*.ckpt")):  # `train` will resume it
-        source.use_version(run.data_version(DATA_VERSION))
+    data, version = config.data, data_version(config)
+    source = build_source(data, version)
     steps = quantity(config.trainer.max_steps, "step")
     needed = f"{steps} of {data.batch_size} x {data.context:,} tokens"
     if config.dry_run:
@@ -27,7 +24,8 @@ def command(config: PrepareConfig) -> None:
         print(f"{needed} {verb} {config.samples * data.context:,} tokens")
         return
     with _stoppable():
-        tokenizer, workers = tokenizer_of(config), config.workers or default_processes()
+        tokenizer = tokenizer_of(config).for_data_version(version)
+        workers = config.workers or default_processes()
         fingerprint = source.prepare_ahead(tokenizer, config.samples, workers)
     source.print_plan(config.samples)
     print(f"Ready for {needed}, with the data fingerprint {fingerprint}")

@@ -79,7 +79,7 @@ def advised(refusal):
 )
 def test_the_shortest_length_of_an_evaluation_fits(tasks, finished_run, tmp_path, proteus_command):
     command = ["eval", f"run={finished_run}", f"out={tmp_path}", *tasks.split()]
-    command += ["eval.samples=8", "data.room=2", "data.haystack=words"]
+    command += ["eval.samples=8", "data.max_new_tokens=2", "data.haystack=words"]
     shortest = advised(proteus_command(*command, "eval.lengths=16", status=2))
     proteus_command(*command, f"eval.lengths={shortest - 1}", status=2)
     proteus_command(*command, f"eval.lengths={shortest}")

@@ -1,7 +1,6 @@
 """The typed config: what each key holds and means. Nothing here imports torch.
 
-    YAML groups + overrides --Hydra--> a plain dict --`Section.parse`--> typed sections
-
-The YAML files hold the values, and the sections everything else. Each command's YAML names its
-section in a `# @schema` line. Validation, `--help` and docs/config.md all come from the fields.
+A key is one field of a `Section`, with its type, default and help text. Validation, `--help` and
+docs/config.md all come from the fields. `common.cli.config` composes and validates a command's
+keys once, and the code below it takes the typed sections.
 """

@@ -12,6 +12,7 @@ add a line to one of the tables below, and a fixture to tests/test_stored_format
 """
 
 import copy
+import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -172,7 +173,7 @@ def name(stored: str) -> str:
 
 def dotted_key(stored: str) -> str:
     """Upgrade a dotted key."""
-    return MOVED.get(stored, stored)
+    return re.sub(r"^(data\..*)\broom$", r"\1max_new_tokens", MOVED.get(stored, stored))
 
 
 def is_earlier(record: Values) -> bool:

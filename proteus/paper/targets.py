@@ -3,7 +3,7 @@
 from functools import partial
 
 from common.cli.arguments import key_of
-from common.config.data import Data
+from common.config.data import task_keys
 from common.eval.intervals import Estimate, mean_of
 from common.eval.perplexity import bucket_edges
 from common.report.exhibit import Best, Exhibit, Plot
@@ -94,7 +94,7 @@ def table2(plan: Plan[Scale]) -> list[Exhibit]:
                 table.add_published(value, length=length, task=row["task"], **labels)
     if plan.keys.needle_recipe:
         table.caveat = "Unlike the paper's, our models had needle tasks mixed into their training."
-        seen = Data.view(runs[0].config.get("data", {})).task_keys().given().get("tasks")
+        seen = task_keys(runs[0].config.get("data", {})).get("tasks")
         table.note = (
             f"The training tasks were {', '.join(seen)}, with other keys and prose." if seen else ""
         )
