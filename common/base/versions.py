@@ -6,7 +6,7 @@ from common.errors import UserError
 
 __version__ = "0.2.0"
 
-# pyproject.toml's floor. Earlier releases name the cache differently, and silently drop ours.
+# pyproject.toml's floor. Below it, the cache has another name, and ours is silently dropped.
 TRANSFORMERS_FLOOR = (5, 27)
 
 

@@ -1,4 +1,4 @@
-"""A run's `config.yaml`, which a user may have edited: reading it, and comparing it with another.
+"""A run's `config.yaml`, which a user may have edited: writing it and reading it back.
 
 The file does not say which command wrote it, so a key gets its marks from the imported programs.
 """
@@ -22,14 +22,23 @@ from common.runs import upgrade
 EXPONENT_FORM = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+")
 
 
+def _trainings() -> tuple[type[TrainingConfig], ...]:
+    return tuple(each for each in (TrainingConfig, *TrainingConfig.__subclasses__()) if each.trains)
+
+
 def marked(mark: Mark) -> dict[str, Key]:
-    return _marked(mark, (TrainingConfig, *TrainingConfig.__subclasses__()))
+    return _marked(mark, _trainings())
 
 
 @cache
 def _marked(mark: Mark, schemas: tuple[type[TrainingConfig], ...]) -> dict[str, Key]:
-    trainings = [schema for schema in schemas if schema.trains]
-    return {name: key for schema in trainings for name, key in schema.marked(mark).items()}
+    return {name: key for schema in schemas for name, key in schema.marked(mark).items()}
+
+
+def completed(config: Values) -> Values:
+    """Return a run's config with the default of each key that it lacks."""
+    schema = min(_trainings(), key=lambda each: len(each.unknown_keys(config)))
+    return schema.with_defaults(config)
 
 
 def config_text(config: Values) -> str:
@@ -76,21 +85,3 @@ def flatten(config: Values, prefix: str = "") -> Values:
 def is_free(key: str) -> bool:
     """Return whether a key or a group leaves the training unchanged."""
     return any(f"{key}.".startswith(f"{free}.") for free in marked(FREE))
-
-
-def differences(before: Values, now: Values) -> list[str]:
-    """Return a line for each key that keeps `now` from resuming the run of `before`."""
-    before, now = flatten(before), flatten(now)
-    return [
-        f"{key}: {before.get(key)} there, {now.get(key)} here"
-        for key in sorted(before.keys() | now.keys())
-        if _comparable(key, before.get(key)) != _comparable(key, now.get(key))
-    ]
-
-
-def _comparable(key: str, value: object) -> object:
-    if key.endswith("paths") and isinstance(value, list):
-        return [_comparable("path", item) for item in value]
-    if key.endswith(("path", "paths", "_from")) and isinstance(value, str):
-        return Path(value).expanduser().resolve()
-    return value

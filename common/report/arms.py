@@ -2,14 +2,15 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeGuard
 
+from common.config.values import Values
 from common.report.runs import Run, differing_keys
 from common.report.words import setting
 
 
 class Arm(NamedTuple):
-    settings: dict[str, Any]  # the keys that tell it from the other arms
+    settings: Values  # the keys that tell it from the other arms
     runs: list[Run]
 
     @property
@@ -34,10 +35,10 @@ def arms_of(runs: Sequence[Run], keys: Sequence[str] | None = None) -> list[Arm]
     return arms + [Arm({"folder": run.name}, [run]) for run in runs if not run.record]
 
 
-def is_number(value: Any) -> bool:
+def is_number(value: object) -> TypeGuard[float]:
     return isinstance(value, int | float) and not isinstance(value, bool)
 
 
-def order(values: Iterable[Any]) -> list[tuple[float, str]]:
+def order(values: Iterable[object]) -> list[tuple[float, str]]:
     """Return a sort key that puts numbers by size, and then anything else by its text."""
     return [(value, "") if is_number(value) else (float("inf"), str(value)) for value in values]

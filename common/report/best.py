@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from statistics import fmean
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from common.errors import UserError
 from common.report.arms import Arm, arm_keys, arms_of, is_number
@@ -15,7 +15,7 @@ from common.report.words import capitalized, in_sentence, label_words, value_tex
 
 class Choice(NamedTuple):
     arm: Arm  # with the runs of the chosen value, or none if no value has all its runs finished
-    value: Any
+    value: object
     edge: str  # `lowest`, `highest` or `only` of the values tried, or empty
     doubts: list[str]
 
@@ -114,7 +114,7 @@ class Tuning:
         elif any(own.keys() != shared for own in whole.values()):
             doubts.append(f"the choice is based on the seeds that all values share ({len(shared)})")
 
-        def mean_loss(value: Any) -> float:
+        def mean_loss(value: object) -> float:
             own = [whole[value][seed] for seed in shared or whole[value]]
             return fmean(loss.value for loss in own if loss)
 
@@ -132,7 +132,7 @@ def _has_diverged(run: Run) -> bool:
     return run.record.get("status") in ("failed", "done") and run.validation_loss() is None
 
 
-def _edge(best: Any, tried: list[Any]) -> str:
+def _edge(best: object, tried: list[object]) -> str:
     if len(tried) == 1:
         return "only"
     if not is_number(best):

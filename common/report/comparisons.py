@@ -2,20 +2,18 @@
 
 import re
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from common.eval.intervals import Estimate, paired
 from common.report.arms import Arm, arm_keys, arms_of, is_number
 from common.report.exhibit import Best, Exhibit, Plot, seed_mean, seeds_of
-from common.report.measures import LESSER_METRICS, LOSS, Measures
+from common.report.measures import LOSS, Measures
 from common.report.runs import Run, across, differing_keys
 from common.report.scores import OF_THE_MODEL
 from common.report.words import BLOCKS, capitalized, in_sentence, label_words
 from common.runs.results import Row
 
-__all__ = ["BLOCKS", "LESSER_METRICS", "LOSS", "against_base", "difference", "sweeps"]
-
-READING = ("schedule.axis", "schedule.renormalize")  # with one block, they change nothing
+LAYOUT = ("schedule.axis", "schedule.renormalize")  # with one block, they change nothing
 
 
 def sweeps(runs: list[Run], names: dict[str, str] | None = None) -> list[Exhibit]:
@@ -62,7 +60,7 @@ def against_base(
         method: what to call the runs with several blocks.
         tuned: keys in which the two may also differ, as each has its own best value.
     """
-    free = (BLOCKS, *READING, *tuned)
+    free = (BLOCKS, *LAYOUT, *tuned)
     bases = {_all_but(run, *free): run for run in runs if run.keys.get(BLOCKS) == 1}
     base_of = {
         run: base
@@ -118,7 +116,7 @@ def difference(
     return seed_mean(gaps) if len(gaps) == len(base) else None
 
 
-def _compared(measures: Measures, pairs: list[_Pair], name: str) -> tuple[Any, ...]:
+def _compared(measures: Measures, pairs: list[_Pair], name: str) -> tuple[Estimate | str | None, ...]:
     """Return the baseline's value, the other's, their difference, and its p-value if it has one."""
     from scipy.stats import ttest_1samp
 

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeVar
 
+from common.config.values import Values
 from common.eval.intervals import Estimate, over_seeds
 from common.report.words import capitalized, label_words, setting_text, value_words
 
@@ -32,7 +33,7 @@ def seeds_of(value: object) -> tuple[float, ...]:
 
 
 class Point(NamedTuple):
-    labels: dict[str, Any]
+    labels: Values
     value: Estimate | int | str | None  # an int is a count, and None a result that is missing
     published: bool = False
 
@@ -65,7 +66,7 @@ class Best(NamedTuple):
     """
 
     among: tuple[str, ...]
-    direction: Callable[[dict[str, Any]], int] = lambda _: 1
+    direction: Callable[[Values], int] = lambda _: 1
 
 
 class Table(NamedTuple):
@@ -103,10 +104,10 @@ class Exhibit:
     names: dict[str, str] = field(default_factory=dict)
     units: dict[str, str] = field(default_factory=dict)
 
-    def add(self, value: Estimate | int | str | None, **labels: Any) -> None:
+    def add(self, value: Estimate | int | str | None, **labels: object) -> None:
         self.points.append(Point(labels, value))
 
-    def add_published(self, value: float | None, **labels: Any) -> None:
+    def add_published(self, value: float | None, **labels: object) -> None:
         if value is not None:
             self.points.append(Point({"source": "published"} | labels, Estimate(value), True))
 
@@ -117,10 +118,10 @@ class Exhibit:
     def heading(self, label: str) -> str:
         return self.names.get(label) or label_words(label)
 
-    def shown(self, label: str | None, value: Any) -> str:
+    def shown(self, label: str | None, value: object) -> str:
         """Return the value of a label as a reader sees it."""
         if label in WORDED or label == self.column:
-            return self.names.get(value) or value_words(value)
+            return self.names.get(str(value)) or value_words(value)
         return setting_text(label, value)
 
     def table(self) -> Table | None:
@@ -130,7 +131,7 @@ class Exhibit:
         points = [point for point in self.points if point.value != ""]
         columns = distinct(point.labels[self.column] for point in points)
         labels = [key for key in self.rows if any(p.labels.get(key, "") != "" for p in self.points)]
-        grid: dict[tuple[Any, ...], dict[Any, Point]] = {}
+        grid: dict[tuple[Any, ...], dict[object, Point]] = {}
         for point in self.points:
             key = (point.published, *(self.shown(k, point.labels.get(k, "")) for k in labels))
             grid.setdefault(key, {})[point.labels[self.column]] = point
@@ -151,7 +152,7 @@ class Exhibit:
         header = [*map(self.heading, labels), *map(self._column_heading, columns)]
         return Table(header, rows, len(labels), [key[0] for key in grid], best, numeric)
 
-    def _column_heading(self, value: Any) -> str:
+    def _column_heading(self, value: object) -> str:
         text = self.shown(self.column, value)
         return text if self.column in ("task", "method") or len(text) < 2 else capitalized(text)
 

@@ -5,7 +5,6 @@ import csv
 import io
 import re
 from importlib import resources
-from typing import Any
 
 import jinja2
 
@@ -13,9 +12,6 @@ from common.base.markdown import escaped, printable
 from common.eval.intervals import Estimate
 from common.report.captions import plot_key, table_key
 from common.report.exhibit import MISSING, Exhibit, Table, distinct
-from common.report.latex import LATEX, as_latex
-
-__all__ = ["LATEX", "PREFACE", "as_csv", "as_html", "as_latex", "as_markdown"]
 
 PREFACE = (
     "Each table and plot is also in this folder as CSV and LaTeX, and each plot as PDF and PNG."
@@ -66,7 +62,7 @@ def as_csv(exhibit: Exhibit) -> str:
     writer.writerow(map(_inert, columns))
     for point in exhibit.points:
         value = MISSING if point.value is None else point.value
-        figure: list[Any] = (
+        figure: list[object] = (
             list(value) if isinstance(value, Estimate) else [value, None, None, None]
         )
         figure[3] = None if point.published else figure[3]
@@ -95,11 +91,11 @@ def _markdown_table(table: Table) -> str:
     return "\n".join([header, rule, *rows])
 
 
-def _printable(value: Any) -> Any:
+def _printable(value: object) -> object:
     return printable(value) if isinstance(value, str) else value
 
 
-def _inert(value: Any) -> Any:
+def _inert(value: object) -> object:
     """Escape text that a spreadsheet would run as a formula."""
     text = _printable(value)
     return f"'{text}" if isinstance(text, str) and re.match(r"\s*[=+\-@]|\t", text) else text

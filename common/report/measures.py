@@ -1,15 +1,15 @@
 """The measures on which arms are compared: the validation loss, and each evaluation's scores."""
 
 from collections.abc import Sequence
-from typing import Any
 
+from common.config.values import Values
 from common.eval.intervals import Estimate
 from common.report.arms import Arm
 from common.report.caveats import add_caveats
 from common.report.exhibit import Exhibit, distinct
 from common.report.runs import Run, across, figure
 from common.report.scale import share_their_text
-from common.report.scores import CONTROLS, HELD_OUT, name_measure, named_rows, task_label
+from common.report.scores import CONTROLS, HELD_OUT, is_only_method, name_measure, named_rows, task_label
 from common.report.words import METRICS, direction
 from common.runs.results import Row
 
@@ -33,8 +33,7 @@ class Measures:
                 is_minor = row["metric"] in LESSER_METRICS or row.get("method") in CONTROLS
                 if not is_minor and row["task"] not in ("position", "openings"):
                     length = f" at {row['length']}" if row.get("length") else ""
-                    # A model that was trained from scratch can only answer in context.
-                    by = "" if method == "icl" and "backbone" not in run.config else method
+                    by = "" if is_only_method(run, method) else method
                     name = f"{task_label(row)} {row['metric']}{length}{by and f', {by}'}"
                     self.rows[run][name], self._examples[name] = row, (row, by)
         self.names = distinct([LOSS, *self._examples])
@@ -52,13 +51,13 @@ class Measures:
         depends_on_text = row["metric"] in PER_TOKEN or row["task"] in HELD_OUT
         return name not in self._unlike and (self._comparable or not depends_on_text)
 
-    def direction(self, labels: dict[str, Any]) -> int:
+    def direction(self, labels: Values) -> int:
         """Return which way a point's `measure` is better, or 0 if its values cannot be ranked."""
         name = labels["measure"]
         metric = "loss" if name == LOSS else self._examples[name][0]["metric"]
         return direction(metric) if self.is_comparable(name) else 0
 
-    def add_means(self, exhibit: Exhibit, arm: Arm, /, **labels: Any) -> None:
+    def add_means(self, exhibit: Exhibit, arm: Arm, /, **labels: object) -> None:
         for name in self.names:
             mean = across([self.of(run, name) for run in arm.runs])
             exhibit.add(mean, **arm.settings, **labels, seeds=len(arm.runs), measure=name)

@@ -1,7 +1,8 @@
 """What a plot shows: an exhibit's points, sorted into panels and series."""
 
 from collections import defaultdict
-from typing import Any, NamedTuple
+from collections.abc import Hashable
+from typing import NamedTuple
 
 import numpy as np
 
@@ -18,7 +19,7 @@ WARM_UP = 0.1  # losses in this first fraction of the steps may lie above the y-
 
 class Series(NamedTuple):
     name: str
-    key: tuple[Any, ...]
+    key: tuple[Hashable, ...]
     published: bool
     colour: int
     variant: int  # which dashes
@@ -50,10 +51,10 @@ class Panels:
         has_values = any(isinstance(point.value, Estimate) for point in points)
         return cls(exhibit, plot, points) if has_values else None
 
-    def plot_of(self, panel: Any) -> Plot:
+    def plot_of(self, panel: Hashable) -> Plot:
         return self.plot._replace(log_x=False) if panel in self.plot.by_position else self.plot
 
-    def has_bands(self, panel: Any) -> bool:
+    def has_bands(self, panel: Hashable) -> bool:
         """Return whether a panel's points are too close together for error bars."""
         plot = self.plot_of(panel)
         places = {point.labels[plot.x] for point in self.shown[panel]}
@@ -86,7 +87,7 @@ class Panels:
         own = (self.points_of(s, points) for points in self.shown.values() for s in self.series)
         return [point for points in own for point in self.means(points)]
 
-    def _key(self, point: Point) -> tuple[Any, ...]:
+    def _key(self, point: Point) -> tuple[Hashable, ...]:
         return tuple(point.labels.get(label, "") for label in self.plot.series)
 
     def _series(self, exhibit: Exhibit, points: list[Point]) -> list[Series]:
@@ -128,7 +129,7 @@ def zoomed_range(plot: Plot, points: list[Point]) -> tuple[float, float] | None:
     return (low, high) if ((losses < low) | (losses > high)).any() else None
 
 
-def _part(exhibit: Exhibit, label: str, value: Any) -> str:
+def _part(exhibit: Exhibit, label: str, value: Hashable) -> str:
     return (
         ""
         if value == ""
@@ -136,7 +137,7 @@ def _part(exhibit: Exhibit, label: str, value: Any) -> str:
     )
 
 
-def _grouped(points: list[Point], label: str | None) -> dict[Any, list[Point]]:
+def _grouped(points: list[Point], label: str | None) -> dict[Hashable, list[Point]]:
     groups = defaultdict(list)
     for point in points:
         groups[point.labels.get(label or "", "")].append(point)

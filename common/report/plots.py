@@ -4,19 +4,20 @@ import io
 import math
 import textwrap
 import warnings
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import matplotlib as mpl
 import numpy as np
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.image import AxesImage
+from matplotlib.lines import Line2D
 from matplotlib.ticker import FuncFormatter, MaxNLocator, NullFormatter, NullLocator
 
 from common.report.exhibit import Exhibit, Plot, Point, distinct, seeds_of
-from common.report.panels import MOST_PANELS, MOST_TICKS, Panels, Series, numbers, zoomed_range
+from common.report.panels import MOST_TICKS, Panels, Series, numbers, zoomed_range
 from common.report.words import capitalized, in_sentence, value_text, value_words
-
-__all__ = ["MOST_PANELS", "draw", "images"]
 
 DPI = 300
 STYLE: Any = {
@@ -40,11 +41,6 @@ METADATA: dict[str, Any] = {
 COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000", "#999999")
 MARKERS = "os^Dv<>P"
 DASHES = ("-", "--", "-.", (0, (1, 1)))
-
-
-def draw(exhibit: Exhibit) -> bytes | None:
-    """Return the plot as a PNG, unless there is none or nothing to draw on it."""
-    return images(exhibit, ["png"]).get("png")
 
 
 def images(exhibit: Exhibit, formats: Sequence[str] = ("png", "pdf")) -> dict[str, bytes]:
@@ -75,7 +71,7 @@ def _figure(exhibit: Exhibit, panels: Panels) -> Figure:
     figure = Figure(
         (width, height + 0.17 * math.ceil(len(legend) / per_line)), DPI, layout="constrained"
     )
-    handles: dict[str, Any] = {}
+    handles: dict[str, Line2D] = {}
     for number, (panel, points) in enumerate(panels.shown.items(), 1):
         first = figure.axes[0] if figure.axes and plot.kind == "curves" else None
         axes = figure.add_subplot(down, across, number, sharex=first)
@@ -93,20 +89,20 @@ def _figure(exhibit: Exhibit, panels: Panels) -> Figure:
     return figure
 
 
-def _name_axes(axes: Any, exhibit: Exhibit, plot: Plot, panel: Any, room: int) -> None:
+def _name_axes(axes: Axes, exhibit: Exhibit, plot: Plot, panel: Hashable, columns: int) -> None:
     """Label the axes. If the plot names no y axis, the panel's title is used for it."""
     title = exhibit.shown(plot.panel, panel)
-    y = exhibit.units.get(panel) or capitalized(value_words(plot.y))
+    y = exhibit.units.get(str(panel)) or capitalized(value_words(plot.y))
     if not y:
         title, y = "", title
     x = exhibit.heading("position" if panel in plot.by_position else plot.x)
     x += f" ({in_sentence(exhibit.heading(plot.below_x))})" if plot.below_x else ""
-    axes.set_title(textwrap.fill(title, room) if title != y else "")
-    axes.set_xlabel(textwrap.fill(x, room))
+    axes.set_title(textwrap.fill(title, columns) if title != y else "")
+    axes.set_xlabel(textwrap.fill(x, columns))
     axes.set_ylabel(textwrap.fill(y, 30))
 
 
-def _marks(axes: Any, panels: Panels, panel: Any, inches: float) -> dict[str, Any]:
+def _marks(axes: Axes, panels: Panels, panel: Hashable, inches: float) -> dict[str, Line2D]:
     plot, points, handles = panels.plot_of(panel), panels.shown[panel], {}
     places = distinct(point.labels[plot.x] for point in points)
     present = [(s, own) for s in panels.series if (own := panels.points_of(s, points))]
@@ -149,7 +145,7 @@ def _style(series: Series, plot: Plot) -> dict[str, Any]:
     }
 
 
-def _positions(plot: Plot, places: list[Any], points: list[Point], shift: float) -> list[float]:
+def _positions(plot: Plot, places: list[float], points: list[Point], shift: float) -> list[float]:
     values = [point.labels[plot.x] for point in points]
     if plot.kind == "dots":
         return [places.index(value) + 0.7 * shift for value in values]
@@ -159,10 +155,10 @@ def _positions(plot: Plot, places: list[Any], points: list[Point], shift: float)
     return [value + (max(places) - min(places)) * shift for value in values]
 
 
-def _curves(axes: Any, panels: Panels, points: list[Point], style: dict[str, Any]) -> Any:
+def _curves(axes: Axes, panels: Panels, points: list[Point], style: dict[str, Any]) -> Line2D:
     """Draw the mean of the runs, and each of them faintly if there are several."""
 
-    def line(own: list[Point], **changes: Any) -> Any:
+    def line(own: list[Point], **changes: object) -> Line2D:
         x, y = [p.labels[panels.plot.x] for p in own], [numbers(p)[0] for p in own]
         alone = {"marker": "o", "markersize": 3} if len(own) == 1 else {}
         return axes.plot(x, y, **style | alone | changes)[0]
@@ -174,7 +170,7 @@ def _curves(axes: Any, panels: Panels, points: list[Point], style: dict[str, Any
 
 
 def _scale_axes(
-    axes: Any, plot: Plot, places: list[Any], points: list[Point], inches: float
+    axes: Axes, plot: Plot, places: list[float], points: list[Point], inches: float
 ) -> None:
     axes.grid(alpha=0.25, linewidth=0.5, axis="y" if plot.kind == "dots" else "both")
     plain = FuncFormatter(lambda value, _: f"{value:,.10g}")
@@ -209,13 +205,13 @@ def _scale_axes(
         axes.axhline(0, color="black", linewidth=0.6)
 
 
-def _tick_texts(places: list[Any]) -> list[str]:
+def _tick_texts(places: list[float]) -> list[str]:
     if all(isinstance(place, int) and place and place % 1024 == 0 for place in places):
         return [f"{place // 1024}K" for place in places]
     return list(map(value_text, places))
 
 
-def _set_ticks(axes: Any, at: Sequence[float], texts: list[str], inches: float) -> None:
+def _set_ticks(axes: Axes, at: Sequence[float], texts: list[str], inches: float) -> None:
     widest = max(len(line) for text in texts for line in text.split("\n"))
     if (widest + 0.5) * len(texts) * 0.066 <= inches - 0.55:
         axes.set_xticks(at, texts)
@@ -224,7 +220,7 @@ def _set_ticks(axes: Any, at: Sequence[float], texts: list[str], inches: float) 
         axes.set_xticks(at, [text.replace("\n", " ") for text in texts], **tilt)
 
 
-def _heat(axes: Any, exhibit: Exhibit, plot: Plot, points: list[Point]) -> Any:
+def _heat(axes: Axes, exhibit: Exhibit, plot: Plot, points: list[Point]) -> AxesImage:
     xs = sorted({point.labels[plot.x] for point in points})
     ys = distinct(point.labels[plot.series[0]] for point in points)
     grid = np.full((len(ys), len(xs)), np.nan)

@@ -6,9 +6,10 @@ import os
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
 
-from common.config.stored import flatten
+from common.config.data import Data
+from common.config.stored import completed, flatten
+from common.config.values import Values
 from common.errors import UserError
 from common.eval.intervals import Estimate
 from common.report.exhibit import seed_mean
@@ -18,15 +19,30 @@ from common.runs.results import Results, Row
 
 
 class Run:
-    """A training run, or a folder that holds only results. A missing folder has no results."""
+    """A training run, or a folder that holds only results. A missing folder has no results.
+
+    Attributes:
+        keys: what shaped its training, by dotted name. Lists are JSON, so that all can be hashed.
+    """
 
     def __init__(self, path: Path, name: str) -> None:
         self.name, self.folder, self.results = name, RunFolder(path), Results(path)
         self.record, self.rows = self.folder.record(), self.results.rows()
-        self.config = self.folder.config() if self.record else {}
-        self.keys = {key: _text(value) for key, value in flatten(self.config).items()}
+        self.config = completed(self.folder.config()) if self.record else {}
+        self.data = Data.parse(self.config["data"], "data.") if self.config.get("data") else None
+        retired = self.folder.retired_keys() if self.record else {}
+        self.keys: Values = {k: _text(v) for k, v in (flatten(self.config) | retired).items()}
         self.metrics = self.folder.metrics()
         self.links: list[str] = []  # its other names
+
+    @property
+    def context(self) -> int | None:
+        return self.data.context if self.data else None
+
+    @property
+    def backbone(self) -> str | None:
+        """The name of the frozen model, unless the run trained one from scratch."""
+        return self.keys.get("backbone.name")
 
     @property
     def is_done(self) -> bool:
@@ -42,7 +58,7 @@ class Run:
         loss = self.metrics[-1].get("val/loss") if self.is_done and self.metrics else None
         return None if loss is None or not math.isfinite(loss) else Estimate(loss)
 
-    def row(self, task: str, metric: str, **others: Any) -> Row | None:
+    def row(self, task: str, metric: str, **others: object) -> Row | None:
         """Return the newest row that has these values."""
         wanted = {"task": task, "metric": metric} | others
         return next((row for row in reversed(self.rows) if wanted.items() <= row.items()), None)
@@ -122,7 +138,7 @@ def _folders(
 
 def _name_data_alike(runs: Iterable[Run]) -> None:
     """Give the same `keys` to runs whose data differs only in path, or parent only in seed."""
-    first: dict[tuple[str, str], Any] = {}
+    first: dict[tuple[str, str], object] = {}
     for run in runs:
         for key in ("data.path", "data.validation_path"):
             if run.keys.get(key) and (fingerprint := run.record.get("data_fingerprint")):
@@ -183,5 +199,5 @@ def differing_keys(runs: Sequence[Run], ignoring: Sequence[str] = ()) -> list[st
     return chosen
 
 
-def _text(value: Any) -> Any:
+def _text(value: object) -> object:
     return json.dumps(value) if isinstance(value, list) else value

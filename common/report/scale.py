@@ -1,21 +1,20 @@
 """What a caption says of the training: its size, its corpus and its tokenizer."""
 
-import json
 import re
 from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import PurePath
 
+from common.config.data import Data, FineWeb, Mix, NiahFwe
 from common.report.exhibit import distinct
 from common.report.runs import Run
 
-# Descriptions of the sources that have no path, by class name.
+# Descriptions of the sources that have no path, by their short name.
 CORPORA = {
-    "Stdlib": "the source of Python's standard library",
-    "Recall": "generated associative-recall tasks",
-    "Interference": "generated interference tasks",
-    "Mqar": "generated associative-recall tasks",
-    "NiahFwe": "generated needle and frequent-word tasks",
+    "stdlib": "the source of Python's standard library",
+    "recall": "generated associative-recall tasks",
+    "interference": "generated interference tasks",
+    "mqar": "generated associative-recall tasks",
 }
 # With any other key of these sections changed, a loss is of other text or of other tokens.
 TEXT_SECTIONS = ("data.", "tokenizer.", "backbone.name")
@@ -35,7 +34,8 @@ def describe_scale(runs: list[Run]) -> str:
         return ""
     parameters = _span([run.record.get("parameters", 0) for run in runs])
     tokens = _span([run.metrics[-1].get("tokens", 0) for run in runs])
-    context = " to ".join(distinct(f"{f(_contexts(runs)):,}" for f in (min, max)))
+    contexts = [run.context or 0 for run in runs]
+    context = " to ".join(distinct([f"{min(contexts):,}", f"{max(contexts):,}"]))
     sentences = [
         f"Our models have {parameters} parameters and were trained on {tokens} tokens at a "
         f"context length of {context}."
@@ -48,20 +48,21 @@ def describe_scale(runs: list[Run]) -> str:
     return " ".join(sentences)
 
 
-def corpus(run: Run, section: str = "data") -> str:
-    target, subset, one, several = (
-        run.keys.get(f"{section}.{key}") for key in ("_target_", "subset", "path", "paths")
-    )
-    source = str(target or "").rpartition(".")[2]
-    if source == "FineWeb":
-        return f"FineWeb ({subset or 'sample-100BT'})"
-    if source == "NiahFwe" and (tasks := run.keys.get(f"{section}.tasks")):
-        return f"generated tasks ({', '.join(distinct(json.loads(str(tasks))))})"
-    paths = json.loads(str(several)) if str(several).startswith("[") else [several or one]
-    names = [] if source in CORPORA else [_last_part(str(path)) for path in paths if path]
-    parts = (re.fullmatch(rf"({section}\.sources\.[^.]+)\._target_", key) for key in run.keys)
-    names += [corpus(run, part[1]) for part in parts if part]
-    return " + ".join(names) or CORPORA.get(source, source)
+def corpus(run: Run) -> str:
+    return _describe(run.data) if run.data else ""
+
+
+def _describe(data: Data) -> str:
+    if isinstance(data, FineWeb):
+        return f"FineWeb ({data.subset or 'sample-100BT'})"
+    if isinstance(data, NiahFwe):
+        return f"generated tasks ({', '.join(distinct(data.tasks))})"
+    if isinstance(data, Mix):
+        parts = [_describe(data.part(keys)) for keys in (data.sources or {}).values()]
+        return " + ".join([*map(_last_part, data.paths), *parts])
+    if path := getattr(data, "path", None):  # a user's own source may have one too
+        return _last_part(str(path))
+    return CORPORA.get(data.target, data.target.rpartition(".")[2])
 
 
 def tokenizer(run: Run) -> str:
@@ -69,8 +70,7 @@ def tokenizer(run: Run) -> str:
         if name == "bpe" and (size := run.keys.get("tokenizer.vocab_size")):
             return f"BPE of {size:,} tokens, trained on the corpus"
         return "byte-level" if name == "bytes" else _model_name(name)
-    backbone = run.keys.get("backbone.name")
-    return f"same as the backbone ({_model_name(backbone)})" if backbone else ""
+    return f"same as the backbone ({_model_name(run.backbone)})" if run.backbone else ""
 
 
 def share_their_text(runs: Sequence[Run]) -> bool:
@@ -96,7 +96,7 @@ def _read_the_same_files(runs: Sequence[Run]) -> bool:
     for run in runs:
         fingerprints["validation"].add(run.record.get("validation_fingerprint"))
     if None in fingerprints["validation"]:
-        for run in runs:  # Older runs hash all their data, which depends on how much they read.
+        for run in runs:  # the hash of all the data also depends on how much of it a run reads
             amount = [run.keys.get(f"data.{key}") for key in OF_THE_TRAINING]
             amount.append(run.keys.get("trainer.max_steps"))
             fingerprints[str(amount)].add(run.record.get("data_fingerprint"))
@@ -106,10 +106,6 @@ def _read_the_same_files(runs: Sequence[Run]) -> bool:
 def short(number: float, units: str = "KMBT") -> str:
     power = min(len(units), (len(str(int(number))) - 1) // 3) if number >= 10_000 else 0
     return f"{float(f'{number / 1000**power:.3g}'):g}{units[power - 1]}" if power else f"{number:g}"
-
-
-def _contexts(runs: list[Run]) -> list[int]:
-    return [run.keys.get("data.context", 0) for run in runs]
 
 
 def _span(numbers: list[int]) -> str:

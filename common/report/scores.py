@@ -7,6 +7,7 @@ import numpy as np
 
 from common.base.terminal import quantity_range
 from common.eval.intervals import Estimate, estimate
+from common.eval.perplexity import PLAIN
 from common.report.arms import Arm, arms_of
 from common.report.caveats import COUNTS, add_caveats, is_modified
 from common.report.exhibit import Exhibit, Plot, distinct
@@ -78,7 +79,7 @@ def overview(runs: list[Run]) -> Exhibit:
         facts = {
             "status": str(run.record.get("status")),
             "parameters": run.record.get("parameters", 0),
-            "context": run.keys.get("data.context"),
+            "context": run.context,
             "steps": last.get("step", 0),
             "tokens": last.get("tokens", 0),
             "corpus": corpus(run),
@@ -167,14 +168,17 @@ def _strict_repeats(exhibit: Exhibit) -> tuple[str, ...]:
     return tuple(n for n in strict if values[n] == values.get(n.removesuffix("strict") + "match"))
 
 
+def is_only_method(run: Run, method: str) -> bool:
+    """Return whether a row's method goes without saying.
+
+    Plain text is scored in one way, and a model that was trained from scratch can only answer in
+    context.
+    """
+    return method == PLAIN or (method == "icl" and bool(run.record) and not run.backbone)
+
+
 def _row_labels(runs: list[Run]) -> tuple[str, ...]:
-    """Leave out the method if it says nothing: on plain text, or without a backbone."""
-    is_moot = all(
-        method == "icl"
-        and (row["task"] in HELD_OUT or (run.record and "backbone" not in run.config))
-        for run in runs
-        for method, row in named_rows(run)
-    )
+    is_moot = all(is_only_method(run, method) for run in runs for method, _ in named_rows(run))
     return ("run", "task", "length") if is_moot else ("run", "task", "method", "length")
 
 

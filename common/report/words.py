@@ -4,7 +4,6 @@ CSV files keep the raw names. A name that is not listed here is shown as it is.
 """
 
 import re
-from typing import Any
 
 BLOCKS = "schedule.blocks"
 # Config keys, and the labels of an exhibit's points.
@@ -76,7 +75,7 @@ TASKS = {
     "social_iqa": "SIQA",
     "boolq": "BoolQ",
 }
-METHODS = {"icl": "In context", "rag": "RAG", "lora": "LoRA"}
+METHODS = {"lm": "Language model", "icl": "In context", "rag": "RAG", "lora": "LoRA"}
 # A key below these sections is clear without the section's name.
 PLAIN_SECTIONS = ("optimizer", "trainer", "model", "data")
 LOWER_IS_BETTER = re.compile(r"loss|perplexity|ppl|^bits|seconds|flops|_[mg]b\b|^stale$")
@@ -95,12 +94,12 @@ def label_words(label: str) -> str:
     return capitalized(" ".join(parts).replace("_", " "))
 
 
-def value_words(value: Any) -> str:
+def value_words(value: object) -> str:
     """Return a label's value as text, with a metric or a task under its usual name."""
     return (METRICS | TASKS).get(value, value) if isinstance(value, str) else value_text(value)
 
 
-def value_text(value: Any) -> str:
+def value_text(value: object) -> str:
     if value is None or isinstance(value, bool):
         return str(value).lower()
     if isinstance(value, int | float):
@@ -108,11 +107,11 @@ def value_text(value: Any) -> str:
     return str(value)
 
 
-def setting_text(key: str | None, value: Any) -> str:
+def setting_text(key: str | None, value: object) -> str:
     return "1 (baseline)" if (key, value) == (BLOCKS, 1) else value_text(value)
 
 
-def setting(key: str, value: Any) -> str:
+def setting(key: str, value: object) -> str:
     """Return `learning rate = 0.01`, or the value alone if it is a name."""
     if isinstance(value, str) and ("." not in key or key.endswith(".name")):
         return value

@@ -21,8 +21,6 @@ from common.report.runs import Run, find_runs, one_per_seed
 from common.report.scale import describe_scale, short
 from common.report.words import METHODS
 
-__all__ = ["Wording", "describe_scale", "short", "write_report"]
-
 WRITTEN = ".written"  # lists the files that a later report may remove
 IN_PAPERS = ("sweep-", "scores", "length")  # a paper's own exhibits replace these
 TRIALS = "tuning"  # in a reproduction's runs/: those that only choose a learning rate

@@ -1,1 +1,1 @@
-"""What is stored: run folders, checkpoints, lineage and results, and how older ones open."""
+"""What is stored: run folders, checkpoints, results and cards, and how a run resumes."""

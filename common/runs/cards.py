@@ -100,7 +100,7 @@ def _read_header(export: Path) -> Values:
 
 
 def _origin_if_still_there(parent: Values) -> Values:
-    """Earlier releases recorded only where the parent was."""
+    """For a record that has no `origin`, ask the parent itself, if it is still in its place."""
     path = Path(parent["path"])
     run = run_of_checkpoint(path, must_exist=False) or RunFolder(path)
     is_there = parent.get("id") and path.exists() and run.record().get("id") == parent["id"]

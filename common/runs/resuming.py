@@ -20,7 +20,7 @@ from pathlib import Path
 import numpy as np
 
 from common.base.hashing import digest
-from common.config.stored import differences, flatten
+from common.config.stored import flatten
 from common.config.training import TrainingConfig
 from common.config.values import Values
 from common.data.rules import DATA_VERSION
@@ -183,7 +183,7 @@ def require_own_folder(config: TrainingConfig) -> None:
         raise UserError(
             f"{run.path} is not a run, but holds {', '.join(taken)}.", "Choose another out=."
         )
-    if changed := _changes(run, config):
+    if changed := _changes(run, config).values():
         program = (config.yaml_file or "").rpartition("/")[0]
         resume = shlex.join([program, "train", "--config", str(run.config_file), f"out={run.path}"])
         raise UserError(
@@ -230,10 +230,24 @@ def tokenizer_facts(tokenizer: Tokenizer) -> Values:
     return {"tokenizer": f"{tokenizer.vocab_size:,} tokens ({code})"}
 
 
-def _changes(run: RunFolder, config: TrainingConfig) -> list[str]:
-    """Return a line for each key in which `config` would train differently from `run`."""
+def _changes(run: RunFolder, config: TrainingConfig) -> dict[str, str]:
+    """Return by key a line for each way in which `config` would train differently from `run`."""
     run.require_trainable()
-    return differences(type(config).with_defaults(run.config()), config.given())
+    theirs, ours = flatten(type(config).with_defaults(run.config())), flatten(config.given())
+    return {
+        key: f"{key}: {theirs.get(key)} there, {ours.get(key)} here"
+        for key in sorted(theirs.keys() | ours.keys())
+        if _comparable(key, theirs.get(key)) != _comparable(key, ours.get(key))
+    }
+
+
+def _comparable(key: str, value: object) -> object:
+    """Two spellings of one path are the same value."""
+    if key.endswith("paths") and isinstance(value, list):
+        return [_comparable("path", item) for item in value]
+    if key.endswith(("path", "paths", "_from")) and isinstance(value, str):
+        return Path(value).expanduser().resolve()
+    return value
 
 
 def _branch(parent: Parent, config: TrainingConfig) -> Start:
@@ -244,7 +258,7 @@ def _branch(parent: Parent, config: TrainingConfig) -> Start:
             f"{parent} is neither a run nor one of its checkpoints.",
             "Give a run, or a file in its checkpoints/. For an export, give it as init_from=.",
         )
-    changed = [line for line in _changes(run, config) if line.split(":")[0] not in BRANCH_KEYS]
+    changed = [line for key, line in _changes(run, config).items() if key not in BRANCH_KEYS]
     if changed:
         raise UserError(
             "\n  ".join([f"{parent} was trained with another config:", *changed]),

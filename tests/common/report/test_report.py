@@ -47,7 +47,9 @@ def fake_run(folder, blocks, seed, loss, scores=(), prediction="x", **keys):
     config = {"seed": seed, "model": {"name": "comba"}, "schedule": {"blocks": blocks}}
     run = RunFolder(folder)
     folder.mkdir(parents=True)
-    run.begin(config | {"data": {"context": 64}} | keys, 0, parameters=41744, id=folder.name)
+    sizes = {"context": 64, "batch_size": 1, "micro_batch_size": 1, "validation_samples": 1}
+    data = {"_target_": "local"} | sizes | keys.pop("data", {})
+    run.begin(config | {"data": data} | keys, 0, parameters=41744, id=folder.name)
     run.log({"step": 1, "tokens": 64, "train/loss": loss, "val/loss": loss})
     run.update_record(status="done")
     for length in (64, 128) if scores else ():
@@ -159,7 +161,7 @@ def test_only_runs_that_differ_in_nothing_but_the_seed_are_averaged(tmp_path, re
     for seed, lr in enumerate([0.1, 0.1, 0.2]):
         for blocks in (1, 4):
             keys = {"optimizer": {"lr": lr}, "backbone": {"seed": seed}}
-            keys["data"] = {"context": 64, "path": f"/mount{seed}/corpus"}
+            keys["data"] = {"path": f"/mount{seed}/corpus"}
             fake_run(run := tmp_path / f"{blocks}-{seed}", blocks, seed, 2.0 + seed, **keys)
             RunFolder(run).update_record(data_fingerprint="the same")
     rows = report(tmp_path)("sweep-schedule.blocks")
@@ -293,7 +295,7 @@ def test_loss_panels_share_their_steps_and_a_cut_is_told(first, is_cut, tmp_path
 
 @pytest.mark.parametrize(("strict", "panels"), [(1, 1), (0, 2)])
 def test_a_backbones_run_keeps_its_method_and_draws_strict_if_it_differs(strict, panels, tmp_path):
-    data = {"context": 64, "_target_": "common.data.niah_fwe.NiahFwe", "tasks": ["niah_single_2"]}
+    data = {"_target_": "niah_fwe", "tasks": ["niah_single_2"]}
     fake_run(run := tmp_path / "a", 1, 0, 2.0, backbone={"name": "tiny"}, data=data)
     for length in (64, 128):
         samples = [{"id": 0, "scores": {"match": 1, "strict": strict}}]
@@ -315,7 +317,7 @@ def test_a_backbones_run_keeps_its_method_and_draws_strict_if_it_differs(strict,
 )
 def test_no_best_value_is_chosen_among_losses_on_different_text(key, values, tmp_path):
     for number, value in enumerate(values):
-        fake_run(tmp_path / str(number), 1, 0, 2.0 + number, data={"context": 64, key: value})
+        fake_run(tmp_path / str(number), 1, 0, 2.0 + number, data={key: value})
     with pytest.raises(UserError, match="different validation text"):
         Tuning(find_runs(tmp_path)[0], "data.sources.t.path" if key == "sources" else f"data.{key}")
 
