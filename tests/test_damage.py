@@ -16,16 +16,16 @@ from safetensors.torch import load_file, save_file
 import mone
 import proteus
 from common.base.checksums import add_checksums, load_checked
-from common.data.local import Local
 from common.data.vocabulary import trained_tokenizer
 from common.errors import UserError
 from common.report.runs import Run
 from common.reproduce.manifest import exhibits_of
 from common.runs.cards import origin_of
 from common.runs.failures import read_failures
+from common.tasks.building import build_source
 from mone.paper import PAPER
 from mone.training.calibrating import Statistics
-from tests.helpers import FIXTURES, ROOT, history, random_ids, weights
+from tests.helpers import FIXTURES, ROOT, composer, history, random_ids, weights
 from tests.small_models import save_model, small_tokenizer
 
 
@@ -97,7 +97,7 @@ def test_a_mone_export_and_a_memory_file(mone_run, reader, tmp_path, mone_comman
 def test_the_files_of_a_reproduction(tmp_path):
     out = shutil.copytree(FIXTURES / "v1/reproduction", tmp_path / "out")
     files = [out / "failures.json", out / "reproduce.json"]
-    assert not unnoticed(lambda: (read_failures(out), len(exhibits_of(PAPER, out, "mone"))), files)
+    assert not unnoticed(lambda: (read_failures(out), len(exhibits_of(PAPER, out))), files)
     results = out / "cost/measured/results.jsonl"
     # Whole rows that are lost show as missing, and are scored again.
     assert unnoticed(lambda: Run(results.parent, "").rows, [results]) == [
@@ -114,7 +114,9 @@ def test_a_cards_licence(tmp_path):
 
 def test_the_caches_of_tokens_and_vocabularies(corpus, tmp_path):
     def samples():
-        source = Local(str(corpus), context=32, validation_samples=4, cache_dir=str(tmp_path))
+        keys = ["data=local", f"data.path={corpus}", f"data.cache_dir={tmp_path}"]
+        keys += ["data.context=32", "data.validation_samples=4"]
+        source = build_source(composer("proteus").load(keys).data)
         fingerprint = source.prepare(trained_tokenizer(source, 280), 8)
         both = [source.train_sample(0, 3), source.validation_sample(3)]
         return fingerprint, [sample.input_ids.tolist() for sample in both]
@@ -155,7 +157,7 @@ def calibrated(tmp_path_factory):
     shape = {"hidden_size": 48, "num_hidden_layers": 3, "num_attention_heads": 6}
     save_model(folder, small_tokenizer("byte_level", False), **shape)
     keys = "memory.rank=16 memory.alpha=16 memory.calibration_samples=3 data.haystack=words"
-    keys += " data.wording=bare data.room=16 data.batch_size=1 data.validation_samples=1"
+    keys += " data.wording=bare data.max_new_tokens=16 data.batch_size=1 data.validation_samples=1"
     keys += " data.context=192 data.min_context=192 trainer.max_steps=2 trainer.accelerator=cpu"
     return "train", "recipe=calibrated", f"backbone.name={folder}", *keys.split()
 

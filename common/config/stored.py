@@ -15,7 +15,7 @@ from common.base.files import read_yaml
 from common.config.fields import FREE, Mark
 from common.config.key import Key, declared_name
 from common.config.training import TrainingConfig
-from common.config.values import FileValues, Values
+from common.config.values import Values
 from common.runs import upgrade
 
 # A number to Hydra, but text to PyYAML, which wants a dot and a signed exponent.
@@ -57,10 +57,7 @@ def read_config(path: Path, literal: Collection[str] = (), to_train: bool = Fals
 
     def read(value: Any, key: str) -> Any:
         if isinstance(value, dict):
-            section = FileValues()
-            section.path, section.prefix = path, key and f"{key}."
-            section.update({k: read(item, f"{section.prefix}{k}") for k, item in value.items()})
-            return section
+            return {name: read(x, f"{key}.{name}".lstrip(".")) for name, x in value.items()}
         if isinstance(value, list):
             return [read(item, key) for item in value]
         if declared_name(key) in (*literal, *marked(Mark.TEXT), *marked(Mark.PATH)):

@@ -233,7 +233,7 @@ class TrainingConfig(Estimated):
         if key == "trainer.accumulate_grad_batches":
             fix = "Gradient accumulation is derived from data.batch_size and data.micro_batch_size."
             return UserError(f"There is no key {key}.", fix)
-        if key == "data.path" and isinstance(cls.view(values).data, NiahFwe):
+        if key == "data.path" and Data.kind_for(values.get("data", {})) is NiahFwe:
             return UserError(
                 "This kind of data is generated, and takes no data.path.",
                 "To hide its needles in your own text, give it as data.haystack=.",

@@ -116,7 +116,9 @@ def difference(
     return seed_mean(gaps) if len(gaps) == len(base) else None
 
 
-def _compared(measures: Measures, pairs: list[_Pair], name: str) -> tuple[Estimate | str | None, ...]:
+def _compared(
+    measures: Measures, pairs: list[_Pair], name: str
+) -> tuple[Estimate | str | None, ...]:
     """Return the baseline's value, the other's, their difference, and its p-value if it has one."""
     from scipy.stats import ttest_1samp
 

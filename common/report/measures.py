@@ -9,7 +9,14 @@ from common.report.caveats import add_caveats
 from common.report.exhibit import Exhibit, distinct
 from common.report.runs import Run, across, figure
 from common.report.scale import share_their_text
-from common.report.scores import CONTROLS, HELD_OUT, is_only_method, name_measure, named_rows, task_label
+from common.report.scores import (
+    CONTROLS,
+    HELD_OUT,
+    is_only_method,
+    name_measure,
+    named_rows,
+    task_label,
+)
 from common.report.words import METRICS, direction
 from common.runs.results import Row
 

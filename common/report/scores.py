@@ -7,7 +7,6 @@ import numpy as np
 
 from common.base.terminal import quantity_range
 from common.eval.intervals import Estimate, estimate
-from common.eval.perplexity import PLAIN
 from common.report.arms import Arm, arms_of
 from common.report.caveats import COUNTS, add_caveats, is_modified
 from common.report.exhibit import Exhibit, Plot, distinct
@@ -174,7 +173,7 @@ def is_only_method(run: Run, method: str) -> bool:
     Plain text is scored in one way, and a model that was trained from scratch can only answer in
     context.
     """
-    return method == PLAIN or (method == "icl" and bool(run.record) and not run.backbone)
+    return method == "lm" or (method == "icl" and bool(run.record) and not run.backbone)
 
 
 def _row_labels(runs: list[Run]) -> tuple[str, ...]:

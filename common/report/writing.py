@@ -18,7 +18,7 @@ from common.report.formats import as_csv, as_html, as_markdown
 from common.report.latex import as_latex, figure_as_latex
 from common.report.plots import images
 from common.report.runs import Run, find_runs, one_per_seed
-from common.report.scale import describe_scale, short
+from common.report.scale import describe_scale
 from common.report.words import METHODS
 
 WRITTEN = ".written"  # lists the files that a later report may remove

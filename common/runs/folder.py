@@ -5,6 +5,7 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import TypeVar
 
 from filelock import FileLock, Timeout
 
@@ -17,6 +18,7 @@ from common.errors import UserError
 from common.runs import upgrade
 
 RUN_FORMAT = 1
+Config = TypeVar("Config", bound=TrainingConfig)
 
 
 class RunFolder:
@@ -78,7 +80,15 @@ class RunFolder:
 
     def training(self) -> TrainingConfig:
         """Return the keys that every program's training has."""
-        return TrainingConfig.parse(self.config())
+        return self.config_as(TrainingConfig)
+
+    def config_as(self, schema: type[Config]) -> Config:
+        """Return the config, validated by a program's own section."""
+        config = self.config()
+        try:
+            return schema.parse(config)
+        except UserError as error:
+            raise UserError(f"{self.config_file} is not valid. {error}") from None
 
     def retired_keys(self) -> Values:
         """Return the keys that shaped this run, but no longer exist."""

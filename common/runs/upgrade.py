@@ -83,7 +83,7 @@ MISSING: dict[str, Values] = {
         "schedule.renormalize": False,
         "tokenizer.vocab_size": None,
     },
-    "data.easy_samples": {"data.decoys": 0.0},
+    "data.fwe_pool": {"data.decoys": 0.0},
     "adapter_lr_share": {"same_final_lr": False, "distillation": 0.0, "separate_questions": False},
     "backbone.steps": {"backbone.circuit": True, "backbone.pairs": False},
     "memory": {

@@ -9,14 +9,18 @@ from pathlib import Path
 import numpy as np
 
 from common.base.loss import IGNORED
+from common.base.versions import __version__
 from common.data.source import Part, Source
 from common.data.tokenizer import Tokenizer
 
-PACKAGES = ("proteus-mone", "torch", "lightning", "transformers", "datasets", "hydra-core")
+PACKAGES = ("torch", "lightning", "transformers", "datasets", "hydra-core")
 
 
 def versions() -> dict[str, str | None]:
-    found: dict[str, str | None] = {"python": platform.python_version()}
+    found: dict[str, str | None] = {
+        "python": platform.python_version(),
+        "proteus-mone": __version__,
+    }
     for package in PACKAGES:
         try:
             found[package] = metadata.version(package)

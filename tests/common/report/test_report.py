@@ -172,7 +172,7 @@ def test_only_runs_that_differ_in_nothing_but_the_seed_are_averaged(tmp_path, re
 
 
 def test_a_seed_that_a_reproduction_is_given_twice_counts_once(tmp_path):
-    plan = Plan(PAPER, tmp_path, "smoke", {"train": [], "seeds": [0, 1, 0]}, [])
+    plan = Plan(PAPER, tmp_path, "smoke", PAPER.scale.parse({"seeds": [0, 1, 0]}), [])
     assert [run.name for run in plan.train("a")] == ["runs/a-seed0", "runs/a-seed1"]
 
 
@@ -360,7 +360,9 @@ def test_each_caveat_and_count_travels_with_its_score(tmp_path, proteus_command,
         fake_run(run := tmp_path / str(blocks), blocks, 0, 2.0)
         samples = [{"id": 0, "depth": 0.5, "cut": True, "scores": {"match": 1}}]
         for length in (64, 128):
-            Results(run).add("niah_single_2", "icl", length, samples, {"not_ruler": {"room": 4}})
+            Results(run).add(
+                "niah_single_2", "icl", length, samples, {"not_ruler": {"max_new_tokens": 4}}
+            )
         rows = [row | {"skipped": 7} for row in Results(run).rows()]
         Results(run).path.write_text("".join(json.dumps(row) + "\n" for row in rows))
     proteus_command("report", tmp_path)

@@ -8,12 +8,13 @@ import pytest
 import torch
 
 from common.data.batches import Batches
-from common.data.local import Local
 from common.data.tokenizer import Tokenizer
 from common.runs.folder import RunFolder
+from common.tasks.building import build_source
 from common.train.module import TrainingModule
 from proteus.layers.feedforward import MLP
 from proteus.model import ProteusForCausalLM
+from proteus.schema.training import TrainConfig
 from proteus.train import build_model
 from tests.helpers import MODELS, documents, history, python, snapshot, weights, write_jsonl
 
@@ -53,12 +54,15 @@ def test_a_run_folder(finished_run):
     assert keys <= rows[-1].keys() and "mfu" not in rows[-1]
 
 
-def test_the_loop_is_a_plain_torch_loop(finished_run, corpus):
-    config, tokenizer = RunFolder(finished_run).config(), Tokenizer("bytes")
-    source = Local(str(corpus), context=64, validation_samples=8)
+def test_the_loop_is_a_plain_torch_loop(finished_run):
+    config, tokenizer = RunFolder(finished_run).config_as(TrainConfig), Tokenizer("bytes")
+    source = build_source(config.data)
     source.prepare(tokenizer, 80)
     torch.manual_seed(0)
-    model, batches = build_model(config, tokenizer), Batches(source, 0, 4, 4)
+    model, batches = (
+        build_model(config, tokenizer),
+        Batches(source, seed=0, batch_size=4, micro_batch_limit=4),
+    )
     optimizer = torch.optim.AdamW(model.parameter_groups(), betas=(0.9, 0.95), weight_decay=0.1)
 
     def loss(batch):

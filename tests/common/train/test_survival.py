@@ -15,7 +15,7 @@ from common.runs.folder import RunFolder
 from proteus.footprint import activation_bytes
 from proteus.train import build_model
 from tests.forking import files_of_at_most, finish, start
-from tests.helpers import compose, history, random_ids, wait_for, weights
+from tests.helpers import composer, history, random_ids, wait_for, weights
 
 
 @pytest.mark.parametrize("program", ["proteus", pytest.param("mone", marks=pytest.mark.slow)])
@@ -99,7 +99,8 @@ def test_what_cannot_fit_is_refused_at_once(size, micro, tmp_path, proteus_comma
 @pytest.mark.parametrize("name", ["titans", "comba", "transformer"])
 @pytest.mark.parametrize("recompute", ["true", "false"])
 def test_the_estimate_of_activations_is_near_a_real_steps(name, recompute):
-    config = compose(f"model={name}", f"activation_checkpointing={recompute}", "schedule.blocks=1")
+    keys = [f"model={name}", f"activation_checkpointing={recompute}", "schedule.blocks=1"]
+    config = composer("proteus").load(keys)
     model, tokens = build_model(config, Tokenizer("bytes")), random_ids(4, 256)
     for parameter in model.parameters():
         parameter.grad = torch.zeros_like(parameter)
