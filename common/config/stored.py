@@ -23,7 +23,7 @@ EXPONENT_FORM = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+")
 
 
 def _trainings() -> tuple[type[TrainingConfig], ...]:
-    return tuple(each for each in (TrainingConfig, *TrainingConfig.__subclasses__()) if each.trains)
+    return (TrainingConfig, *(each for each in TrainingConfig.__subclasses__() if each.trains))
 
 
 def marked(mark: Mark) -> dict[str, Key]:

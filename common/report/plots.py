@@ -15,6 +15,7 @@ from matplotlib.image import AxesImage
 from matplotlib.lines import Line2D
 from matplotlib.ticker import FuncFormatter, MaxNLocator, NullFormatter, NullLocator
 
+from common.config.values import Values
 from common.report.exhibit import Exhibit, Plot, Point, distinct, seeds_of
 from common.report.panels import MOST_TICKS, Panels, Series, numbers, zoomed_range
 from common.report.words import capitalized, in_sentence, value_text, value_words
@@ -33,7 +34,7 @@ STYLE: Any = {
     "legend.handlelength": 2.6,
 }
 # No dates or versions, so that the same results give the same bytes.
-METADATA: dict[str, Any] = {
+METADATA: Values = {
     "png": {"Software": None},
     "pdf": {"Creator": None, "Producer": None, "CreationDate": None},
 }
@@ -84,7 +85,7 @@ def _figure(exhibit: Exhibit, panels: Panels) -> Figure:
         label = capitalized(value_words(plot.y))
         figure.colorbar(image, ax=figure.axes, label=label, shrink=min(1, 2 / down))
     elif names := [series.name for series in legend if series.name in handles]:
-        place: Any = {"loc": "outside lower center", "ncols": per_line, "frameon": False}
+        place: Values = {"loc": "outside lower center", "ncols": per_line, "frameon": False}
         figure.legend([handles[name] for name in names], names, **place)
     return figure
 
@@ -125,15 +126,17 @@ def _marks(axes: Axes, panels: Panels, panel: Hashable, inches: float) -> dict[s
         (handles[series.name],) = axes.plot(x, y, **style, markersize=4 * (len(x) <= 20), zorder=3)
         seeds = [(at, seed) for at, p in zip(x, own, strict=True) for seed in seeds_of(p.value)]
         if seeds:
-            beside = mpl.transforms.offset_copy(axes.transData, axes.figure, 4, units="points")
-            dots = {"marker": "o", "markersize": 2.4, "markeredgewidth": 0, "alpha": 0.6}
+            beside = mpl.transforms.offset_copy(
+                axes.transData, axes.get_figure(root=True), 4, units="points"
+            )
+            dots: Values = {"marker": "o", "markersize": 2.4, "markeredgewidth": 0, "alpha": 0.6}
             axes.plot(*zip(*seeds, strict=True), " ", color=style["color"], **dots, gid="seeds")
             axes.lines[-1].set_transform(beside)
     _scale_axes(axes, plot, places, points, inches)
     return handles
 
 
-def _style(series: Series, plot: Plot) -> dict[str, Any]:
+def _style(series: Series, plot: Plot) -> Values:
     variant = series.variant + series.colour // len(COLOURS)
     dashes = ":" if series.published else DASHES[variant % len(DASHES)]
     return {
@@ -155,12 +158,12 @@ def _positions(plot: Plot, places: list[float], points: list[Point], shift: floa
     return [value + (max(places) - min(places)) * shift for value in values]
 
 
-def _curves(axes: Axes, panels: Panels, points: list[Point], style: dict[str, Any]) -> Line2D:
+def _curves(axes: Axes, panels: Panels, points: list[Point], style: Values) -> Line2D:
     """Draw the mean of the runs, and each of them faintly if there are several."""
 
-    def line(own: list[Point], **changes: object) -> Line2D:
-        x, y = [p.labels[panels.plot.x] for p in own], [numbers(p)[0] for p in own]
-        alone = {"marker": "o", "markersize": 3} if len(own) == 1 else {}
+    def line(own: list[Point], **changes: Any) -> Line2D:
+        x, y = [p.labels[panels.plot.x] for p in own], np.array([numbers(p)[0] for p in own], float)
+        alone: Values = {"marker": "o", "markersize": 3} if len(own) == 1 else {}
         return axes.plot(x, y, **style | alone | changes)[0]
 
     runs = panels.runs(points)
@@ -216,7 +219,7 @@ def _set_ticks(axes: Axes, at: Sequence[float], texts: list[str], inches: float)
     if (widest + 0.5) * len(texts) * 0.066 <= inches - 0.55:
         axes.set_xticks(at, texts)
     else:
-        tilt = {"rotation": 40, "ha": "right", "rotation_mode": "anchor"}
+        tilt: Values = {"rotation": 40, "ha": "right", "rotation_mode": "anchor"}
         axes.set_xticks(at, [text.replace("\n", " ") for text in texts], **tilt)
 
 
