@@ -31,7 +31,12 @@ class Section(BaseModel):
     """
 
     model_config = ConfigDict(
-        **EXACT, frozen=True, extra="allow", use_attribute_docstrings=True, defer_build=True
+        **EXACT,
+        frozen=True,
+        extra="allow",
+        use_attribute_docstrings=True,
+        defer_build=True,
+        polymorphic_serialization=True,  # a section dumps the keys of its kind too
     )
 
     chosen_by: ClassVar[str | None] = None
@@ -99,9 +104,7 @@ class Section(BaseModel):
                 return super().__getattr__(name)
             if key.name not in self._given:
                 if key.field.is_required():
-                    raise lacks_key(
-                        getattr(self._given, "path", "The config"), self._prefix + key.name
-                    )
+                    raise lacks_key("The config", self._prefix + key.name)
                 return key.field.get_default(call_default_factory=True)
             if isinstance(value := self._given[key.name], dict) and key.section:
                 return key.section.view(value, f"{self._prefix}{key.name}.")
@@ -235,7 +238,7 @@ class Section(BaseModel):
         if key is None:
             return UserError(f"{prefix}{name} cannot be a key.", "Give it a name that is a word.")
         if name not in values:
-            return lacks_key(getattr(values, "path", "The config"), f"{prefix}{name}")
+            return lacks_key("The config", f"{prefix}{name}")
         faults = [fault for fault in faults if fault["loc"][0] == name]
         if key.section and isinstance(values[key.name], dict):
             for fault in faults:

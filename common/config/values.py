@@ -1,23 +1,10 @@
 """A config as plain values, before it is parsed."""
 
-from pathlib import Path
-from typing import Any, NoReturn
-
-import yaml
+from typing import Any
 
 from common.errors import UserError
 
 Values = dict[str, Any]
-
-
-class FileValues(dict[str, Any]):
-    """Keys from a file. Asking for one that it lacks names the file and the key."""
-
-    path: Path
-    prefix: str
-
-    def __missing__(self, key: str) -> NoReturn:
-        raise lacks_key(self.path, f"{self.prefix}{key}")
 
 
 def lacks_key(where: object, key: str) -> UserError:
@@ -43,6 +30,3 @@ def assign(node: Values, key: str, value: object) -> None:
                 f"Leave out {parent}=.",
             )
     node[leaf] = value
-
-
-yaml.SafeDumper.add_representer(FileValues, yaml.SafeDumper.represent_dict)
