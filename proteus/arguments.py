@@ -1,6 +1,6 @@
 """Checking and parsing transformers' arguments to a forward pass."""
 
-from typing import Any
+from collections.abc import Mapping
 
 from torch import Tensor
 
@@ -15,8 +15,8 @@ def require_supported(
     input_ids: Tensor | None,
     inputs_embeds: Tensor | None,
     attention_mask: Tensor | None,
-    cache: Any,
-    others: dict[str, Any],
+    cache: object,
+    others: Mapping[str, object],
 ) -> None:
     """Refuse arguments that a Llama supports and these models do not. Ignore unknown ones."""
     if input_ids is not None and inputs_embeds is not None:

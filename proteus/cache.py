@@ -52,7 +52,7 @@ class ProteusCache:
                 "A ProteusCache cannot be rolled back.", "Keep a `copy.deepcopy` to return to."
             )
 
-    def activate_past_recording(self, **_: Any) -> None:
+    def activate_past_recording(self, **_: object) -> None:
         raise UserError(
             "Assisted decoding rolls the cache back, which a ProteusCache cannot do.",
             "Leave out `assistant_model` and `prompt_lookup_num_tokens`.",

@@ -28,7 +28,7 @@ TOLERANCE = 1e-9
 
 def all_rules() -> list[type[Rule]]:
     """Return every rule in `proteus.ops`, and every other one that has been imported."""
-    found: list[type[Rule]] = [Rule]
+    found = Rule.__subclasses__()
     for rule in found:
         found += rule.__subclasses__()
     return [rule for rule in found if not inspect.isabstract(rule)]

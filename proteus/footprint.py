@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
 
 import torch
 
@@ -11,12 +10,15 @@ from common.base.measure import kept_bytes
 from common.base.schedule import Schedule
 from proteus.layers.block import Block
 from proteus.layers.mixer import Tokens
+from proteus.model import ProteusForCausalLM
 from proteus.ops.kernels import FUSED
 
 PROBES = (256, 512)  # tokens
 
 
-def sample_block(model: Any, device: torch.device, index: int = 0) -> Callable[[int], torch.Tensor]:
+def sample_block(
+    model: ProteusForCausalLM, device: torch.device, index: int = 0
+) -> Callable[[int], torch.Tensor]:
     """Return a function that runs n tokens through a real copy of a block of a (meta) model."""
     block = Block(model.config, index)
     for module in block.modules():
@@ -34,7 +36,7 @@ def sample_block(model: Any, device: torch.device, index: int = 0) -> Callable[[
     return run
 
 
-def activation_bytes(model: Any, batch: int, context: int, mixed: bool) -> int:
+def activation_bytes(model: ProteusForCausalLM, batch: int, context: int, mixed: bool) -> int:
     """Estimate the activation memory of a training step, with all blocks open."""
     config, tokens = model.config, batch * context
     # A GPU kernel cannot run here.

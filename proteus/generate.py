@@ -1,7 +1,5 @@
 """`proteus generate`: continue a prompt."""
 
-from typing import Any
-
 import torch
 
 from common.base.device import changing_shapes, choose_device, require_memory
@@ -12,8 +10,7 @@ from proteus.schema.verbs import GenerateConfig
 BEAM_BYTES = 48  # per beam and new token: beam search allocates its buffers before it starts
 
 
-def command(config: GenerateConfig | Values) -> None:
-    config = GenerateConfig.parse(config)
+def command(config: GenerateConfig) -> None:
     device = choose_device(config.device)
     buffers = BEAM_BYTES * config.num_beams * config.max_new_tokens
     require_memory(buffers, device, "This search", "Lower num_beams or max_new_tokens.")
@@ -28,7 +25,7 @@ def command(config: GenerateConfig | Values) -> None:
     print(tokenizer.decode(tokens, skip_special_tokens=True))
 
 
-def _decoding_options(config: GenerateConfig) -> dict[str, Any]:
+def _decoding_options(config: GenerateConfig) -> Values:
     options = {"max_new_tokens": config.max_new_tokens, "num_beams": config.num_beams}
     is_tuned = (config.temperature, config.top_k, config.top_p) != (None, None, None)
     do_sample = is_tuned if config.do_sample is None else config.do_sample

@@ -9,14 +9,14 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.optim.optimizer import ParamsT
 
 from common.base.schedule import Schedule
+from common.config.values import Values
 from proteus.config import ProteusConfig
 
 
-def chain_groups(
-    layers: Iterable[Any], schedule: Schedule, config: ProteusConfig
-) -> list[dict[str, Any]]:
+def chain_groups(layers: Iterable[Any], schedule: Schedule, config: ProteusConfig) -> list[Values]:
     """Return `GatedAdamW`'s parameter groups for the chains of `layers`."""
     groups = []
     for index, period in enumerate(config.periods or ()):
@@ -55,7 +55,7 @@ class GatedAdamW(torch.optim.AdamW):
         restart_bias_correction: whether a unit's bias correction counts from its opening.
     """
 
-    def __init__(self, params: Any, **options: Any) -> None:
+    def __init__(self, params: ParamsT, **options: Any) -> None:
         # Fused, AdamW would expect the state of every group in its own layout.
         options["fused"] = None
         super().__init__(params, **options)
@@ -85,13 +85,13 @@ class GatedAdamW(torch.optim.AdamW):
             self.param_groups = groups
         return loss
 
-    def _periodic_groups(self) -> Iterator[tuple[dict[str, Any], list[Any]]]:
+    def _periodic_groups(self) -> Iterator[tuple[Values, list[Tensor]]]:
         for group in self.param_groups:
             if "period" in group:
                 yield group, [p for p in group["params"] if p.grad is not None]
 
     @staticmethod
-    def _openings(group: dict[str, Any]) -> Tensor:
+    def _openings(group: Values) -> Tensor:
         """Return the group's openings, shaped to broadcast against its parameters."""
         first = group["params"][0]
         shape = [-1 if axis == group.get("unit_axis") else 1 for axis in range(first.ndim)]
@@ -104,7 +104,7 @@ class GatedAdamW(torch.optim.AdamW):
             return distribute_tensor(openings, *where, src_data_rank=None).to_local()
         return openings
 
-    def _update(self, parameter: Any, group: dict[str, Any], openings: Tensor) -> None:
+    def _update(self, parameter: Tensor, group: Values, openings: Tensor) -> None:
         state, period = self.state[parameter], group["period"]
         if not state:
             state["step"] = torch.tensor(0.0)

@@ -4,11 +4,12 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from transformers import PreTrainedTokenizerBase
 
 from common.base.checksums import DamagedError, load_checked
 from common.base.files import read_json
 from common.base.plugins import trusting_saved_names
-from common.data.shards import DATA_VERSION
+from common.data.rules import DATA_VERSION
 from common.data.tokenizer import Tokenizer, load_saved
 from common.errors import UserError
 from common.runs.checkpoints import read_checkpoint, weights_in
@@ -21,7 +22,9 @@ from proteus.tokenizer import tokenizer_of_run
 RESTORE = "Copy the folder again. In a run, delete model/ and repeat its `proteus train` command."
 
 
-def load(run: str | Path, trust_remote_code: bool = False) -> tuple[ProteusForCausalLM, Any]:
+def load(
+    run: str | Path, trust_remote_code: bool = False
+) -> tuple[ProteusForCausalLM, PreTrainedTokenizerBase]:
     """Return the float32 model and the tokenizer of a finished run, an export or a checkpoint.
 
     Unlike `from_pretrained`, it refuses weights that are incomplete or damaged.
@@ -64,12 +67,12 @@ def load_tokenizer(run: str | Path) -> Tokenizer:
     if trained_in is None or trained_in.is_finished():
         return Tokenizer.saved_in(model_folder(trained_in.path if trained_in else run))
     tokenizer = tokenizer_of_run(trained_in, _config_of(trained_in))
-    if trained_in.data_version(DATA_VERSION) == 1:
-        tokenizer.prompt_format = 1
-    return tokenizer
+    return tokenizer.for_data_version(trained_in.data_version(DATA_VERSION))
 
 
-def _load_checkpoint(path: Path, run: RunFolder) -> tuple[ProteusForCausalLM, Any]:
+def _load_checkpoint(
+    path: Path, run: RunFolder
+) -> tuple[ProteusForCausalLM, PreTrainedTokenizerBase]:
     weights, tokenizer = weights_in(read_checkpoint(path)), load_tokenizer(path)
     settings = model_config(_config_of(run), tokenizer).to_dict() | {"kernel": "auto"}
     with torch.random.fork_rng([]):
@@ -85,9 +88,9 @@ def _load_checkpoint(path: Path, run: RunFolder) -> tuple[ProteusForCausalLM, An
 
 
 def _config_of(run: RunFolder) -> TrainConfig:
-    if "tokenizer" not in (values := run.config()):
+    if "tokenizer" not in run.config():
         raise UserError(f"{run.path} is not a Proteus run.", "Give the out= of a `proteus train`.")
-    return TrainConfig.view(values)
+    return run.config_as(TrainConfig)
 
 
 def model_folder(run: str | Path) -> Path:

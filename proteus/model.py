@@ -1,5 +1,6 @@
 """The language model, as a transformers `PreTrainedModel`."""
 
+from os import PathLike
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +10,7 @@ from transformers import (
     AutoConfig,
     AutoModel,
     AutoModelForCausalLM,
+    GenerationConfig,
     GenerationMixin,
     PreTrainedModel,
 )
@@ -20,7 +22,9 @@ from transformers.utils.deprecation import deprecate_kwarg
 from common.base.loss import Score, score_targets
 from common.base.plugins import trusting_saved_names
 from common.base.schedule import Schedule
+from common.config.values import Values
 from common.errors import UserError
+from common.train.model import Trainable
 from proteus.arguments import hidden_state_indices, require_supported
 from proteus.cache import ProteusCache
 from proteus.config import ProteusConfig
@@ -47,7 +51,7 @@ class ProteusPreTrainedModel(PreTrainedModel):
     _supports_sdpa = True
 
     @classmethod
-    def register_for_auto_class(cls, auto_class: Any = None) -> None:
+    def register_for_auto_class(cls, auto_class: object = None) -> None:
         """Do nothing, or transformers would copy this file into every save. See `remote_code`."""
 
     @classmethod
@@ -56,7 +60,11 @@ class ProteusPreTrainedModel(PreTrainedModel):
             return super().from_pretrained(*arguments, **options)
 
     def save_pretrained(
-        self, save_directory: Any, is_main_process: bool = True, *arguments: Any, **options: Any
+        self,
+        save_directory: str | PathLike[str],
+        is_main_process: bool = True,
+        *arguments: Any,
+        **options: Any,
     ) -> None:
         self.config.auto_map = dict(AUTO_MAP)
         if self.should_save_on_this_rank(is_main_process):
@@ -99,9 +107,10 @@ class ProteusModel(ProteusPreTrainedModel):
         self.schedule = self.build_schedule(config.schedule or {})
         self.post_init()
 
-    def build_schedule(self, settings: dict[str, Any]) -> Schedule:
+    def build_schedule(self, settings: Values) -> Schedule:
         """Return the schedule of `settings`, unless it does not fit this model."""
-        schedule, mixers = Schedule(**settings), [layer.mixer for layer in self.layers]
+        schedule = Schedule(**settings)
+        mixers = [layer.mixer for layer in self.layers]
         if schedule.name == "learned" and not any(isinstance(m, RecurrentMixer) for m in mixers):
             raise UserError(
                 "schedule=learned needs a recurrent memory.", "Choose another model or schedule."
@@ -148,9 +157,9 @@ class ProteusModel(ProteusPreTrainedModel):
         """
         require_supported(self.config, input_ids, inputs_embeds, attention_mask, cache, kwargs)
         x = self.embed_tokens(input_ids) if inputs_embeds is None else inputs_embeds
-        real = (
-            None if attention_mask is None else attention_mask[:, -x.shape[1] :].to(x.device) != 0
-        )
+        real = None
+        if attention_mask is not None:
+            real = attention_mask[:, -x.shape[1] :].to(x.device) != 0
         samples = find_samples(x.shape[:2], real, position_ids, kwargs)
         if samples and cache:
             raise UserError("Packed samples cannot share a cache.", "Give each a row of its own.")
@@ -163,7 +172,8 @@ class ProteusModel(ProteusPreTrainedModel):
                 self.schedule.table(width, x.device)
         states = list(cache.states) if cache and cache.states else [None] * len(self.layers)
         asked = self._setting("output_hidden_states", output_hidden_states)
-        kept, hidden_states = hidden_state_indices(asked, len(self.layers) + 1), []
+        kept = hidden_state_indices(asked, len(self.layers) + 1)
+        hidden_states = []
         for index, layer in enumerate(self.layers):
             hidden_states.append(x if index in kept else None)
             x, state = layer(x, tokens, states[index], samples)
@@ -171,7 +181,8 @@ class ProteusModel(ProteusPreTrainedModel):
         x = self.norm(x)
         hidden_states.append(x if len(self.layers) in kept else None)
         if cache:
-            cache.states, cache.position = states, tokens.position[:, -1].expand(len(x)).clone()
+            cache.states = states
+            cache.position = tokens.position[:, -1].expand(len(x)).clone()
             cache.columns += x.shape[1]
         output = BaseModelOutputWithPast(
             last_hidden_state=x,
@@ -190,7 +201,7 @@ class ProteusModel(ProteusPreTrainedModel):
         return Tokens(position, real, self.schedule)
 
 
-class ProteusForCausalLM(ProteusPreTrainedModel, GenerationMixin):
+class ProteusForCausalLM(ProteusPreTrainedModel, GenerationMixin, Trainable):
     _tied_weights_keys = {"lm_head.weight": "model.embed_tokens.weight"}  # noqa: RUF012
 
     def __init__(self, config: ProteusConfig) -> None:
@@ -254,7 +265,11 @@ class ProteusForCausalLM(ProteusPreTrainedModel, GenerationMixin):
         return inputs
 
     def _prepare_cache_for_generation(
-        self, generation_config: Any, model_kwargs: dict[str, Any], *arguments: Any, **options: Any
+        self,
+        generation_config: GenerationConfig,
+        model_kwargs: dict[str, Any],
+        *arguments: Any,
+        **options: Any,
     ) -> Any:
         """Chunked prefill needs a cache before the first forward pass."""
         # No model has every member of the protocol that transformers declares for `self`.
@@ -279,7 +294,7 @@ class ProteusForCausalLM(ProteusPreTrainedModel, GenerationMixin):
         self.model.schedule = self.model.build_schedule(settings)
         self.config.schedule = settings
 
-    # What common.train asks of a model.
+    # The methods of `Trainable`.
 
     def score(self, input_ids: Tensor, targets: Tensor) -> Score:
         hidden = self.model(input_ids, use_cache=False, return_dict=True).last_hidden_state
@@ -289,7 +304,7 @@ class ProteusForCausalLM(ProteusPreTrainedModel, GenerationMixin):
         if self.config.periods and self.config.mask_forward:
             open_units(self.model.layers, self.model.schedule, step)
 
-    def parameter_groups(self) -> list[dict[str, Any]]:
+    def parameter_groups(self) -> list[Values]:
         """Decay only projections and embeddings, not norms, biases or a memory's initial state."""
         groups = chain_groups(self.model.layers, self.model.schedule, self.config)
         if gaps := [m.gaps for m in self.modules() if isinstance(m, LearnedOpenings)]:

@@ -1,10 +1,11 @@
 """`proteus eval eval=openings`: the fraction of the memory that is open, by position."""
 
 from functools import partial
-from typing import Any
 
 import torch
+from torch import Tensor
 
+from common.base.schedule import Schedule
 from common.errors import UserError
 from common.eval.evaluation import Cell, Output
 from common.eval.language_model import LanguageModel
@@ -22,14 +23,14 @@ def open_share(model: LanguageModel, request: Request) -> list[Cell]:
         raise UserError("This model opens no blocks by position.", "Choose another eval=.")
     positions = request.lengths or bucket_edges(model.context)[1:]
     outputs = [Output(model.method, position) for position in positions]
-    score = partial(_score, model.model, mixers, positions)
+    where = torch.tensor(positions, device=model.model.device)
+    score = partial(_score, mixers, where, model.model.model.schedule)
     return [Cell("openings", outputs, model.settings, len(mixers), 1, score)]
 
 
 @torch.no_grad()
 def _score(
-    model: Any, mixers: list[RecurrentMixer], positions: list[int], layers: list[int]
+    mixers: list[RecurrentMixer], positions: Tensor, schedule: Schedule, layers: list[int]
 ) -> list[list[Row]]:
-    where = torch.tensor(positions, device=model.device)
-    shares = (mixers[layer].mask(where, model.model.schedule).float().mean(-1) for layer in layers)
+    shares = (mixers[layer].mask(positions, schedule).float().mean(-1) for layer in layers)
     return [[{"scores": {"open": share}} for share in own.tolist()] for own in shares]

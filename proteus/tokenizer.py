@@ -6,42 +6,44 @@ from common.data.vocabulary import BPE, padded_bytes, read_vocabulary, trained_t
 from common.errors import UserError
 from common.runs.folder import RunFolder
 from common.runs.resuming import Parent
-from common.tasks.source import build_source
-from proteus.schema.training import TrainConfig
+from common.tasks.building import build_source
+from proteus.schema.training import TrainConfig, Vocabulary
 
 VOCABULARY = "vocabulary.json"
 
 
 def tokenizer_of(config: TrainConfig) -> Tokenizer:
     """Return the tokenizer to train with. A BPE vocabulary is the run's, its parent's, or new."""
-    if not (size := _size_to_train(config)):
-        return _named(config)
+    if not (size := _size_to_train(config.tokenizer)):
+        return _named(config.tokenizer)
     parent = Parent.of(config)
     for run in (RunFolder(config.out), *([parent.run] if parent else [])):
-        if run.record() and _size_to_train(TrainConfig.view(run.config())) == size:
+        stored = run.config().get("tokenizer") if run.record() else None
+        if stored and _size_to_train(Vocabulary.parse(stored, "tokenizer.")) == size:
             return read_vocabulary(run.path / VOCABULARY)
-    return trained_tokenizer(build_source(config.data.source_keys()), size)
+    return trained_tokenizer(build_source(config.data), size)
 
 
 def tokenizer_of_run(run: RunFolder, config: TrainConfig) -> Tokenizer:
     """Return the tokenizer that a run started with, even if its folder has moved."""
-    return read_vocabulary(run.path / VOCABULARY) if _size_to_train(config) else _named(config)
+    if _size_to_train(config.tokenizer):
+        return read_vocabulary(run.path / VOCABULARY)
+    return _named(config.tokenizer)
 
 
 def keep_vocabulary(config: TrainConfig, tokenizer: Tokenizer) -> None:
     """Save the vocabulary in the run, so that loading it needs neither the corpus nor the cache."""
-    if _size_to_train(config):
+    if _size_to_train(config.tokenizer):
         write_text(RunFolder(config.out).path / VOCABULARY, tokenizer.backend.to_str())
 
 
-def _size_to_train(config: TrainConfig) -> int | None:
+def _size_to_train(keys: Vocabulary) -> int | None:
     """Return the size of the BPE vocabulary to train, if any. With no size, `bpe` is a folder."""
-    is_trained = "tokenizer" in config.given() and config.tokenizer.name == BPE
-    return config.tokenizer.vocab_size if is_trained else None
+    return keys.vocab_size if keys.name == BPE else None
 
 
-def _named(config: TrainConfig) -> Tokenizer:
-    name, size = config.tokenizer.name, config.tokenizer.vocab_size
+def _named(keys: Vocabulary) -> Tokenizer:
+    name, size = keys.name, keys.vocab_size
     tokenizer = padded_bytes(size) if name == BYTES and size else Tokenizer(name)
     if size not in (None, tokenizer.vocab_size):
         raise UserError(

@@ -107,7 +107,6 @@ class Hooks(ModelHooks[TrainConfig, ProteusForCausalLM]):
 
 def sized_tokenizer(config: TrainConfig) -> Tokenizer:
     """Return enough of a tokenizer to build a model, with no download for those we know."""
-    config = TrainConfig.view(config)
     if size := VOCABULARIES.get(config.tokenizer.name) or config.tokenizer.vocab_size:
         return cast(Tokenizer, SimpleNamespace(vocab_size=size, end_id=0))
     return Tokenizer(config.tokenizer.name)
@@ -115,7 +114,6 @@ def sized_tokenizer(config: TrainConfig) -> Tokenizer:
 
 def build_model(config: TrainConfig, tokenizer: Tokenizer) -> ProteusForCausalLM:
     """Build the model of a config, for a loop of one's own on one device."""
-    config = TrainConfig.view(config)
     return parallelize(Hooks(config).build_model(tokenizer), config.activation_checkpointing)
 
 

@@ -1,6 +1,5 @@
 """What several test files share."""
 
-import copy
 import json
 import random
 import re
@@ -45,14 +44,16 @@ def compose(*overrides):
     return composer("proteus").compose(overrides)
 
 
-_composed = cache(compose)  # Hydra takes longer than building a micro model
+@cache  # Hydra takes longer than building a micro model
+def train_config(*overrides):
+    return composer("proteus").load(overrides)
 
 
 def micro_model(name, *overrides):
     """A micro model with blocks where it admits them, and no parameter at its start value."""
     blocks = [] if name == "transformer" else ["schedule.blocks=4", "schedule.horizon=42"]
     torch.manual_seed(0)
-    config = copy.deepcopy(_composed("size=micro", f"model={name}", *blocks, *overrides))
+    config = train_config("size=micro", f"model={name}", *blocks, *overrides)
     model = build_model(config, Tokenizer("bytes"))
     with torch.no_grad():
         for parameter in model.parameters():

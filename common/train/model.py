@@ -2,12 +2,14 @@
 
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from torch import Tensor, nn
 
 from common.base.loss import Score
-from common.data.source import Source
+
+if TYPE_CHECKING:  # it imports transformers, which makes `proteus` import its model, and so this
+    from common.data.source import Source
 
 
 class Trainable(nn.Module):
@@ -33,7 +35,7 @@ class Trainable(nn.Module):
 
     # Validation
 
-    def controls(self) -> dict[str, Callable[[Source], Source]]:
+    def controls(self) -> dict[str, Callable[["Source"], "Source"]]:
         """Return by name the functions that turn a source into a control, to validate on too."""
         return {}
 

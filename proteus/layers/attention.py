@@ -30,7 +30,7 @@ class AttentionState(NamedTuple):
 class Attention(Mixer):
     window: int | None = None
 
-    def __init__(self, config: ProteusConfig, rope_theta: float = 10000.0) -> None:
+    def __init__(self, config: ProteusConfig, rope_theta: float = schema.ROPE_THETA) -> None:
         super().__init__()
         schema.Attention.check_values("model.", rope_theta=rope_theta)
         if config.head_dim % 2:
@@ -120,7 +120,7 @@ class WindowAttention(Attention):
 
     window: int
 
-    def __init__(self, config: ProteusConfig, rope_theta: float = 10000.0) -> None:
+    def __init__(self, config: ProteusConfig, rope_theta: float = schema.ROPE_THETA) -> None:
         super().__init__(config, rope_theta)
         # Kept in the config, so that a saved model's window no longer follows its context.
         usual = max(1, config.max_position_embeddings // 4)

@@ -10,6 +10,7 @@ from proteus.layers.mixer import Tokens
 from proteus.layers.parts import RMSNorm
 from proteus.layers.recurrent import RecurrentState
 from proteus.layers.rules import TitansMixer
+from proteus.schema.model import TITANS_CHUNK, TITANS_HIDDEN_RATIO
 
 
 class MAGState(NamedTuple):
@@ -20,7 +21,12 @@ class MAGState(NamedTuple):
 class TitansMAGMixer(TitansMixer):
     """y = o_proj(norm(window attention) * sigmoid(norm(memory))), head by head."""
 
-    def __init__(self, config: ProteusConfig, chunk: int = 16, hidden_ratio: int = 4) -> None:
+    def __init__(
+        self,
+        config: ProteusConfig,
+        chunk: int = TITANS_CHUNK,
+        hidden_ratio: int = TITANS_HIDDEN_RATIO,
+    ) -> None:
         super().__init__(config, chunk, hidden_ratio)
         self.attention = WindowAttention(config)
         self.attention_norm = RMSNorm(config.head_dim, config.rms_norm_eps)

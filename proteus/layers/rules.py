@@ -20,6 +20,7 @@ from proteus.ops.swla import SWLA
 from proteus.ops.titans.rule import SoftTitans, Titans
 from proteus.ops.titans_v1 import TitansV1
 from proteus.schema import model as schema
+from proteus.schema.model import SWLA_WINDOW, TITANS_CHUNK, TITANS_HIDDEN_RATIO
 
 # Heads start with memories from about 8 to about 1,100 tokens long.
 DECAY_START = (2.0, 7.0)
@@ -37,7 +38,7 @@ class RetNetMixer(RecurrentMixer):
 
 
 class SWLAMixer(RecurrentMixer):
-    def __init__(self, config: ProteusConfig, window: int = 2) -> None:
+    def __init__(self, config: ProteusConfig, window: int = SWLA_WINDOW) -> None:
         super().__init__(config)
         schema.Swla.check_values("model.", window=window)
         self.decay = Gate(config, DECAY_START)
@@ -97,7 +98,12 @@ class CombaMixer(_DeltaMixer):
 
 
 class TitansMixer(RecurrentMixer):
-    def __init__(self, config: ProteusConfig, chunk: int = 16, hidden_ratio: int = 4) -> None:
+    def __init__(
+        self,
+        config: ProteusConfig,
+        chunk: int = TITANS_CHUNK,
+        hidden_ratio: int = TITANS_HIDDEN_RATIO,
+    ) -> None:
         super().__init__(config, key_dim=config.head_dim)
         schema.Titans.check_values("model.", chunk=chunk, hidden_ratio=hidden_ratio)
         if config.value_dim != self.key_dim:
@@ -143,7 +149,12 @@ class TitansMixer(RecurrentMixer):
 class TitansV1Mixer(TitansMixer):
     """The form with a norm on the memory's output, which cannot train at long contexts."""
 
-    def __init__(self, config: ProteusConfig, chunk: int = 16, hidden_ratio: int = 4) -> None:
+    def __init__(
+        self,
+        config: ProteusConfig,
+        chunk: int = TITANS_CHUNK,
+        hidden_ratio: int = TITANS_HIDDEN_RATIO,
+    ) -> None:
         super().__init__(config, chunk, hidden_ratio)
         self.w2 = nn.Parameter(torch.empty(config.num_heads, self.memory_width, self.key_dim))
 

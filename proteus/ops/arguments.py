@@ -12,7 +12,7 @@ FLOATS = (torch.float64, torch.float32, torch.bfloat16, torch.float16)
 ANY_ARGUMENTS = "kernel=reference has no such condition, and is much slower."
 
 
-def require_tensor(name: str, x: Any, device: torch.device | None = None) -> None:
+def require_tensor(name: str, x: object, device: torch.device | None = None) -> None:
     """Refuse anything but a dense tensor of real numbers on `device`."""
     if not isinstance(x, Tensor):
         raise UserError(f"{name} is a {type(x).__name__}.", "Give a tensor.")
@@ -46,7 +46,7 @@ def require_inputs(inputs: dict[str, Tensor], gates: Collection[str]) -> None:
         )
 
 
-def require_mask(mask: Any, batch: int, length: int, width: int) -> None:
+def require_mask(mask: Tensor, batch: int, length: int, width: int) -> None:
     require_tensor("mask", mask)
     shape = (length, width)
     if mask.dtype != torch.bool or mask.shape not in (shape, (1, *shape), (batch, *shape)):

@@ -4,16 +4,21 @@ import copy
 import operator
 import os
 import warnings
-from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from common.errors import UserError, first_line
 from proteus.ops.cpp.step import is_unobserved
+from proteus.ops.draw import Draw
 from proteus.ops.state import state_tensors
+
+if TYPE_CHECKING:
+    from proteus.ops.rule import Rule
+
+Example = tuple[dict[str, Tensor], dict[str, Tensor]]
 
 FUSED = {"fla": "cuda", "triton": "cuda", "cpp": "cpu"}  # the device type of each
 KERNELS = ("auto", "torch", "reference", *FUSED)
@@ -31,7 +36,7 @@ class _Call(NamedTuple):
     width: int
 
 
-_faults: dict[tuple[Any, ...], str | None] = {}
+_faults: dict[tuple[object, ...], str | None] = {}
 _sound_steps: dict[tuple[type, torch.dtype], bool] = {}
 
 
@@ -40,9 +45,7 @@ def require_kernel(kernel: str) -> None:
         raise UserError(f"kernel={kernel} is not available.", f"Choose from {', '.join(KERNELS)}.")
 
 
-def choose(
-    rule: Any, kernel: str, inputs: dict[str, Tensor], dtype: torch.dtype, draw: Callable[..., Any]
-) -> str:
+def choose(rule: "Rule", kernel: str, inputs: dict[str, Tensor], dtype: torch.dtype) -> str:
     """Return what to run for values of `dtype`: `kernel` itself, or the best one for `auto`."""
     if kernel in ("torch", "reference"):
         return kernel
@@ -50,13 +53,11 @@ def choose(
     widths = (inputs.get("k", v).shape[-1], v.shape[-1], rule.width(inputs))
     call: Any = (v.device, dtype, *(operator.index(width) for width in widths))
     if torch.compiler.is_dynamo_compiling():
-        return _choose_for_graph(type(rule), kernel, draw, call, rule.settings())
-    return _choose(rule, kernel, _Call(*call), draw)
+        return _choose_for_graph(type(rule), kernel, call, rule.settings())
+    return _choose(rule, kernel, _Call(*call))
 
 
-def has_fused_step(
-    rule: Any, kernel: str, inputs: dict[str, Tensor], draw: Callable[..., Any]
-) -> bool:
+def has_fused_step(rule: "Rule", kernel: str, inputs: dict[str, Tensor]) -> bool:
     """Whether `rule.cpp_step` can take this token."""
     v = inputs["v"]
     if not (is_unobserved() and kernel in ("auto", "cpp") and "cpp" in rule.fused):
@@ -65,14 +66,14 @@ def has_fused_step(
         return False
     key = type(rule), torch.promote_types(v.dtype, torch.float32)
     if key not in _sound_steps:
-        _sound_steps[key] = hasattr(rule, "cpp_step") and _step_agrees(rule, key[1], draw)
+        _sound_steps[key] = hasattr(rule, "cpp_step") and _step_agrees(rule, key[1])
     return _sound_steps[key]
 
 
-def _step_agrees(rule: Any, dtype: torch.dtype, draw: Callable[..., Any]) -> bool:
+def _step_agrees(rule: "Rule", dtype: torch.dtype) -> bool:
     """Whether `cpp_step` compiles and matches `step`, which a subclass may have overridden."""
     with torch.device("cpu"):
-        example = rule.example(draw(1, CHECKED_STEPS, 2, 5, torch.Generator().manual_seed(0)))
+        example = rule.example(Draw(1, CHECKED_STEPS, 2, 5, torch.Generator().manual_seed(0)))
         inputs, weights = ({name: x.to(dtype) for name, x in part.items()} for part in example)
         twin = _with_weights(rule, weights)
         state, outputs = twin.start(inputs), []
@@ -89,17 +90,15 @@ def _step_agrees(rule: Any, dtype: torch.dtype, draw: Callable[..., Any]) -> boo
 
 
 @torch.compiler.assume_constant_result
-def _choose_for_graph(
-    kind: Any, kernel: str, draw: Callable[..., Any], call: Any, settings: tuple[Any, ...]
-) -> str:
+def _choose_for_graph(kind: type["Rule"], kernel: str, call: Any, settings: tuple[int, ...]) -> str:
     """`_choose` under `torch.compile`. It runs once, at trace time, so it takes no tensors."""
     try:
-        return _choose(kind.with_settings(*settings), kernel, _Call(*call), draw)
+        return _choose(kind.with_settings(*settings), kernel, _Call(*call))
     except UserError:  # Dynamo would hide it. "torch" runs eagerly, which raises it again.
         return "torch"
 
 
-def _choose(rule: Any, kernel: str, call: _Call, draw: Callable[..., Any]) -> str:
+def _choose(rule: "Rule", kernel: str, call: _Call) -> str:
     name, dtype, device = kernel, call.dtype, call.device.type
     if kernel == "auto":
         # fla's matmuls use TF32 at best, so `auto` takes it only for 16-bit inputs.
@@ -109,7 +108,7 @@ def _choose(rule: Any, kernel: str, call: _Call, draw: Callable[..., Any]) -> st
     key = (type(rule), name, rule.settings(), call)
     is_new = key not in _faults
     if is_new:
-        _faults[key] = _fault(rule, name, call, draw)
+        _faults[key] = _fault(rule, name, call)
     if (fault := _faults[key]) is None:
         return name
     if kernel != "auto":
@@ -119,7 +118,7 @@ def _choose(rule: Any, kernel: str, call: _Call, draw: Callable[..., Any]) -> st
     return "torch"
 
 
-def _fault(rule: Any, name: str, call: _Call, draw: Callable[..., Any]) -> str | None:
+def _fault(rule: "Rule", name: str, call: _Call) -> str | None:
     """Return why a kernel cannot be used, after trying a small case against the torch form."""
     if name not in rule.fused:
         return f"{type(rule).__name__} has none of that name"
@@ -132,7 +131,7 @@ def _fault(rule: Any, name: str, call: _Call, draw: Callable[..., Any]) -> str |
     def both() -> list[list[Tensor]]:
         generator = torch.Generator().manual_seed(0)
         sizes = (1, CHECKED_TOKENS, 2, call.key_dim)
-        example = rule.example(draw(*sizes, generator, call.value_dim, call.width))
+        example = rule.example(Draw(*sizes, generator, call.value_dim, call.width))
         return [_results(rule, kernel, example, call) for kernel in (name, "torch")]
 
     # A new thread is outside the caller's inference mode, autocast and activation checkpoint.
@@ -150,14 +149,14 @@ def _fault(rule: Any, name: str, call: _Call, draw: Callable[..., Any]) -> str |
     return None
 
 
-def _with_weights(rule: Any, weights: dict[str, Tensor]) -> Any:
+def _with_weights(rule: "Rule", weights: dict[str, Tensor]) -> "Rule":
     """Return a copy of `rule` that has its settings and an example's weights."""
     twin = copy.copy(rule)
     vars(twin).update(weights)
     return twin
 
 
-def _results(rule: Any, kernel: str, example: Any, like: _Call) -> list[Tensor]:
+def _results(rule: "Rule", kernel: str, example: Example, like: _Call) -> list[Tensor]:
     wide = torch.promote_types(like.dtype, torch.float32)
     inputs, weights = (
         {name: x.to(like.device, wide).detach().requires_grad_() for name, x in part.items()}

@@ -117,7 +117,7 @@ class Rule(ABC):
         """
         v, from_start = inputs["v"], state is None
         is_traced = torch.compiler.is_dynamo_compiling() and (
-            v.shape[1] == 1 or (from_start and choose(self, kernel, inputs, v.dtype, Draw) in FUSED)
+            v.shape[1] == 1 or (from_start and choose(self, kernel, inputs, v.dtype) in FUSED)
         )
         if is_traced:
             return self._call(mask, state, kernel, layout, inputs, from_start)
@@ -139,9 +139,9 @@ class Rule(ABC):
         if not (given.numel() and self.width(inputs)):
             kernel = "reference"
         elif given.shape[1] == 1:
-            kernel = "cpp_step" if has_fused_step(self, kernel, inputs, Draw) else "reference"
+            kernel = "cpp_step" if has_fused_step(self, kernel, inputs) else "reference"
         else:
-            kernel = choose(self, kernel, inputs, given.dtype, Draw)
+            kernel = choose(self, kernel, inputs, given.dtype)
         narrow = self.fla_takes_as_given if kernel == "fla" and layout == PLAIN else ()
         inputs, state = self._widened(inputs, state, narrow)
         if given.shape[1] == 0:

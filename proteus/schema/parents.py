@@ -48,12 +48,9 @@ def exported_keys(folder: Path) -> tuple[list[str], Values]:
     if saved.get("model_type") != "proteus":
         return [], {}
     saved = upgrade.proteus_model(saved)
-    fields = Model.model_fields.items()
-    model = {
-        key: saved[key] for key, field in fields if saved.get(key) not in (None, field.default)
-    }
+    model = {key: saved.get(key, field.default) for key, field in Model.model_fields.items()}
     model |= saved.get("mixer_options") or {}
-    mixer = model["mixer"] = saved["mixer"]
+    mixer = model["mixer"]
     model["name"] = "hope" if saved.get("periods") else NAMES.get(mixer, mixer.rpartition(".")[2])
     context = saved.get("max_position_embeddings")
     base = {"name": "uniform", "blocks": 1, "horizon": context, "start": 0.0}

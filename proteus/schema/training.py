@@ -6,12 +6,12 @@ from pydantic import Field
 
 from common.config import training
 from common.config.data import TokenizerKeys
-from common.config.fields import FREE, LATER, Count, Limit, Name, Several
+from common.config.fields import FREE, Count, Limit, Name, Several
 from proteus.schema.model import Model, ScheduleKeys
 
 
 class Vocabulary(TokenizerKeys):
-    vocab_size: Annotated[Annotated[int, Field(ge=257)] | None, Limit(2**20), LATER] = None
+    vocab_size: Annotated[Annotated[int, Field(ge=257)] | None, Limit(2**20)] = None
     """The vocabulary size. `tokenizer=bpe` [learns this many tokens](data.md#tokenizers) from the
     corpus, and `tokenizer=bytes` is padded to this size."""
 
@@ -21,7 +21,7 @@ class TrainConfig(training.TrainingConfig):
 
     size: Name | None = None
     """The name of the chosen `size=`."""
-    kernel: Annotated[Literal["auto", "torch", "reference", "fla", "triton", "cpp"], FREE]
+    kernel: Annotated[Literal["auto", "torch", "reference", "fla", "triton", "cpp"], FREE] = "auto"
     """The [implementation of the memory rule](kernels.md) to run."""
     model: Model
     schedule: ScheduleKeys

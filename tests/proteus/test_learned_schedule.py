@@ -5,12 +5,12 @@ import proteus
 from common.data.tokenizer import Tokenizer
 from common.runs.results import Results
 from proteus.train import build_model
-from tests.helpers import RECURRENT, compose, micro_model, random_ids
+from tests.helpers import RECURRENT, micro_model, random_ids, train_config
 
 
 def fresh(name, *overrides):
     torch.manual_seed(0)
-    config = compose("size=micro", f"model={name}", "schedule.blocks=4", *overrides)
+    config = train_config("size=micro", f"model={name}", "schedule.blocks=4", *overrides)
     return build_model(config, Tokenizer("bytes"))
 
 

@@ -6,7 +6,7 @@ from common.runs.folder import RunFolder
 @pytest.mark.parametrize("name", ["comba", "titans"])
 @pytest.mark.parametrize("write", [True, False])
 def test_recall_is_learned_through_the_memory_alone(name, write, tmp_path, proteus_command):
-    task = ("data=recall", "data.pairs=4", "data.gap=16", "data.context=32", "data.batch_size=16")
+    task = ("recipe=recall", "data.pairs=4", "data.gap=16", "data.context=32", "data.batch_size=16")
     model = (f"model={name}", "schedule.blocks=1", f"model.write={write}")
     steps = ("trainer.max_steps=200", "data.validation_samples=128", "trainer.accelerator=cpu")
     proteus_command("train", *task, *model, *steps, f"out={tmp_path}")

@@ -8,7 +8,7 @@ import torch
 
 from common.data.tokenizer import Tokenizer
 from proteus.train import build_model
-from tests.helpers import RECURRENT, compose
+from tests.helpers import RECURRENT, train_config
 
 # Python's language reference: real prose that needs no download.
 PROSE = torch.tensor([list(" ".join(" ".join(topics.values()).split()).encode()[:32768])])
@@ -16,7 +16,7 @@ PROSE = torch.tensor([list(" ".join(" ".join(topics.values()).split()).encode()[
 
 def first_gradient_norm(tokens, *overrides):
     torch.manual_seed(0)
-    config = compose("recipe=long-context", f"data.context={tokens.shape[1]}", *overrides)
+    config = train_config("recipe=long-context", f"data.context={tokens.shape[1]}", *overrides)
     model = build_model(config, Tokenizer("bytes"))
     model(tokens, labels=tokens).loss.backward()
     return float(torch.nn.utils.get_total_norm([p.grad for p in model.parameters()]))

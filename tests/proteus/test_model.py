@@ -6,13 +6,11 @@ import torch.nn.functional as F
 from transformers import AutoModelForCausalLM, LlamaConfig, LlamaForCausalLM
 
 from common.base import loss
-from common.cli.defaults import earlier_values
-from common.config.values import assign
 from common.data.tokenizer import Tokenizer
-from proteus.config import model_config
-from proteus.schema.training import TrainConfig
+from common.errors import UserError
+from proteus.config import ProteusConfig
 from proteus.train import build_model
-from tests.helpers import MODELS, RECURRENT, compose, micro_model, random_ids
+from tests.helpers import MODELS, RECURRENT, compose, micro_model, random_ids, train_config
 
 SIZES = {"125m": 125e6, "340m": 340e6, "760m": 760e6, "1.3b": 1.3e9}
 HEADS = {  # the widths of keys and of values, where they are not 64
@@ -25,26 +23,43 @@ HEADS = {  # the widths of keys and of values, where they are not 64
 
 @pytest.mark.parametrize("name", MODELS)
 @pytest.mark.parametrize("size", SIZES)
-def test_sizes_are_as_named_and_admit_32_blocks_and_an_older_run_keeps_its_heads(size, name):
+def test_sizes_are_as_named_and_admit_32_blocks(size, name):
     tokenizer = SimpleNamespace(vocab_size=32000, end_id=0)
     blocks = 1 if name == "transformer" else 32
-    values = compose(f"size={size}", f"model={name}", f"schedule.blocks={blocks}")
+    config = train_config(f"size={size}", f"model={name}", f"schedule.blocks={blocks}")
     with torch.device("meta"):
-        model = build_model(values, tokenizer)
+        model = build_model(config, tokenizer)
     assert model.num_parameters() == pytest.approx(SIZES[size], rel=0.1)
     assert (model.config.head_dim, model.config.value_dim) == HEADS.get(name, (64, 64))
-    assert not earlier_values(values | {"size": "own"}, ["model.value_expansion"], version=2)
-    for key, value in earlier_values(values, (), version=2).items():
-        assign(values, key, value)
-    older = model_config(TrainConfig.view(values), tokenizer)
-    assert (older.head_dim, older.value_dim) == (64, 64)
+    assert model.config.num_heads * model.config.head_dim == model.config.hidden_size
+
+
+def test_a_narrower_model_has_fewer_heads_of_the_same_width():
+    def heads(*keys):
+        with torch.device("meta"):
+            config = build_model(
+                train_config("size=760m", "model=comba", *keys), Tokenizer("bytes")
+            ).config
+        return config.num_heads, config.head_dim
+
+    assert heads("model.hidden_size=768") == (3, 256)
+    assert heads("model.head_dim=64") == (24, 64)
+    with pytest.raises(UserError, match="does not split into heads of 256"):
+        heads("model.hidden_size=640")
+
+
+def test_a_config_made_in_python_has_the_defaults_of_the_command_line():
+    config, keys = ProteusConfig(), compose("size=125m")["model"]
+    shared = keys.keys() - {"name", "chunk", "hidden_ratio", "num_heads"}
+    assert {key: getattr(config, key) for key in shared} == {key: keys[key] for key in shared}
+    assert config.num_heads == 12 and config == ProteusConfig() != ProteusConfig(conv_size=2)
 
 
 @pytest.mark.parametrize("name", [*RECURRENT, "hope"])
 def test_blocks_change_neither_the_parameters_nor_their_start(name):
     def start(blocks):
         torch.manual_seed(0)
-        config = compose(f"model={name}", "size=tiny", f"schedule.blocks={blocks}")
+        config = train_config(f"model={name}", "size=tiny", f"schedule.blocks={blocks}")
         return build_model(config, Tokenizer("bytes")).state_dict()
 
     torch.testing.assert_close(start(1), start(32), rtol=0, atol=0)
@@ -65,14 +80,14 @@ def test_the_papers_recipe_is_one_name(size, tokens):
 
 def test_start_values():
     torch.manual_seed(0)
-    block = build_model(compose("model.mixer=titans_v1"), Tokenizer("bytes")).model.layers[0]
+    block = build_model(train_config("model.mixer=titans_v1"), Tokenizer("bytes")).model.layers[0]
     assert block.mixer.w1.std().item() == pytest.approx(1, rel=0.05)
     assert block.mixer.w2.std().item() == pytest.approx(0.05, rel=0.05)
     assert (block.mixer.decay.bias == 6).all()
     assert (block.norm.weight == 1).all()
     ratio = block.mixer.gate_proj.weight.std() / block.mixer.o_proj.weight.std()
     assert ratio.item() == pytest.approx(6**0.5, rel=0.05)
-    comba = build_model(compose("model=comba"), Tokenizer("bytes")).model.layers[0].mixer
+    comba = build_model(train_config("model=comba"), Tokenizer("bytes")).model.layers[0].mixer
     assert (comba.feedback == 0).all()
     assert (comba.correction == 0.02).all()
 
@@ -191,7 +206,9 @@ def test_only_projections_and_embeddings_decay(name):
 @pytest.mark.parametrize("name", ["comba", "gated_deltanet", "swla"])
 @pytest.mark.parametrize("heads", [1, 2, 4])
 def test_some_head_starts_with_a_memory_of_a_thousand_tokens(name, heads):
-    config = compose(f"model={name}", "size=micro", f"model.num_heads={heads}", "schedule.blocks=1")
+    config = train_config(
+        f"model={name}", "size=micro", f"model.num_heads={heads}", "schedule.blocks=1"
+    )
     weights = build_model(config, Tokenizer("bytes")).state_dict()
     biases = [value for key, value in weights.items() if key.endswith(".decay.bias")]
     assert biases

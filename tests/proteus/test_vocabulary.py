@@ -4,8 +4,9 @@ import shutil
 
 from transformers import AutoTokenizer
 
-from common.data.local import Local
+from common.config.data import Data
 from common.data.vocabulary import padded_bytes, trained_tokenizer
+from common.tasks.building import build_source
 from proteus.loading import load_tokenizer
 from tests.helpers import documents, write_jsonl
 
@@ -15,12 +16,17 @@ TEXT = "the memory opens a block, 記憶 ☃"
 def test_it_is_learned_from_the_training_text_alone_and_is_the_same_each_time(tmp_path):
     held = ["zebra " * 500]
     keys = {
+        "_target_": "local",
+        "context": 8,
+        "batch_size": 1,
+        "micro_batch_size": 1,
+        "validation_samples": 1,
         "path": str(write_jsonl(tmp_path / "train.jsonl", documents(50) + held)),
         "validation_path": str(write_jsonl(tmp_path / "held.jsonl", held)),
     }
 
     def trained(cache):
-        source = Local(context=8, validation_samples=1, cache_dir=tmp_path / cache, **keys)
+        source = build_source(Data.parse(keys | {"cache_dir": str(tmp_path / cache)}))
         return trained_tokenizer(source, 300)
 
     first = trained("a")

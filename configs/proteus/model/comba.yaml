@@ -1,7 +1,5 @@
 # @package _global_
-defaults:
-  - /shared/recurrent
-
 model:
   name: comba
   mixer: comba
+  head_dim: 256

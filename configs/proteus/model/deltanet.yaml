@@ -1,10 +1,8 @@
 # @package _global_
-defaults:
-  - /shared/recurrent
-
 model:
   name: deltanet
   mixer: deltanet
+  head_dim: 128
 
 schedule:
   blocks: 1  # a reference model in the paper; more blocks work too

@@ -1,7 +1,6 @@
 # @package _global_
-defaults:
-  - /shared/recurrent
-
 model:
   name: gated_deltanet
   mixer: gated_deltanet
+  head_dim: 256
+  value_expansion: 2

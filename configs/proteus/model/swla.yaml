@@ -1,8 +1,5 @@
 # @package _global_
-defaults:
-  - /shared/recurrent
-
 model:
   name: swla
   mixer: swla
-  window: 2
+  head_dim: 64

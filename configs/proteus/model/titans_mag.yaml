@@ -1,8 +1,5 @@
 # @package _global_
-defaults:
-  - titans
-  - _self_
-
 model:
   name: titans_mag
   mixer: titans_mag
+  head_dim: 64

@@ -2,7 +2,7 @@
 model:
   name: transformer
   mixer: attention
-  rope_theta: 10000.0
+  head_dim: 64
 
 schedule:
   blocks: 1  # it has no memory, and refuses any other schedule

@@ -23,5 +23,5 @@ data:
       haystack: manual
       keys: 512
       values: [10, 99]
-      room: 16
+      max_new_tokens: 16
 trainer: {max_steps: 600}

@@ -3,7 +3,7 @@
 defaults:
   - override /data: niah_fwe
 
-model: {hidden_size: 64, num_hidden_layers: 2, num_heads: 2, tie_word_embeddings: true}
+model: {hidden_size: 64, num_hidden_layers: 2, num_heads: 2, head_dim: null, tie_word_embeddings: true}
 data:
   tasks: [niah_single_2]
   context: 128
@@ -15,5 +15,5 @@ data:
   haystack: words
   keys: 512
   values: [10, 99]
-  room: 4
+  max_new_tokens: 4
 trainer: {max_steps: 600, val_check_interval: 200}

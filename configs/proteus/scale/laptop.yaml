@@ -12,7 +12,8 @@ proteus:
   recall_lengths: [256, 512, 1024, 2048]
   position_length: 4096
   horizons: [2048, 4096]
-  interference: [size=tiny, trainer.max_steps=1200]  # so that the baseline has time to converge
+  # So many steps that the baseline has time to converge.
+  interference: [size=tiny, recipe=interference, trainer.max_steps=1200]
   interference_hidden_ratio: 1  # a small memory, so that facts do interfere
   # Without the lookup, a run this short ends worse than one with no memory at all.
   study_recipe: [model.num_hidden_layers=1, model.start_as_lookup=true, trainer.max_steps=400]
@@ -21,7 +22,8 @@ proteus:
   head_blocks: 2
   capacity_models: [comba]
   # One head, and a fixed MLP, so that only the memory grows.
-  capacity: [size=tiny, model.num_hidden_layers=1, model.num_heads=1, model.intermediate_size=128]
+  capacity: [size=tiny, recipe=mqar, model.num_hidden_layers=1, model.num_heads=1,
+             model.intermediate_size=128]
   capacity_head_dims: [16, 32, 64]
   capacity_rates: [3.0e-3, 1.0e-2, 3.0e-2]
   scaling_expansions: [4]

@@ -1,2 +1,1 @@
 name: constant
-fraction: 0.5  # the fraction of the blocks that is open throughout

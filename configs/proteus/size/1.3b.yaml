@@ -6,5 +6,5 @@ defaults:
 
 size: 1.3b
 activation_checkpointing: auto
-model: {hidden_size: 2048, num_hidden_layers: 24, num_heads: 32}
+model: {hidden_size: 2048, num_hidden_layers: 24}
 trainer: {max_steps: 190735}  # 100B tokens, as in the paper

@@ -5,5 +5,5 @@ defaults:
   - override /tokenizer: llama2
 
 size: 125m
-model: {hidden_size: 768, num_hidden_layers: 12, num_heads: 12}
+model: {hidden_size: 768, num_hidden_layers: 12}
 trainer: {max_steps: 9537}  # 5B tokens

@@ -5,5 +5,5 @@ defaults:
   - override /tokenizer: llama2
 
 size: 340m
-model: {hidden_size: 1024, num_hidden_layers: 24, num_heads: 16}
+model: {hidden_size: 1024, num_hidden_layers: 24}
 trainer: {max_steps: 28611}  # 15B tokens

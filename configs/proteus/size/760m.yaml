@@ -6,5 +6,5 @@ defaults:
 
 size: 760m
 activation_checkpointing: auto
-model: {hidden_size: 1536, num_hidden_layers: 24, num_heads: 24}
+model: {hidden_size: 1536, num_hidden_layers: 24}
 trainer: {max_steps: 95368}  # 50B tokens, as in the paper

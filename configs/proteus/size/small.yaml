@@ -4,7 +4,13 @@ defaults:
   - override /tokenizer: bpe
 
 size: small
-model: {hidden_size: 128, num_hidden_layers: 2, num_heads: 2, tie_word_embeddings: true}
+model:
+  hidden_size: 128
+  num_hidden_layers: 2
+  num_heads: 2
+  head_dim: null  # every model divides the width among these heads
+  value_expansion: 1
+  tie_word_embeddings: true
 data: {context: 1024, batch_size: 2, micro_batch_size: 2, validation_samples: 64}
 optimizer: {lr: 5.0e-3, warmup: 0.05, final_lr_share: 0.0}
 trainer: {max_steps: 1200}

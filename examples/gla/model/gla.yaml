@@ -1,7 +1,4 @@
 # @package _global_
-defaults:
-  - /shared/recurrent
-
 model:
   name: gla
   mixer: gla.GLAMixer

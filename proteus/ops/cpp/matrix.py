@@ -40,7 +40,7 @@ def recur(
     return y[..., :values] if more_values else y, memory[..., :keys, :values]
 
 
-def _saved_like(state: Tensor, q: Tensor, *_: Any) -> list[Tensor]:
+def _saved_like(state: Tensor, q: Tensor, *_: object) -> list[Tensor]:
     return [state.new_empty(-(-q.shape[1] // (CHUNK * SPAN)), *state.shape)]
 
 

@@ -8,6 +8,7 @@ Each u[s] is an outer product, so both layers are read with attention-like produ
 are zero on a locked unit, so masking the activations is exact.
 """
 
+from functools import partial
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -102,16 +103,13 @@ def run_chunks(
     span = chunk * max(8, STATE_BUDGET // state.weights.numel())
     edges = sorted({0, *range(first, last, span), last, length})
     sizes = [end - begin for begin, end in pairwise(edges)]
-    recompute = last - first > span and torch.is_grad_enabled()
+    run_span = _run_span
+    if last - first > span and torch.is_grad_enabled():
+        run_span = partial(checkpoint, _run_span, use_reentrant=False, preserve_rng_state=False)
     (weights, velocity, anchor), outputs = state[:3], []
     for end, *part in zip(edges[1:], *(x.split(sizes, 1) for x in tokens), strict=True):
-        arguments = (w1, weights, velocity, anchor, min(chunk, part[0].shape[1]), *part)
-        if recompute:
-            output, weights, velocity = checkpoint(
-                _run_span, *arguments, use_reentrant=False, preserve_rng_state=False
-            )
-        else:
-            output, weights, velocity = _run_span(*arguments)
+        size = min(chunk, part[0].shape[1])
+        output, weights, velocity = run_span(w1, weights, velocity, anchor, size, *part)
         anchor = anchor if (offset + end) % chunk else weights
         outputs.append(output)
     after = TitansState(weights, velocity, anchor, (state.offset + length) % chunk)

@@ -294,6 +294,7 @@ def test_a_stored_export_is_inherited_from(name):
     saved = upgrade.proteus_model(read_json(FIXTURES / "v1" / name / "config.json"))
     config = TrainConfig.parse(compose(f"init_from={FIXTURES / 'v1' / name}"))
     built = model_config(config, Tokenizer("bytes")).to_dict()
+    saved["schedule"] |= {"axis": "keys", "renormalize": False}
     for key in ("mixer", "mixer_options", "schedule", "periods", "hidden_size", "num_heads"):
         assert built[key] == saved[key]
 

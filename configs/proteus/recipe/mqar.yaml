@@ -1,8 +1,9 @@
 # @package _global_
-# The pairs fill the context. With 512 keys, they also fill one that is four times as long.
+# Multi-query associative recall, for a laptop. The pairs fill the context. With 512 keys, they also
+# fill one that is four times as long.
 defaults:
-  - recall-tiny
-  - _self_
+  - /shared/recall
+  - override /data: mqar
 
 tokenizer: {vocab_size: 640}
 data: {context: 256, batch_size: 16, micro_batch_size: 16, validation_samples: 256,

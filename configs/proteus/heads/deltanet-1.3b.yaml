@@ -1,2 +1,0 @@
-# @package _global_
-model: {num_heads: 16}  # heads of 128; docs/decisions.md has the source

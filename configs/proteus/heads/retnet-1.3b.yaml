@@ -1,2 +1,0 @@
-# @package _global_
-model: {num_heads: 8, value_expansion: 2}  # heads of 256; docs/decisions.md has the source
