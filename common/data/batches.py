@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from typing import NamedTuple
 
 import numpy as np
@@ -45,6 +45,7 @@ class Batches:
     """Step `s` trains on samples `s * batch_size` onward, on any number of devices."""
 
     source: Source
+    _: KW_ONLY
     seed: int
     batch_size: int
     micro_batch_limit: int

@@ -8,7 +8,7 @@ from copy import copy
 from functools import cached_property
 from itertools import chain
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 import tokenizers
@@ -111,7 +111,7 @@ class Tokenizer:
         """
         assert self.chat_template is not None
         try:
-            return self._for_transformers.apply_chat_template(
+            tokens = self._for_transformers.apply_chat_template(
                 [{"role": "user", "content": message}],
                 # Jinja drops a template's last newline.
                 chat_template=self.chat_template.removesuffix("\n") + "{{ start_of_reply }}",
@@ -125,6 +125,7 @@ class Tokenizer:
                 f"The chat template of {self.name} fails: {first_line(error)}.",
                 "Disable it with chat=false, or with data.chat=false in training.",
             ) from None
+        return cast(list[int], tokens)
 
     def token_starts(self, text: str) -> list[int]:
         """Return the character at which each token of `text` starts."""
@@ -204,10 +205,10 @@ class Tokenizer:
         self.to_transformers(prompt_format=self.prompt_format, **notes).save_pretrained(folder)
 
     @cached_property
-    def _for_transformers(self) -> Any:
+    def _for_transformers(self) -> PreTrainedTokenizerFast:
         return self.to_transformers()
 
-    def to_transformers(self, **notes: Any) -> Any:
+    def to_transformers(self, **notes: object) -> PreTrainedTokenizerFast:
         return PreTrainedTokenizerFast(
             tokenizer_object=self.backend,
             # A document follows an end token in training, so that is also how one begins.
@@ -233,7 +234,7 @@ def _cut_before(text: str, starts: list[int], limit: int) -> int:
     return bisect_left(starts, starts[last]) if starts else 0
 
 
-def load_saved(folder: Path) -> Any:
+def load_saved(folder: Path) -> PreTrainedTokenizerFast:
     """Return a model folder's tokenizer, as transformers' class."""
     try:
         # Whatever the file says, a chat template's special tokens must stay tokens.
@@ -248,7 +249,7 @@ def load_saved(folder: Path) -> Any:
         ) from None
 
 
-def _start(tokenizer: Any) -> tuple[int, ...]:
+def _start(tokenizer: PreTrainedTokenizerFast) -> tuple[int, ...]:
     """Return the start token, if transformers' `tokenizer` puts one before a text."""
     first = tokenizer("a")["input_ids"][:1]
     return tuple(first) if first == [tokenizer.bos_token_id] else ()

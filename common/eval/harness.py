@@ -6,7 +6,7 @@ from contextlib import redirect_stderr
 from functools import partial
 from importlib import resources
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
@@ -18,6 +18,11 @@ from common.eval.language_model import LanguageModel
 from common.runs.results import Row
 from common.tasks.benchmarks import COMMONSENSE, load_rows
 from common.tasks.task import Request
+
+if TYPE_CHECKING:  # it takes seconds to import
+    from lm_eval.api.task import ConfigurableTask
+
+    from common.eval.harness_model import HarnessModel
 
 # Reading these files directly avoids indexing the harness's thousands of tasks.
 DEFINITIONS = {
@@ -49,7 +54,7 @@ def commonsense(model: LanguageModel, request: Request) -> list[Cell]:
     return cells
 
 
-def as_harness_model(model: LanguageModel, window: int | None, batch: int) -> Any:
+def as_harness_model(model: LanguageModel, window: int | None, batch: int) -> "HarnessModel":
     from common.eval.harness_model import HarnessModel
 
     model.tokenizer.model_max_length = NEVER_CUT  # or it warns of texts that are scored in windows
@@ -92,7 +97,7 @@ def _score(
     return [[_sample(sample, wrapped, is_rolling=bool(window))] for sample in logged]
 
 
-def _definition(task: str, rows: list[Row]) -> Any:
+def _definition(task: str, rows: list[Row]) -> "ConfigurableTask":
     from datasets import Dataset
     from lm_eval.api.task import ConfigurableTask
     from lm_eval.tasks._yaml_loader import load_yaml
@@ -103,7 +108,7 @@ def _definition(task: str, rows: list[Row]) -> Any:
     return ConfigurableTask(config=config)
 
 
-def _sample(logged: Row, wrapped: Any, is_rolling: bool) -> Row:
+def _sample(logged: Row, wrapped: "HarnessModel", is_rolling: bool) -> Row:
     scores: Row = {}
     for metric in logged["metrics"]:
         value = logged[metric]

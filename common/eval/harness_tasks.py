@@ -6,9 +6,10 @@ The harness builds the prompts, asks the model, filters the answers and scores e
 import json
 import re
 from collections import defaultdict
+from contextlib import AbstractContextManager
 from functools import cached_property, partial
 from importlib.metadata import version
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
@@ -21,6 +22,11 @@ from common.eval.intervals import Estimate, ExampleScore, mean_of
 from common.eval.language_model import LanguageModel
 from common.runs.results import Row
 from common.tasks.task import Request
+
+if TYPE_CHECKING:  # it takes seconds to import
+    from lm_eval.api.instance import Instance
+
+    from common.eval.harness_model import HarnessModel
 
 USUAL_TOKENS = 4096  # of a request
 
@@ -76,7 +82,7 @@ class _Scorer:
         self.settings = model.settings | self.description | {"lm_eval": version("lm_eval")}
 
     @cached_property
-    def _instances(self) -> dict[int, list[Any]]:
+    def _instances(self) -> dict[int, list["Instance"]]:
         """Each row's requests. All are built at once, as the shots come from one random stream."""
         self.task.set_fewshot_seed(HARNESS_SEED + self.request.seed)
         with self._calling("make prompts of"):
@@ -114,7 +120,7 @@ class _Scorer:
                 for name, items in values.items()
             }
 
-    def _sample(self, instances: list[Any], wrapped: Any) -> Row:
+    def _sample(self, instances: list["Instance"], wrapped: "HarnessModel") -> Row:
         row, scores, others = instances[0].doc, {}, {}
         for filtered in instances[0].filtered_resps:
             responses = [instance.filtered_resps[filtered] for instance in instances]
@@ -132,26 +138,26 @@ class _Scorer:
         answers = answers if isinstance(answers, list) else [answers]
         return _facts(instances, wrapped) | {"answers": answers} | sample
 
-    def _longest(self, instances: list[Any]) -> int:
+    def _longest(self, instances: list["Instance"]) -> int:
         """Return the tokens to size a batch by. Only long texts are tokenized."""
         texts = ("".join(x for x in each.args if isinstance(x, str)) for each in instances)
         encode = self.model.prompts.tokenizer.encode
         return max([USUAL_TOKENS, *(len(encode(t)) for t in texts if len(t) > USUAL_TOKENS)])
 
-    def _calling(self, what: str) -> Any:
+    def _calling(self, what: str) -> AbstractContextManager[None]:
         return calling_the_harness(
             f"lm_eval cannot {what} the rows of {self.name}",
             "Check them against the task's YAML file.",
         )
 
 
-def _samples(instance: Any) -> bool:
+def _samples(instance: "Instance") -> bool:
     options = instance.args[1] if instance.request_type == "generate_until" else {}
     return bool(options.get("do_sample") or options.get("temperature"))
 
 
-def _respond(wrapped: Any, instances: list[Any]) -> None:
-    by_kind: dict[str, list[Any]] = defaultdict(list)
+def _respond(wrapped: "HarnessModel", instances: list["Instance"]) -> None:
+    by_kind: dict[str, list[Instance]] = defaultdict(list)
     for instance in instances:
         instance.resps = []
         by_kind[instance.request_type] += [instance] * instance.repeats
@@ -160,7 +166,7 @@ def _respond(wrapped: Any, instances: list[Any]) -> None:
             instance.resps.append(response)
 
 
-def _facts(instances: list[Any], wrapped: Any) -> Row:
+def _facts(instances: list["Instance"], wrapped: "HarnessModel") -> Row:
     first = instances[0]
     if first.request_type == "generate_until":
         question, options = first.args
@@ -176,7 +182,7 @@ def _facts(instances: list[Any], wrapped: Any) -> Row:
     return facts | ({"prediction": prediction} if len(choices) > 1 else {})
 
 
-def _as_score(metric: str, aggregation: Any, value: Any) -> ExampleScore | None:
+def _as_score(metric: str, aggregation: object, value: Any) -> ExampleScore | None:
     """Return a row's value as an `ExampleScore`, or None if its aggregation has no interval."""
     from lm_eval.api import metrics
 
@@ -209,6 +215,6 @@ def _metric_name(metric: str, filtered: str) -> str:
     return metric if filtered == "none" else f"{metric},{filtered}"
 
 
-def _plain(value: Any) -> Any:
+def _plain(value: object) -> Any:
     """Return `value` as it will come back from a file of samples."""
     return json.loads(json.dumps(value, default=lambda v: getattr(v, "tolist", v.__str__)()))

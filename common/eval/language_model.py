@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import AutoModelForCausalLM, GenerationConfig
+from transformers import AutoModelForCausalLM, GenerationConfig, PreTrainedTokenizerFast
 
 from common.base.device import mixed_precision
 from common.base.hashing import weights_fingerprint
@@ -38,7 +38,7 @@ class LanguageModel:
     """
 
     model: Any
-    tokenizer: Any
+    tokenizer: PreTrainedTokenizerFast
     prompts: Prompts
     context: int
     limit: int | None = None

@@ -3,14 +3,13 @@
 `inputs` and `targets` are [B, T]. So is the result, in nats, as float64 on the CPU.
 """
 
-from typing import Any
-
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
+from transformers import PreTrainedModel
 
 
-def losses_in_pieces(model: Any, inputs: Tensor, targets: Tensor, piece: int) -> Tensor:
+def losses_in_pieces(model: PreTrainedModel, inputs: Tensor, targets: Tensor, piece: int) -> Tensor:
     """For a model whose cache is exact. A recurrent one then takes constant memory."""
     cache, parts = None, []
     for tokens, wanted in zip(inputs.split(piece, 1), targets.split(piece, 1), strict=True):
@@ -20,7 +19,9 @@ def losses_in_pieces(model: Any, inputs: Tensor, targets: Tensor, piece: int) ->
     return torch.cat(parts, 1)
 
 
-def losses_of_one_pass(model: Any, inputs: Tensor, targets: Tensor, piece: int) -> Tensor:
+def losses_of_one_pass(
+    model: PreTrainedModel, inputs: Tensor, targets: Tensor, piece: int
+) -> Tensor:
     """For any model: the layers run once over the whole input, and only the head runs in pieces.
 
     A cache would not work: Mamba's resets on an input of several tokens, and some rotary
@@ -28,7 +29,7 @@ def losses_of_one_pass(model: Any, inputs: Tensor, targets: Tensor, piece: int) 
     """
     head, held = model.get_output_embeddings(), []
 
-    def hold_back(_: Any, arguments: tuple[Tensor, ...]) -> Tensor:
+    def hold_back(_: nn.Module, arguments: tuple[Tensor, ...]) -> Tensor:
         held.append(arguments[0])  # [B, T, width]
         return arguments[0][:, :piece]
 

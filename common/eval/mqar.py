@@ -27,7 +27,8 @@ def mqar(model: LanguageModel, request: Request) -> list[Cell]:
     chosen = request.chosen(dict.fromkeys(task for task, _ in tasks))
     for (task, length), load in tasks.items():
         if task in chosen:
-            source = Mqar(**dict(keys, context=length, loads=[load]))
+            keys.update(context=length, loads=[load])
+            source = Mqar(**keys)
             settings = model.settings | {"seed": request.seed, "data": source.fingerprint()}
             count, score = request.samples or DEFAULT_SAMPLES, partial(_score, model, source)
             output, batch = Output(model.method, length), request.batch(length)

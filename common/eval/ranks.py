@@ -56,6 +56,6 @@ class Ranks:
     def gather(self, value: T) -> list[T]:
         if self.fabric is None:
             return [value]
-        gathered: list[Any] = [None] * self.fabric.world_size
+        gathered = [value] * self.fabric.world_size
         torch.distributed.all_gather_object(gathered, value)
         return gathered

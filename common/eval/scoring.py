@@ -52,11 +52,8 @@ def tasks_and_lengths(
         request = replace(request, whole_documents=True)
     names = request.chosen(kind.names, kind.default_names)
     tasks = [kind.open(name, method.reader.prompts, request) for name in names]
-    pairs: list[tuple[Task, int | None]] = [
-        (task, length)
-        for task in tasks
-        for length in request.lengths or [task.default_length(request.context)]
-    ]
+    pairs: list[tuple[Task, int | None]] = [(task, n) for task in tasks for n in request.lengths]
+    pairs = pairs or [(task, task.default_length(request.context)) for task in tasks]
     for length in sorted({length for _, length in pairs if length is not None}):
         require_length("eval.lengths", length, {task.name: task.needs for task in tasks})
     return pairs
