@@ -187,13 +187,13 @@ def test_a_memory_is_read_through_transformers_generate(reader):
 @pytest.mark.parametrize(
     ("program", "arguments", "message"),
     [
-        ("proteus", "eval eval=niah method=mone", "mone train"),
+        ("proteus", "eval eval=niah method=mone", "no method named mone"),
         ("proteus", "eval eval=perplexity method=echo", "asks questions"),
         ("proteus", "train size=micro data=niah_fwe +data.in_context=false", "in_context"),
         ("mone", "eval eval=perplexity", "no contexts to write"),
         ("mone", "eval +data.wordnig=bare", "data.wordnig"),
-        ("mone", "train data=recall", "data="),
-        ("mone", "train data._target_=common.tasks.longbench.LongBench", "no training split"),
+        ("mone", "train data=mix data.paths=[a.txt]", "trains on questions"),
+        ("mone", "train data=quotes data._target_=common.tasks.longbench.LongBench", "no training split"),
     ],
 )
 def test_what_does_not_go_together_is_refused(
