@@ -29,15 +29,15 @@ ATTENTIONS = {"attention", "window"}
 HOPE_KEYS = ("decay_locked", "restart_bias_correction", "mask_forward")
 USUAL_HEAD_DIM = 64
 
-MODEL_KEYS = {key: field for key, field in Model.model_fields.items() if key != "name"}
+OF_TRANSFORMERS = {field.name for field in fields(PreTrainedConfig)}
+MODEL_KEYS = [key for key in Model.model_fields if key not in {"name", *OF_TRANSFORMERS}]
+
+# The `model` keys and their defaults as dataclass fields, which is what transformers wants.
 if TYPE_CHECKING:
     _ModelKeys = Model
 else:
-    _ModelKeys = make_dataclass(
-        "_ModelKeys",
-        [(key, field.annotation, field.default) for key, field in MODEL_KEYS.items()],
-        repr=False,
-    )
+    _FIELDS = [(key, object, Model.model_fields[key].default) for key in MODEL_KEYS]
+    _ModelKeys = make_dataclass("_ModelKeys", _FIELDS, repr=False)
 
 
 class ProteusConfig(PreTrainedConfig, _ModelKeys):
@@ -66,7 +66,7 @@ class ProteusConfig(PreTrainedConfig, _ModelKeys):
     eos_token_id: int | None = None
     pad_token_id: int | None = None
     if TYPE_CHECKING:
-        num_heads: int
+        num_heads: int  # never None after `__post_init__`
 
     def __post_init__(self, **kwargs: object) -> None:
         super().__post_init__(**kwargs)
@@ -167,8 +167,7 @@ def require_used(model: Model) -> None:
         idle.add("attention_window")
     unused = {key for key in idle if getattr(model, key) != own_fields[key].default}
     # These would reach neither the model nor a user's own mixer.
-    of_transformers = {field.name for field in fields(PreTrainedConfig)} - own_fields.keys()
-    unused |= model.arguments().keys() & of_transformers
+    unused |= (model.arguments().keys() - own_fields.keys()) & OF_TRANSFORMERS
     if unused:
         raise UserError(f"model.{min(unused)} has no effect on this model.", "Leave it out.")
 

@@ -1,6 +1,6 @@
 """Time whole models against their peers, in turn in one process, with random weights.
 
-Size `tiny` in float32; on a GPU, bfloat16. Exits 1 if a ratio misses its target.
+Size `tiny` in float32; on a GPU, bfloat16. Exits 1 if a ratio is outside its bound.
 """
 
 import sys

@@ -1,7 +1,7 @@
 """Time the ops against their peers, forward and backward, in turn in one process.
 
 Batch 1 and 4 heads of 64 in float32; on a GPU, the 24 heads of size 760m in bfloat16. A peer that
-is not installed is left out. Exits 1 if a ratio misses its target.
+is not installed is left out. Exits 1 if a ratio is outside its bound.
 """
 
 import inspect

@@ -122,7 +122,7 @@ class WindowAttention(Attention):
 
     def __init__(self, config: ProteusConfig, rope_theta: float = schema.ROPE_THETA) -> None:
         super().__init__(config, rope_theta)
-        # Kept in the config, so that a saved model's window no longer follows its context.
+        # Kept in the config, so that a saved model's window is independent of its context.
         usual = max(1, config.max_position_embeddings // 4)
         self.window = config.attention_window = config.attention_window or usual
 
