@@ -1,5 +1,6 @@
 """Proteus (arXiv 2608.16844): recurrent memories whose blocks unlock as the context grows."""
 
+from importlib import import_module
 from typing import TYPE_CHECKING
 
 from common.base import lazy
@@ -43,6 +44,8 @@ if TYPE_CHECKING:
 else:
 
     def __getattr__(name: str) -> object:
+        if name == "results":  # the schema says which keys leave a training unchanged
+            import_module("proteus.schema.training")
         return lazy.attribute(__name__, name, _HOMES, _OF_MODELS)
 
     def __dir__() -> list[str]:
