@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import PreTrainedTokenizerBase
+from transformers import TokenizersBackend
 
 from common.base.checksums import DamagedError, load_checked
 from common.base.files import read_json
@@ -24,7 +24,7 @@ RESTORE = "Copy the folder again. In a run, delete model/ and repeat its `proteu
 
 def load(
     run: str | Path, trust_remote_code: bool = False
-) -> tuple[ProteusForCausalLM, PreTrainedTokenizerBase]:
+) -> tuple[ProteusForCausalLM, TokenizersBackend]:
     """Return the float32 model and the tokenizer of a finished run, an export or a checkpoint.
 
     Unlike `from_pretrained`, it refuses weights that are incomplete or damaged.
@@ -72,7 +72,7 @@ def load_tokenizer(run: str | Path) -> Tokenizer:
 
 def _load_checkpoint(
     path: Path, run: RunFolder
-) -> tuple[ProteusForCausalLM, PreTrainedTokenizerBase]:
+) -> tuple[ProteusForCausalLM, TokenizersBackend]:
     weights, tokenizer = weights_in(read_checkpoint(path)), load_tokenizer(path)
     settings = model_config(_config_of(run), tokenizer).to_dict() | {"kernel": "auto"}
     with torch.random.fork_rng([]):
