@@ -1,10 +1,10 @@
 """MoNe (arXiv 2608.17616): a frozen model that writes a context to a memory and answers from it."""
 
+from importlib import import_module
 from typing import TYPE_CHECKING
 
 from common.base import lazy
 from common.base.versions import __version__
-from common.moved import keep_importable
 
 _HOMES = {
     "Memory": "mone.model.state",
@@ -25,19 +25,9 @@ if TYPE_CHECKING:
 else:
 
     def __getattr__(name: str) -> object:
+        if name == "results":  # the schema says which keys leave a training unchanged
+            import_module("mone.schema.training")
         return lazy.attribute(__name__, name, _HOMES, ["Memory", "Reader", "load"])
 
     def __dir__() -> list[str]:
         return __all__
-
-
-_ROOMS = {
-    "model": "attention backbone decoding loading memory reader settings state",
-    "tiny": "pretraining",
-    "training": "trainable",
-    "verbs": "bench cost evaluate export serving train",
-}
-keep_importable(
-    {f"mone.{name}": f"mone.{room}.{name}" for room in _ROOMS for name in _ROOMS[room].split()}
-    | {"mone.commands": "mone.verbs.write_ask"}
-)

@@ -16,7 +16,7 @@ PROGRAM = Program(
             "mone.verbs.train:command",
             "train the memory of a backbone, or resume a run",
             (
-                "backbone=tiny out=runs/m",
+                "recipe=tiny out=runs/m",
                 "recipe=cpu-needle data.haystack=corpus/ out=runs/needle",
                 "recipe=cpu-squad data.path=questions.jsonl out=runs/questions",
                 "-m memory.segment=128,256,512 out=runs/segments",
@@ -71,7 +71,7 @@ PROGRAM = Program(
             "count the FLOPs of MoNe and of in-context answers, and measure time and memory",
             (
                 "lengths=[32768,131072] out=runs/cost",
-                "backbone=tiny lengths=[1024,8192] measure=true out=runs/cost-tiny",
+                "recipe=tiny lengths=[1024,8192] measure=true out=runs/cost-tiny",
             ),
             sweeps=True,
         ),
@@ -79,7 +79,7 @@ PROGRAM = Program(
             BenchConfig,
             "mone.verbs.bench:command",
             "time writing, answering and a training step",
-            ("backbone=tiny lengths=[1024,8192]", "what=[write,answer]"),
+            ("recipe=tiny lengths=[1024,8192]", "what=[write,answer]"),
         ),
         "report": Verb(
             ReportConfig,

@@ -19,9 +19,8 @@ from common.base.measure import clock, peak_bytes, race, seconds
 from common.bench import training_step
 from common.cli.config import Composer
 from common.train.hardware import peak_flops, tune_process
-from mone.model.network import MoNe
-from mone.model.settings import MemorySettings
-from mone.schema.training import TrainConfig as MoneConfig
+from mone.model.fast import FastMoNe
+from mone.schema.model import MemoryKeys
 from mone.verbs.cost import Meter
 from proteus import train
 from proteus.bench import DECODED, decoding
@@ -131,10 +130,10 @@ def decode_against_llama(races: Races) -> None:
         races.faster(f"Decoding `{name}` at position 100, against Llama", times, least=1, unit="ms")
 
 
-def paper_mone(races: Races, **shape: int) -> MoNe:
+def paper_mone(races: Races, **shape: int) -> FastMoNe:
     """SmolLM2-135M's shape, with the memory of the paper's recipe on every layer."""
-    settings = MemorySettings(**Composer(MoneConfig).compose()["memory"])
-    return MoNe(llama(races, **SMOLLM2 | shape), settings).to(races.device)
+    settings = MemoryKeys()
+    return FastMoNe(llama(races, **SMOLLM2 | shape), settings).to(races.device)
 
 
 def writing(races: Races) -> None:

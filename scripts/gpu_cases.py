@@ -109,9 +109,7 @@ class Cases:
         from mone.training.trainable import TrainableMoNe
 
         config = self._mone_config()
-        model = TrainableMoNe(
-            untrained_model(config).to(self.device), {}, 1, config.adapter_lr_share
-        )
+        model = TrainableMoNe(untrained_model(config).to(self.device), config)
         parallelize(model, config.activation_checkpointing)
         shape = (config.data.micro_batch_size, config.data.context)
         context = torch.randint(256, shape, device=self.device)
@@ -164,7 +162,7 @@ class Cases:
     def _mone_config(self) -> Any:
         from mone.schema.training import BenchConfig
 
-        small = ["backbone=tiny", "backbone.hidden_size=32", "data.micro_batch_size=2"]
+        small = ["recipe=tiny", "backbone.hidden_size=32", "data.micro_batch_size=2"]
         return self._compose(BenchConfig, small if self.small else [])
 
     def _compose(self, schema: Any, overrides: list[str]) -> Any:

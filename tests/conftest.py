@@ -70,9 +70,9 @@ def finished_run(tmp_path_factory, micro):
 def quick():
     """The arguments of a run that takes seconds, and learns nothing to speak of."""
     sizes = ("backbone.hidden_size=32", "backbone.steps=3", "trainer.max_steps=6")
-    sizes += ("memory.calibration_samples=8",)
+    sizes += ("init.samples=8",)
     data = ("data.batch_size=6", "data.validation_samples=3", "trainer.accelerator=cpu")
-    return ("train", "backbone=tiny", *sizes, *data)
+    return ("train", "recipe=tiny", *sizes, *data)
 
 
 @pytest.fixture(scope="session")

@@ -52,12 +52,12 @@ SMALL = "data.batch_size=3 data.validation_samples=3 trainer.max_steps=2 trainer
 SMALL += " trainer.log_every_n_steps=1"
 SHARED_ADAPTERS = (
     "memory.token_gate=false memory.rope=false memory.own_adapters=false "
-    "memory.adapted_layers=null memory.init=random memory.start_rate=0.3 memory.start_gate=1 "
+    "memory.adapted_layers=null init.name=random init.rate=0.3 init.gate=1 "
     "same_final_lr=false"
 )
 SIMPLE_UPDATE = (
     "memory.layers=1 memory.read_while_writing=false memory.adapt_while_writing=false "
-    "memory.momentum=false memory.renormalize_output=false memory.sparsity=0.05 "
+    "memory.momentum=false memory.renormalize_output=false loss.sparsity=0.05 "
     "adapter_lr_share=0.5 optimizer.lr=0.01 optimizer.weight_decay=0"
 )
 ON_LLAMA = (
@@ -69,7 +69,7 @@ ON_LLAMA = (
 )
 TRAININGS = {
     "tiny": (
-        f"backbone=tiny backbone.hidden_size=16 backbone.steps=2 {SHARED_ADAPTERS} {SIMPLE_UPDATE}",
+        f"recipe=tiny backbone.hidden_size=16 backbone.steps=2 {SHARED_ADAPTERS} {SIMPLE_UPDATE}",
         "mone",
     ),
     "lagged": (f"{ON_LLAMA} memory.key_lags=[0,2] memory.local_positions=false", "mone"),

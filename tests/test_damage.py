@@ -24,7 +24,7 @@ from common.runs.cards import origin_of
 from common.runs.failures import read_failures
 from common.tasks.building import build_source
 from mone.paper import PAPER
-from mone.training.calibrating import Statistics
+from mone.training.init.calibrated.statistics import Statistics
 from tests.helpers import FIXTURES, ROOT, composer, history, random_ids, weights
 from tests.small_models import save_model, small_tokenizer
 
@@ -156,7 +156,7 @@ def calibrated(tmp_path_factory):
     folder = tmp_path_factory.mktemp("llama")
     shape = {"hidden_size": 48, "num_hidden_layers": 3, "num_attention_heads": 6}
     save_model(folder, small_tokenizer("byte_level", False), **shape)
-    keys = "memory.rank=16 memory.alpha=16 memory.calibration_samples=3 data.haystack=words"
+    keys = "memory.rank=16 memory.alpha=16 init.samples=3 data.haystack=words"
     keys += " data.wording=bare data.max_new_tokens=16 data.batch_size=1 data.validation_samples=1"
     keys += " data.context=192 data.min_context=192 trainer.max_steps=2 trainer.accelerator=cpu"
     return "train", "recipe=calibrated", f"backbone.name={folder}", *keys.split()

@@ -38,9 +38,9 @@ SMALLER = {
     r"^proteus train ": "data.batch_size=2 data.micro_batch_size=2",
     r"keep_every=400": "checkpoint.keep_every=2 trainer.max_steps=8",
     r"resume_from=": "resume_from=runs/wsd/checkpoints/step-00000002.ckpt trainer.max_steps=10",
-    r"^mone train .*(backbone=tiny|recipe=(tiny|demo))": "backbone.hidden_size=32 backbone.steps=3",
+    r"^mone train .*recipe=(tiny|demo)": "backbone.hidden_size=32 backbone.steps=3",
     r"^mone train .*recipe=cpu-(?!.*init_from)": "backbone.name=my-llama",
-    r"^mone train .*(recipe=|backbone=tiny)": "memory.calibration_samples=4 data.batch_size=2",
+    r"^mone train .*recipe=": "init.samples=4 data.batch_size=2",
     r"recipe=cpu-(ruler|needle) ": "memory.layers=[18]",
     r"recipe=cpu-needle": "data.min_context=1024 data.easy_context=640",
     r"recipe=cpu-ruler": "data.min_context=640",  # the small tokenizer needs more tokens
@@ -162,6 +162,6 @@ def wrote(path, arguments):
 def earlier_runs(commands):
     """Some pages begin with a run that the reader has trained before."""
     given = {argument for command in commands for argument in command}
-    for name, command in {"a": "proteus train", "m": "mone train backbone=tiny"}.items():
+    for name, command in {"a": "proteus train", "m": "mone train recipe=tiny"}.items():
         if f"run=runs/{name}" in given and f"out=runs/{name}" not in given:
             yield at_a_small_size([*command.split(), f"out=runs/{name}"])

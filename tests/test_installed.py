@@ -32,7 +32,7 @@ def test_both_commands_work_outside_the_checkout(source, tmp_path):
 
     assert str(packages) in run("python", "-c", "import common; print(common.__file__)")
     run("proteus", "train", "size=micro", "out=p")
-    run("mone", "train", "backbone=tiny", "backbone.steps=2", "trainer.max_steps=2", "out=m")
+    run("mone", "train", "recipe=tiny", "backbone.steps=2", "trainer.max_steps=2", "out=m")
     for program, out in (("proteus", "p"), ("mone", "m")):
         run(program, "eval", f"run={out}", "eval.samples=2")
         run(program, "report", out)

@@ -24,9 +24,9 @@ COMMANDS = [
     (proteus_main, "proteus eval", "eval run=absent eval=harness eval.shots=0"),
     (proteus_main, "proteus prepare", "prepare workers=1"),
     (proteus_main, "proteus generate", "generate run=absent"),
-    (mone_main, "mone", "train backbone=tiny"),
-    (mone_main, "mone bench", "bench backbone=tiny"),
-    (mone_main, "mone cost", "cost backbone=tiny"),
+    (mone_main, "mone", "train recipe=tiny"),
+    (mone_main, "mone bench", "bench recipe=tiny"),
+    (mone_main, "mone cost", "cost recipe=tiny"),
     (mone_main, "mone eval", "eval run=absent eval=serving"),
     (mone_main, "mone ask", "ask run=absent"),
 ]

@@ -9,7 +9,7 @@ import pytest
 
 from common.runs import upgrade
 from mone.tiny.pretraining import pretrained_folder
-from mone.verbs.train import load_tokenizer
+from mone.training.building import load_tokenizer
 from tests import pinned
 from tests.helpers import FIXTURES, composer
 
@@ -54,6 +54,6 @@ def test_a_training(name, inputs, tmp_path):
 
 
 def test_the_tiny_backbone_is_found_where_the_first_release_cached_it():
-    config = composer("mone").compose(["backbone=tiny"])
+    config = composer("mone").load(["recipe=tiny"])
     folder = pretrained_folder(config, load_tokenizer(config))
     assert folder.parent.name == "77bc5fd4ff6fa8723b5931ce0573b8da"

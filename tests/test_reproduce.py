@@ -15,8 +15,8 @@ from common.base.measure import multiply_adds, peak_bytes
 from common.report.runs import Run
 from mone.cli import main as mone
 from mone.paper import PAPER as MONE
+from mone.training.building import untrained_model
 from mone.verbs.cost import Counter
-from mone.verbs.train import untrained_model
 from proteus.cli import main as proteus
 from proteus.paper import PAPER as PROTEUS
 from tests.helpers import composer, snapshot
@@ -205,7 +205,7 @@ def test_bad_input_is_refused_before_any_training(
 @torch.no_grad()
 def test_one_segments_count_stands_for_all():
     reading = ("memory.read_while_writing=true", "memory.adapt_while_writing=true")
-    config = composer("mone").compose(["backbone=tiny", "memory.layers=2", *reading])
+    config = composer("mone").load(["recipe=tiny", "memory.layers=2", *reading])
     model = untrained_model(config)
     with torch.device("meta"):
         shape = untrained_model(config)

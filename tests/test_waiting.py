@@ -9,9 +9,10 @@ import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from common.eval.decoding import greedy
 from common.train.module import TrainingModule
 from common.train.monitor import Monitor
-from mone.model.decoding import greedy
+from mone.model.attached import Attached
 from tests.helpers import MODELS, ROOT, micro_model, random_ids
 from tests.mone.test_model import SWITCHES, trained
 
@@ -98,15 +99,14 @@ def test_mone_writes_and_decodes_with_no_transfer(switches):
     model, context = trained(**switches), random_ids(2, 29)
     model.stacks, context[1, 9:] = True, -1
     with counting() as transfers:
-        state, _ = model.write(model.unwritten(2), context)
+        state = model.write(model.unwritten(2), context)
         sum(fast.weights.sum() for fast in state.values()).backward()
     assert transfers.found == []
 
     counts = []
     for tokens in (1, 4):  # the prompts go to the device, and the answers come back
         with counting() as transfers:
-            attachments = model.attachments(state)
-            greedy(model.backbone, [[1, 2], [3]], tokens, set(), attachments, 0, model.words)
+            greedy(Attached(model, state), [[1, 2], [3]], tokens, set())
         counts.append(len(transfers.found))
     assert counts[0] == counts[1] > 0
 

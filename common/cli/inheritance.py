@@ -16,7 +16,7 @@ from common.errors import UserError
 from common.runs.folder import RunFolder, run_of_checkpoint
 
 # A command that chooses one of these starts from that group's values instead of the parent's.
-WHOLE_RECIPES = ("size", "recipe", "backbone")
+WHOLE_RECIPES = ("size", "recipe")
 NOT_INHERITED = ("out", "dry_run", "init_from", "resume_from", "logger")
 # When a group replaces a section, these keep the parent's values unless the option sets them.
 SIZES = (

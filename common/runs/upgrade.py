@@ -47,13 +47,28 @@ NAMES: dict[str, str] = {
     "mone.methods.Retrieval": "rag",
     "mone.methods.FromMemory": "mone",
     "mone.methods.Adapted": "lora",
+    "mone.pretraining.PretrainingData": "mone.tiny.pretraining.PretrainingData",
 }
 
 # `model.mixer` in format 1: its names now.
 MIXERS = {"titans": "titans_v1", "stable_titans": "titans"}
 
 # Renamed or moved keys: their places now.
-MOVED: dict[str, str] = {}
+MOVED = {
+    "memory.init": "init.name",
+    "memory.calibration_samples": "init.samples",
+    "memory.start_rate": "init.rate",
+    "memory.start_momentum": "init.momentum",
+    "memory.start_gate": "init.gate",
+    "memory.lookback": "calibration.lookback",
+    "memory.early_exit": "calibration.early_exit",
+    "memory.copy_suppression": "calibration.copy_suppression",
+    "memory.silence_filler": "calibration.silence_filler",
+    "memory.addressing": "loss.addressing",
+    "memory.sparsity": "loss.sparsity",
+    "memory.sparsity_after": "loss.sparsity_after",
+    "distillation": "loss.distillation",
+}
 
 # Renamed targets and keys of `reproduce`, and overrides whose meaning has moved to another.
 STUDY_NAMES = {
@@ -61,7 +76,7 @@ STUDY_NAMES = {
     "readings_models": "layouts_models",
     "study_reading": "study_layout",
 }
-OVERRIDES: dict[str, str] = {}
+OVERRIDES = {"backbone=tiny": "recipe=tiny"}
 
 # A config that has the first key, but lacks one of the others, was trained with this value of it.
 MISSING: dict[str, Values] = {
@@ -120,7 +135,7 @@ MISSING: dict[str, Values] = {
 
 # Keys that are gone, with the value at which they did nothing. A run that had another value still
 # opens, but cannot be trained further.
-RETIRED: Values = {}
+RETIRED: Values = {"memory.standardize": False}
 
 # The fields of `common.data.rules.DataRules` in which each earlier data version differs.
 _DATA_2 = dict.fromkeys(
@@ -224,6 +239,23 @@ def mone_model(stored: Values) -> Values:
     keys = config({"memory": stored["memory"], "data": stored["data"] | {"_target_": source}})
     source = keys["data"].pop("_target_")
     return stored | {"source": source, "memory": keys["memory"], "data": keys["data"]}
+
+
+def mone_card(stored: str) -> str:
+    """Upgrade the table of scores in a MoNe export's README.md."""
+    return stored.replace(" (rows ", " (test set ")
+
+
+def hashed_pretraining(config: Values) -> Values:
+    """Return a tiny backbone's training config as the name of its cache folder spells it."""
+    values = copy.deepcopy(config)
+    for key, idle in (MISSING["backbone.steps"] | MISSING["data.fwe_pool"]).items():
+        if _get(values, key) == idle:
+            _pop(values, key)
+    values["data"]["room"] = values["data"].pop("max_new_tokens")
+    values["data"]["_target_"] = "mone.pretraining.PretrainingData"
+    values["optimizer"]["_target_"] = "torch.optim.AdamW"
+    return values
 
 
 def tokenizer_config(stored: Values) -> Values:

@@ -6,6 +6,7 @@ from typing import Generic, TypeVar
 import torch
 
 from common.config.training import TrainingConfig
+from common.data.source import Source
 from common.data.tokenizer import Tokenizer
 from common.errors import UserError
 from common.runs.resuming import Parent
@@ -56,8 +57,8 @@ class ModelHooks(ABC, Generic[Config, Model]):
     def await_inputs(self, tokenizer: Tokenizer) -> None:
         """On the other ranks, wait for what `make_inputs` takes long to make."""
 
-    def initialize(self, model: Model, tokenizer: Tokenizer) -> None:
-        """Set what depends on the data, in the model that is about to be trained."""
+    def initialize(self, model: Model, source: Source, fingerprint: str) -> None:
+        """Set the weights that depend on the data, from its prepared source and its fingerprint."""
 
     def take_weights(self, model: Model, parent: Parent, tokenizer: Tokenizer) -> None:
         """Load the weights of `init_from`, or refuse them. Given the shape, only check them."""

@@ -168,7 +168,7 @@ class Training(Generic[Config, Model]):
     def _build_module(self, start: Start) -> TrainingModule:
         torch.manual_seed(self.config.seed)
         model = self.hooks.build_model(self.tokenizer)
-        self.hooks.initialize(model, self.tokenizer)
+        self.hooks.initialize(model, self.batches.source, self.fingerprint)
         if start.weights_from:
             self.hooks.take_weights(model, start.weights_from, self.tokenizer)
         return TrainingModule(

@@ -1,6 +1,5 @@
 """The backbone with its adapters and a memory, as one model of transformers."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -8,9 +7,7 @@ from torch import Tensor
 from transformers import Cache, DynamicCache, GenerationConfig, GenerationMixin, PreTrainedModel
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
-from mone.model.attention import Attachment
-
-Words = Callable[[Tensor, Tensor | None], Tensor | None]
+from mone.model.network import MoNe, State
 
 
 class NarrowCache(DynamicCache):
@@ -21,26 +18,25 @@ class NarrowCache(DynamicCache):
 
 
 class Attached(PreTrainedModel, GenerationMixin):
-    """The backbone with attachments. It shares its weights, but not its generation defaults.
+    """It shares the backbone's weights, but not its generation defaults.
 
     Args:
-        attachments: what every forward pass uses, by layer. None gives the plain backbone.
+        state: the memory that every forward pass reads, with one row or with one for each text.
+        adapted: False gives the plain backbone.
         first: the position at which a text begins, also by row as [B, 1].
-        words: `MoNe.words`, where a memory is attached.
     """
 
     _supports_sdpa = True
 
     def __init__(
-        self,
-        backbone: Any,
-        attachments: dict[int, Attachment] | None = None,
-        first: Tensor | int = 0,
-        words: Words = lambda *_: None,
+        self, model: MoNe, state: State | None = None, adapted: bool = True, first: Tensor | int = 0
     ) -> None:
-        super().__init__(backbone.config)
-        self.backbone, self.training = backbone, False
-        self.attachments, self.first, self.words = attachments, first, words
+        super().__init__(model.backbone.config)
+        self.backbone = model.backbone
+        self.attachments = model.attachments(state) if adapted else {}
+        self.words = model.embeddings.words
+        self.first = first
+        self.training = False
         self.generation_config = GenerationConfig()
 
     def forward(
@@ -77,7 +73,7 @@ class Attached(PreTrainedModel, GenerationMixin):
             options["cache"] = NarrowCache(config=self.config)
         return GenerationMixin.generate(self, *args, **options)
 
-    def prepare_inputs_for_generation(self, input_ids: Any, *args: Any, **kwargs: Any) -> Any:
+    def prepare_inputs_for_generation(self, input_ids: Tensor, *args: Any, **kwargs: Any) -> Any:
         inputs = GenerationMixin.prepare_inputs_for_generation(self, input_ids, *args, **kwargs)
         return inputs | {"text": input_ids}
 
@@ -87,5 +83,5 @@ class Attached(PreTrainedModel, GenerationMixin):
     def get_output_embeddings(self) -> torch.nn.Module:
         return self.backbone.get_output_embeddings()
 
-    def tie_weights(self, *args: Any, **kwargs: Any) -> None:
+    def tie_weights(self, *args: object, **kwargs: object) -> None:
         """The backbone's are tied already."""

@@ -1,26 +1,34 @@
 """A frozen attention module that can also attend to memory entries."""
 
-from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from transformers import Cache
 
-from mone.model.adapters import Adapters
+from mone.model.adapters import AdaptedAttention, Adapters, Attention, Projections
+from mone.model.memory import LayerMemory
+from mone.model.segments import Text
 
 QUERIES_AT_ONCE = 64
+Rotary = tuple[Tensor, Tensor]  # the backbone's cosines and sines, each [B, T, K]
+
+
+class Note:
+    """Receives an attention's projections, which a write can then reuse."""
+
+    projections: Projections | None = None
 
 
 class Attachment(NamedTuple):
     """What one layer uses in one forward pass."""
 
     adapters: Adapters
-    read: Callable[..., Tensor] | None  # `LayerMemory.read`, with its weights
-    entries: Adapters | None = None  # for the memory entries' k and v, if they have their own
-    earlier_entries: bool = True
-    noted: dict[str, Tensor] | None = None  # receives the normed input, k and v, for writing
+    memory: LayerMemory | None = None
+    weights: Tensor | None = None  # the fast weights that `memory` reads
+    note: Note | None = None
 
 
 class MemoryAttention(nn.Module):
@@ -31,20 +39,20 @@ class MemoryAttention(nn.Module):
     `attachment` instead: compiled code that looks up its index cannot serve the other layers.
     """
 
-    def __init__(self, frozen: Any) -> None:
+    def __init__(self, frozen: Attention) -> None:
         super().__init__()
         self.frozen = frozen
 
     def forward(
         self,
         hidden_states: Tensor,
-        position_embeddings: tuple[Tensor, Tensor],
+        position_embeddings: Rotary,
         attention_mask: Tensor | None = None,
-        cache: Any = None,
+        cache: Cache | None = None,
         attachments: dict[int, Attachment] | None = None,
         words: Tensor | None = None,
         attachment: Attachment | None = None,
-        **kwargs: Any,
+        **kwargs: object,
     ) -> tuple[Tensor, None]:
         frozen = self.frozen
         if attachments:
@@ -57,29 +65,36 @@ class MemoryAttention(nn.Module):
                 cache=cache,
                 **kwargs,
             )
-        adapters, read, entries, earlier_entries, noted = attachment
-        q, k, v = (adapters(frozen, name, hidden_states) for name in ("q_proj", "k_proj", "v_proj"))
-        if noted is not None:
-            noted.update(x=hidden_states, k=k, v=v)
-        if read is not None:
-            recalled = read(q, words, hidden_states, position_embeddings).to(hidden_states.dtype)
+        adapters, memory, weights, note = attachment
+        attention = AdaptedAttention(frozen, adapters)
+        x = hidden_states
+        q = attention.project("q_proj", x)
+        k = attention.project("k_proj", x)
+        v = attention.project("v_proj", x)
+        if note is not None:
+            note.projections = Projections(x, k, v)
+        if memory is not None and weights is not None:
+            recalled = memory.read(weights, x, q, Text(*position_embeddings, words))
+            entry_k, entry_v = memory.entry(recalled.to(x.dtype), attention)
             # A memory entry has its token's position and mask, so it is cached as extra heads.
-            k, v = (
-                torch.cat([own, (entries or adapters)(frozen, name, recalled)], -1)
-                for name, own in (("k_proj", k), ("v_proj", v))
-            )
+            k = torch.cat([k, entry_k], -1)
+            v = torch.cat([v, entry_v], -1)
         q = rotate(self.heads(q, "q_norm"), *position_embeddings)
-        k, v = rotate(self.heads(k, "k_norm"), *position_embeddings), self.heads(v)
+        k = rotate(self.heads(k, "k_norm"), *position_embeddings)
+        v = self.heads(v)
         if cache is not None:
             k, v = cache.update(k, v, frozen.layer_idx)
 
-        if read is not None:  # each entry goes right after its token
-            k, v = (x.unflatten(1, (2, -1)).movedim(1, 3).flatten(2, 3) for x in (k, v))
-        if read is None or earlier_entries:
-            mixed = _attend(q, k, v, attention_mask, 1 if read is None else 2, frozen.scaling)
+        if memory is None:
+            mixed = _attend(q, k, v, attention_mask, frozen.scaling, per_token=1)
         else:
-            mixed = _attend_to_own_entry(q, k, v, attention_mask, frozen.scaling)
-        return adapters(frozen, "o_proj", mixed.transpose(1, 2).flatten(2)), None
+            # Each entry goes right after its token.
+            k, v = (both.unflatten(1, (2, -1)).movedim(1, 3).flatten(2, 3) for both in (k, v))
+            if memory.settings.earlier_entries:
+                mixed = _attend(q, k, v, attention_mask, frozen.scaling, per_token=2)
+            else:
+                mixed = _attend_to_own_entry(q, k, v, attention_mask, frozen.scaling)
+        return attention.project("o_proj", mixed.transpose(1, 2).flatten(2)), None
 
     def heads(self, x: Tensor, norm: str = "") -> Tensor:
         """[B, T, H * K] -> [B, H, T, K], through the norm of that name if the model has one."""
@@ -88,7 +103,7 @@ class MemoryAttention(nn.Module):
 
 
 def _attend(
-    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, per_token: int, scale: float
+    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float, per_token: int
 ) -> Tensor:
     """Attend causally, or under `mask`, to `per_token` keys for each token: all [B, H, T, K]."""
     attend = partial(F.scaled_dot_product_attention, scale=scale, enable_gqa=True)
@@ -100,10 +115,11 @@ def _attend(
     # SDPA's own causal mask aligns top-left, which is wrong with further keys. Given a mask it
     # skips nothing, so on a CPU each block of queries gets only the keys up to its end.
     causal = q.new_ones(length, tokens, dtype=torch.bool).tril(tokens - length)
-    size, end, blocks = QUERIES_AT_ONCE if q.is_cpu else length, (tokens - length) * per_token, []
-    for queries, rows in zip(
-        q.split(size, 2), causal.repeat_interleave(per_token, 1).split(size), strict=True
-    ):
+    causal = causal.repeat_interleave(per_token, 1)
+    size = QUERIES_AT_ONCE if q.is_cpu else length
+    end = (tokens - length) * per_token
+    blocks = []
+    for queries, rows in zip(q.split(size, 2), causal.split(size), strict=True):
         end += len(rows) * per_token
         blocks.append(attend(queries, k[:, :, :end], v[:, :, :end], rows[:, :end]))
     return torch.cat(blocks, 2)

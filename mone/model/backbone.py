@@ -1,25 +1,23 @@
 """Loading a pretrained backbone, and finding out whether MoNe can attach to it."""
 
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import nn
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedModel
 
 from common.base.pretrained import load_config, load_model, loading
 from common.errors import UserError
 from mone.model.adapters import PROJECTIONS
 from mone.model.compatibility import late_difference, measured_difference
-from mone.model.network import MoNe
-from mone.model.settings import MemorySettings
-from mone.schema.model import TINY as TINY
+from mone.model.fast import FastMoNe
+from mone.schema.model import MemoryKeys
 
-SUPPORTED = "Choose a Llama- or Qwen-like model with backbone.name=, or backbone=tiny."
-NAME_IT = "Give its folder or Hub id as backbone.name=, or use backbone=tiny."
+SUPPORTED = "Choose a Llama- or Qwen-like model with backbone.name=, or use recipe=tiny."
+NAME_IT = "Give its folder or Hub id as backbone.name=, or use recipe=tiny."
 
 PAPERS_BACKBONE = "Qwen/Qwen2.5-0.5B-Instruct"
-PAPERS_SHAPE: dict[str, Any] = {
+PAPERS_SHAPE = {
     "hidden_size": 896,
     "intermediate_size": 4864,
     "num_hidden_layers": 24,
@@ -32,7 +30,7 @@ PAPERS_SHAPE: dict[str, Any] = {
 }
 
 
-def untrained_backbone(name: str) -> Any:
+def untrained_backbone(name: str) -> PreTrainedModel:
     """Return a backbone's shape with random weights. The paper's needs no download."""
     if name == PAPERS_BACKBONE:
         config = AutoConfig.for_model("qwen2", **PAPERS_SHAPE)
@@ -41,9 +39,11 @@ def untrained_backbone(name: str) -> Any:
     return AutoModelForCausalLM.from_config(config, dtype=torch.float32, attn_implementation="sdpa")
 
 
-def load_backbone(name: str | Path, weights: bool = True, if_missing: str = NAME_IT) -> Any:
+def load_backbone(
+    name: str | Path, weights: bool = True, if_missing: str = NAME_IT
+) -> PreTrainedModel:
     """Return the float32 model of a Hub id or folder; without `weights`, just its shape."""
-    options: dict[str, Any] = {"dtype": torch.float32, "attn_implementation": "sdpa"}
+    options = {"dtype": torch.float32, "attn_implementation": "sdpa"}
     with loading("backbone", name, if_missing, f"It needs weights as safetensors. {SUPPORTED}"):
         config = load_config(name)
         with torch.device("meta"):
@@ -53,17 +53,20 @@ def load_backbone(name: str | Path, weights: bool = True, if_missing: str = NAME
 
 
 def attach(
-    backbone: Any, settings: MemorySettings, with_memory: bool = True, is_stored: bool = False
-) -> MoNe:
+    backbone: PreTrainedModel,
+    settings: MemoryKeys,
+    with_memory: bool = True,
+    is_stored: bool = False,
+) -> FastMoNe:
     """Return `backbone` with new trained parts, unless our way of running it changes its output.
 
     Args:
-        is_stored: the parts were trained already. They open even if an earlier release accepted
-            a backbone that differs only in long texts, since they learned to work with that.
+        is_stored: the parts were trained already. They open even if the backbone differs in
+            long texts, since they learned to work with that.
     """
     has_weights = backbone.device.type != "meta"
     cause = None if is_stored else late_difference(backbone)
-    model = MoNe(backbone, settings, with_memory)
+    model = FastMoNe(backbone, settings, with_memory)
     if has_weights and not cause:
         cause = measured_difference(model, far=not is_stored)
     if cause:
@@ -75,11 +78,11 @@ def attach(
     return model
 
 
-def window_of(backbone: Any) -> int:
+def window_of(backbone: PreTrainedModel) -> int:
     return backbone.config.max_position_embeddings
 
 
-def _require_layout(name: str, model: Any) -> None:
+def _require_layout(name: str, model: PreTrainedModel) -> None:
     decoder = getattr(model, "model", None)
     layers = getattr(decoder, "layers", [])
     attentions = [getattr(layer, "self_attn", None) for layer in layers]
@@ -98,7 +101,7 @@ def _require_layout(name: str, model: Any) -> None:
         raise UserError(f"The backbone {name} is not supported: it has sliding windows.", SUPPORTED)
 
 
-def round_to_bfloat16(backbone: Any) -> None:
+def round_to_bfloat16(backbone: nn.Module) -> None:
     """Round the linear maps once, as autocast would at every call. A tied embedding stays as is."""
     for module in backbone.modules():
         if isinstance(module, nn.Linear):

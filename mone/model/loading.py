@@ -1,9 +1,8 @@
 """The trained parts on disk: `mone.json`, `model.safetensors` and the tokenizer."""
 
 import json
-from dataclasses import asdict
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from safetensors import SafetensorError
@@ -13,40 +12,48 @@ from common.base.atomic import write_json
 from common.base.checksums import checksum
 from common.base.files import read_json, require_format
 from common.base.hashing import weights_fingerprint
-from common.base.plugins import call
 from common.base.versions import require_transformers
-from common.config.data import Data, Qa
-from common.data.shards import DATA_VERSION
+from common.config.data import QaSettings, task_keys
+from common.config.values import Values
+from common.data.rules import DATA_VERSION
 from common.data.tokenizer import Tokenizer
 from common.errors import UserError, first_line
+from common.runs import upgrade
 from common.runs.checkpoints import read_checkpoint, weights_in
 from common.runs.folder import RunFolder, run_of_checkpoint
 from common.tasks.prompts import trained_prompts
-from mone.model.backbone import TINY, attach, load_backbone
+from mone.model.backbone import attach, load_backbone
 from mone.model.network import MoNe
 from mone.model.reader import Reader
-from mone.model.settings import MemorySettings
+from mone.schema.model import TINY, MemoryKeys
 
 PARTS_FORMAT = 1
 DESCRIPTION, WEIGHTS = "mone.json", "model.safetensors"
+NEEDED = {"method", "backbone", "backbone_fingerprint", "data", "memory", "fingerprint"}
 RESTORE = "Copy the folder again."
+Description = Values  # what `mone.json` holds
 
 
 class Parts(NamedTuple):
     """A trained model, without its backbone."""
 
-    saved: dict[str, Any]  # what `mone.json` holds
+    stored: Description  # as it was written: its fingerprint hashes `memory` in that form
     tensors: dict[str, torch.Tensor]
     tokenizer: Tokenizer
     folder: Path  # their folder, or for a checkpoint its run's model/
 
+    @property
+    def saved(self) -> Description:
+        """The description with today's keys."""
+        return upgrade.mone_model(self.stored)
 
-def describe_parts(model: MoNe, description: dict[str, Any]) -> dict[str, Any]:
-    saved: dict[str, Any] = {"format": PARTS_FORMAT, "method": "mone" if model.memories else "lora"}
-    return saved | description | {"memory": asdict(model.settings)}
+
+def describe_parts(model: MoNe, description: Description) -> Description:
+    head: Values = {"format": PARTS_FORMAT, "method": "mone" if model.memories else "lora"}
+    return head | description | {"memory": model.settings.model_dump()}
 
 
-def save_parts(model: MoNe, description: dict[str, Any], folder: Path) -> None:
+def save_parts(model: MoNe, description: Description, folder: Path) -> None:
     tensors = {key: tensor.cpu().contiguous() for key, tensor in model.trained_tensors().items()}
     saved = describe_parts(model, description)
     folder.mkdir(parents=True, exist_ok=True)
@@ -54,13 +61,10 @@ def save_parts(model: MoNe, description: dict[str, Any], folder: Path) -> None:
     write_json(folder / DESCRIPTION, saved | {"fingerprint": _fingerprint(tensors, saved)})
 
 
-def read_description(folder: Path) -> dict[str, Any]:
+def _read_description(folder: Path) -> Description:
     saved = read_json(folder / DESCRIPTION)
     require_format(folder / DESCRIPTION, saved.get("format"), PARTS_FORMAT)
-    if (
-        missing := {"method", "backbone", "backbone_fingerprint", "data", "memory", "fingerprint"}
-        - saved.keys()
-    ):
+    if missing := NEEDED - saved.keys():
         raise UserError(f"{folder / DESCRIPTION} lacks `{min(missing)}`.", RESTORE)
     return saved
 
@@ -70,38 +74,34 @@ def open_parts(run: str | Path) -> Parts:
     if trained_in := run_of_checkpoint(run):
         return _parts_in_checkpoint(Path(run).expanduser(), trained_in)
     folder = RunFolder(run).final_model(DESCRIPTION, "mone")
-    saved = read_description(folder)
+    stored = _read_description(folder)
     try:
         tensors = load_file(folder / WEIGHTS)
     except (SafetensorError, OSError) as error:
         raise UserError(
             f"{folder / WEIGHTS} is missing, truncated or damaged: {first_line(error)}.", RESTORE
         ) from None
-    if _fingerprint(tensors, saved) != saved["fingerprint"]:
+    if _fingerprint(tensors, stored) != stored["fingerprint"]:
         raise UserError(f"{folder} is damaged: its fingerprint does not match.", RESTORE)
-    return Parts(saved, tensors, Tokenizer.saved_in(folder), folder)
+    return Parts(stored, tensors, Tokenizer.saved_in(folder), folder)
 
 
 def _parts_in_checkpoint(path: Path, run: RunFolder) -> Parts:
-    """Checkpoints of release 0.1 have no description, so they use their finished run's."""
     checkpoint = read_checkpoint(path)
-    if "description" not in checkpoint or run.is_finished():
+    stored = checkpoint.get("description")
+    if stored is None or run.is_finished():  # the user may have corrected its `backbone`
         finished = open_parts(run.path)
-        saved, tokenizer = finished.saved, finished.tokenizer
+        stored = finished.stored | {"memory": (stored or finished.stored)["memory"]}
+        tokenizer = finished.tokenizer
     else:
-        saved = checkpoint["description"]
-        is_tiny = saved["backbone"] == TINY
-        tokenizer = (
-            Tokenizer.saved_in(run.backbone) if is_tiny else Tokenizer.of_model(saved["backbone"])
-        )
-        if run.data_version(DATA_VERSION) == 1:
-            tokenizer.prompt_format, tokenizer.start = 1, []
+        name = stored["backbone"]
+        tokenizer = Tokenizer.saved_in(run.backbone) if name == TINY else Tokenizer.of_model(name)
+        tokenizer = tokenizer.for_data_version(run.data_version(DATA_VERSION))
     named = ((key.removeprefix("model."), x) for key, x in weights_in(checkpoint).items())
     tensors = checkpoint.get("plain_weights") or dict(named)
     tensors = {key: tensor.clone() for key, tensor in tensors.items()}
-    return Parts(
-        saved | {"fingerprint": _fingerprint(tensors, saved)}, tensors, tokenizer, run.model
-    )
+    stored = stored | {"fingerprint": _fingerprint(tensors, stored)}
+    return Parts(stored, tensors, tokenizer, run.model)
 
 
 def load(
@@ -113,10 +113,13 @@ def load(
         backbone: a Hub id or folder with the backbone's weights, if they have moved.
     """
     require_transformers()
-    saved, tensors, tokenizer, folder = open_parts(run)
-    name = backbone or (
-        str(own_backbone(folder)) if saved["backbone"] == TINY else saved["backbone"]
-    )
+    parts = open_parts(run)
+    saved, folder = parts.saved, parts.folder
+    settings = MemoryKeys.parse(saved["memory"], "memory.")
+    if settings.model_extra:
+        cause = f"{folder / DESCRIPTION} has the unknown key memory.{min(settings.model_extra)}."
+        raise UserError(cause, "Upgrade proteus-mone.")
+    name = backbone or (own_backbone(folder) if saved["backbone"] == TINY else saved["backbone"])
     fix = f"If it was moved, move it back, or set `backbone` in {folder / DESCRIPTION} to its path."
     frozen = load_backbone(name, if_missing=fix)
     if weights_fingerprint(frozen) != saved["backbone_fingerprint"]:
@@ -125,23 +128,26 @@ def load(
             f"Set `backbone` in {folder / DESCRIPTION} to a folder with the earlier ones.",
         )
     with torch.random.fork_rng():
-        settings = call("memory", MemorySettings, saved["memory"])
-        model = attach(frozen, settings, saved["method"] == "mone", is_stored=True)
+        model = attach(frozen, settings, with_memory=saved["method"] == "mone", is_stored=True)
     expected = {key: tensor.shape for key, tensor in model.trained_tensors().items()}
-    if {key: tensor.shape for key, tensor in tensors.items()} != expected:
+    if {key: tensor.shape for key, tensor in parts.tensors.items()} != expected:
         raise UserError(f"The weights in {folder} do not fit its {DESCRIPTION}.", RESTORE)
-    model.load_state_dict(tensors, strict=False)
-    prompts = trained_prompts(tokenizer, saved["data"]["chat"])
-    model = model.to(device).eval()
-    names = saved["fingerprint"], saved["backbone"]
-    return Reader(model, prompts, *names, _prefixes(saved), trained_on=saved["data"])
+    model.load_state_dict(parts.tensors, strict=False)
+    return Reader(
+        model.to(device).eval(),
+        trained_prompts(parts.tokenizer, saved["data"]["chat"]),
+        fingerprint=saved["fingerprint"],
+        backbone=saved["backbone"],
+        prefixes=_prefixes(saved),
+        trained_on=saved["data"],
+    )
 
 
-def _prefixes(saved: dict[str, Any]) -> tuple[str, str]:
-    target, data = Qa.chosen_for[0], saved["data"] | {"_target_": saved.get("source")}
-    if (keys := Data.view(data).task_keys(target)).given().get("_target_") != target:
+def _prefixes(saved: Description) -> tuple[str, str]:
+    keys = task_keys(saved["data"] | {"_target_": saved["source"]}, "qa")
+    if keys.get("_target_") != "qa":
         return "", ""
-    questions = Qa.view(keys.given())
+    questions = QaSettings.parse(keys, "data.")
     return questions.question_prefix, questions.answer_prefix
 
 
@@ -150,6 +156,6 @@ def own_backbone(folder: Path) -> Path:
     return folder / "backbone" if (folder / "backbone").is_dir() else folder.parent / "backbone"
 
 
-def _fingerprint(tensors: dict[str, torch.Tensor], saved: dict[str, Any]) -> str:
+def _fingerprint(tensors: dict[str, torch.Tensor], saved: Description) -> str:
     settings = json.dumps(saved["memory"], sort_keys=True)
     return checksum(tensors, {"backbone": saved["backbone_fingerprint"], "memory": settings})

@@ -3,6 +3,7 @@
 import math
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property
 from itertools import chain
 from pathlib import Path
@@ -16,15 +17,18 @@ from common.data.documents import read_text
 from common.data.tokenizer import PROMPT_FORMAT, Tokenizer
 from common.errors import RunFailedError, UserError, require_text
 from common.eval.decoding import Decoder, batches_of
-from common.runs.results import Row, corrections
+from common.runs.results import Row
 from common.tasks.prompts import Prompts
 from common.tasks.questions import answer_start, require_question
 from mone.model.attached import Attached
-from mone.model.backbone import TINY, window_of
+from mone.model.backbone import window_of
+from mone.model.fast import FastMoNe
 from mone.model.memory import FastWeights
-from mone.model.network import MoNe, State
+from mone.model.network import State
+from mone.model.segments import Place
 from mone.model.state import Memory
 from mone.model.writing import Writer, finite_rows
+from mone.schema.model import TINY
 from mone.schema.verbs import AskConfig
 
 QUESTIONS_AT_ONCE = 16
@@ -45,7 +49,7 @@ class Reader:
 
     def __init__(
         self,
-        model: MoNe,
+        model: FastMoNe,
         prompts: Prompts,
         fingerprint: str,
         backbone: str,
@@ -54,9 +58,13 @@ class Reader:
     ) -> None:
         self.trained_on = trained_on or {}
         self.question_prefix, self.answer_prefix = prefixes
-        self.model, self.prompts, self.tokenizer = model, prompts, prompts.tokenizer
-        self.fingerprint, self.backbone = fingerprint, backbone
-        self.device, self._writer = model.backbone.device, Writer(model)
+        self.model = model
+        self.prompts = prompts
+        self.tokenizer = prompts.tokenizer
+        self.fingerprint = fingerprint
+        self.backbone = backbone
+        self.device = model.backbone.device
+        self._writer = Writer(model)
         ends = model.backbone.generation_config.eos_token_id
         self.stop = {self.tokenizer.end_id, *(ends if isinstance(ends, list) else [ends])} - {None}
 
@@ -101,8 +109,8 @@ class Reader:
     def write_tokens(self, blocks: Iterable[Sequence[int]], memory: Memory | None = None) -> Memory:
         """Write a stream of tokens. How it is cut into `blocks` makes no difference."""
         memory = self._require_ours(memory or self.unwritten(), "The memory")
-        stream, place = chain.from_iterable(blocks), (memory.tokens, memory.segments)
-        state, (length,) = self._writer.write(memory.state, [stream], *place)
+        place = Place(memory.tokens, memory.segments)
+        state, (length,) = self._writer.write(memory.state, [chain.from_iterable(blocks)], place)
         memory = self._after(memory, state, length)
         if not all(finite_rows(state)):
             raise OverflowedError(
@@ -203,17 +211,17 @@ class Reader:
     @property
     def decoder(self) -> Decoder:
         """The backbone by itself."""
-        return Decoder(Attached(self.model.backbone), self._own_prompts, self.stop, strips=True)
+        plain = Attached(self.model, adapted=False)
+        return Decoder(plain, self._own_prompts, self.stop, strips=True)
 
     def describe(self, prompts: Prompts) -> Row:
         """Return what its answers to `prompts` depend on."""
-        fixes = corrections(prompt_tokens=prompts.differs_from_format_1())
         precision = {"precision": "bf16-mixed"} if torch.is_autocast_enabled("cpu") else {}
-        return {"model": self.fingerprint} | fixes | precision
+        return {"model": self.fingerprint} | precision
 
     @cached_property
     def _own_prompts(self) -> Prompts:
-        """The backbone's current prompt format, even if the memory was trained on an older one."""
+        """The backbone's own prompt format, whichever format the memory was trained on."""
         if self.tokenizer.prompt_format == PROMPT_FORMAT or self.backbone == TINY:
             return self.prompts
         start = Tokenizer.of_model(self.model.backbone.name_or_path).start
@@ -222,7 +230,7 @@ class Reader:
     def _attached(self, memories: Sequence[Memory]) -> Attached:
         model = self.model
         if not memories:
-            return Attached(model.backbone, model.attachments(None))
+            return Attached(model)
         if all(memory is memories[0] for memory in memories):  # one state serves a whole batch
             memories = memories[:1]
         states = [self._require_ours(memory, "The memory").state for memory in memories]
@@ -232,7 +240,7 @@ class Reader:
         }
         written = torch.tensor([[memory.tokens] for memory in memories], device=self.device)
         first = 0 if model.settings.local_positions else written
-        return Attached(model.backbone, model.attachments(state), first, model.words)
+        return Attached(model, state, first=first)
 
     def load_memory(self, path: str | Path) -> Memory:
         return self.adopt(Memory.open(path), str(path))
@@ -243,7 +251,7 @@ class Reader:
         state = {
             i: FastWeights(*(x.to(self.device) for x in fast)) for i, fast in memory.state.items()
         }
-        return Memory(state, memory.tokens, memory.segments, memory.model, memory.backbone)
+        return replace(memory, state=state)
 
     def _prompt(self, question: str, prefix: str) -> list[int]:
         require_text("question", require_question(question) + prefix)

@@ -5,7 +5,7 @@ import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
 from itertools import count, islice
-from typing import Any
+from typing import cast
 
 import torch
 from torch import Tensor
@@ -15,6 +15,7 @@ from common.data.batches import NO_TOKEN
 from common.errors import first_line
 from mone.model.memory import FastWeights
 from mone.model.network import MoNe, State
+from mone.model.segments import START, Place, first_lead
 
 TOKENS_AT_ONCE = 2048  # independent segments run together, up to this many tokens
 CHECK_EVERY = 16  # pieces between checks for overflow, each of which waits for the device
@@ -38,14 +39,14 @@ class Writer:
 
     @torch.no_grad()
     def write(
-        self, state: State, streams: Sequence[Iterator[int]], written: int = 0, before: int = 0
+        self, state: State, streams: Sequence[Iterator[int]], place: Place = START
     ) -> tuple[State, list[int]]:
         """Write a stream to each row of `state`. Return the state, and each row's new tokens.
 
-        It stops early once every row has overflowed. `MoNe.write` explains the other arguments.
+        It stops early once every row has overflowed.
         """
         with _graphs_in_use if self._can_replay() else nullcontext():
-            return self._write(state, streams, written, before)
+            return self._write(state, streams, place)
 
     def _can_replay(self) -> bool:
         """Whether a piece's operations are the same wherever it stands in the text."""
@@ -53,12 +54,14 @@ class Writer:
         return device.type in GRAPH_DEVICES and settings.local_positions and settings.blocks == 1
 
     def _write(
-        self, state: State, streams: Sequence[Iterator[int]], written: int, before: int
+        self, state: State, streams: Sequence[Iterator[int]], place: Place
     ) -> tuple[State, list[int]]:
-        model, device, settings = self.model, self.model.backbone.device, self.model.settings
-        segments = max(1, TOKENS_AT_ONCE // (settings.segment * len(streams)))
-        width, lengths = segments * settings.segment, [0] * len(streams)
-        lead = model.first_lead(len(streams), device)
+        model = self.model
+        device = model.backbone.device
+        segments = max(1, TOKENS_AT_ONCE // (model.settings.segment * len(streams)))
+        width = segments * model.settings.segment
+        lengths = [0] * len(streams)
+        lead = first_lead(model.backbone, len(streams), model.settings.overlap)
         for piece in count():
             rows = [list(islice(stream, width)) for stream in streams]
             if not (longest := max(map(len, rows))):
@@ -68,9 +71,9 @@ class Writer:
             if longest == width and self._can_replay():
                 state = self._replayed(state, context, lead)
             else:
-                place = written + piece * width, before + piece * segments
+                here = Place(place.tokens + piece * width, place.segments + piece * segments, lead)
                 with mixed_precision(device):
-                    state, _ = model.write(state, context, *place, lead=lead)
+                    state = model.write(state, context, here)
             lead = torch.cat([lead, context], 1)[:, longest:]
             lengths = [length + len(row) for length, row in zip(lengths, rows, strict=True)]
             if (piece + 1) % CHECK_EVERY == 0 and not any(finite_rows(state)):
@@ -83,7 +86,7 @@ class Writer:
     def _replayed(self, state: State, context: Tensor, lead: Tensor) -> State:
         def step(context: Tensor, lead: Tensor, *tensors: Tensor) -> tuple[Tensor, ...]:
             with mixed_precision(context.device):
-                after, _ = self.model.write(_as_state(state, tensors), context, lead=lead)
+                after = self.model.write(_as_state(state, tensors), context, Place(lead=lead))
             return tuple(x for layer in state for x in after[layer])
 
         inputs = context, lead, *(x for fast in state.values() for x in fast)
@@ -109,7 +112,7 @@ def _recorded(step: Step, inputs: Sequence[Tensor], expected: Sequence[Tensor]) 
         with torch.autocast(inputs[0].device.type, enabled=False, cache_enabled=False):
             # Recorded on other values, so that the check below can tell if any were baked in.
             blank = tuple(x.new_zeros(x.shape) for x in inputs)
-            graph: Any = torch.cuda.make_graphed_callables(step, blank, num_warmup_iters=1)
+            graph = cast(Step, torch.cuda.make_graphed_callables(step, blank, num_warmup_iters=1))
         for actual, after, before in zip(graph(*inputs), expected, inputs[2:], strict=True):
             error, change = ((x - after).nan_to_num().norm() for x in (actual, before))
             if error > GRAPH_TOLERANCE * change:

@@ -23,7 +23,9 @@ def questions(plan: Plan[Scale]) -> list[Exhibit]:
         keys.questions_lengths,
         keys.questions_longbench,
     )
-    train = partial(plan.train, usual=[k for k in keys.train if not k.startswith("backbone")])
+    train = partial(
+        plan.train, usual=[k for k in keys.train if not k.startswith(("backbone", "recipe"))]
+    )
     ours = train("questions", defaults=recipe)
     lora = train("questions-lora", "method=lora", defaults=[*recipe, *keys.questions_lora])
     rows = ["eval=qa", *([f"data.path={keys.questions_path}"] if keys.questions_path else [])]

@@ -16,6 +16,7 @@ from mone.schema.verbs import Scale
 NEEDLES = {name: TASKS[name] for name in ("s_niah", "mk_niah")}
 SHOWN = ("mone", "icl", "swapped")
 OVER_SEEDS = "The swapped control should be at chance. Intervals are 95% t-intervals over seeds."
+SECTION = re.compile(r"(memory|loss)\.")  # left out of a switch's name
 QUESTIONS = (1, 10, 100)
 
 
@@ -63,8 +64,8 @@ def fairness(plan: Plan[Scale]) -> list[Exhibit]:
     if odd := [keys for keys in plan.keys.switches if "=" not in keys]:
         raise UserError(f"mone.switches has `{odd[0]}`.", "Give key=value for each variant.")
     switched = {
-        keys.split()[0].removeprefix("memory."): (
-            _trained(plan, re.sub(r"[^\w.]+", "-", keys.replace("memory.", "")), *keys.split()),
+        SECTION.sub("", keys.split()[0]): (
+            _trained(plan, re.sub(r"[^\w.]+", "-", SECTION.sub("", keys)), *keys.split()),
             "mone",
         )
         for keys in plan.keys.switches

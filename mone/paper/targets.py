@@ -72,7 +72,7 @@ def table1(plan: Plan[Scale]) -> list[Exhibit]:
 def _table1_runs(plan: Plan[Scale]) -> dict[str, tuple[list[Run], list[int]]]:
     """Return by task its runs, and the lengths at which they are scored."""
     keys, (*needles, words) = plan.keys, TASKS.values()
-    if keys.table1_recipe and not plan.is_given("backbone"):
+    if keys.table1_recipe and not plan.is_given("backbone", "recipe"):
         lengths, limit = keys.table1_lengths, keys.table1_baselines_up_to
         models = [(plan.train("needles", defaults=keys.table1_recipe), [*needles, words])]
         if for_words := keys.table1_words_recipe:

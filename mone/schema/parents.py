@@ -3,15 +3,10 @@
 from pathlib import Path
 
 from common.base.files import read_json
-from common.config.values import Values, dotted
+from common.config.values import Values
+from common.runs import upgrade
 from mone.schema.model import TINY
 
-# These shape the start or the loss of a training, and leave a trained model's answers alone.
-OF_THE_TRAINING = (
-    *("init", "calibration_samples", "standardize", "lookback", "copy_suppression"),
-    *("start_rate", "start_momentum", "start_gate", "silence_filler"),
-    *("sparsity", "sparsity_after", "addressing", "early_exit"),
-)
 TINY_SHAPE = {
     "hidden_size": "hidden_size",
     "num_hidden_layers": "num_hidden_layers",
@@ -21,11 +16,10 @@ TINY_SHAPE = {
 
 def kept_keys(parent: Values, ours: Values) -> Values:
     """Return the parent's keys that set how its weights are used."""
-    free = [f"memory.{name}" for name in OF_THE_TRAINING]
-    kept = {k: v for k, v in parent.items() if k.startswith("memory.") and k not in free}
-    # The parent's weights replace the start values, which not every layout can derive.
+    kept = {key: value for key, value in parent.items() if key.startswith("memory.")}
+    # The parent's weights replace the initial ones, which not every layout can derive.
     is_derivable = parent.get("memory.own_adapters") and not parent.get("memory.key_lags")
-    return kept if is_derivable else kept | {"memory.init": "random"}
+    return kept if is_derivable else kept | {"init.name": "random"}
 
 
 def exported_keys(folder: Path) -> tuple[list[str], Values]:
@@ -33,12 +27,10 @@ def exported_keys(folder: Path) -> tuple[list[str], Values]:
     saved = read_json(folder / "mone.json") if (folder / "mone.json").is_file() else {}
     if not saved.keys() >= {"method", "backbone", "memory", "data"}:
         return [], {}
+    saved = upgrade.mone_model(saved)
     groups = ["method=lora"] * (saved["method"] == "lora")
-    keys = {"memory": saved["memory"], "backbone.name": saved["backbone"]}
-    if "source" in saved:
-        keys["data"] = {"_target_": saved["source"]} | saved["data"]
-    else:  # the first release, whose only built-in source is the default one
-        keys |= dotted(saved["data"], "data.")
+    data = {"_target_": saved["source"]} | saved["data"]
+    keys = {"memory": saved["memory"], "backbone.name": saved["backbone"], "data": data}
     if saved["backbone"] == TINY:
         home = folder if (folder / "backbone").is_dir() else folder.parent
         shape = read_json(home / "backbone/config.json")

@@ -7,7 +7,6 @@ from pydantic import Field, model_validator
 from common.config import training
 from common.config.fields import (
     FREE,
-    LATER,
     Count,
     Length,
     Limit,
@@ -17,7 +16,7 @@ from common.config.fields import (
 )
 from common.config.methods import MethodKeys
 from common.errors import UserError
-from mone.schema.model import Backbone, MemoryKeys
+from mone.schema.model import Backbone, Calibration, Init, Loss, MemoryKeys
 
 
 class TrainConfig(training.TrainingConfig):
@@ -28,9 +27,9 @@ class TrainConfig(training.TrainingConfig):
         "Train method=mone or method=lora, and give the others to `mone eval`.",
     )
 
-    adapter_lr_share: NonNegative
+    adapter_lr_share: NonNegative = 0.05
     """The adapters' learning rate, as a multiple of `optimizer.lr`."""
-    same_final_lr: Annotated[bool, LATER] = False
+    same_final_lr: bool = True
     """End the adapters' learning rate where that of the other weights ends, as the paper does.
     False scales their final rate by `adapter_lr_share` too."""
     workers: Annotated[Annotated[int, Field(ge=0, le=64)] | Literal["auto"], FREE] = "auto"
@@ -39,14 +38,14 @@ class TrainConfig(training.TrainingConfig):
     activation_cache_gb: Annotated[NonNegative, FREE] = 0
     """The disk budget, in GB, for
     [caching the backbone's activations](mone.md#caching-activations). 0 disables the cache."""
-    distillation: Annotated[NonNegative, LATER] = 0.0
-    """The weight of a [KL distillation loss](mone.md#distillation). The teacher is the backbone
-    with the context in its prompt."""
-    separate_questions: Annotated[bool, LATER] = False
+    separate_questions: bool = False
     """Ask each of an example's `data.questions` independently, so that it cannot see the earlier
     ones."""
     backbone: Backbone
     memory: MemoryKeys
+    init: Init
+    calibration: Calibration
+    loss: Loss
     method: MethodKeys
 
     @property
@@ -59,6 +58,24 @@ class TrainConfig(training.TrainingConfig):
         if self.method.name not in self.options["method"]:
             cause, fix = self.other_method
             raise UserError(cause.format(self.method.name), fix)
+        return self
+
+    @model_validator(mode="after")
+    def _init_suits_the_memory(self) -> Self:
+        memory, init = self.memory, self.init.name
+        if memory.key_lags and (self.loss.addressing or init != "random"):
+            raise UserError(
+                "Lagged heads have no addresses to initialize or to train.",
+                "Set memory.key_lags=null, or init.name=random and loss.addressing=0.",
+            )
+        fix = "Set that, or init.name=random."
+        if init != "random" and not memory.own_adapters:
+            raise UserError(f"init.name={init} needs memory.own_adapters=true.", fix)
+        if init == "calibrated" and memory.blocks > 1:
+            raise UserError("init.name=calibrated needs memory.blocks=1.", fix)
+        for aid in ("lookback", "early_exit", "copy_suppression"):
+            if getattr(self.calibration, aid) and init != "calibrated":
+                raise UserError(f"calibration.{aid} needs init.name=calibrated.", "Set that too.")
         return self
 
 

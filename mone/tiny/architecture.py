@@ -12,19 +12,18 @@ import torch
 from torch import Tensor, nn
 from transformers import Qwen2Config, Qwen2ForCausalLM
 
-from common.config.values import Values
+from common.config.data import RulerSettings
 from common.data.tokenizer import Parts, Tokenizer
 from common.tasks.frequent_words import NOISE_WORD
-from common.tasks.ruler import Ruler
 from common.tasks.wording import WORDINGS
 from common.tasks.words import MOST_CODED_WORDS, coded_words, filler_words, key_words
-from mone.schema.model import Backbone, TinyBackbone
+from mone.schema.model import TinyBackbone
 
 WINDOW = 8192
 ROPE_BASE = 1e6
 
 
-def tiny_tokenizer(ruler: Ruler) -> Tokenizer:
+def tiny_tokenizer(ruler: RulerSettings) -> Tokenizer:
     """One token for each word and value of the tasks, and bytes for any other text."""
     low, high = ruler.values
     values = map(str, range(low, high + 1)) if high - low < 4096 else ()
@@ -48,9 +47,7 @@ def tiny_tokenizer(ruler: Ruler) -> Tokenizer:
     return Tokenizer("tiny", Parts(backend, plain.end_token))
 
 
-def tiny_model(settings: Backbone | Values, tokenizer: Tokenizer) -> Qwen2ForCausalLM:
-    settings = TinyBackbone.view(settings, "backbone.")
-    settings.require_even_heads()
+def tiny_model(settings: TinyBackbone, tokenizer: Tokenizer) -> Qwen2ForCausalLM:
     hidden, heads = settings.hidden_size, settings.num_heads
     config = Qwen2Config(
         vocab_size=tokenizer.vocab_size,

@@ -5,9 +5,7 @@ So later epochs, runs that differ in their learning rate, and a run that resumes
 """
 
 import os
-from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import asdict
 from pathlib import Path
 
 import torch
@@ -17,19 +15,30 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from common.base.checksums import DamagedError, checksum, load_checked, save_checked
-from common.base.hashing import digest, model_identity
+from common.base.hashing import digest
 from common.data.batches import NO_TOKEN
 from common.errors import UserError
-from mone.model.network import MoNe
+from common.eval.identity import model_identity
+from mone.model.network import Attachments, MoNe, Streams
 
 FORMAT = 2  # part of each file's name
 PADDING = 96  # the tokens of padding that cost as much as another pass through the layers
-Inputs = dict[int, Tensor]  # by layer: [rows, T, hidden]
 
 
-def require_cacheable(model: MoNe) -> None:
-    will_freeze = model.settings.lookback and model.layers[0] == 1
-    if model.layers[-1] and not model.frozen_depth(writing=True) and not will_freeze:
+def frozen_depth(model: MoNe, writing: bool) -> int:
+    """Return how many layers a segment or a question passes before training affects it."""
+    trained = model.trained_layers()
+    if not writing:
+        return trained[0]
+    depth = model.layers[0 if model.settings.read_while_writing else -1]
+    if not model.settings.adapt_while_writing:
+        return depth
+    return min([depth, *(index for index in trained if model.adapters[index].up)])
+
+
+def require_cacheable(model: MoNe, lookback: bool) -> None:
+    will_freeze = lookback and model.layers[0] == 1
+    if model.layers[-1] and not frozen_depth(model, writing=True) and not will_freeze:
         raise UserError(
             "Activations cannot be cached, since trained parts act on the context in layer 0.",
             "Set memory.read_while_writing=false and memory.adapt_while_writing=false, or "
@@ -41,24 +50,22 @@ class ActivationCache:
     """Once the folder exceeds `most_bytes`, the files that were used longest ago are deleted."""
 
     def __init__(self, model: MoNe, backbone: str, folder: Path, most_bytes: float) -> None:
-        self.model, self.backbone = model, [backbone, model_identity(model.backbone)]
-        self.folder, self.most_bytes = folder, most_bytes
+        self.model = model
+        self.backbone = [backbone, model_identity(model.backbone)]
+        self.folder = folder
+        self.most_bytes = most_bytes
         self.identities: dict[tuple[int, ...], str] = {}
-        self.room = 0.0  # what may be added before the folder is measured again
+        self.free_bytes = 0.0  # what may be added before the folder is measured again
 
-    def __call__(
-        self,
-        compute: Callable[[Tensor, Tensor], Inputs],
-        tokens: Tensor,
-        positions: Tensor,
-        layers: list[int] | None = None,
-    ) -> Inputs:
-        """Return those `layers` of `compute(tokens, positions)`, from the cache if it can.
-
-        Args:
-            tokens: [rows, T], padded on the right with `NO_TOKEN`, whose activations are zero.
-        """
-        device, layers = tokens.device, layers or self.model.layers
+    def frozen_streams(
+        self, tokens: Tensor, positions: Tensor, attachments: Attachments, writing: bool
+    ) -> Streams:
+        """`tokens` [rows, T] is padded on the right with `NO_TOKEN`, whose activations are zero."""
+        if not (depth := frozen_depth(self.model, writing)):
+            return {}
+        layers = [*(index for index in self.model.layers if index < depth), depth]
+        positions = positions.expand_as(tokens)
+        device = tokens.device
         # A row of nothing but padding is run as one token.
         rows = [[token for token in row if token != NO_TOKEN] or [0] for row in tokens.tolist()]
         how = [self._identity(layers), device.type, torch.is_autocast_enabled(device.type)]
@@ -69,7 +76,9 @@ class ActivationCache:
         for group in _of_like_length({row: len(rows[row]) for row in missing.values()}):
             taken = group, slice(len(rows[group[0]]))
             with torch.no_grad():
-                computed = compute(tokens[taken].clamp(min=0), positions[taken])
+                computed = self.model.run_layers(
+                    tokens[taken], positions[taken], attachments, depth
+                )
             for place, row in enumerate(group):
                 found[paths[row]] = {i: computed[i][place, : len(rows[row])] for i in layers}
                 self._write(paths[row], found[paths[row]])
@@ -81,12 +90,12 @@ class ActivationCache:
         if (key := tuple(layers)) not in self.identities:
             named = self.model.adapters.named_parameters()
             frozen = {name: x.detach().cpu() for name, x in named if not x.requires_grad}
-            settings, dtype = asdict(self.model.settings), str(self.model.backbone.dtype)
-            facts = [FORMAT, self.backbone, settings, layers, dtype]
+            settings = self.model.settings.model_dump()
+            facts = [FORMAT, self.backbone, settings, layers, str(self.model.backbone.dtype)]
             self.identities[key] = checksum(frozen, {"facts": digest(facts)})
         return self.identities[key]
 
-    def _read(self, path: Path, layers: list[int], device: torch.device) -> Inputs:
+    def _read(self, path: Path, layers: list[int], device: torch.device) -> Streams:
         """A file that is missing or damaged is computed again."""
         with suppress(OSError, DamagedError):
             tensors, _ = load_checked(path)
@@ -94,17 +103,17 @@ class ActivationCache:
             return {layer: tensors[str(layer)].to(device) for layer in layers}
         return {}
 
-    def _write(self, path: Path, inputs: Inputs) -> None:
+    def _write(self, path: Path, inputs: Streams) -> None:
         size = sum(x.nbytes for x in inputs.values()) + 1024
         with suppress(OSError, SafetensorError):  # a full disk only makes the run slower
-            if size > self.room:
+            if size > self.free_bytes:
                 self._make_room(size)
-            if size <= self.room:
+            if size <= self.free_bytes:
                 # Not `written_aside`, which lists the folder and waits for the disk each time.
                 aside = path.with_stem(f"{os.getpid()}-unfinished")
                 save_checked({str(layer): x.cpu().clone() for layer, x in inputs.items()}, aside)
                 aside.replace(path)
-                self.room -= size
+                self.free_bytes -= size
 
     def _make_room(self, size: int) -> None:
         """Leave a tenth of the limit free. That much is then added before the next measurement."""
@@ -118,7 +127,7 @@ class ActivationCache:
                 break
             path.unlink(missing_ok=True)
             used -= its_size
-        self.room = min(wanted, self.most_bytes - used)
+        self.free_bytes = min(wanted, self.most_bytes - used)
 
 
 def _of_like_length(lengths: dict[int, int]) -> list[list[int]]:

@@ -29,6 +29,11 @@ class Places(NamedTuple):
         counts = self.found.new_zeros(batch, self.found.shape[1], dtype=torch.long)
         return counts.index_add(0, self.rows, self.found.long()) > 0
 
+    def middle(self) -> Tensor:
+        """Return [A]: of a target that its context repeats, the middle place stands for all."""
+        occurrence = self.found.cumsum(1)
+        return (2 * occurrence >= occurrence[:, -1:]).byte().argmax(1)
+
 
 class AnswerFinder:
     """Matches word by word, since an answer may list words that stand apart in the context.

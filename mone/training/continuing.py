@@ -1,15 +1,11 @@
 """`init_from`: a parent's trained parts, in a new model on the same backbone."""
 
-from dataclasses import asdict
 from pathlib import Path
-from typing import Any
 
-from common.base.plugins import call
 from common.config.values import Values
 from common.data.tokenizer import Tokenizer
 from common.runs.resuming import Parent, tokenizer_facts
-from mone.model.loading import describe_parts, open_parts
-from mone.model.settings import MemorySettings
+from mone.model.loading import Description, describe_parts, open_parts
 from mone.training.coordinates import load_plain_weights
 from mone.training.trainable import TrainableMoNe
 
@@ -46,9 +42,6 @@ def take_weights(trainable: TrainableMoNe, parent: Parent, tokenizer: Tokenizer)
     load_plain_weights(model, parts.tensors)
 
 
-def _facts(saved: dict[str, Any], tokenizer: Tokenizer) -> Values:
-    settings = call("memory", MemorySettings, saved["memory"])
-    facts = {
-        f"memory.{key}": value for key, value in asdict(settings).items() if key in ARCHITECTURE
-    }
+def _facts(saved: Description, tokenizer: Tokenizer) -> Values:
+    facts = {f"memory.{key}": saved["memory"][key] for key in ARCHITECTURE}
     return {"method": saved["method"], **tokenizer_facts(tokenizer), **facts}

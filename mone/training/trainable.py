@@ -13,43 +13,45 @@ from common.base.measure import peak_bytes
 from common.data.batches import NO_TOKEN
 from common.data.source import Source
 from common.errors import UserError
-from mone.model.loading import describe_parts, save_parts
-from mone.model.network import MoNe, Segments
-from mone.training.addressing import addressing_loss
+from common.tasks.prompts import Prompts
+from common.train.model import Trainable
+from mone.model.fast import FastMoNe, Trace
+from mone.model.loading import Description, describe_parts, save_parts
+from mone.schema.training import TrainConfig
 from mone.training.answers import AnswerFinder
 from mone.training.coordinates import fold_coordinates, plain_weights
-from mone.training.distillation import Distillation
-from mone.training.questions import ask_apart
+from mone.training.losses.addressing import addressing_loss
+from mone.training.losses.distillation import distillation_loss
+from mone.training.losses.forward import ForwardPass
+from mone.training.losses.sparsity import sparsity_loss
+from mone.training.questions import ask, ask_apart
 from mone.training.swapped import Swapped, idle_memory_warning
 
 
-class TrainableMoNe(nn.Module):
-    """MoNe as a `Trainable`.
+class TrainableMoNe(Trainable):
+    """A benchmark on random tokens needs only the first two arguments.
 
     Args:
         description: what `save_parts` stores beside the weights.
-        steps: the run's length, for `memory.sparsity_after`.
-        adapter_lr_share: the adapters' learning rate, as a multiple of the optimizer's.
-        finder: locates the answers, for `memory.addressing`.
-        same_final_lr: end the adapters' rate where the other weights' ends.
+        finder: locates the answers, for `loss.addressing`.
+        prompts: of the training examples, for `loss.distillation`.
     """
 
     def __init__(
         self,
-        model: MoNe,
-        description: dict[str, Any],
-        steps: int,
-        adapter_lr_share: float,
+        model: FastMoNe,
+        config: TrainConfig,
+        description: Description | None = None,
         finder: AnswerFinder | None = None,
-        distillation: Distillation | None = None,
-        separate_questions: bool = False,
-        same_final_lr: bool = False,
+        prompts: Prompts | None = None,
     ) -> None:
         super().__init__()
-        self.model, self.description, self.finder = model, description, finder
-        self.distillation, self.separate_questions = distillation, separate_questions
-        self.steps, self.adapter_lr_share, self.sparsity = steps, adapter_lr_share, 0.0
-        self.same_final_lr = same_final_lr
+        self.model = model
+        self.config = config
+        self.description = description or {}
+        self.finder = finder
+        self.prompts = prompts
+        self.sparsity = 0.0  # the weight of that loss in the current step
 
     def train(self, mode: bool = True) -> "TrainableMoNe":
         """The frozen backbone never drops out."""
@@ -68,45 +70,49 @@ class TrainableMoNe(nn.Module):
         context: Tensor | None = None,
         scored: Tensor | None = None,
     ) -> Score:
-        """Validation runs every layer, also with `memory.early_exit`.
-
-        Args:
-            scored: the flat indices of the targets that count, since only those need logits.
-        """
-        scored = self.host_arguments(input_ids, targets)["scored"] if scored is None else scored
-        model, settings, asked = self.model, self.model.settings, targets != IGNORED
-        positions = torch.arange(targets.shape[1], device=targets.device)[None]
+        """`scored` has the flat indices of the targets that count, since only those need logits."""
+        if scored is None:
+            scored = self.host_arguments(input_ids, targets)["scored"]
         if context is None:
-            return self._score(model.ask(input_ids, positions, None)[0], targets, scored)
-        seen: list[Segments] | None = [] if settings.addressing and self.training else None
-        state, log_rates = model.write(model.unwritten(len(context)), context, seen=seen)
-        first = (context != NO_TOKEN).sum(1, keepdim=True) * (not settings.local_positions)
-        exits_early = settings.early_exit and self.training
-        if self.separate_questions:
-            hidden, inputs, positions = ask_apart(
-                model, input_ids, asked, first, state, exits_early
-            )
+            return self._score(self.model.hidden_states(input_ids, None), targets, scored)
+        batch = self._forward_pass(context, input_ids, targets)
+        penalty = self._extra_losses(batch) if self.training else None
+        return self._score(batch.asked.hidden, targets, scored)._replace(penalty=penalty)
+
+    def _forward_pass(self, context: Tensor, tokens: Tensor, targets: Tensor) -> ForwardPass:
+        model, config = self.model, self.config
+        traces: list[Trace] = []
+        is_traced = self.training and (self.sparsity or config.loss.addressing)
+        unwritten = model.unwritten(len(context))
+        state = model.write(unwritten, context, traces=traces if is_traced else None)
+        first = 0 if model.settings.local_positions else (context != NO_TOKEN).sum(1, keepdim=True)
+        early_exit = config.calibration.early_exit and self.training
+        if config.separate_questions:
+            asked = ask_apart(model, tokens, targets != IGNORED, state, first, early_exit)
         else:
-            positions = positions if settings.local_positions else positions + first
-            hidden, inputs = model.ask(input_ids, positions, state, exits_early)
-        # Summed over targets, as the loss is, so that micro-batches add up.
-        penalty = self.sparsity * (log_rates * asked.sum(1)).sum()
-        if seen:
-            assert self.finder is not None, "The addressing loss needs an `AnswerFinder`."
-            places, positions = self.finder(context, targets), positions.expand_as(targets)
-            missed = addressing_loss(model, seen, inputs, positions, context, places)
-            penalty = penalty + settings.addressing * missed
-        if self.distillation and self.training:
-            penalty = penalty + self.distillation(model, hidden[asked], input_ids, asked, context)
-        return self._score(hidden, targets, scored)._replace(penalty=penalty)
+            asked = ask(model, tokens, state, first, early_exit)
+        return ForwardPass(context, tokens, targets, traces, asked)
+
+    def _extra_losses(self, batch: ForwardPass) -> Tensor | None:
+        model, weights = self.model, self.config.loss
+        terms = []
+        if self.sparsity:
+            terms.append(self.sparsity * sparsity_loss(model, batch))
+        if weights.addressing and self.finder:
+            silent = self.config.calibration.silence_filler
+            terms.append(weights.addressing * addressing_loss(model, batch, self.finder, silent))
+        if weights.distillation and self.prompts:
+            terms.append(weights.distillation * distillation_loss(model, batch, self.prompts))
+        return torch.stack(terms).sum() if terms else None
 
     def _score(self, hidden: Tensor, targets: Tensor, scored: Tensor) -> Score:
         hidden, targets = hidden.flatten(0, 1)[scored], targets.flatten()[scored]
         return score_targets(hidden[None], self.model.backbone.lm_head, targets[None])
 
     def begin_step(self, step: int) -> None:
-        settings = self.model.settings
-        self.sparsity = settings.sparsity * (step > settings.sparsity_after * self.steps)
+        loss = self.config.loss
+        has_begun = step > loss.sparsity_after * self.config.trainer.max_steps
+        self.sparsity = loss.sparsity if has_begun else 0.0
 
     def controls(self) -> dict[str, Callable[[Source], Source]]:
         return {"swapped": Swapped} if self.model.memories else {}
@@ -122,16 +128,13 @@ class TrainableMoNe(nn.Module):
         groups: list[dict[str, Any]] = [
             {
                 "params": adapters,
-                "lr_share": self.adapter_lr_share,
-                "same_final_lr": self.same_final_lr,
+                "lr_share": self.config.adapter_lr_share,
+                "same_final_lr": self.config.same_final_lr,
             },
             {"params": [p for p in own if p.ndim == 2]},
             {"params": [p for p in own if p.ndim != 2], "weight_decay": 0.0},
         ]
         return [group for group in groups if group["params"]]
-
-    def flops_per_token(self, context: int) -> None:
-        """Unknown, since contexts differ in length and much of the backbone has no gradient."""
 
     def activation_checkpointing_enable(self) -> None:
         self.model.checkpointing = True
@@ -139,7 +142,7 @@ class TrainableMoNe(nn.Module):
     def repeated_blocks(self) -> list[nn.Module]:
         return list(self.model.backbone.model.layers)
 
-    def checkpoint_extras(self) -> dict[str, Any]:
+    def checkpoint_extras(self) -> dict[str, Description]:
         extras = {"description": describe_parts(self.model, self.description)}
         if plain := plain_weights(self.model):
             others = self.model.trained_tensors().items()
@@ -168,7 +171,7 @@ def activation_bytes(trainable: TrainableMoNe, batch: int, context: int, mixed: 
     tokens = torch.zeros(batch, context, dtype=torch.long, device="meta")
 
     def step() -> None:
-        state = model.write(model.unwritten(batch), tokens)[0] if model.memories else None
+        state = model.write(model.unwritten(batch), tokens) if model.memories else None
         model.hidden_states(tokens[:, :64] if state else tokens, state).sum().backward()
 
     gradients = sum(tensor.nbytes for tensor in model.trained_tensors().values())

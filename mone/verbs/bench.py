@@ -5,7 +5,6 @@ from collections.abc import Iterator
 import torch
 
 from common.bench import Bench, Timed, training_step
-from common.config.values import Values
 from common.train.footprint import Footprint, require_room
 from common.train.parallelize import parallelize
 from mone.schema.training import BenchConfig
@@ -16,8 +15,7 @@ from mone.verbs.cost import Counter, Meter
 QUESTION, ANSWER = 64, 16  # tokens
 
 
-def command(config: BenchConfig | Values) -> None:
-    config = BenchConfig.parse(config)
+def command(config: BenchConfig) -> None:
     bench = Bench(config, ("write", "answer", "step"))
     bench.run(_cases(config, bench))
 
@@ -25,7 +23,7 @@ def command(config: BenchConfig | Values) -> None:
 def _cases(config: BenchConfig, bench: Bench) -> Iterator[Timed]:
     batch = config.data.micro_batch_size
     with torch.device("meta"):
-        shape = TrainableMoNe(untrained_model(config), {}, 1, 1)
+        shape = TrainableMoNe(untrained_model(config), config)
     require_room(shape, 1, batch * max(bench.lengths) * ("step" in bench.what), bench.device)
     model, sizes = untrained_model(config).to(bench.device), Footprint.of(shape, 1, 0)
     meter, counter = Meter(model, QUESTION, ANSWER), Counter(shape.model, QUESTION, ANSWER)
@@ -36,7 +34,7 @@ def _cases(config: BenchConfig, bench: Bench) -> Iterator[Timed]:
                 task = bench.autocast()(meter.task(phase, "mone", length))
                 yield Timed(phase, length, tokens, task, sizes.weights, flops)
         if "step" in bench.what:
-            trainable = TrainableMoNe(model, {}, 1, config.adapter_lr_share)
+            trainable = TrainableMoNe(model, config)
             parallelize(trainable, config.activation_checkpointing)
             context = torch.randint(256, (batch, length), device=bench.device)
             step = training_step(trainable, config, context[:, :QUESTION], bench.autocast, context)

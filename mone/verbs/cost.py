@@ -7,21 +7,21 @@ on the meta device.
 import math
 from collections.abc import Callable
 from functools import cache, cached_property, partial
-from typing import Any
 
 import torch
 
 from common.base.device import choose_device, has_bfloat16
 from common.base.measure import describe_timing, multiply_adds, peak_bytes, seconds
-from common.config.values import Values
 from common.data.tokenizer import Tokenizer
+from common.eval.decoding import greedy
 from common.eval.evaluation import Cell, Output, evaluate, open_results
 from common.eval.ranks import Ranks
 from common.runs.results import Row
 from common.tasks.prompts import Prompts
+from mone.model.attached import Attached
 from mone.model.backbone import round_to_bfloat16
-from mone.model.decoding import greedy
-from mone.model.network import MoNe
+from mone.model.fast import FastMoNe
+from mone.model.network import Attachments, State
 from mone.model.reader import Reader
 from mone.schema.training import CostConfig, TrainConfig
 from mone.training.building import untrained_model
@@ -33,7 +33,7 @@ _counters: dict[str, "Counter"] = {}
 class Counter:
     """Multiply-adds, which the paper calls FLOPs, from running the model's own operations."""
 
-    def __init__(self, model: MoNe, question: int, answer: int) -> None:
+    def __init__(self, model: FastMoNe, question: int, answer: int) -> None:
         self.model, self.question, self.answer = model, question, answer
 
     def count(self, phase: str, method: str, length: int) -> int:
@@ -55,7 +55,7 @@ class Counter:
         return self._answering(0, self.model.attachments(self.model.unwritten()))
 
     @torch.no_grad()
-    def _answering(self, context: int, attachments: Any) -> int:
+    def _answering(self, context: int, attachments: Attachments) -> int:
         tokens, backbone = self._tokens(context + self.question + self.answer), self.model.backbone
         positions = torch.arange(tokens.shape[1], device=tokens.device)[None]
         depth = len(backbone.model.layers)
@@ -73,7 +73,7 @@ class Counter:
 class Meter:
     """Time and memory, through the code that `write`, `ask` and `method=icl` run."""
 
-    def __init__(self, model: MoNe, question: int, answer: int) -> None:
+    def __init__(self, model: FastMoNe, question: int, answer: int) -> None:
         self.model, self.question, self.answer = model, self._tokens(question), answer
         self.reader = Reader(model, Prompts(Tokenizer("bytes"), chat=False), "", "")
 
@@ -95,38 +95,29 @@ class Meter:
     def task(self, phase: str, method: str, length: int) -> Callable[[], object]:
         context = self._tokens(length)
         if method == "icl":
-            return lambda: greedy(
-                self.model.backbone, [context + self.question], self.answer, set()
-            )
+            return partial(self._answer, context + self.question, None)
         write = partial(self.reader.write_tokens, [context])
         if phase == "answer":
-            return partial(self._ask, write().state)
-        return write if phase == "write" else lambda: self._ask(write().state)
+            return partial(self._answer, self.question, write().state)
+        return write if phase == "write" else lambda: self._answer(self.question, write().state)
 
-    def _ask(self, state: Any) -> None:
-        attachments = self.model.attachments(state)
-        greedy(
-            self.model.backbone,
-            [self.question],
-            self.answer,
-            set(),
-            attachments,
-            0,
-            self.model.words,
-        )
+    def _answer(self, prompt: list[int], state: State | None) -> None:
+        """Answer from `state`, or without one with the plain backbone."""
+        model = Attached(self.model, state, adapted=state is not None)
+        greedy(model, [prompt], self.answer, stop=set())
 
     def _tokens(self, count: int) -> list[int]:
         return torch.randint(256, (count,), generator=torch.Generator().manual_seed(0)).tolist()
 
 
-def shape_of(config: TrainConfig) -> MoNe:
+def shape_of(config: TrainConfig) -> FastMoNe:
     with torch.device("meta"):
         return untrained_model(config)
 
 
 def counter_of(config: TrainConfig) -> Counter:
     """Counting takes seconds, so the configs of one model share a counter."""
-    key = repr([config.given_only("backbone", "memory"), config.has_memory, config.data.given()])
+    key = repr([config.backbone, config.memory, config.has_memory, config.data])
     if key not in _counters:
         _counters[key] = Counter(shape_of(config), 1, 1)
     return _counters[key]
@@ -143,8 +134,7 @@ def training_flops(config: TrainConfig) -> float:
     return 3 * 2 * config.samples * counter.count("total", method, typical_length(config))
 
 
-def command(config: CostConfig | Values) -> None:
-    config = CostConfig.parse(config)
+def command(config: CostConfig) -> None:
     lengths, sizes = config.lengths, (config.question_tokens, config.answer_tokens)
     results, device = open_results(config.out), choose_device(config.trainer.accelerator)
     counter = Counter(shape_of(config), *sizes)
@@ -168,7 +158,7 @@ def command(config: CostConfig | Values) -> None:
         for phase, methods in PHASES.items()
         for method in methods
     ]
-    evaluate(cells, results, Ranks("cpu", {"devices": 1, "num_nodes": 1}))
+    evaluate(cells, results, Ranks("cpu"))
 
 
 def _one(

@@ -1,25 +1,24 @@
 """`mone export`: the trained parts with a model card, in a folder that `mone.load` opens."""
 
 import shutil
-from dataclasses import fields
 from pathlib import Path
-from typing import Any
 
 from safetensors.torch import save_file
 
 from common.base.atomic import new_folder, write_json
 from common.base.markdown import escaped, table_lines, table_rows
 from common.base.terminal import quantity
-from common.config.data import Data, Mix, NiahFwe, Qa, Quotes
+from common.config.data import Data, Mix, NiahFwe, Qa, Quotes, RulerSettings
 from common.config.values import Values
 from common.config.verbs import ExportConfig
+from common.runs import upgrade
 from common.runs.cards import earlier_trainings, header_of, read_card, run_of, write_card
 from common.runs.folder import run_of_checkpoint
 from common.runs.results import Results, Row
 from common.tasks.haystack import HAYSTACKS
-from common.tasks.ruler import TRAINING_ONLY, Ruler
-from mone.model.loading import DESCRIPTION, TINY, WEIGHTS, load, open_parts, own_backbone
+from mone.model.loading import DESCRIPTION, WEIGHTS, load, open_parts, own_backbone
 from mone.model.reader import Reader
+from mone.schema.model import TINY
 
 MODEL_FILES = (
     WEIGHTS,
@@ -80,17 +79,17 @@ TRAINED_ON = {
 }
 
 
-def command(config: ExportConfig | Values) -> None:
-    config = ExportConfig.parse(config)
+def command(config: ExportConfig) -> None:
     print(export(config.run, config.out))
 
 
 def export(run: str | Path, out: str | Path) -> Path:
     """Write the trained parts of `run` to the new or empty folder `out`, and return its path."""
     parts, is_checkpoint = open_parts(run), bool(run_of_checkpoint(run))
-    saved, source = parts.saved, parts.folder
-    if trained_in := run_of(source):  # older runs name their data source in the config alone
-        saved.setdefault("source", trained_in.training().data.target)
+    source = parts.folder
+    if trained_in := run_of(source):
+        parts.stored.setdefault("source", trained_in.training().data.target)
+    saved = parts.saved
     header = {"tags": ["mone"]} | header_of(Path(run).expanduser() if is_checkpoint else source)
     rows = _scores(Path(run).expanduser().with_suffix("") if is_checkpoint else source, saved)
     with new_folder(out, last=DESCRIPTION) as folder:  # which refuses `out` before the loading
@@ -102,7 +101,7 @@ def export(run: str | Path, out: str | Path) -> Path:
             _copy_model(source, folder)
         if saved["backbone"] == TINY:
             _copy_model(own_backbone(source), folder / "backbone")
-        write_json(folder / DESCRIPTION, saved)
+        write_json(folder / DESCRIPTION, parts.stored)  # which its memory files still fit
         write_card(folder, header, card, source)
     return Path(out)
 
@@ -118,7 +117,7 @@ def _copy_model(source: Path, target: Path) -> None:
             shutil.copyfile(source / name, target / name)
 
 
-def _model_card(reader: Reader, saved: dict[str, Any], header: Values) -> str:
+def _model_card(reader: Reader, saved: Values, header: Values) -> str:
     model, is_tiny = reader.model, reader.backbone == TINY
     training = _training(saved, is_first=not earlier_trainings(header))
     if earlier := earlier_trainings(header):
@@ -133,30 +132,24 @@ def _model_card(reader: Reader, saved: dict[str, Any], header: Values) -> str:
     )
 
 
-def _training(saved: dict[str, Any], is_first: bool) -> str:
-    data, source = NiahFwe.view(saved["data"], "data."), saved.get("source")
+def _training(saved: Values, is_first: bool) -> str:
+    data, source = saved["data"], saved["source"]
     if (kind := Data.kind_named(source)) in TRAINED_ON:
         return f"It was trained on {TRAINED_ON[kind]}. `data` in `mone.json` has the settings."
-    if source is not None and kind is not NiahFwe:
+    if kind is not NiahFwe:
         return f"It was trained on custom data, from {escaped(str(source))}."
-    tasks = escaped(", ".join(dict.fromkeys(data.tasks)))
-    if source is None:
-        return (
-            f"Its settings name generated tasks ({tasks}). Whether a custom data source took their "
-            "place is not recorded."
-        )
-    is_own = data.haystack not in (*HAYSTACKS, None)
+    tasks = escaped(", ".join(dict.fromkeys(data["tasks"])))
+    is_own = data["haystack"] not in (*HAYSTACKS, None)
     prose = " Any needles were hidden in a custom corpus." if is_own else ""
     alone = ", and on no other kind of question" if is_first else ""
     return f"It was trained on generated tasks ({tasks}){alone}.{prose}"
 
 
-def _scores(source: Path, saved: dict[str, Any]) -> list[list[str]]:
+def _scores(source: Path, saved: Values) -> list[list[str]]:
     """Return this model's newest score in each setting, with those on its earlier card."""
     cells = [
-        # Older cards call a test set "rows", and a card may have no Tokens column.
-        [row[0].replace(" (rows ", TEST_SET), "".join(row[1:-3]), *row[-3:]]
-        for row in table_rows(read_card(source))
+        [row[0], "".join(row[1:-3]), *row[-3:]]  # a card may have no Tokens column
+        for row in table_rows(upgrade.mone_card(read_card(source)))
         if len(row) in (4, 5) and row[-1].isdecimal()
     ]
     run = run_of(source)
@@ -194,16 +187,15 @@ def _score_table(rows: list[list[str]]) -> str:
     return "\n".join(["", table_lines([header]), rule, table_lines(body), "", *notes])
 
 
-def _task(row: Row, trained: dict[str, Any]) -> str:
+def _task(row: Row, trained: Values) -> str:
     """Return the task, with the settings in which its evaluation differed from the training."""
     changes = []
-    for field in fields(Ruler):
-        usual = list(field.default) if isinstance(field.default, tuple) else field.default
-        value = row["settings"].get("not_ruler", {}).get(field.name, usual)
-        if value != trained.get(field.name, usual) and field.name not in TRAINING_ONLY:
-            if field.name == "haystack" and value not in HAYSTACKS:
+    for name, usual in RulerSettings().model_dump().items():
+        value = row["settings"].get("not_ruler", {}).get(name, usual)
+        if value != trained.get(name, usual):
+            if name == "haystack" and value not in HAYSTACKS:
                 value = f"corpus {row['settings'].get('data', '')[:8]}".strip()
-            changes.append(f"{field.name}={value}")
+            changes.append(f"{name}={value}")
     if seed := row["settings"].get("seed"):
         changes.append(f"seed={seed}")
     return f"{row['task']} ({', '.join(changes)})" if changes else str(row["task"])

@@ -9,17 +9,16 @@ from typing import NamedTuple
 
 import jinja2
 import torch
-import torch.nn.functional as F
 
 from common.base.atomic import write_text, writing
 from common.base.device import mixed_precision
 from common.base.terminal import progress_bar
-from common.config.values import Values
 from common.data.documents import read_text
 from common.errors import UserError
 from common.runs.folder import RunFolder
-from mone.model.network import Segments
+from mone.model.fast import Trace
 from mone.model.reader import OverflowedError, Reader
+from mone.model.segments import Place, first_lead
 from mone.schema.verbs import InspectConfig
 from mone.verbs.write_ask import open_reader
 
@@ -37,8 +36,7 @@ class Segment(NamedTuple):
     norms: dict[int, float]  # by layer: the fast weights' distance from their initial values
 
 
-def command(config: InspectConfig | Values) -> None:
-    config = InspectConfig.parse(config)
+def command(config: InspectConfig) -> None:
     out, source = Path(config.out).expanduser(), Path(config.context).expanduser()
     RunFolder(out.parent).require_writable()
     _require_replaceable(out)
@@ -58,13 +56,12 @@ def trace(reader: Reader, text: str) -> list[Segment]:
     offsets = [*[0] * (len(start) + 1), *reader.tokenizer.token_starts(text)[1:], len(text)]
     state, size, segments = unwritten, model.settings.segment, []
     parts = progress_bar("Writing", iterable=tokens.split(size), unit="segment", delay=2)
-    lead = model.first_lead(1, reader.device)
+    lead = first_lead(model.backbone, 1, model.settings.overlap)
     for number, part in enumerate(parts):
-        seen: list[Segments] = []
+        traces: list[Trace] = []
         first = number * size
         with mixed_precision(reader.device):
-            state, _ = model.write(state, part[None], first, number, seen, lead)
-            logits = [model.memories[str(i)].rate(x[0, 0]) for i, x in seen[0].inputs.items()]
+            state = model.write(state, part[None], Place(first, number, lead), traces)
         lead = torch.cat([lead, part[None]], 1)[:, len(part) :]
         norms = {i: float((state[i].weights - unwritten[i].weights).norm()) for i in state}
         if not torch.tensor(list(norms.values())).isfinite().all():
@@ -72,7 +69,8 @@ def trace(reader: Reader, text: str) -> list[Segment]:
                 f"The memory overflowed in segment {number + 1}. "
                 "Train with memory.renormalize=true."
             )
-        rates = F.softplus(torch.cat(logits, 1).float()).mean(1).tolist()
+        by_layer = [each[0, 0].flatten(1) for each in traces[0].rates.values()]
+        rates = torch.cat(by_layer, 1).float().mean(1).tolist()
         bounds = offsets[first : first + len(part) + 1]
         segments.append(Segment(_pieces(text, bounds, rates), norms))
     return segments

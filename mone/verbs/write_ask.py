@@ -13,7 +13,6 @@ from common.base.device import choose_device
 from common.base.files import rereadable
 from common.base.hashing import stable_hash
 from common.base.terminal import progress_bar, quantity
-from common.config.values import Values
 from common.runs.folder import RunFolder
 from common.tasks.questions import read_questions, require_question
 from mone.model.loading import load
@@ -22,13 +21,11 @@ from mone.model.state import Memory, require_replaceable
 from mone.schema.verbs import AskConfig, ReaderConfig, WriteConfig
 
 
-def open_reader(config: ReaderConfig | Values) -> Reader:
-    config = ReaderConfig.view(config)
+def open_reader(config: ReaderConfig) -> Reader:
     return load(config.run, choose_device(config.device))
 
 
-def write(config: WriteConfig | Values) -> None:
-    config = WriteConfig.parse(config)
+def write(config: WriteConfig) -> None:
     out = Path(config.out).expanduser()
     RunFolder(out.parent).require_writable()
     require_replaceable(out)
@@ -44,8 +41,7 @@ def write(config: WriteConfig | Values) -> None:
     print(f"{config.out}: {tokens} in {segments}")
 
 
-def ask(config: AskConfig | Values) -> None:
-    config = AskConfig.parse(config)
+def ask(config: AskConfig) -> None:
     if config.questions:
         questions = read_questions(config.questions)
     else:

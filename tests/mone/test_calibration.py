@@ -1,6 +1,7 @@
-"""`memory.init=calibrated`, its losses, and the activation cache."""
+"""`init.name=calibrated`, its losses, and the activation cache."""
 
 import shutil
+import sys
 
 import pytest
 import torch
@@ -8,16 +9,14 @@ import torch
 import mone
 from common.base.loss import IGNORED
 from common.data.tokenizer import Tokenizer
-from common.errors import UserError
 from common.runs.checkpoints import Checkpoints
 from mone import ops
 from mone.cli import main
 from mone.model.network import MoNe
-from mone.training import calibrating
-from mone.training.addressing import PLACE_SHARPNESS, place_loss
 from mone.training.answers import AnswerFinder
-from mone.verbs.train import build_model, load_tokenizer
-from tests.helpers import FIXTURES, SMOLLM2, composer, downloaded, history, weights
+from mone.training.init.calibrated import calibrate, statistics
+from mone.training.losses.addressing import PLACE_SHARPNESS, place_loss
+from tests.helpers import FIXTURES, SMOLLM2, downloaded, history, weights
 from tests.small_models import save_model, small_tokenizer
 
 
@@ -27,8 +26,13 @@ def calibrated(tmp_path_factory):
     folder = tmp_path_factory.mktemp("llama")
     shape = {"hidden_size": 48, "num_hidden_layers": 4, "num_attention_heads": 6}
     save_model(folder, small_tokenizer("byte_level", False), **shape)
-    memory = ("memory.rank=16", "memory.alpha=16", "memory.calibration_samples=6")
-    data = ("data.haystack=manual", "data.wording=short", "data.room=16", "data.batch_size=2")
+    memory = ("memory.rank=16", "memory.alpha=16", "init.samples=6")
+    data = (
+        "data.haystack=manual",
+        "data.wording=short",
+        "data.max_new_tokens=16",
+        "data.batch_size=2",
+    )
     data += ("data.context=256", "data.min_context=256", "data.validation_samples=2")
     steps = ("trainer.max_steps=4", "trainer.accelerator=cpu", "checkpoint.keep_every=2")
     return ("train", "recipe=calibrated", f"backbone.name={folder}", *memory, *data, *steps)
@@ -56,16 +60,16 @@ def test_an_answer_is_found_word_by_word_and_only_whole():
 
 
 def test_a_cut_off_calibration_goes_on(calibrated, run, tmp_path, mone_command, monkeypatch):
-    added, add = [], calibrating.add_for_memory
+    added, add = [], calibrate.add_for_memory
 
-    def counted(*arguments):
+    def counted(*arguments, **options):
         added.append(None)
         if len(added) == 4:
             raise KeyboardInterrupt
-        add(*arguments)
+        add(*arguments, **options)
 
-    monkeypatch.setattr(calibrating, "SAVE_EVERY", 2)
-    monkeypatch.setattr(calibrating, "add_for_memory", counted)
+    monkeypatch.setattr(statistics, "SAVE_EVERY", 2)
+    monkeypatch.setattr(calibrate, "add_for_memory", counted)
     mone_command(*calibrated, f"out={tmp_path}", status=130)
     mone_command(*calibrated, f"out={tmp_path}")
     assert len(added) == 4 + 4
@@ -77,12 +81,12 @@ def test_with_the_papers_switches_the_last_memory_starts_to_write_and_lower_ones
     tmp_path, mone_command
 ):
     sizes = ("backbone.hidden_size=32", "backbone.steps=3", "memory.rank=8", "memory.alpha=8")
-    sizes += ("memory.calibration_samples=8", "data.validation_samples=2", "trainer.max_steps=1")
+    sizes += ("init.samples=8", "data.validation_samples=2", "trainer.max_steps=1")
     frozen = ("optimizer.lr=1e-30", "trainer.accelerator=cpu")
-    sizes += ("memory.init=calibrated", "memory.adapted_layers=[1]", "memory.start_rate=0.3")
+    sizes += ("init.name=calibrated", "memory.adapted_layers=[1]", "init.rate=0.3")
     mone_command("train", "recipe=tiny-paper", *sizes, *frozen, f"out={tmp_path}")
     reader = mone.load(tmp_path)
-    assert reader.model.memories["0"].gate.abs().max() < 1e-6
+    assert reader.model.memories[0].gate.abs().max() < 1e-6
     before, after = reader.unwritten(), reader.write("meteor 1234 zebra 1777")
     query = torch.nn.functional.normalize(torch.randn(1, 5, 2, 16), dim=-1)
     unwritten, written = (ops.read(memory.state[1].weights, query) for memory in (before, after))
@@ -94,18 +98,18 @@ def test_with_the_papers_switches_the_last_memory_starts_to_write_and_lower_ones
 def test_copy_suppression_gives_a_token_the_opposite_of_its_stored_value(
     token_values, calibrated, tmp_path, mone_command
 ):
-    keys = ("memory.copy_suppression=true", f"memory.token_values={token_values}")
+    keys = ("calibration.copy_suppression=true", f"memory.token_values={token_values}")
     # The first layer's input is the token's embedding, so both maps below can be given that.
-    keys += ("memory.layers=[0]", "memory.adapted_layers=[0]", "memory.lookback=false")
+    keys += ("memory.layers=[0]", "memory.adapted_layers=[0]", "calibration.lookback=false")
     mone_command(*calibrated, *keys, "trainer.max_steps=1", "optimizer.lr=1e-30", f"out={tmp_path}")
     model = mone.load(tmp_path).model
-    memory = model.memories["0"]
+    memory = model.memories[0]
 
     def value_map(adapters):
         return adapters.up["v_proj"].weight @ adapters.down["v_proj"].weight
 
     tokens = model.backbone.model.embed_tokens.weight.T
-    in_attention = value_map(model.adapters["0"]) @ tokens
+    in_attention = value_map(model.adapters[0]) @ tokens
     from_memory = value_map(memory.entries) @ value_map(memory.own) @ tokens
     assert torch.cosine_similarity(in_attention, from_memory, 0).mean() < -0.9
 
@@ -116,7 +120,7 @@ def test_a_segment_may_be_shorter_than_the_overlap(calibrated, tmp_path, mone_co
 
 
 def test_a_stored_calibration_opens():
-    stored = calibrating.Statistics(FIXTURES / "calibration.safetensors", "fixture")
+    stored = statistics.Statistics(FIXTURES / "calibration.safetensors", "fixture")
     assert stored.done == {"memory": 3} and stored.moments["2.size"].tolist() == [[12, 6], [6, 3]]
 
 
@@ -134,17 +138,23 @@ def test_its_checkpoints_are_models_and_parents(calibrated, run, tmp_path, mone_
         assert (weights(tmp_path / "child")[key] - expected).norm() <= 1e-4 * expected.norm()
 
 
-def test_a_loop_of_ones_own_starts_from_the_parent(calibrated, run, tmp_path):
-    keys = (*calibrated[1:], f"init_from={run}", "seed=1", f"out={tmp_path}")
-    config = composer("mone").compose(keys)
-    model, tokens = build_model(config, load_tokenizer(config)).model, torch.arange(1, 9)[None]
-    ours, theirs = (m.hidden_states(tokens, m.unwritten()) for m in (model, mone.load(run).model))
-    assert (ours - theirs).norm() <= 1e-3 * theirs.norm()
-    with pytest.raises(UserError, match="alpha"):
-        build_model(
-            composer("mone").compose([*keys, "memory.alpha=99", f"out={tmp_path / 'b'}"]),
-            load_tokenizer(config),
-        )
+def test_a_parent_of_another_shape_is_refused(calibrated, run, tmp_path, mone_command):
+    keys = (f"init_from={run}", "memory.alpha=99", f"out={tmp_path}")
+    assert "alpha" in mone_command(*calibrated, *keys, status=2).err
+
+
+def test_a_run_resumes_with_the_statistics_that_its_checkpoints_are_in(
+    calibrated, run, tmp_path, mone_command, monkeypatch
+):
+    shutil.copytree(
+        run, copy := tmp_path / "run", ignore=shutil.ignore_patterns("model", "*4.ckpt")
+    )
+    monkeypatch.setattr(calibrate, "KEYS", {"seed"})  # so that their identity no longer matches
+    monkeypatch.setattr(
+        calibrate, "add_for_memory", lambda *_, **__: pytest.fail("Measured again.")
+    )
+    mone_command(*calibrated, f"out={copy}")
+    torch.testing.assert_close(weights(copy), weights(run), rtol=0, atol=0)
 
 
 def test_cached_activations_train_the_same_and_stay_within_their_limit(
@@ -154,7 +164,8 @@ def test_cached_activations_train_the_same_and_stay_within_their_limit(
     computed, run_layers = [], MoNe.run_layers
 
     def counted(model, tokens, *arguments, **options):
-        computed.extend(tokens if "depth" in options else ())  # as the cache calls it
+        is_the_caches = sys._getframe(1).f_code.co_name == "frozen_streams"
+        computed.extend(tokens if is_the_caches else ())
         return run_layers(model, tokens, *arguments, **options)
 
     monkeypatch.setattr(MoNe, "run_layers", counted)
@@ -183,7 +194,7 @@ def test_what_cannot_work_is_refused(keys, message, calibrated, tmp_path, mone_c
 
 
 def test_a_few_calibrated_steps_of_the_real_recipe(tmp_path, mone_command):
-    keys = ("memory.calibration_samples=8", "data.batch_size=1", "data.validation_samples=1")
+    keys = ("init.samples=8", "data.batch_size=1", "data.validation_samples=1")
     keys += ("trainer.max_steps=6", "trainer.log_every_n_steps=1", "trainer.accelerator=cpu")
     backbone = f"backbone.name={downloaded(SMOLLM2)}"
     mone_command(

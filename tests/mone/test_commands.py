@@ -2,7 +2,6 @@ import json
 import os
 import shutil
 import signal
-from dataclasses import replace
 
 import pytest
 import torch
@@ -93,7 +92,9 @@ def test_a_string_is_cleaned_as_a_file_is(reader):
 
 def test_a_memory_that_overflows_is_not_kept(mone_run):
     reader = mone.load(mone_run)
-    reader.model.memories["1"].settings = replace(reader.model.settings, renormalize=False)
+    reader.model.memories[1].settings = reader.model.settings.model_copy(
+        update={"renormalize": False}
+    )
     with pytest.raises(RunFailedError, match="overflowed"):
         reader.write(TEXT)
     question = Question("find", "", ("1",))
@@ -104,7 +105,7 @@ def test_a_memory_that_overflows_is_not_kept(mone_run):
 
 
 def test_blocks_go_on_opening_across_writes_and_files(quick, tmp_path, mone_command):
-    mone_command(*quick, "memory.blocks=2", "memory.init=random", f"out={tmp_path}")
+    mone_command(*quick, "memory.blocks=2", "init.name=random", f"out={tmp_path}")
     reader, segment = mone.load(tmp_path), " find" * 32
     memory, units = None, []
     for _ in range(4):
@@ -116,7 +117,7 @@ def test_blocks_go_on_opening_across_writes_and_files(quick, tmp_path, mone_comm
 
 
 def test_the_first_block_of_the_start_values_can_be_written(quick, tmp_path, mone_command):
-    mone_command(*quick, "memory.blocks=2", "memory.init=backbone", f"out={tmp_path}")
+    mone_command(*quick, "memory.blocks=2", "init.name=backbone", f"out={tmp_path}")
     reader = mone.load(tmp_path)
     memories = reader.unwritten(), reader.write("find")
     before, after = (memory.state[1].weights[0, :, 2] for memory in memories)
@@ -239,6 +240,10 @@ def test_bad_input_exits_2(quick, reader, mone_run, tmp_path, mone_command, monk
         ((*write, "context=text", "out=text"), "is not a memory file"),
         ((*write, "context=text", "run=gpt2"), "neither a run nor an export"),
         (("train", "backbone.name=gpt2", "out=new"), "gpt2 is not supported"),
+        (("train", "backbone=tiny", "out=new"), "recipe=tiny"),
+        ((*quick, "memory.start_rate=0.1", "out=new"), "init.rate"),
+        ((*quick, "calibration.lookback=true", "out=new"), "needs init.name=calibrated"),
+        ((*quick, "memory.heads=16", "out=new"), "leaves a head 2 channels"),
         ((*quick, "memory.heads=5", "out=new"), "does not divide"),
         ((*quick, "memory.layers=9", "out=new"), "memory.layers=9"),
         ((*quick, "memory.blocks=17", "memory.horizon=17", "out=new"), "16 hidden units"),
@@ -277,12 +282,3 @@ def test_a_dry_run_of_the_papers_recipe_needs_no_download(tmp_path, monkeypatch,
     shape = ("memory.layers=1", "data.context=1024")
     said = mone_command("train", "dry_run=true", *shape, f"out={tmp_path / 'run'}").out
     assert "13,125 steps of 16 x 1,024 tokens" in said and not list(tmp_path.iterdir())
-
-
-@pytest.mark.parametrize("standardize", [False, True])
-def test_training_begins_by_standardizing_only_if_asked(standardize, quick, tmp_path, mone_command):
-    keys = (f"memory.standardize={standardize}", "optimizer.lr=1e-30", "trainer.max_steps=1")
-    keys += ("memory.init=random", "memory.layers=1")
-    mone_command(*quick, *keys, f"out={tmp_path}")
-    (memory,) = mone.load(tmp_path).model.memories.values()
-    assert bool((memory.k_scale != 1).all()) == standardize

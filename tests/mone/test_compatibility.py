@@ -7,10 +7,10 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from common.errors import UserError
 from mone.model import compatibility
 from mone.model.backbone import attach
-from mone.model.settings import MemorySettings
+from mone.schema.model import MemoryKeys
 from tests.helpers import random_ids
 
-SETTINGS = MemorySettings(segment=8, heads=2, rank=2)
+SETTINGS = MemoryKeys(segment=8, heads=2, rank=2)
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32}
 SCALED_QUERIES = {"rope_parameters": YARN | {"llama_4_scaling_beta": 0.1}}
 

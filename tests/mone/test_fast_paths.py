@@ -13,20 +13,20 @@ from common.data.batches import NO_TOKEN, Batches
 from common.data.prefetch import built_ahead
 from common.data.tokenizer import Tokenizer
 from common.errors import UserError
-from common.eval.decoding import prefill
+from common.eval.decoding import greedy, prefill
 from common.runs.folder import RunFolder
 from common.tasks.prompts import Prompts
 from common.train.parallelize import parallelize
 from mone.model import writing
 from mone.model.attached import Attached
-from mone.model.decoding import greedy
+from mone.model.network import MoNe
 from mone.model.reader import Reader
+from mone.model.segments import Place
+from mone.training.activations import ActivationCache
 from mone.training.building import untrained_model
-from mone.training.trainable import TrainableMoNe
-from tests.helpers import composer, documents, random_ids
-from tests.mone.test_model import SWITCHES, trained
+from tests.helpers import documents, random_ids
+from tests.mone.test_model import PAPERS, SWITCHES, config_of, trainable, trained
 
-PAPERS = {"token_gate": True, "rope": True, "own_adapters": True, "adapted_layers": []}
 TEXT = " ".join(documents(3)).encode("ascii", "ignore").decode()  # a token per character
 CLOSE = {"rtol": 1e-4, "atol": 1e-4}
 
@@ -46,7 +46,7 @@ def test_writing_a_segment_takes_at_most_two_and_a_half_times_the_backbones_oper
     # One kernel, as on a GPU. The meta device would split it, which flatters the ratio.
     monkeypatch.setattr(F, "scaled_dot_product_attention", lambda q, *_, **__: q.neg())
     with torch.device("meta"), torch.no_grad():
-        model, counts = untrained_model(composer("mone").compose([])), {}
+        model, counts = untrained_model(config_of(())), {}
         tokens, state = torch.zeros(1, 512).long(), model.unwritten()
         with Launches() as bare:
             model.run_layers(tokens, torch.arange(512)[None], {}, 24)
@@ -57,14 +57,41 @@ def test_writing_a_segment_takes_at_most_two_and_a_half_times_the_backbones_oper
 
 
 @pytest.mark.parametrize("switches", SWITCHES)
-def test_layers_that_are_written_together_give_the_same_state_and_gradients(switches):
-    model, context, results = trained(**switches), random_ids(2, 29), []
-    context[1, 11:], parts = NO_TOKEN, [p for p in model.parameters() if p.requires_grad]
+def test_every_fast_path_gives_the_state_and_the_gradients_of_the_plain_loop(switches):
+    """Batched segments and reused projections, and then also stacked and recomputed layers."""
+    model, context = trained(**switches).double(), random_ids(2, 29)
+    context[1, 11:] = NO_TOKEN
+    parts = [p for p in model.parameters() if p.requires_grad]
+
+    def outcome(write):
+        state = write(model, model.unwritten(2), context, Place(tokens=8, segments=1))
+        loss = model.hidden_states(random_ids(2, 5, seed=1), state)[..., 0].sum()
+        return state, torch.autograd.grad(loss, parts)
+
+    expected = outcome(MoNe.write)
     for model.stacks, model.checkpointing in ((False, False), (True, True)):
-        state, log_rates = model.write(model.unwritten(2), context)
-        loss = model.hidden_states(random_ids(2, 5, seed=1), state)[..., 0].sum() + log_rates.sum()
-        results.append((state, log_rates, torch.autograd.grad(loss, parts)))
-    torch.testing.assert_close(*results, rtol=1e-3, atol=1e-3)
+        torch.testing.assert_close(outcome(type(model).write), expected, **CLOSE)
+
+
+def test_stacked_layers_leave_the_same_trace():
+    model, traces = trained(**PAPERS).double(), {False: [], True: []}
+    for model.stacks in traces:
+        model.write(model.unwritten(2), random_ids(2, 12), traces=traces[model.stacks])
+    assert len(traces[True]) == 2
+    torch.testing.assert_close(traces[True], traces[False], **CLOSE)
+
+
+@pytest.mark.parametrize("reads", [False, True])
+@torch.no_grad()
+def test_cached_activations_give_the_state_of_the_plain_loop(reads, tmp_path):
+    model = trained(layers=[1, 2], overlap=3, read_while_writing=reads, **PAPERS)
+    context = random_ids(2, 29)
+    context[1, 11:] = NO_TOKEN
+    expected = MoNe.write(model, model.unwritten(2), context)
+    model.cache = ActivationCache(model, "a backbone", tmp_path, most_bytes=1e9)
+    for _ in ("computed", "read"):
+        torch.testing.assert_close(model.write(model.unwritten(2), context), expected, **CLOSE)
+        assert list(tmp_path.iterdir())
 
 
 @torch.no_grad()
@@ -72,7 +99,7 @@ def test_layers_are_written_together_under_autocast():
     model, states = trained(**PAPERS), []
     for model.stacks in (False, True):
         with torch.autocast("cpu", torch.bfloat16):
-            states.append(model.write(model.unwritten(), random_ids(1, 8))[0])
+            states.append(model.write(model.unwritten(), random_ids(1, 8)))
     torch.testing.assert_close(*states, rtol=0.05, atol=0.05)
 
 
@@ -80,7 +107,7 @@ def test_all_24_layers_share_one_graph_for_each_kind_of_call():
     def graphs_of(depth):
         graphs = []
         torch.compiler.reset()
-        model = TrainableMoNe(trained(shape={"num_hidden_layers": depth}, **PAPERS), {}, 1, 1.0)
+        model = trainable(trained(shape={"num_hidden_layers": depth}, **PAPERS))
 
         def counting(graph, _):
             graphs.append(graph)
@@ -88,14 +115,17 @@ def test_all_24_layers_share_one_graph_for_each_kind_of_call():
 
         for block in parallelize(model, checkpointing=True).repeated_blocks():
             block.compile(backend=counting)
+        projected = []  # by the write itself: only the last layer's attention has not run
+        project = model.model.projections
+        model.model.projections = lambda index, *x: projected.append(index) or project(index, *x)
         for _ in range(2):
             model.score(random_ids(1, 5), random_ids(1, 5), random_ids(1, 16)).loss.backward()
+        assert set(projected) == {depth - 1}
         return graphs
 
-    # The first segment, a later one and the question, each also in a first layer, whose input
-    # needs no gradient.
+    # A segment and the question, each also in a first layer, whose input needs no gradient.
     graphs = graphs_of(24)
-    assert len(graphs) == 6
+    assert len(graphs) == 4
     for graph in graphs:
         names = " ".join(node.name for node in graph.graph.nodes)
         assert "input_layernorm" in names and "down_proj" in names and "token_gate" in names
@@ -153,9 +183,9 @@ def test_under_autocast_every_method_caches_its_keys_in_16_bits():
     model, caches = trained(), []
     model.backbone.model.register_forward_hook(lambda *x: caches.append(x[2].cache))
     with torch.autocast("cpu", torch.bfloat16):
-        for attachments in (None, model.attachments(model.unwritten())):
-            greedy(model.backbone, [[1, 2, 3]], 1, set(), attachments)
-        prefill(Attached(model.backbone), [1, 2, 3])
+        for attached in (Attached(model, adapted=False), Attached(model, model.unwritten())):
+            greedy(attached, [[1, 2, 3]], 1, set())
+        prefill(Attached(model, adapted=False), [1, 2, 3])
     kinds = {x.dtype for cache in caches for own in cache.layers for x in (own.keys, own.values)}
     assert len(caches) == 3 and kinds == {torch.bfloat16}
 
@@ -178,7 +208,8 @@ def test_workers_end_with_their_loader_and_pass_on_a_users_error():
                 raise UserError("Row 50 is empty.", "Fill it.")
             return [index], [index], None
 
-    before, batches = multiprocessing.active_children(), Batches(Source(), 0, 2, 1)
+    before = multiprocessing.active_children()
+    batches = Batches(Source(), seed=0, batch_size=2, micro_batch_limit=1)
     loader = built_ahead(batches, range(3, 100), workers=2)
     assert [int(batch.input_ids) for batch in islice(loader, 5)] == [6, 7, 8, 9, 10]
     assert len(multiprocessing.active_children()) == len(before) + 2

@@ -1,4 +1,3 @@
-from dataclasses import replace
 from html.parser import HTMLParser
 
 import pytest
@@ -45,7 +44,7 @@ def changes(reader, memory):
 def test_it_shows_what_writing_does(reader, monkeypatch):
     text, rates, write = " meteor 1234 zebra 1777" * 20, [], ops.write
     segments = inspection.trace(reader, text)
-    monkeypatch.setattr(ops, "write", lambda *given: rates.append(given[4]) or write(*given))
+    monkeypatch.setattr(ops, "write", lambda *x, **k: rates.append(k["rates"]) or write(*x, **k))
     memory = reader.write(text)
     shown = [piece.rate for segment in segments for piece in segment.pieces]
     by_layer = torch.cat([torch.cat(rates[layer::2], 1) for layer in (0, 1)])
@@ -62,6 +61,6 @@ def test_a_users_file_and_a_text_past_the_limit_are_refused(mone_run, tmp_path, 
 
 def test_the_overlap_may_be_longer_than_a_segment(mone_run):
     reader, text = mone.load(mone_run), " meteor 1234 zebra 1777" * 5
-    reader.model.settings = replace(reader.model.settings, segment=4, overlap=9)
+    reader.model.settings = reader.model.settings.model_copy(update={"segment": 4, "overlap": 9})
     expected = changes(reader, reader.write(text))
     assert inspection.trace(reader, text)[-1].norms == pytest.approx(expected, rel=1e-4)

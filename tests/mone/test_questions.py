@@ -24,9 +24,11 @@ from common.tasks.task import Request, Split
 from common.tasks.wording import WORDINGS
 from mone.cli import main
 from mone.model.reader import Reader
+from mone.schema.verbs import WriteConfig
 from mone.training.answers import AnswerFinder
-from mone.training.distillation import Distillation
-from mone.training.questions import ask_apart
+from mone.training.losses.distillation import distillation_loss
+from mone.training.losses.forward import ForwardPass
+from mone.training.questions import Asked, ask_apart
 from mone.verbs import write_ask
 from tests.common.tasks.test_qa import towns
 from tests.helpers import history, random_ids
@@ -49,7 +51,7 @@ def recipe(tmp_path_factory):
     folder = tmp_path_factory.mktemp("llama")
     save_model(folder, small_tokenizer("byte_level", False), hidden_size=32, num_hidden_layers=3)
     memory = ("memory.layers=[2]", "memory.adapted_layers=[1,2]", "memory.rank=8", "memory.alpha=8")
-    sizes = ("memory.calibration_samples=6", "data.batch_size=4", "data.validation_samples=2")
+    sizes = ("init.samples=6", "data.batch_size=4", "data.validation_samples=2")
     steps = ("trainer.max_steps=3", "trainer.accelerator=cpu")
     return ("train", "recipe=cpu-squad", f"backbone.name={folder}", *memory, *sizes, *steps)
 
@@ -74,10 +76,10 @@ def test_questions_asked_apart_are_as_if_each_were_alone():
     model, tokens = trained(), random_ids(2, 9)
     asked = torch.tensor([[0, 0, 1, 1, 0, 0, 0, 1, 1], [0, 1, 1, 0, 0, 0, 0, 0, 0]]).bool()
     contexts = random_ids(2, 12, seed=1)
-    state = model.write(model.unwritten(2), contexts)[0]
-    hidden = ask_apart(model, tokens, asked, torch.zeros(2, 1).long(), state, False)[0]
+    state = model.write(model.unwritten(2), contexts)
+    hidden = ask_apart(model, tokens, asked, state, first=0).hidden
     for row, span in ((0, slice(0, 4)), (0, slice(5, 9)), (1, slice(0, 3))):
-        own = model.write(model.unwritten(1), contexts[row, None])[0]
+        own = model.write(model.unwritten(1), contexts[row, None])
         alone = model.hidden_states(tokens[None, row, span], own)[0]
         torch.testing.assert_close(hidden[row, span], alone, rtol=1e-4, atol=1e-4)
 
@@ -93,14 +95,15 @@ def test_distillation_is_the_kl_to_the_backbone_in_context(chat, tmp_path):
     asked = (torch.arange(tokens.shape[1]) >= tokens.shape[1] - len(answer) - 1).expand(2, -1)
     contexts = [torch.tensor(prompts.plain(text)) for text in texts]
     context = torch.nn.utils.rnn.pad_sequence(contexts, True, NO_TOKEN)
-    hidden = torch.randn(int(asked.sum()), 32)
+    hidden = torch.randn(*tokens.shape, 32)
 
     whole = (torch.tensor([prompts.in_context(text, question) + answer]) for text in texts)
     theirs = torch.cat([model.backbone(each).logits[0, -len(answer) - 1 :] for each in whole])
-    ours = F.log_softmax(model.backbone.lm_head(hidden), -1)
+    ours = F.log_softmax(model.backbone.lm_head(hidden[asked]), -1)
     expected = (theirs.softmax(-1) * (theirs.log_softmax(-1) - ours)).sum()
-    actual = Distillation(0.5, prompts)(model, hidden, tokens, asked, context)
-    torch.testing.assert_close(actual, 0.5 * expected, rtol=1e-4, atol=1e-4)
+    batch = ForwardPass(context, tokens, tokens.where(asked, IGNORED), [], Asked(hidden, {}, None))
+    actual = distillation_loss(model, batch, prompts)
+    torch.testing.assert_close(actual, expected, rtol=1e-4, atol=1e-4)
 
 
 def test_questions_are_scored_with_controls_and_on_the_card(run, rows, tmp_path, mone_command):
@@ -192,6 +195,7 @@ def test_two_writers_of_one_memory_file_keep_both_texts(run, tmp_path, monkeypat
     (first := reader.write(PAGE)).save(file)
     keys = {"run": str(run), "device": "cpu", "context": str(text)}
     keys |= {"memory_file": str(file), "out": str(file)}
+    keys = WriteConfig.parse(keys)
     other = threading.Thread(target=write_ask.write, args=[keys])
 
     def while_another_writes(_):
@@ -267,7 +271,7 @@ def test_lm_eval_scores_the_model_with_its_memory(run, tmp_path, mone_command):
 
 
 def test_the_study_scores_every_method_at_every_context(recipe, rows, tmp_path, mone_command):
-    small = [key for key in recipe if key.startswith(("recipe", "memory", "backbone"))]
+    small = [key for key in recipe if key.startswith(("recipe", "memory", "init", "backbone"))]
     backbone = next(key for key in small if key.startswith("backbone.name=")).partition("=")[2]
     keys = (f"mone.questions_recipe={json.dumps(small)}", f"mone.questions_path={rows}")
     keys += (f"data.path={rows}", f"method.encoder={backbone}", "mone.questions_longbench=[]")
@@ -286,7 +290,7 @@ def test_a_mixture_trains_with_distillation(recipe, rows, tmp_path, mone_command
     keys = (*recipe, "data=mix", *parts)
     keys += ("data.context=160", "trainer.log_every_n_steps=1")
     for weight in (0, 1):
-        mone_command(*keys, f"distillation={weight}", f"out={tmp_path / str(weight)}")
+        mone_command(*keys, f"loss.distillation={weight}", f"out={tmp_path / str(weight)}")
     plain, distilled = (history(tmp_path / name)[0] for name in "01")
     assert plain["train/loss"] == distilled["train/loss"]
     assert plain["grad_norm"] != distilled["grad_norm"]

@@ -7,10 +7,10 @@ import torch.nn.functional as F
 from common.base.loss import IGNORED
 from common.config.catalog import CONFIGS
 from common.data.batches import Batches
+from common.tasks.building import build_task_source
 from common.train.runaway import SUSPECT
-from mone.schema.training import TrainConfig
-from mone.training import starting
-from mone.verbs.train import build_model, load_tokenizer, task_source
+from mone.training.init import derived
+from mone.verbs.train import Hooks
 from tests.common.tasks.test_held_out import MARK, PARAGRAPHS, save_rows
 from tests.helpers import SMOLLM2, composer, downloaded
 from tests.small_models import save_model, small_tokenizer
@@ -19,18 +19,21 @@ from tests.test_doc_commands import questions
 RECIPES = sorted(path.stem for path in (CONFIGS / "mone/recipe").glob("*.yaml"))
 # The tiny backbone is trained by test_learning.py, and the paper's recipe has its own test below.
 # On this backbone, `calibrated` is `cpu-ruler-aided`.
-OTHERS = [name for name in RECIPES if name not in ("paper", "demo", "tiny-paper", "calibrated")]
+OTHERS = [
+    name for name in RECIPES if name not in ("paper", "demo", "tiny", "tiny-paper", "calibrated")
+]
 
 
 def started(tmp_path, backbone, *keys):
     """Return the model before its first update, its first example and its source."""
     keys += (f"backbone.name={backbone}", f"out={tmp_path / 'run'}", "trainer.accelerator=cpu")
-    config = TrainConfig.parse(composer("mone").compose([*keys, "trainer.enable_progress_bar=0"]))
-    tokenizer, source = load_tokenizer(config), task_source(config)
-    source.use_tokenizer(tokenizer)
+    config = composer("mone").load([*keys, "trainer.enable_progress_bar=0"])
+    hooks, source = Hooks(config), build_task_source(config.data)
+    fingerprint = source.prepare(tokenizer := hooks.load_tokenizer(), 0)
     torch.manual_seed(0)
-    batch = next(Batches(source, 0, 1, 1).training(range(1)))
-    return build_model(config, tokenizer), batch, source
+    hooks.initialize(model := hooks.build_model(tokenizer), source, fingerprint)
+    batches = Batches(source, seed=0, batch_size=1, micro_batch_limit=1)
+    return model, next(batches.training(range(1))), source
 
 
 def first_step(trainable, batch):
@@ -72,7 +75,7 @@ def test_the_default_recipe_leaves_the_backbone_undisturbed(backbone, tmp_path):
         return F.cross_entropy(logits[0, :-1], unrelated[0, 1:])
 
     with torch.no_grad():
-        state, _ = model.write(model.unwritten(), written)
+        state = model.write(model.unwritten(), written)
         assert max(largest_share(fast.weights) for fast in state.values()) < 0.5
         assert prose_loss(state) < prose_loss(None) + 0.5
         for memory in model.memories.values():  # the control: entries whose keys are about zero
@@ -82,14 +85,14 @@ def test_the_default_recipe_leaves_the_backbone_undisturbed(backbone, tmp_path):
 
 @pytest.mark.parametrize("recipe", OTHERS)
 def test_a_recipe_starts(recipe, tmp_path, monkeypatch):
-    monkeypatch.setattr(starting, "TOKENS", 2048)
+    monkeypatch.setattr(derived, "TOKENS", 2048)
     (rows := tmp_path / "questions.jsonl").write_text("".join(questions(400)))
     data = f"data.path={rows}" if "squad" in recipe else "data.haystack=manual"
-    keys = (f"recipe={recipe}", data, "memory.calibration_samples=4", "data.questions=1")
+    keys = (f"recipe={recipe}", data, "init.samples=4", "data.questions=1")
     trainable, batch, _ = started(tmp_path, downloaded(SMOLLM2), *keys)
     loss, bare, norm = first_step(trainable.eval(), batch)
     assert 0 < norm < SUSPECT
-    if trainable.model.settings.init != "calibrated":  # whose read-out replaces the backbone's
+    if trainable.config.init.name != "calibrated":  # whose read-out replaces the backbone's
         assert abs(loss - bare) < 0.5
 
 
@@ -99,7 +102,7 @@ def test_the_first_of_eight_segments_is_still_in_the_memory(kind, rate, is_kept,
     shape = {"hidden_size": 128, "num_attention_heads": 4, "head_dim": 32, "num_hidden_layers": 2}
     save_model(tmp_path, small_tokenizer("byte_level", False), kind, **shape)
     keys = ("data.haystack=manual", "data.context=1024", "memory.segment=16", "memory.heads=1")
-    keys += (f"memory.start_rate={rate}",) if rate else ()
+    keys += (f"init.rate={rate}",) if rate else ()
     trainable, batch, _ = started(tmp_path, tmp_path, *keys)
     model, text = trainable.model, batch.context[:, : 8 * 16]
     other = torch.cat([batch.context[:, -16:], text[:, 16:]], 1)
@@ -107,13 +110,13 @@ def test_the_first_of_eight_segments_is_still_in_the_memory(kind, rate, is_kept,
     @torch.no_grad()
     def trace(tokens):
         """How much the first segment's text shows in the first layer's W_out."""
-        one, two = (model.write(model.unwritten(), x[:, :tokens])[0] for x in (text, other))
+        one, two = (model.write(model.unwritten(), x[:, :tokens]) for x in (text, other))
         return (one[0].weights - two[0].weights)[0, :, 2].norm()
 
     assert bool(trace(8 * 16) > 0.9 * trace(16)) == is_kept
 
 
-def test_start_values_see_no_text_that_another_part_holds_out(tmp_path, monkeypatch):
+def test_the_initialization_sees_no_text_that_another_part_holds_out(tmp_path, monkeypatch):
     save_model(tmp_path, small_tokenizer("byte_level", False))
     rows = save_rows(tmp_path / "rows.jsonl", PARAGRAPHS)
     held = save_rows(tmp_path / "held.jsonl", PARAGRAPHS[:20])
@@ -121,12 +124,12 @@ def test_start_values_see_no_text_that_another_part_holds_out(tmp_path, monkeypa
     paths = (f"data.sources.{name}.path={rows}" for name in "ab")
     seen = set()
 
-    def note(model, source, bar):
-        decode = source.prompts.tokenizer.decode
+    def note(model, examples, *_):
+        decode = examples.source.prompts.tokenizer.decode
         for index in range(60):
-            seen.update(MARK.findall(decode(source.train_sample(0, index).context.tolist())))
+            seen.update(MARK.findall(decode(examples[index].context.tolist())))
 
-    monkeypatch.setattr("mone.verbs.train.set_start_values", note)
+    monkeypatch.setattr("mone.training.init.initialize.derive", note)
     started(
         tmp_path, tmp_path, "data=mix", *parts, *paths, f"data.sources.b.validation_path={held}"
     )

@@ -5,26 +5,26 @@ import torch
 
 import mone
 from common.base.loss import IGNORED
+from common.config.data import Data
 from common.data.batches import NO_TOKEN
 from common.data.tokenizer import Tokenizer
 from common.runs.folder import RunFolder
-from common.tasks.source import build_task_source
+from common.tasks.building import build_task_source
 from mone.training.swapped import Swapped, idle_memory_warning
-from mone.verbs.train import task_source
 from tests.common.tasks.test_held_out import PARAGRAPHS, save_rows
 from tests.helpers import composer
 
 
 def test_the_swapped_loss_is_that_of_the_next_context_of_the_same_task(quick, mone_run):
     model = (reader := mone.load(mone_run)).model
-    source = task_source(composer("mone").compose(quick[1:]))
+    source = build_task_source(composer("mone").load(quick[1:]).data)
     source.use_tokenizer(reader.tokenizer)
     losses = []
     for index in range(3):
         question, targets, _ = map(torch.tensor, source.validation_sample(index))
         context = torch.tensor(source.validation_sample(index + len(source.tasks)).context)
         with torch.no_grad():
-            state, _ = model.write(model.unwritten(), context[None])
+            state = model.write(model.unwritten(), context[None])
             logits = model.backbone.lm_head(model.hidden_states(question[None], state))[0]
         each = torch.nn.functional.cross_entropy(logits, targets, reduction="none")
         losses.append(each[targets != IGNORED])
@@ -37,9 +37,10 @@ def test_the_swapped_loss_is_that_of_the_next_context_of_the_same_task(quick, mo
 def test_a_question_never_gets_a_context_with_its_answer(length, has_other, tmp_path):
     """A long `qa_document` holds every validation paragraph."""
     rows = save_rows(tmp_path / "rows.jsonl", PARAGRAPHS)
-    keys = {"_target_": "common.tasks.qa.Qa", "path": rows, "validation_share": 0.2}
+    keys = {"_target_": "qa", "path": rows, "validation_share": 0.2}
     keys |= {"tasks": ["qa_document"], "context": length, "min_context": length, "chat": False}
-    source = build_task_source(keys | {"validation_samples": 4, "in_context": False})
+    sizes = {"validation_samples": 4, "batch_size": 1, "micro_batch_size": 1}
+    source = build_task_source(Data.parse(keys | sizes))
     source.prepare(tokenizer := Tokenizer("bytes"), 0)
     for index in range(4):
         context = Swapped(source).validation_sample(index).context.tolist()

@@ -54,7 +54,7 @@ def test_both_bench_commands(proteus_command, mone_command):
     quick = ("bench", "repeats=1", "lengths=[32,64]", "trainer.accelerator=cpu")
     for table, names in (
         (proteus_command(*quick, "size=micro").out, ("titans op", "training step", "decoding")),
-        (mone_command(*quick, "backbone=tiny").out, ("write", "answer", "training step")),
+        (mone_command(*quick, "recipe=tiny").out, ("write", "answer", "training step")),
     ):
         assert [table.count(f"\n{name} ") for name in names] == [2, 2, 2]
     assert "Give a list of op, step" in proteus_command("bench", "what=all", status=2).err

@@ -4,11 +4,12 @@ defaults:
   - cpu-ruler-aided
   - _self_
 
-memory:
+memory: {token_values: true}
+init: {samples: 512}
+
+calibration:
   silence_filler: false  # any word may turn out to be frequent
-  token_values: true
   copy_suppression: true  # or the answer repeats the most frequent word
-  calibration_samples: 512
 
 data:
   tasks: [fwe]

@@ -1,8 +1,9 @@
 # @package _global_
 # The default recipe cut down to a CPU: one needle, and a memory in one layer of SmolLM2-135M.
-# The start values, the loss and the optimizer's rates are the default's.
-backbone:
-  name: HuggingFaceTB/SmolLM2-135M-Instruct
+# The initialization, the loss and the optimizer's rates are the default's.
+defaults:
+  - override /backbone: smollm2-135m
+  - _self_
 
 activation_checkpointing: false
 

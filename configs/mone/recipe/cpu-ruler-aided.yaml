@@ -3,6 +3,4 @@
 defaults:
   - calibrated
   - _self_
-
-backbone:
-  name: HuggingFaceTB/SmolLM2-135M-Instruct
+  - override /backbone: smollm2-135m

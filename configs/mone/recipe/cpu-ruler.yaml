@@ -1,16 +1,19 @@
 # @package _global_
 # The paper's layer on RULER's needles and frequent words, in one layer of SmolLM2-135M, for a CPU.
-backbone:
-  name: HuggingFaceTB/SmolLM2-135M-Instruct
+defaults:
+  - override /backbone: smollm2-135m
+  - _self_
 
 activation_checkpointing: false
 separate_questions: true
 
 memory:
   layers: [18, 23]  # whose heads copy digits, and whose inputs tell the needles' keys apart
-  init: answers
-  calibration_samples: 900
-  start_momentum: 0.1  # so that a needle in the last segment weighs as much as an earlier one
+
+init:
+  name: answers
+  samples: 900
+  momentum: 0.1  # so that a needle in the last segment weighs as much as an earlier one
 
 data:
   tasks: [niah_multikey_1, niah_multikey_1, fwe]

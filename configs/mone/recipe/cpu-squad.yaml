@@ -4,9 +4,7 @@ defaults:
   - /shared/questions
   - _self_
   - override /data: squad
-
-backbone:
-  name: HuggingFaceTB/SmolLM2-135M-Instruct
+  - override /backbone: smollm2-135m
 
 memory:
   layers: [18]  # of the layers probed, this one's input locates an answer best

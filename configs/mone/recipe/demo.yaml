@@ -1,7 +1,7 @@
 # @package _global_
 # A first run, for a laptop: needles on the tiny backbone, in about a minute.
 defaults:
-  - override /backbone: tiny
+  - tiny
   - _self_
 
 backbone: {steps: 300}

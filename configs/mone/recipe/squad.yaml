@@ -5,7 +5,7 @@ defaults:
   - _self_
   - override /data: squad
 
-distillation: 1.0
+loss: {distillation: 1.0}
 
 memory:
   layers: [12, 14]  # as deep among its 24 layers as cpu-squad's is among 30

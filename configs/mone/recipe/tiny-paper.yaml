@@ -1,13 +1,13 @@
 # @package _global_
 # The default recipe on four needles, with a tiny backbone that is pretrained from random weights.
-# The start values, the loss and the optimizer's rates are the default's.
+# The initialization, the loss and the optimizer's rates are the default's.
 defaults:
-  - override /backbone: tiny
+  - tiny
   - _self_
 
 backbone: {circuit: false, pairs: true, steps: 1500, lr: 3.0e-3}
 
-memory: {init: backbone, start_momentum: 0.5}
+init: {name: backbone, momentum: 0.5}
 
 data:
   tasks: [niah_multikey_1]

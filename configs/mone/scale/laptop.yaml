@@ -4,7 +4,7 @@ scale: laptop
 inline: true
 
 mone:
-  train: [backbone=tiny]
+  train: [recipe=tiny]
   eval: [eval.samples=50]
   rag: [method.encoder=intfloat/e5-small-v2, method.pooling=mean, method.chunk=32,
         "method.query_prefix=query: ", "method.passage_prefix=passage: "]
@@ -20,7 +20,7 @@ mone:
                  trainer.max_steps=300]
   facts_length: 1088
   switches: [memory.read_while_writing=false, memory.momentum=false, memory.renormalize=false,
-             memory.local_positions=false, memory.sparsity=0.05]
+             memory.local_positions=false, loss.sparsity=0.05]
   blocks: [2, 4]
   serving_lengths: [1088, 4352, 17408]
   serving_repeats: 3

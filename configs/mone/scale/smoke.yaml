@@ -4,8 +4,8 @@ scale: smoke
 inline: true
 
 mone:
-  train: [backbone=tiny, backbone.hidden_size=32, backbone.steps=3, trainer.max_steps=3,
-          data.batch_size=6, data.validation_samples=3, memory.calibration_samples=4]
+  train: [recipe=tiny, backbone.hidden_size=32, backbone.steps=3, trainer.max_steps=3,
+          data.batch_size=6, data.validation_samples=3, init.samples=4]
   eval: [eval.samples=2]
   rag: [method.encoder=RUN/backbone, method.pooling=mean, method.chunk=16]  # RUN: the run's folder
   lengths: [136, 272]
@@ -15,12 +15,12 @@ mone:
   facts: [1, 256]
   facts_length: 544
   switches: [memory.read_while_writing=false, memory.momentum=false, memory.renormalize=false,
-             memory.local_positions=false, memory.sparsity=0.05]
+             memory.local_positions=false, loss.sparsity=0.05]
   blocks: [4]
   serving_lengths: [136]
   serving_repeats: 1
   # This study alone downloads its backbone and SQuAD, unless backbone.name and data.path are given.
-  questions_recipe: [recipe=cpu-squad, memory.calibration_samples=4]
+  questions_recipe: [recipe=cpu-squad, init.samples=4]
   questions_lora: [adapter_lr_share=0.02]
   questions_path: null
   questions_lengths: [256]

@@ -6,25 +6,24 @@ same_final_lr: false
 separate_questions: true
 
 memory:
-  segment: 512
   overlap: 1  # the first token is an attention sink, so one token goes before the text
   heads: 2
   rank: 192
   alpha: 192.0
-  init: calibrated
-  start_rate: 0.3
-  start_gate: 1.0
-  calibration_samples: 192
-  addressing: 1.0
-  silence_filler: false  # any word may be asked for
   token_values: true  # a late layer's input no longer identifies a rare token
   earlier_entries: false
-  early_exit: true
   rope: false
   read_while_writing: false
   momentum: false
   renormalize: false
   renormalize_output: false
+
+init: {name: calibrated, samples: 192, rate: 0.3, gate: 1.0}
+loss: {addressing: 1.0}
+
+calibration:
+  early_exit: true
+  silence_filler: false  # any word may be asked for
 
 data: {validation_samples: 48}
 

@@ -61,7 +61,7 @@ def test_help_leaves_out_what_is_refused(program, verb, option, mone_run, run_co
     group, _, name = option.partition("=")
     listed = re.search(f"  {group}= (.*)", run_command(program.main, [verb, "--help"], 0).out)
     assert name not in listed[1].split(", ")
-    rest = f"run={mone_run}" if verb == "eval" else "backbone=tiny"
+    rest = f"run={mone_run}" if verb == "eval" else "recipe=tiny"
     run_command(program.main, [verb, option, rest, f"out={tmp_path}"], 2)
 
 

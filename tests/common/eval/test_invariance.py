@@ -27,7 +27,7 @@ from common.tasks.task import Request
 from mone.methods import Adapted, FromMemory
 from mone.model.backbone import attach, load_backbone
 from mone.model.reader import Reader
-from mone.model.settings import MemorySettings
+from mone.schema.model import MemoryKeys
 from tests.helpers import documents, write_jsonl
 from tests.small_models import save_model, small_tokenizer
 
@@ -66,7 +66,7 @@ def text(tmp_path_factory):
 @cache
 def reader_of(folder, with_memory):
     torch.manual_seed(0)
-    settings = MemorySettings(segment=64, heads=2, rank=2, alpha=2, local_positions=False)
+    settings = MemoryKeys(segment=64, heads=2, rank=2, alpha=2, local_positions=False)
     model = attach(load_backbone(folder), settings, with_memory).eval()
     with torch.no_grad():
         for tensor in model.trained_tensors().values():

@@ -122,7 +122,7 @@ def test_a_dry_run_sizes_a_job_for_devices_that_are_not_here(
     assert fsdp["activations"] == ddp["activations"] > 1
     tiny = (
         "train",
-        "backbone=tiny",
+        "recipe=tiny",
         "dry_run=true",
         "data.context=4096",
         f"out={tmp_path / 'run'}",

@@ -1,4 +1,4 @@
-"""`memory.lookback`: attention heads that show each token what came before it.
+"""`calibration.lookback`: attention heads that show each token what came before it.
 
 An early layer of a pretrained model keeps little of a word that lies a few tokens back, so an
 answer's tokens cannot be addressed by their subject. Calibration therefore turns up to eight heads
@@ -20,8 +20,9 @@ from torch import Tensor
 from common.errors import UserError
 from mone.model.adapters import Adapters
 from mone.model.network import MoNe
-from mone.training.coordinates import DROWN, Layer, inverse_root, orthogonal
-from mone.training.moments import CUE_FADE, LAGS, Moments
+from mone.training.init.calibrated.layer import DROWN, Layer
+from mone.training.init.calibrated.moments import CUE_FADE, LAGS, Moments
+from mone.training.init.linalg import inverse_root, orthogonal
 
 FADES = (0.5, 0.2)  # what a token loses per token of distance, in logits
 CUE_SIZE = 18.0  # beside a channel of the means. At 4, the rest of the stream blurs the cue.
@@ -31,22 +32,23 @@ FLOOR = 20.0  # the most that distance costs
 
 def lookback_layer(model: MoNe) -> int:
     """Return the layer whose heads are set, or raise if the model cannot support them."""
-    index, settings, layers = model.layers[0] - 1, model.settings, model.backbone.model.layers
-    if index not in settings.adapted_indices(len(layers)) or not settings.adapt_while_writing:
+    index = model.layers[0] - 1
+    settings = model.settings
+    if str(index) not in model.adapters or not settings.adapt_while_writing:
         raise UserError(
-            "memory.lookback needs adapters in the layer below the first memory, also while "
-            "writing.",
+            "calibration.lookback needs adapters in the layer below the first memory, also "
+            "while writing.",
             "Add that layer to memory.adapted_layers and set memory.adapt_while_writing=true, or "
-            "set memory.lookback=false.",
+            "set calibration.lookback=false.",
         )
-    attention = layers[index].self_attn.frozen
+    attention = model.attention(index).frozen
     if hasattr(attention, "q_norm"):
         raise UserError(
-            "memory.lookback cannot set heads whose queries and keys are normalised.",
-            "Set memory.lookback=false.",
+            "calibration.lookback cannot set heads whose queries and keys are normalised.",
+            "Set calibration.lookback=false.",
         )
     if settings.rank < (least := attention.head_dim + 2):
-        raise UserError(f"memory.lookback needs a memory.rank of at least {least}.")
+        raise UserError(f"calibration.lookback needs a memory.rank of at least {least}.")
     return index
 
 
@@ -54,7 +56,8 @@ def lookback_layer(model: MoNe) -> int:
 def set_lookback(model: MoNe, moments: Moments) -> None:
     """Set that layer's adapters, and freeze them: a small step would undo their large weights."""
     index = lookback_layer(model)
-    layer, adapters = Layer(model.backbone, index, moments), model.adapters[str(index)]
+    layer = Layer(model, index, moments)
+    adapters = model.adapters[index]
     width, scaling = layer.attention.head_dim, layer.attention.scaling
     own_keys, values = (layer.affine(f"{n}_proj").unflatten(0, (-1, width)) for n in "kv")
     heads, groups = layer.attention.q_proj.out_features // width, len(values)

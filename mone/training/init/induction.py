@@ -1,4 +1,4 @@
-"""Start values for the paper's layer, from the frozen backbone's activations on a little text.
+"""Initial weights for the paper's layer, from the frozen backbone's activations on some text.
 
 Before its first update, each memory is then a quiet induction head:
 
@@ -12,17 +12,20 @@ in units of the read that makes an entry's value as large as a token's.
 """
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from mone.model.adapters import Adapters
-from mone.model.attention import MemoryAttention
-from mone.model.memory import Rotary
-from mone.training.coordinates import inverse_root, orthogonal
-from mone.training.quiet_key import quiet_key
+from mone.model.adapters import Adapters, Attention
+from mone.model.attention import MemoryAttention, Rotary
+from mone.model.memory import LayerMemory
+from mone.model.segments import Text
+from mone.schema.model import Init
+from mone.training.init.constants import inverse_softplus
+from mone.training.init.linalg import inverse_root, orthogonal
+from mone.training.init.quiet_key import quiet_key
 
 DOMINANCE = 10.0  # an adapter's output, as a multiple of its frozen projection's
 LARGEST_TURN = 1.0  # radians over a segment, for a rotary channel that still holds an address
@@ -45,10 +48,11 @@ class Activations(NamedTuple):
 
 @torch.no_grad()
 def start_memory(
-    memory: Any,
+    memory: LayerMemory,
     attention: MemoryAttention,
     frequencies: Tensor,
     seen: Activations,
+    init: Init,
     depth: float,
     address_size: float = SMALL_CODE,
 ) -> None:
@@ -66,24 +70,28 @@ def start_memory(
     _give_queries_a_constant(memory, frozen, seen, constant)
     decode, values = _start_values(memory, frozen, seen)
     _start_fast_weights(memory, frozen, seen, channels, int(constant[0]))
-    decode = decode * CONSTANT / memory.settings.start_gate  # a read of 1 gives a code of size 1
-    _start_entry_values(memory, frozen, depth * decode, values)
+    memory.rate.bias.view(-1, 3)[:, :2] = inverse_softplus(INNER_RATE * init.rate)
+    decode = decode * CONSTANT / init.gate  # a read of 1 gives a code of size 1
+    read = _constant_read(memory, init.gate)
+    _start_entry_values(memory, frozen, read, depth * decode, values)
     key = quiet_key(attention, seen.text, seen.rotary, frequencies, memory.settings.segment)
-    _start_entry_keys(memory, frozen, key, decode, depth)
+    _start_entry_keys(memory, frozen, read, key, decode, depth)
 
 
-def addresses(memory: Any, frozen: Any, seen: Activations) -> tuple[Tensor, Tensor]:
+def addresses(memory: LayerMemory, frozen: Attention, seen: Activations) -> tuple[Tensor, Tensor]:
     """Return the keys of `written` and the queries of `asking`, [N, H, D], at unrelated places."""
 
-    def address(name: str, x: Tensor) -> Tensor:
+    def anywhere(x: Tensor) -> Text:
         places = torch.randint(seen.text.shape[1], (len(x),))
-        cos, sin = (part[0, places] for part in seen.rotary)
-        return memory.address(name, getattr(frozen, name)(x), x, (cos, sin))
+        cos, sin = seen.rotary
+        return Text(cos[0, places], sin[0, places])
 
-    return address("k_proj", seen.written), address("q_proj", seen.asking)
+    keys = memory.keys(seen.written, frozen.k_proj(seen.written), anywhere(seen.written))
+    queries = memory.queries(seen.asking, frozen.q_proj(seen.asking), anywhere(seen.asking))
+    return keys, queries
 
 
-def _slow_channels(memory: Any, frequencies: Tensor) -> Tensor:
+def _slow_channels(memory: LayerMemory, frequencies: Tensor) -> Tensor:
     """Return a head's channels that rotary positions hardly turn, the slowest pair first."""
     half = memory.start.shape[-1] // 2
     turns = frequencies.tile(half)[:half] * memory.settings.segment * memory.settings.rope
@@ -93,7 +101,7 @@ def _slow_channels(memory: Any, frequencies: Tensor) -> Tensor:
 
 
 def _start_addresses(
-    memory: Any, frozen: Any, seen: Activations, channels: Tensor, code_size: float
+    memory: LayerMemory, frozen: Attention, seen: Activations, channels: Tensor, code_size: float
 ) -> None:
     """Keys and queries are the canonical correlations between `written` and `asking`."""
     heads, _, dim, _ = memory.start.shape
@@ -116,7 +124,9 @@ def _start_addresses(
         getattr(memory, f"{side}_shift").copy_(shift)
 
 
-def _give_queries_a_constant(memory: Any, frozen: Any, seen: Activations, pair: Tensor) -> None:
+def _give_queries_a_constant(
+    memory: LayerMemory, frozen: Attention, seen: Activations, pair: Tensor
+) -> None:
     """No key has this rotary pair, so what a query reads through it is never overwritten."""
     heads, _, dim, _ = memory.start.shape
     size = _dominant_size(frozen, "q_proj", seen)
@@ -124,7 +134,9 @@ def _give_queries_a_constant(memory: Any, frozen: Any, seen: Activations, pair: 
     memory.k_shift.view(heads, dim)[:, pair] = -10 * _dominant_size(frozen, "k_proj", seen)
 
 
-def _start_values(memory: Any, frozen: Any, seen: Activations) -> tuple[Tensor, Tensor]:
+def _start_values(
+    memory: LayerMemory, frozen: Attention, seen: Activations
+) -> tuple[Tensor, Tensor]:
     """Write the principal components of the attention's values.
 
     Returns:
@@ -150,10 +162,10 @@ def _start_values(memory: Any, frozen: Any, seen: Activations) -> tuple[Tensor, 
 
 
 def _start_fast_weights(
-    memory: Any, frozen: Any, seen: Activations, channels: Tensor, constant: int
+    memory: LayerMemory, frozen: Attention, seen: Activations, channels: Tensor, constant: int
 ) -> None:
     """Unit 0 carries the constant, the next few hold the norms, and the others are written."""
-    heads, _, dim, _ = memory.start.shape
+    dim = memory.start.shape[-1]
     keys, queries = addresses(memory, frozen, seen)
     values = F.silu(memory.own.added_to(torch.zeros(()), "v_proj", seen.written))
     value_norm = _rms(values) * math.sqrt(dim)
@@ -171,8 +183,6 @@ def _start_fast_weights(
         w_in[0, constant], w_out[0, 0] = 1, ROW_NORM
         level = ROW_NORM * (F.silu(q[:, constant]) * q[:, constant]).mean()
         w_gate[0, constant] = CONSTANT * WRITE / value_norm / level
-    inner = INNER_RATE * memory.settings.start_rate
-    memory.rate.bias.view(heads, 3)[:, :2] = inner + math.log(-math.expm1(-inner))
 
 
 def _features(keys: Tensor, units: int) -> tuple[Tensor, Tensor]:
@@ -186,17 +196,19 @@ def _features(keys: Tensor, units: int) -> tuple[Tensor, Tensor]:
     return w_in, w_gate / (keys @ w_gate.T).square().mean(0).sqrt()[:, None] / math.sqrt(units)
 
 
-def _constant_read(memory: Any) -> Tensor:
+def _constant_read(memory: LayerMemory, gate: float) -> Tensor:
     """Return what every query reads from an unwritten memory, [hidden]."""
     heads, _, dim, _ = memory.start.shape
     read = torch.zeros(heads, dim)
-    read[:, 0] = memory.settings.start_gate * math.sqrt(dim)
+    read[:, 0] = gate * math.sqrt(dim)
     return read.flatten()
 
 
-def _start_entry_values(memory: Any, frozen: Any, decode: Tensor, values: Tensor) -> None:
+def _start_entry_values(
+    memory: LayerMemory, frozen: Attention, read: Tensor, decode: Tensor, values: Tensor
+) -> None:
     """Turn what was recalled into a value, and cancel what the frozen map makes of the constant."""
-    read, factor = _constant_read(memory), _rms(values) / SMALL_UP
+    factor = _rms(values) / SMALL_UP
     # The smallest component comes last, where it gives way if the rank is short.
     down = torch.cat([read[None] / read.square().sum(), decode.flip(0)])
     up = torch.cat([-(frozen.v_proj.weight @ read)[:, None], values.flip(1)], 1)
@@ -204,22 +216,23 @@ def _start_entry_values(memory: Any, frozen: Any, decode: Tensor, values: Tensor
     _set_adapter(memory.entries, "v_proj", scales[:, None] * down, up / scales)
 
 
-def _start_entry_keys(memory: Any, frozen: Any, key: Tensor, decode: Tensor, depth: float) -> None:
+def _start_entry_keys(
+    memory: LayerMemory, frozen: Attention, read: Tensor, key: Tensor, decode: Tensor, depth: float
+) -> None:
     """Turn the reads' constant into `key`. What was recalled starts with no effect on it."""
-    read = _constant_read(memory)
     up = (key - frozen.k_proj(read))[:, None]
     factor = depth * _rms(up) / SMALL_UP
     down = factor * torch.cat([read[None] / read.square().sum(), 0.1 * decode])
     _set_adapter(memory.entries, "k_proj", down, F.pad(up / factor, (0, len(decode))))
 
 
-def _dominant_size(frozen: Any, name: str, seen: Activations) -> float:
+def _dominant_size(frozen: Attention, name: str, seen: Activations) -> float:
     """An adapter this large outweighs its projection, and the SiLU after it acts as a ReLU."""
     return DOMINANCE * max(1.0, _rms(getattr(frozen, name)(seen.text[0])))
 
 
 def _set_adapter(adapters: Adapters, name: str, down: Tensor, up: Tensor) -> None:
-    """Make an adapter `up` @ `down`. Any further rank keeps LoRA's usual start."""
+    """Make an adapter `up` @ `down`. Any further rank keeps LoRA's usual initialization."""
     rank = min(len(down), adapters.down[name].out_features)
     adapters.down[name].weight[:rank] = down[:rank]
     adapters.up[name].weight[:, :rank] = up[:, :rank] / adapters.scale

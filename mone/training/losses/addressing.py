@@ -1,4 +1,4 @@
-"""The addressing loss: what a memory would score with an ideal read-out.
+"""`loss.addressing`: what a memory would score with an ideal read-out.
 
 It teaches the keys, queries and write rates directly. The loss on the answer reaches them only
 through the attention and every later layer.
@@ -11,8 +11,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from common.data.batches import NO_TOKEN
-from mone.model.network import MoNe, Segments
-from mone.training.answers import Places
+from mone.model.network import MoNe
+from mone.model.segments import Text
+from mone.training.answers import AnswerFinder, Places
+from mone.training.losses.forward import ForwardPass
 
 PLACE_SHARPNESS = 20.0  # the logit of a key that equals its query
 SHARPNESS = 12.0  # the logit of a token that is all that a query recalls
@@ -22,36 +24,33 @@ RATE_LOGIT = 24.0
 
 
 def addressing_loss(
-    model: MoNe,
-    seen: list[Segments],
-    asked: dict[int, Tensor],
-    positions: Tensor,
-    context: Tensor,
-    places: Places,
+    model: MoNe, batch: ForwardPass, finder: AnswerFinder, silence_filler: bool
 ) -> Tensor:
-    """Return the loss, summed over the targets that have a place and averaged over the layers.
-
-    Args:
-        seen: of writing `context` [B, N].
-        asked: by layer, its input [B, T, hidden] for the question, whose `positions` are [B, T].
-    """
-    decoder, length = model.backbone.model, context.shape[1]
-    where = torch.cat([part.positions.flatten() for part in seen])[None, :length]
+    """Return the loss of the targets that occur in their contexts, averaged over the layers."""
+    context, traces = batch.context, batch.traces
+    places = finder(context, batch.targets)
     at = places.rows, places.columns
-    is_answer, real = places.in_context(len(context)), context != NO_TOKEN
+    is_answer = places.in_context(len(context))
+    real = context != NO_TOKEN
+    written_at = torch.cat([trace.positions.flatten() for trace in traces])[: context.shape[1]]
+    asked_at = batch.asked.positions.expand_as(batch.targets)[at]
+    rotary = model.backbone.model.rotary_emb
     losses = []
     for index in model.layers:
-        x = torch.cat([part.inputs[index].flatten(1, 2) for part in seen], 1)[:, :length]
-        keys = _addresses(model, index, "k_proj", x, where)
-        question = decoder.layers[index].input_layernorm(asked[index][at])
-        queries = _addresses(model, index, "q_proj", question[None], positions[at][None])[0]
-        logits = model.memories[str(index)].rate(x).float().unflatten(-1, (-1, 3))[..., 2]
+        memory = model.memories[index]
+        project = model.attention(index).project
+        x = torch.cat([trace.inputs[index].flatten(1, 2) for trace in traces], 1)
+        x = x[:, : context.shape[1]]
+        keys = memory.keys(x, project("k_proj", x), Text(*rotary(x, written_at[None])))
+        y = model.normed(index, batch.asked.streams[index][at])[None]
+        queries = memory.queries(y, project("q_proj", y), Text(*rotary(y, asked_at[None])))[0]
+        logits = memory.rate(x).float().unflatten(-1, (-1, 3))[..., 2]  # those of W_out
         rates = F.softplus(logits) * real[..., None]
-        hidden = partial(_hidden_units, model.memories[str(index)].start)
+        hidden = partial(_hidden_units, memory.start)
         losses.append(
             place_loss(queries, keys, real, places)
             + recall_loss(hidden(queries), hidden(keys) * rates[..., None], context, places)
-            + (rate_loss(logits, is_answer, real) if model.settings.silence_filler else 0)
+            + (rate_loss(logits, is_answer, real) if silence_filler else 0)
         )
     return torch.stack(losses).mean()
 
@@ -93,12 +92,6 @@ def rate_loss(logits: Tensor, is_answer: Tensor, real: Tensor) -> Tensor:
     answers = F.leaky_relu(1 - level, 0.3).square().mean(-1) * is_answer  # too high matters less
     filler = (level + 1).relu().square().mean(-1) * (real & ~is_answer)
     return answers.sum() + filler.sum()
-
-
-def _addresses(model: MoNe, index: int, name: str, x: Tensor, positions: Tensor) -> Tensor:
-    decoder, memory = model.backbone.model, model.memories[str(index)]
-    projected = model.adapters[str(index)](decoder.layers[index].self_attn.frozen, name, x)
-    return memory.address(name, projected, x, decoder.rotary_emb(x, positions))
 
 
 def _hidden_units(start: Tensor, unit: Tensor) -> Tensor:

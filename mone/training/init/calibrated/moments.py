@@ -25,7 +25,7 @@ from common.data.source import Sample
 from mone.model.attention import rotate
 from mone.model.network import MoNe
 from mone.training.answers import AnswerFinder
-from mone.training.questions import question_spans
+from mone.training.questions import split_questions
 
 Moments = dict[str, Tensor]
 LAGS = 5
@@ -46,15 +46,16 @@ def add_for_lookback(
         is_common: bool [vocabulary].
     """
     question, targets, context = _tensors(model, sample)
-    index, segment = model.layers[0] - 1, model.settings.segment
-    layer, in_context = model.backbone.model.layers[index], finder(context[None], targets[None])
-    is_answers = in_context.in_context(1)[0]
+    index = model.layers[0] - 1
+    segment = model.settings.segment
+    is_answers = finder(context[None], targets[None]).in_context(1)[0]
     answers = context[is_answers]
     streams = [piece[index] for piece in _segment_streams(model, context, index, adapted=False)]
     texts = zip(context.split(segment), is_answers.split(segment), streams, strict=True)
     asked = _streams(model, question, index, adapted=False)[index]
     for tokens, is_answer, stream in (*texts, (question, targets != IGNORED, asked)):
-        x, common = layer.input_layernorm(stream), is_common.to(tokens.device)[tokens]
+        x = model.normed(index, stream)
+        common = is_common.to(tokens.device)[tokens]
         _add(moments, f"{index}.inputs", x)
         _add(moments, f"{index}.rare", x[~common])
         _add(moments, f"{index}.common", x[common], weights=_nearness(is_answer)[common])
@@ -66,37 +67,39 @@ def add_for_lookback(
 
 @torch.no_grad()
 def add_for_memory(
-    moments: Moments, model: MoNe, finder: AnswerFinder, sample: Sample, apart: bool = False
+    moments: Moments, model: MoNe, finder: AnswerFinder, sample: Sample, apart: bool
 ) -> None:
-    """Add one example to the statistics of every layer with trained parts."""
+    """Add one example to the statistics of every layer with trained parts.
+
+    Args:
+        apart: its questions are asked separately.
+    """
     question, targets, context = _tensors(model, sample)
     places = finder(context[None], targets[None])
-    # Of a word that the context repeats, each example takes the middle occurrence.
-    occurrence = places.found.cumsum(1)
-    sources = (2 * occurrence >= occurrence[:, -1:]).byte().argmax(1)
-    is_answer, layers = places.in_context(1)[0], model.backbone.model.layers
-    trained, adapted = model.trained_layers(), model.settings.adapt_while_writing
-    pieces = _segment_streams(model, context, trained[-1], adapted)
-    # Each part but the last ends in its answer's end token.
-    starts = [start for _, start, _ in question_spans(targets[None] != IGNORED)[1:] if apart]
-    parts = [_streams(model, part, trained[-1]) for part in question.tensor_split(starts)]
+    sources = places.middle()
+    is_answer = places.in_context(1)[0]
+    trained = model.trained_layers()
+    pieces = _segment_streams(model, context, trained[-1], model.settings.adapt_while_writing)
+    questions = split_questions(question, targets != IGNORED) if apart else [question]
+    parts = [_streams(model, tokens, trained[-1]) for tokens in questions]
     asked = {index: torch.cat([part[index] for part in parts]) for index in trained}
     embedded = model.backbone.lm_head.weight[context]
     weights = torch.where(torch.isin(context, context[is_answer]), LOOKALIKE_WEIGHT, FILLER_WEIGHT)
     weights[is_answer] = 1
     for index in trained:
-        norm = layers[index].input_layernorm
-        x, y = norm(torch.cat([piece[index] for piece in pieces])), norm(asked[index])
+        x = model.normed(index, torch.cat([piece[index] for piece in pieces]))
+        y = model.normed(index, asked[index])
         _add(moments, f"{index}.inputs", torch.cat([x, y]))
         _add(moments, f"{index}.size", _median_size(asked[index]))
         if index in model.layers:
             _add(moments, f"{index}.pairs", x[sources], y[places.columns], embedded[sources])
             _add(moments, f"{index}.tokens", x, embedded)
-            if (own := model.embedded(context)) is not None:
+            if (own := model.embeddings.normed(context)) is not None:
                 _add(moments, f"{index}.embedded", own, embedded)
             _add(moments, f"{index}.rates", x, 2.0 * is_answer[:, None] - 1, weights=weights)
     if "output.size" not in moments:  # one example is enough, and this takes every layer
-        output = _streams(model, question, len(layers))[len(layers)]
+        depth = len(model.backbone.model.layers)
+        output = _streams(model, question, depth)[depth]
         _add(moments, "output.size", _median_size(output))
 
 
@@ -130,8 +133,8 @@ def _streams(model: MoNe, tokens: Tensor, depth: int, adapted: bool = True) -> d
 def _segment_streams(
     model: MoNe, context: Tensor, depth: int, adapted: bool
 ) -> list[dict[int, Tensor]]:
-    windows = (window[window != NO_TOKEN] for window in model.windows(context[None])[0])
-    streams = (_streams(model, window, depth, adapted) for window in windows)
+    windows = (segment.window[0] for segment in model.segments(context[None]))
+    streams = (_streams(model, window[window != NO_TOKEN], depth, adapted) for window in windows)
     return [{index: x[model.settings.overlap :] for index, x in s.items()} for s in streams]
 
 

@@ -1,4 +1,4 @@
-"""`memory.init=calibrated`: a working memory, in closed form from `Moments`.
+"""A working memory, in closed form from `Moments`.
 
     keys, queries   the canonical correlations between an answer's place and its prediction
     rates           a least-squares classifier of answers against filler
@@ -12,17 +12,18 @@ matches in only some respects adds little.
 """
 
 import math
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from common.errors import UserError
+from mone.model.memory import LayerMemory
 from mone.model.network import MoNe
-from mone.training.addressing import RATE_LOGIT
-from mone.training.coordinates import DROWN, Layer, inverse_root, orthogonal, place
-from mone.training.lookback import lookback_layer
-from mone.training.moments import Moments
+from mone.schema.model import Calibration
+from mone.training.coordinates import place
+from mone.training.init.calibrated.layer import DROWN, Layer
+from mone.training.init.calibrated.moments import Moments
+from mone.training.init.linalg import inverse_root, orthogonal
+from mone.training.losses.addressing import RATE_LOGIT
 
 LINEAR = 0.3  # the size of a key's channels before their SiLU, which is nearly linear there
 SHUT = -40.0  # the logit of a rate that writes nothing
@@ -33,55 +34,39 @@ ANCHOR = 1e4  # far more than a context adds to a row of W_out
 LOUDNESS = 10.0  # the read-out's size, as a multiple of the backbone's last hidden state
 
 
-def require_calibratable(model: MoNe) -> None:
-    if model.settings.lookback:
-        lookback_layer(model)
-    if "o_proj" not in model.adapters[str(last := model.layers[-1])].up:
-        raise UserError(
-            "memory.init=calibrated reads out through the adapters of the last memory layer.",
-            f"Add {last} to memory.adapted_layers, or set that to null.",
-        )
-    if model.settings.early_exit and (top := model.trained_layers()[-1]) > last:
-        raise UserError(
-            f"With memory.early_exit, the adapters of layer {top} would never train.",
-            f"Keep memory.adapted_layers at or below {last}.",
-        )
-
-
 @torch.no_grad()
-def calibrate(model: MoNe, moments: Moments) -> None:
+def set_weights(model: MoNe, moments: Moments, aids: Calibration) -> None:
     """Set the trained parts, and reparametrize them for training (see `coordinates`)."""
-    backbone = model.backbone
     for index in model.trained_layers():
-        layer, adapters = Layer(backbone, index, moments), model.adapters[str(index)]
+        layer = Layer(model, index, moments)
+        adapters = model.adapters[index]
         is_last = index == model.layers[-1]
-        suppresses = is_last and model.settings.copy_suppression
+        suppresses = is_last and aids.copy_suppression
         for name in adapters.up:
             if name == "v_proj" and suppresses:
                 continue
             if name != "o_proj":
                 layer.adapter(adapters, name, layer.size_of(name))
             elif not is_last:
-                layer.adapter(adapters, name, layer.stream_size, "values")
+                layer.adapter(adapters, name, layer.stream_size, reads="values")
         if index in model.layers:
-            memory = model.memories[str(index)]
+            memory = model.memories[index]
             _start_addresses(memory, layer)
-            _start_rates(memory, layer)
+            _start_rates(memory, layer, aids.silence_filler)
             # A lower memory has no read-out yet, and would only disturb the layers above it.
             place(memory, "gate", torch.full((layer.hidden,), float(is_last)), 0.1)
-            code, said = _token_code(layer.for_values(), backbone, memory)
+            code, said = _token_code(layer.for_values(), model, memory)
             into_values, gather = _start_values(memory, layer, code)
             if suppresses:
                 size = SUPPRESSION * layer.size_of("v_proj")
-                layer.adapter(
-                    adapters, "v_proj", size, "inputs", _of_input(code, layer), -into_values
-                )
+                down = _of_input(code, layer)
+                layer.adapter(adapters, "v_proj", size, down=down, up=-into_values)
             if is_last:
                 size = LOUDNESS * float(moments["output.size"][0, -1])
-                layer.adapter(adapters, "o_proj", size, "values", gather, said)
+                layer.adapter(adapters, "o_proj", size, reads="values", down=gather, up=said)
 
 
-def _start_addresses(memory: Any, layer: Layer) -> None:
+def _start_addresses(memory: LayerMemory, layer: Layer) -> None:
     heads, _, dim, _ = memory.start.shape
     hidden, pairs = layer.hidden, layer.moments["pairs"]
     mean = pairs[-1, :-1]
@@ -97,7 +82,7 @@ def _start_addresses(memory: Any, layer: Layer) -> None:
     for side, root, turn, where in zip("kq", roots, (left.T, right), (written, asked), strict=True):
         name, down = f"{side}_proj", turn[:rank] @ root
         size = DROWN * layer.size_of(name)
-        layer.adapter(memory.own, name, size, "inputs", down, spread)
+        layer.adapter(memory.own, name, size, down=down, up=spread)
         place(memory, f"{side}_scale", torch.full((hidden,), LINEAR / size), 0.1 * LINEAR / size)
         place(memory, f"{side}_shift", -LINEAR * spread @ down @ mean[where], LINEAR)
     start = torch.stack([orthogonal(dim, dim) for _ in range(3 * heads)]).view(heads, 3, dim, dim)
@@ -109,23 +94,25 @@ def _start_addresses(memory: Any, layer: Layer) -> None:
     place(memory, "start", start, 1 / math.sqrt(dim))
 
 
-def _start_rates(memory: Any, layer: Layer) -> None:
+def _start_rates(memory: LayerMemory, layer: Layer, silence_filler: bool) -> None:
     hidden, heads, moment = layer.hidden, memory.settings.heads, layer.moments["rates"]
     inputs = [*range(hidden), hidden + 1]
     root = inverse_root(moment[inputs][:, inputs])
     classifier = RATE_LOGIT * root @ root @ moment[inputs, hidden]
     weight, bias = torch.zeros(heads, 3, hidden).double(), torch.full((heads, 3), SHUT).double()
-    if memory.settings.silence_filler:
-        weight[:, 2], bias[:, 2], size = classifier[:-1], classifier[-1], RATE_LOGIT * RATE_SPEED
+    if silence_filler:
+        weight[:, 2], bias[:, 2] = classifier[:-1], classifier[-1]
+        size = RATE_LOGIT * RATE_SPEED
     else:
-        bias[:, 2], size = memory.rate.bias[-1].item(), RATE_SPEED
+        bias[:, 2] = memory.rate.bias[-1].item()
+        size = RATE_SPEED
     layer.linear(memory.rate, weight.flatten(0, 1), bias.flatten(), size)
     for module in (memory.momentum, memory.token_gate):
         if module is not None:
             layer.linear(module, module.weight, module.bias, 1.0)
 
 
-def _token_code(layer: Layer, backbone: Any, memory: Any) -> tuple[Tensor, Tensor]:
+def _token_code(layer: Layer, model: MoNe, memory: LayerMemory) -> tuple[Tensor, Tensor]:
     """Return the maps from the layer's input to a code, and from that to a last hidden state."""
     heads, _, dim, _ = memory.start.shape
     hidden = layer.hidden
@@ -136,13 +123,13 @@ def _token_code(layer: Layer, backbone: Any, memory: Any) -> tuple[Tensor, Tenso
     if "pairs" in layer.moments:
         moment = (layer.moments["pairs"][own][:, own] + moment) / 2
     # Whitened over the vocabulary, a token's embedding is nearest to itself.
-    table = backbone.lm_head.weight.cpu().float()
+    table = model.backbone.lm_head.weight.cpu().float()
     whiten, root = inverse_root(table.T.cov().double()), inverse_root(moment[:hidden, :hidden])
     cross = moment[hidden:-1, :hidden] - table.mean(0).double().outer(moment[-1, :hidden])
     left, strengths, right = torch.linalg.svd(whiten @ cross @ root)
     level = (strengths[:rank] / strengths[:rank].mean()).sqrt()
     # The final norm's weights scale each channel on its way to the logits.
-    scales = backbone.model.norm.weight.cpu().double()
+    scales = model.backbone.model.norm.weight.cpu().double()
     undo = scales / (scales.square() + 1e-3 * scales.square().mean())
     said = undo[:, None] * whiten @ left[:, :rank] * level
     return level[:, None] * right[:rank] @ root, said / said.square().sum(1).mean().sqrt()
@@ -157,7 +144,7 @@ def _of_input(code: Tensor, layer: Layer) -> Tensor:
     return code @ embedded[x, e] @ of_e @ of_e @ tokens[e, x] @ of_x @ of_x
 
 
-def _start_values(memory: Any, layer: Layer, code: Tensor) -> tuple[Tensor, Tensor]:
+def _start_values(memory: LayerMemory, layer: Layer, code: Tensor) -> tuple[Tensor, Tensor]:
     """Carry `code` through the memory and its entries.
 
     Returns:
@@ -170,11 +157,11 @@ def _start_values(memory: Any, layer: Layer, code: Tensor) -> tuple[Tensor, Tens
     pairs = torch.cat([halves, -halves, halves.new_zeros(heads, dim % 2, rank)], 1).flatten(0, 1)
     size, wide = layer.size_of("v_proj"), attention.v_proj.out_features
     source = layer.for_values()
-    source.adapter(memory.own, "v_proj", DROWN * source.size_of("v_proj"), "inputs", code, pairs)
+    source.adapter(memory.own, "v_proj", DROWN * source.size_of("v_proj"), down=code, up=pairs)
     into_values = orthogonal(wide, rank) * math.sqrt(wide / rank)
     decode = pairs.T * rank / layer.hidden * math.sqrt(2)
-    layer.adapter(memory.entries, "v_proj", ENTRY * size, "entries", decode, into_values)
-    layer.adapter(memory.entries, "k_proj", layer.size_of("k_proj"), "entries")
+    layer.adapter(memory.entries, "v_proj", ENTRY * size, "entries", down=decode, up=into_values)
+    layer.adapter(memory.entries, "k_proj", layer.size_of("k_proj"), reads="entries")
     sharing = attention.o_proj.in_features // wide
     by_head = into_values.view(-1, attention.head_dim, rank).repeat_interleave(sharing, 0)
     return into_values, by_head.flatten(0, 1).T * rank / (wide * sharing * size)

@@ -9,8 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from mone.model.attention import MemoryAttention, rotate
-from mone.model.memory import Rotary
+from mone.model.attention import MemoryAttention, Rotary, rotate
 
 TOKENS, QUERIES, DISTANCES, ITERATIONS = 2048, 256, 512, 60
 OWN_MARGIN = 3.0  # of its own entry's logit, below the log-sum-exp of the ordinary ones

@@ -1,17 +1,16 @@
-"""`memory.init=answers`: start values that are fitted to where the training answers stand.
+"""`init.name=answers`: initial weights that are fitted to where the training answers stand.
 
 It goes on from `start_memory`, whose addresses then pair answers with their questions. The read-out
 stays the backbone's own, and is left to training.
 """
 
-from typing import Any
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from mone.training.coordinates import inverse_root
-from mone.training.start import WRITE
+from mone.model.memory import LayerMemory
+from mone.training.init.induction import WRITE
+from mone.training.init.linalg import inverse_root
 
 ADDRESS_SIZE = 0.3  # fitted addresses should change slowly
 RATE_LOGIT = 16.0  # of an answer. Filler gets at most its negative, which is a rate of 1e-7.
@@ -24,7 +23,7 @@ MOST_STEPS, TOKENS_PER_STEP = 400, 32  # few tokens get few steps, or they would
 
 
 @torch.no_grad()
-def write_answers_alone(memory: Any, answers: Tensor, filler: Tensor) -> None:
+def write_answers_alone(memory: LayerMemory, answers: Tensor, filler: Tensor) -> None:
     """Have the memory add up answers and skip filler. Both are normed inputs, [N, hidden]."""
     heads, classifier = memory.settings.heads, RATE_LOGIT * _classifier(answers, filler)
     weight, bias = memory.rate.weight.view(heads, 3, -1), memory.rate.bias.view(heads, 3)
@@ -43,7 +42,7 @@ def _classifier(answers: Tensor, filler: Tensor) -> Tensor:
     return weights
 
 
-def fit_hidden_units(memory: Any, keys: Tensor, queries: Tensor, tokens: Tensor) -> None:
+def fit_hidden_units(memory: LayerMemory, keys: Tensor, queries: Tensor, tokens: Tensor) -> None:
     """Fit W_in and W_gate, so that among its neighbours' writes a query recalls its own token.
 
     Args:

@@ -1,0 +1,129 @@
+"""`FastMoNe`: the writes of `MoNe` in less time, and its backward pass in less memory.
+
+batching        segments that do not read the memory pass through the backbone together
+reuse           a memory takes the projections that its layer's attention has just computed
+stacking        except on a CPU, all layers are written in one batched operation
+caching         the output of the frozen layers can come from the disk
+recomputation   the backward pass can run each layer and each write again
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple, Protocol, TypeVar
+
+from torch import Tensor, is_grad_enabled, nn
+from torch.nn.utils.parametrize import is_parametrized
+from torch.utils.checkpoint import checkpoint
+
+from mone.model.adapters import Projections
+from mone.model.attention import Note
+from mone.model.network import Attachments, MoNe, State, Streams
+from mone.model.segments import START, Place, Segment, Text, together
+from mone.model.stacking import Batch, write_layers
+
+T = TypeVar("T")
+
+
+class Trace(NamedTuple):
+    """What the memories saw of S segments, for the extra losses and for `mone inspect`."""
+
+    positions: Tensor  # [S, T]
+    inputs: dict[int, Tensor]  # by layer: its normed input, [B, S, T, hidden]
+    rates: dict[int, Tensor]  # by layer: [B, S, T, H, 3], and 0 on padding
+
+
+class StreamCache(Protocol):
+    def frozen_streams(
+        self, tokens: Tensor, positions: Tensor, attachments: Attachments, writing: bool
+    ) -> Streams:
+        """Return the inputs of those layers that training does not affect."""
+
+
+class FastMoNe(MoNe):
+    checkpointing = False
+    stacks: bool | None = None  # None: except on a CPU, which is faster on what fits its cache
+    cache: StreamCache | None = None
+
+    def write(
+        self, state: State, context: Tensor, place: Place = START, traces: list[Trace] | None = None
+    ) -> State:
+        """Like `MoNe.write`. Each batch of segments adds its `Trace` to `traces`."""
+        segments = self.segments(context, place)
+        size = 1 if self.settings.read_while_writing else len(segments)
+        for first in range(0, len(segments), size):
+            state = self._write_together(state, segments[first : first + size], traces)
+        return state
+
+    def run_cached(
+        self, tokens: Tensor, positions: Tensor, attachments: Attachments, depth: int, writing: bool
+    ) -> Streams:
+        """Like `run_layers`, but the cache, if there is one, replaces the frozen layers."""
+        known = None
+        if self.cache:
+            known = self.cache.frozen_streams(tokens, positions, attachments, writing)
+        return self.run_layers(tokens, positions, attachments, depth, known)
+
+    def run_layer(self, layer: nn.Module, x: Tensor, **options: object) -> Tensor:
+        return self._recomputed(partial(layer, **options), x)
+
+    def _write_together(
+        self, state: State, segments: list[Segment], traces: list[Trace] | None
+    ) -> State:
+        whole = together(segments)
+        streams, reused = self._run_backbone(state, whole)
+        batch = Batch(segments, self.text_of(whole, streams[self.layers[-1]]), whole.real)
+
+        def write(layers: list[int]) -> tuple[State, list[Tensor], list[Tensor]]:
+            inputs = [self._projections(i, streams[i], reused.get(i), batch.text) for i in layers]
+            memories = [self.memories[index] for index in layers]
+            states, rates = write_layers(memories, [state[i] for i in layers], inputs, batch)
+            return dict(zip(layers, states, strict=True)), [each.x for each in inputs], rates
+
+        written: State = {}
+        trace = Trace(whole.positions, inputs={}, rates={})
+        for layers in self._stacked_layers():
+            states, inputs, rates = self._recomputed(partial(write, layers))
+            written |= states
+            trace.inputs.update(zip(layers, inputs, strict=True))
+            trace.rates.update(zip(layers, rates, strict=True))
+        if traces is not None:
+            traces.append(trace)
+        return written
+
+    def _run_backbone(self, state: State, whole: Segment) -> tuple[Streams, dict[int, Projections]]:
+        """Return the memory layers' inputs, and what their attentions computed: [B, S, T, ...]."""
+        attachments = self.attachments_for_writing(state)
+        notes = {index: Note() for index in self.layers}
+        if not self.cache:  # which runs the layers on some of the rows
+            attachments = {i: each._replace(note=notes.get(i)) for i, each in attachments.items()}
+        tokens = whole.window.flatten(0, 1)
+        positions = whole.window_positions.repeat(len(whole.window), 1)
+        streams = self.run_cached(tokens, positions, attachments, self.layers[-1], writing=True)
+
+        def by_segment(x: Tensor) -> Tensor:
+            return whole.without_overlap(x).unflatten(0, whole.window.shape[:2])
+
+        noted = {i: note.projections for i, note in notes.items() if note.projections}
+        reused = {i: Projections(*map(by_segment, each)) for i, each in noted.items()}
+        return {index: by_segment(streams[index]) for index in self.layers}, reused
+
+    def _projections(
+        self, index: int, stream: Tensor, reused: Projections | None, text: Text
+    ) -> Projections:
+        if reused is None:
+            return self.projections(index, self.normed(index, stream), text)
+        if text.embedded is None:
+            return reused
+        return reused._replace(v=self.attention(index).project("v_proj", text.embedded))
+
+    def _stacked_layers(self) -> list[list[int]]:
+        stacks = self.backbone.device.type != "cpu" if self.stacks is None else self.stacks
+        # After calibration, each layer has its own parametrization, so they cannot be stacked.
+        if stacks and not is_parametrized(self.memories[self.layers[0]]):
+            return [self.layers]
+        return [[index] for index in self.layers]
+
+    def _recomputed(self, function: Callable[..., T], *arguments: Tensor) -> T:
+        if self.checkpointing and is_grad_enabled():
+            return checkpoint(function, *arguments, use_reentrant=False, preserve_rng_state=False)
+        return function(*arguments)

@@ -1,0 +1,47 @@
+"""The initialization of a run's model, by `init.name`."""
+
+import torch
+
+from common.errors import UserError
+from common.runs.checkpoints import Checkpoints
+from common.runs.folder import RunFolder
+from common.runs.resuming import Parent
+from common.train.hardware import choose_accelerator
+from mone.model.fast import FastMoNe
+from mone.schema.training import TrainConfig
+from mone.training.init.calibrated.calibrate import calibrate, require_calibratable
+from mone.training.init.derived import derive
+from mone.training.init.examples import Examples
+
+NARROWEST = 4  # channels of a head: a rotary pair for the reads' constant, and one for addresses
+
+
+def require_initializable(model: FastMoNe, config: TrainConfig) -> None:
+    """Refuse a model that `initialize` cannot handle. Its shape is enough for this."""
+    if not model.memories or config.init.name == "random":
+        return
+    if config.init.name == "calibrated":
+        require_calibratable(model, config)
+    elif (dim := model.memories[model.layers[0]].start.shape[-1]) < NARROWEST:
+        raise UserError(
+            f"memory.heads={config.memory.heads} leaves a head {dim} channels, and it needs "
+            f"{NARROWEST}.",
+            "Use fewer memory.heads.",
+        )
+
+
+def initialize(model: FastMoNe, examples: Examples, config: TrainConfig, inputs: list[str]) -> None:
+    """Set the weights that depend on the data. `inputs` is for `calibrate`."""
+    if not model.memories or config.init.name == "random":
+        return
+    if config.init.name == "calibrated":  # even under stored weights, which need its coordinates
+        calibrate(model, examples, config, inputs)
+        return
+    if Parent.of(config) or Checkpoints(RunFolder(config.out).checkpoints).steps():
+        return  # stored weights will replace these
+    trainer = config.trainer
+    is_mixed = (
+        trainer.precision == "bf16-mixed" and choose_accelerator(trainer.accelerator) == "cpu"
+    )
+    with torch.autocast("cpu", enabled=is_mixed):
+        derive(model, examples, config.init, trainer.enable_progress_bar)
