@@ -13,6 +13,7 @@ from transformers import AutoTokenizer
 import mone
 import proteus
 from common.data.token_cache import CachedShard, document_hash
+from common.report.runs import Run, differing_keys
 from common.runs.folder import RunFolder
 from common.runs.results import Results
 from mone.cli import main as mone_main
@@ -50,6 +51,10 @@ def test_a_cut_off_run_resumes_from_its_own_config(name, copy_2, run_command):
 
 def test_a_run_whose_training_aid_is_gone_opens_and_starts_another(copy_2, mone_command):
     checkpoint = "mone_standardized/checkpoints/step-00000003.ckpt"
+    resume = ("train", "--config", "mone_standardized/config.yaml", "out=mone_standardized")
+    assert "memory.standardize=True" in mone_command(*resume, status=2).err
+    runs = [Run(Path(name), name) for name in ("mone_run", "mone_standardized")]
+    assert differing_keys(runs) == ["memory.standardize"]
     theirs = mone.load(checkpoint).model.trained_tensors()
     frozen = ("trainer.max_steps=1", "optimizer.lr=1e-12", "trainer.accelerator=cpu")
     mone_command("train", f"init_from={checkpoint}", *frozen, "out=child")

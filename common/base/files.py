@@ -1,7 +1,6 @@
-"""Finding and reading our files. `atomic.py` writes them."""
+"""Reading our files. `atomic.py` writes them."""
 
 import json
-import os
 import shutil
 import tempfile
 from collections.abc import Callable, Iterator
@@ -13,12 +12,6 @@ import yaml
 
 from common.base.atomic import writing
 from common.errors import UserError, first_line
-
-
-def cache_folder(chosen: str | None = None) -> Path:
-    """Return where tokens, tiny backbones and compiled kernels are kept between runs."""
-    default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "proteus-mone"
-    return Path(chosen or os.environ.get("PROTEUS_MONE_CACHE") or default).expanduser()
 
 
 @contextmanager

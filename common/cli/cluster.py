@@ -12,7 +12,7 @@ from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from common.base.atomic import writing
-from common.base.files import cache_folder
+from common.base.cache import cache_folder
 from common.cli.worker import STOPPED, Outcome, run_in_worker
 from common.config.catalog import COMMON
 from common.config.values import Values

@@ -9,11 +9,11 @@ from typing import Protocol
 
 from common.cli.arguments import key_of
 from common.cli.yaml_files import YamlFiles, escaped
-from common.config.stored import flatten
 from common.config.training import Devices
 from common.config.values import Values, assign, dotted
 from common.errors import UserError
 from common.runs.folder import RunFolder, run_of_checkpoint
+from common.runs.stored import flatten
 
 # A command that chooses one of these starts from that group's values instead of the parent's.
 WHOLE_RECIPES = ("size", "recipe")

@@ -4,12 +4,12 @@ import re
 from collections.abc import Mapping, Sequence
 
 from common.cli.arguments import key_of
-from common.config import stored
 from common.config.command import CommandConfig
 from common.config.fields import Mark
 from common.config.key import Key, declared_name
 from common.config.values import Values
 from common.errors import UserError
+from common.runs import stored
 
 ITEM = re.compile(r"""\s*(?:"([^"]*)"|'([^']*)'|([^,]*?))\s*,""")
 SEVERAL_LISTS = re.compile(r"\[[^][]*\](,\[[^][]*\])+")

@@ -24,8 +24,8 @@ from common.cli.worker import STOPPED, tell_parent
 from common.cli.yaml_files import YamlFiles
 from common.config.evaluation import EvalConfig
 from common.config.key import declared_name
-from common.config.stored import config_text
 from common.errors import RunFailedError, RunStoppedError, UserError
+from common.runs.stored import config_text
 
 OPTIONS = """\
   -m, --multirun    sweep over comma-separated values; each job goes to out/<its swept keys>

@@ -21,13 +21,13 @@ from common.base.files import parse_fault
 from common.cli.arguments import key_of
 from common.cli.literal import literal_keys
 from common.cli.reference import nearest, unknown_key
-from common.config import stored
 from common.config.catalog import options_in
 from common.config.command import CommandConfig
 from common.config.fields import Mark
 from common.config.key import declared_name
 from common.config.values import Values, dotted, lacks_key
 from common.errors import UserError
+from common.runs import stored
 
 
 class YamlFiles:

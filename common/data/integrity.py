@@ -14,7 +14,8 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from common.base.files import cache_folder, read_json
+from common.base.cache import cache_folder
+from common.base.files import read_json
 from common.base.hashing import digest
 
 # The sampled blocks catch damage that changes no timestamp, such as a tail lost by a file server.

@@ -13,7 +13,7 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from common.base.files import cache_folder
+from common.base.cache import cache_folder
 from common.base.hashing import stable_hash
 from common.base.terminal import quantity
 from common.config.data import Corpus

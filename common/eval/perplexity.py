@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from common.base.files import cache_folder
+from common.base.cache import cache_folder
 from common.base.hashing import digest
 from common.data.byte_counts import ByteCounter
 from common.data.packed import PackedText, TokenStream

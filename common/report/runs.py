@@ -8,7 +8,6 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 
 from common.config.data import Data
-from common.config.stored import completed, flatten
 from common.config.values import Values
 from common.errors import UserError
 from common.eval.intervals import Estimate
@@ -16,6 +15,7 @@ from common.report.exhibit import seed_mean
 from common.runs.failures import FAILURES, read_failures
 from common.runs.folder import RunFolder
 from common.runs.results import Results, Row
+from common.runs.stored import completed, flatten
 
 
 class Run:

@@ -12,7 +12,6 @@ from common.base.atomic import write_json, writing
 from common.base.files import read_json, require_format
 from common.base.versions import __version__
 from common.cli.arguments import key_of
-from common.config.stored import is_free
 from common.config.values import Values
 from common.config.verbs import Scale
 from common.errors import UserError
@@ -21,6 +20,7 @@ from common.report.scale import describe_scale
 from common.reproduce.plan import Paper, Plan
 from common.runs import upgrade
 from common.runs.folder import RunFolder
+from common.runs.stored import is_free
 
 MANIFEST, MANIFEST_FORMAT = "reproduce.json", 1
 SCALES = {

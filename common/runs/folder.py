@@ -11,11 +11,11 @@ from filelock import FileLock, Timeout
 
 from common.base.atomic import write_json, write_text, writing
 from common.base.files import read_json, read_yaml, require_format
-from common.config.stored import config_text, read_config
 from common.config.training import TrainingConfig
 from common.config.values import Values, dotted
 from common.errors import UserError
 from common.runs import upgrade
+from common.runs.stored import config_text, read_config
 
 RUN_FORMAT = 1
 Config = TypeVar("Config", bound=TrainingConfig)

@@ -20,7 +20,6 @@ from pathlib import Path
 import numpy as np
 
 from common.base.hashing import digest
-from common.config.stored import flatten
 from common.config.training import TrainingConfig
 from common.config.values import Values
 from common.data.rules import DATA_VERSION
@@ -30,6 +29,7 @@ from common.errors import UserError
 from common.runs.cards import origin_of
 from common.runs.checkpoints import Checkpoints, read_checkpoint
 from common.runs.folder import RunFolder, run_of_checkpoint
+from common.runs.stored import flatten
 from common.tasks.building import build_source
 
 # The optimizer's other keys are part of its saved state.

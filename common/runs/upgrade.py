@@ -7,8 +7,10 @@ Each kind of stored file has one function here, which its loader calls before it
     results.jsonl    result()          tokenizer_config.json   tokenizer_config()
     reproduce.json   reproduction()
 
-They return new values, and leave current ones as they are. To rename, move, add or remove a key,
-add a line to one of the tables below, and a fixture to tests/test_stored_formats.py.
+They return new values, and leave current ones as they are. The `hashed_*` functions go the other
+way: they spell today's values as a stored hash did, so that caches and results are still found.
+
+To rename, move, add or remove a key, add a line to a table below and raise `CONFIG_FORMAT`.
 """
 
 import copy
@@ -22,7 +24,7 @@ from common.errors import UserError
 
 Values = dict[str, Any]
 
-# Written into config.yaml. Raise it when a stored value comes to mean something else.
+# Written into config.yaml. A file without it has format 1.
 CONFIG_FORMAT = 2
 
 # Built-in classes and functions, as `_target_` or `source` named them: their names now.
@@ -152,14 +154,12 @@ def config(stored: Values) -> Values:
     require_format("A config", version, CONFIG_FORMAT)
     if version == CONFIG_FORMAT:
         return values
-    for sign, missing in MISSING.items():
-        for key, value in missing.items():
-            if (
-                _has(stored, sign)
-                and not _has(values, key)
-                and not _has(values, MOVED.get(key, key))
-            ):
-                _put(values, key, value)
+    implied = {
+        k: v for sign, keys in MISSING.items() if _has(stored, sign) for k, v in keys.items()
+    }
+    for key, value in implied.items():
+        if not (_has(values, key) or _has(values, dotted_key(key))):
+            _put(values, key, value)
     for old, new in MOVED.items():
         if _has(values, old):
             _put(values, new, _pop(values, old))
@@ -168,11 +168,11 @@ def config(stored: Values) -> Values:
             _pop(values, key)
     for section in _sections(values):
         if "_target_" in section:
-            section["_target_"] = name(section["_target_"])
+            section["_target_"] = NAMES.get(str(section["_target_"]), section["_target_"])
         # Also in a mixture's part. A user's own source keeps its keys.
         if "room" in section and "fwe_pool" in section:
             section["max_new_tokens"] = section.pop("room")
-    if isinstance(model := values.get("model"), dict):
+    if version == 1 and isinstance(model := values.get("model"), dict):
         _rename_mixers(model)
     return values
 
@@ -190,11 +190,6 @@ def require_trainable(stored: Values, where: object) -> None:
             f"{where} was trained with {key}={value}, which no longer exists.",
             "Give the run, or one of its checkpoints, as init_from= of a new one.",
         )
-
-
-def name(stored: str) -> str:
-    """Upgrade the name of a built-in class or function."""
-    return NAMES.get(stored, stored) if isinstance(stored, str) else stored
 
 
 def dotted_key(stored: str) -> str:

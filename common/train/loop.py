@@ -9,7 +9,7 @@ import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import replace
-from typing import Any, Generic
+from typing import Generic
 
 import torch
 
@@ -25,8 +25,7 @@ from common.runs.resuming import Start
 from common.tasks.building import build_source
 from common.train import hardware, provenance
 from common.train.footprint import require_room
-from common.train.hooks import Config, Model
-from common.train.hooks import ModelHooks as Hooks
+from common.train.hooks import Config, Model, ModelHooks
 from common.train.loggers import build_loggers, close_loggers
 from common.train.module import TrainingModule
 from common.train.monitor import Monitor
@@ -35,27 +34,12 @@ from common.train.sizing import Sizer, shape_of
 from common.train.trainer import build_trainer, require_ranks
 
 
-class ModelHooks(Hooks[Config, Any], Generic[Config]):
-    """The form that mone/tiny/pretraining.py still uses."""
-
-    def __init__(self, build: Any, load: Any, label: str) -> None:
-        self.build, self.load, self.label = build, load, label
-
-    def load_tokenizer(self) -> Any:
-        return self.load(self.config)
-
-    def build_model(self, tokenizer: Any) -> Any:
-        return self.build(self.config, tokenizer)
-
-
-def train(hooks: Any, given: Any = None, alone: bool = False) -> dict[str, float]:
+def train(hooks: ModelHooks[Config, Model], alone: bool = False) -> dict[str, float]:
     """Start, resume or skip the run of `hooks.config`. On rank 0, return its last metrics.
 
     Args:
         alone: this process trains by itself, also if it is one of a launcher's ranks.
     """
-    if given:
-        given.config, hooks = type(hooks).parse(hooks), given
     hardware.tune_process()
     training = Training(hooks)
     run, is_first = training.run, training.trainer.is_global_zero
@@ -80,7 +64,7 @@ def train(hooks: Any, given: Any = None, alone: bool = False) -> dict[str, float
 class Training(Generic[Config, Model]):
     """One launch of a run. The constructor checks every setting quickly, and writes nothing."""
 
-    def __init__(self, hooks: Hooks[Config, Model]) -> None:
+    def __init__(self, hooks: ModelHooks[Config, Model]) -> None:
         self.hooks = hooks
         self.config = config = hooks.config
         self.run = RunFolder(config.out)

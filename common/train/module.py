@@ -82,8 +82,7 @@ class TrainingModule(L.LightningModule):
     def on_before_batch_transfer(self, batch: Batch, dataloader_idx: int) -> Batch:
         """Count on the host, and pin, so that neither the count nor the copy waits for a GPU."""
         self.batch_tokens = batch.tokens
-        if prepare := getattr(self.model, "host_arguments", None):
-            batch = batch._replace(arguments=prepare(*batch.tensors))
+        batch = batch._replace(arguments=self.model.host_arguments(*batch.tensors))
         if self.device.type != "cuda":
             return batch
         return tree_map_only(Tensor, Tensor.pin_memory, batch)
@@ -141,7 +140,7 @@ class TrainingModule(L.LightningModule):
         Each of the model's controls adds its own total loss.
         """
         metrics = self._validate_on(lambda source: source)
-        for name, control in getattr(self.model, "controls", dict)().items():
+        for name, control in self.model.controls().items():
             metrics[f"val/{name}_loss"] = self._validate_on(control)["val/loss"]
         return metrics
 
@@ -180,8 +179,7 @@ class TrainingModule(L.LightningModule):
         checkpoint.update(format=CHECKPOINT_FORMAT, global_step=self.step, tokens=self.tokens)
         for key in self._frozen():
             checkpoint["state_dict"].pop(key, None)
-        # What else a model needs to be opened from a checkpoint, without its training.
-        checkpoint.update(getattr(self.model, "checkpoint_extras", dict)())
+        checkpoint.update(self.model.checkpoint_extras())
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         require_format("The checkpoint", checkpoint.get("format"), CHECKPOINT_FORMAT)
@@ -191,7 +189,7 @@ class TrainingModule(L.LightningModule):
                 f"{checkpoint['global_step']}.",
                 "Restore its original file name.",
             )
-        getattr(self.model, "require_resumable", bool)(checkpoint)
+        self.model.require_resumable(checkpoint)
         self.tokens = checkpoint["tokens"]
         checkpoint["state_dict"].update(self._frozen())
 

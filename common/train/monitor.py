@@ -126,8 +126,9 @@ class Monitor(L.Callback):
             self.run.log({"step": module.step} | row)
             for logger in trainer.loggers:
                 logger.log_metrics(row, module.step)
-            if validate and (judge := getattr(module.model, "validation_warning", None)):
-                self._note_validation(judge(row, module.step, module.steps))
+            if validate:
+                warning = module.model.validation_warning(row, module.step, module.steps)
+                self._note_validation(warning)
 
     def _note_validation(self, warning: str | None) -> None:
         """The record holds the last validation's warning, so that a run that recovers has none."""

@@ -68,7 +68,7 @@ class Sizer(Generic[Config, Model]):
             footprint = self.footprint(sizing)
             return sum(footprint) if footprint.activations else None
 
-        filling = getattr(shape_of(self.hooks, self.tokenizer), "filling_batch", lambda: 1)()
+        filling = shape_of(self.hooks, self.tokenizer).filling_batch()
         return choose_sizing(self.hooks.config, self.sequences, self.capacity, needed, filling)
 
 

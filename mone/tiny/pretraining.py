@@ -14,7 +14,7 @@ from torch import Tensor
 from transformers import Qwen2ForCausalLM
 
 from common.base.atomic import writing
-from common.base.files import cache_folder
+from common.base.cache import cache_folder
 from common.base.loss import IGNORED, Score, score_targets
 from common.config.training import TrainingConfig
 from common.data.source import Sample

@@ -5,7 +5,7 @@ from pathlib import Path
 import torch
 from transformers import PreTrainedModel
 
-from common.base.files import cache_folder
+from common.base.cache import cache_folder
 from common.base.hashing import weights_fingerprint
 from common.config.data import NiahFwe
 from common.data.tokenizer import Tokenizer

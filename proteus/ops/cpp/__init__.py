@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from common.base.files import cache_folder
+from common.base.cache import cache_folder
 from common.errors import UserError
 
 SOURCES = Path(__file__).parent

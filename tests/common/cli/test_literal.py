@@ -7,10 +7,10 @@ import yaml
 
 from common.cli.literal import split_literal
 from common.cli.sweeps import expand
-from common.config import stored
 from common.config.fields import Mark
 from common.config.values import assign, dotted
 from common.errors import UserError
+from common.runs import stored
 from tests.helpers import SCHEMAS, composer
 
 PIECES = (
