@@ -12,7 +12,6 @@ from common.errors import UserError
 from common.eval.decoding import Decoder, batches_of
 from common.eval.language_model import LanguageModel
 from common.eval.method import OVERFLOWED, Answers, InContext, Method, Server, TextModel
-from common.eval.retrieval import Retrieval as Retrieval  # TRANSITIONAL
 from common.runs.results import Row
 from common.tasks.example import Example
 from mone.model.backbone import window_of

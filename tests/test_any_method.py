@@ -191,9 +191,19 @@ def test_a_memory_is_read_through_transformers_generate(reader):
         ("proteus", "eval eval=perplexity method=echo", "asks questions"),
         ("proteus", "train size=micro data=niah_fwe +data.in_context=false", "in_context"),
         ("mone", "eval eval=perplexity", "no contexts to write"),
+        ("mone", "eval data.room=4", "It is now data.max_new_tokens"),
+        (
+            "mone",
+            "train data=mix +data@data.sources.a=niah_fwe data.sources.a.room=4",
+            "It is now data.sources.a.max_new_tokens",
+        ),
         ("mone", "eval +data.wordnig=bare", "data.wordnig"),
         ("mone", "train data=mix data.paths=[a.txt]", "trains on questions"),
-        ("mone", "train data=quotes data._target_=common.tasks.longbench.LongBench", "no training split"),
+        (
+            "mone",
+            "train data=quotes data._target_=common.tasks.longbench.LongBench",
+            "no training split",
+        ),
     ],
 )
 def test_what_does_not_go_together_is_refused(

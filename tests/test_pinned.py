@@ -49,7 +49,7 @@ def test_a_training(name, inputs, tmp_path):
     losses = pytest.approx(expected["losses"], rel=1e-4)
     found = pinned.trained(name, inputs, tmp_path)
     without_identity(found["scored"])
-    names = {"targets": list(map(upgrade.name, expected["targets"]))}
+    names = {"targets": [upgrade.NAMES[target] for target in expected["targets"]]}
     assert found == expected | names | {"losses": losses, "scored": upgraded(expected["scored"])}
 
 

@@ -24,6 +24,7 @@ from common.config.fields import (
 from common.config.section import Section
 from common.config.values import Values
 from common.errors import UserError
+from common.runs import upgrade
 
 Share = Annotated[float, Field(gt=0, le=0.5)]
 VALIDATION_SHARE = 0.02
@@ -32,10 +33,6 @@ VALIDATION_SHARE = 0.02
 class TokenizerKeys(Section):
     name: Location
     """The tokenizer: `bytes`, `bpe` (trained on the corpus), a Hub id or a folder."""
-
-
-class WithTokenizer(Section):
-    tokenizer: TokenizerKeys
 
 
 class Data(Section):
@@ -62,8 +59,6 @@ class Data(Section):
     def with_defaults(cls, values: Values) -> Values:
         """Also complete a mixture's parts, but for the keys that they take from the mixture."""
         complete = super().with_defaults(values)
-        if cls.kind_for(values) is NiahFwe and (room := complete.pop("room")):  # TRANSITIONAL
-            complete["max_new_tokens"] = complete["max_new_tokens"] or room
         if cls.kind_for(values) is Mix and isinstance(parts := complete["sources"], dict):
             complete["sources"] = {name: _part_with_defaults(keys) for name, keys in parts.items()}
         return complete
@@ -75,8 +70,6 @@ class Data(Section):
 
     def source_keys(self) -> Values:
         """Return `_target_` and its arguments. The other keys size the batches."""
-        if not self.__dict__:  # TRANSITIONAL
-            return {k: v for k, v in self.given().items() if not k.endswith("batch_size")}
         return self.model_dump(by_alias=True, exclude={"batch_size", "micro_batch_limit"})
 
     def arguments(self) -> Values:
@@ -92,9 +85,6 @@ class Data(Section):
 
     def card_name(self) -> str:
         return self.titles[0] if self.titles else f"A custom source, `{self.target}`"
-
-    def task_keys(self, task: str | None = None) -> "Data":  # TRANSITIONAL
-        return Data.view(task_keys(self.given(), task))
 
 
 def task_keys(data: Values, target: str | None = None) -> Values:
@@ -173,7 +163,7 @@ class Interference(Pairs, when="interference"):
 class Mqar(Pairs, when="mqar"):
     titles = ("Multi-query associative recall",)
 
-    loads: Annotated[Several[Count], Field(min_length=1)] = Field([4, 8, 24])
+    loads: Annotated[Several[Count], Field(min_length=1)] = Field(default=[4, 8, 24])
     """The possible numbers of key-value pairs per sequence. Each sequence draws one of them. Each
     must be a multiple of 4."""
     questions: Count = 8
@@ -222,13 +212,11 @@ class RulerSettings(Section):
     depths."""
     keys: Annotated[int, Field(ge=64)] | None = None
     """Draw the needles' keys from this many nouns. RULER uses any adjective-noun pair."""
-    values: Pair[Whole] = Field([1_000_000, 9_999_999])
+    values: Pair[Whole] = Field(default=[1_000_000, 9_999_999])
     """The smallest and largest value of a needle. RULER's values have seven digits."""
     max_new_tokens: Annotated[Count | None, Limit(2**20)] = None
     """The token budget of the answer, which counts toward the example's length. RULER uses 128, or
     50 for FWE."""
-    room: Annotated[Count | None, Limit(2**20)] = Field(None, exclude=True)  # TRANSITIONAL
-    """The same as `data.max_new_tokens`."""
     fwe_vocabulary: Annotated[Annotated[int, Field(ge=5)] | None, Limit(10**6)] = None
     """The number of distinct words in an FWE example. RULER uses one per 50 tokens."""
     fwe_pool: Annotated[int, Field(ge=5)] | None = None
@@ -320,7 +308,7 @@ class Mix(Corpus, when="mix"):
     titles = ("A mixture",)
     is_text = None
 
-    paths: Annotated[list[Location], BeforeValidator(_listed)] = Field([])
+    paths: Annotated[list[Location], BeforeValidator(_listed)] = Field(default=[])
     """The corpora of a [mixture](data.md#mixtures), each a file, folder or glob."""
     sources: dict[str, Values] | None = None
     """Additional parts of the mixture, by name. Add one with
@@ -358,7 +346,10 @@ class Mix(Corpus, when="mix"):
         for name, keys in (self.sources or {}).items():
             part = self.part(keys, prefix := f"data.sources.{name}.")
             if part.model_extra and not part.is_open:
-                raise UserError(f"There is no key {prefix}{min(part.model_extra)}.", "See --help.")
+                key = prefix + min(part.model_extra)
+                now = upgrade.dotted_key(key)
+                fix = "--help lists the keys." if now == key else f"It is now {now}."
+                raise UserError(f"There is no key {key}.", fix)
         return self
 
 

@@ -30,9 +30,9 @@ class Evaluation(Section):
 
     target: ImportPath = Field(alias="_target_")
     """The task or suite. `eval=` sets it, and it can be [your own](extending.md)."""
-    tasks: Several[Name] = Field([])
+    tasks: Several[Name] = Field(default=[])
     """[The tasks to score](evaluation.md). By default, those of the chosen `eval=`."""
-    lengths: Several[Length] = Field([])
+    lengths: Several[Length] = Field(default=[])
     """The lengths to evaluate at, in tokens. The default depends on the task, and is usually the
     training context."""
     samples: Annotated[Count | None, Limit(10**6)] = None

@@ -33,5 +33,5 @@ class Rag(MethodKeys, when="rag"):
     """The text placed before a chunk for the encoder. Null uses its own."""
     chunk: Count = 128
     """The chunk size, in tokens of the model that answers."""
-    k: Some[Count] = Field([1, 4, 8])
+    k: Some[Count] = Field(default=[1, 4, 8])
     """The numbers of chunks to retrieve. Each is reported separately, as `rag@k`."""

@@ -9,7 +9,6 @@ from pathlib import Path
 
 from common.data import listing, plain_listing
 from common.data.documents import NAME_THE_COLUMN, read_documents, read_text
-from common.data.rules import DATA_VERSION as DATA_VERSION  # TRANSITIONAL
 from common.data.rules import RULES, DataRules
 from common.data.splits import one_split, other_splits
 from common.data.text import ending_of

@@ -29,12 +29,6 @@ class Source(ABC):
     def __init__(self, context: int, validation_samples: int) -> None:
         self.context, self.validation_samples = context, validation_samples
 
-    def use_version(self, version: int) -> None:  # TRANSITIONAL
-        if version != 3:
-            from common.tasks.building import build_source
-
-            self.__dict__ = build_source(self._built_from, version).__dict__  # type: ignore
-
     @abstractmethod
     def prepare(self, tokenizer: Tokenizer, train_samples: int) -> str:
         """Do the long work for a run of `train_samples`, and return the data's fingerprint."""

@@ -17,7 +17,7 @@ class Ranks:
 
     def __init__(self, device: str, trainer: Devices | None = None) -> None:
         self.device, self.fabric = choose_device(device), None
-        if trainer is None or isinstance(trainer, dict) or trainer.is_single:  # TRANSITIONAL
+        if trainer is None or trainer.is_single:
             return
         from lightning.fabric import Fabric
         from lightning.fabric.utilities.exceptions import MisconfigurationException

@@ -30,10 +30,6 @@ COUNTED = ("cut", "encoder_cut", "overflowed")  # facts of a sample, which its r
 Row = dict[str, Any]
 
 
-def corrections(**applies: object) -> Row:  # TRANSITIONAL
-    return {}
-
-
 class Results:
     def __init__(self, folder: Path) -> None:
         self.folder, self.path = folder, folder / "results.jsonl"

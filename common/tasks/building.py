@@ -39,7 +39,6 @@ def build_source(data: Data, version: int = DATA_VERSION) -> Source:
     Args:
         version: the `data_version` of the run that is resumed or scored.
     """
-    data = data if data.__dict__ else Data.parse(data)  # TRANSITIONAL
     kind = find_subclass("data", data.target, SOURCES, (Source, Task))
     data, rules = _typed_for(kind, data), DataRules.of(version)
     if isinstance(data, sections.Mix):
@@ -53,7 +52,6 @@ def build_source(data: Data, version: int = DATA_VERSION) -> Source:
 
 def build_task_source(data: Data, version: int = DATA_VERSION) -> TaskSource | TaskMix:
     """Like `build_source`, for a model with a memory: the context stays apart by default."""
-    data = data if data.__dict__ else Data.parse(data)  # TRANSITIONAL
     kind = find_subclass("data", data.target, SOURCES, (Source, Task))
     if not issubclass(kind, Task | TaskSource | Mix):
         raise UserError(

@@ -117,17 +117,10 @@ class TaskMix(Mix):
 
     easy_samples = 0
 
-    def __new__(cls, *given, **keys):  # type: ignore  # TRANSITIONAL
-        return super().__new__(cls)
-
-    def __init__(self, *given, **keys) -> None:  # type: ignore  # TRANSITIONAL
-        if not given:
-            from common.tasks.source import build_source
-
-            self.__dict__ = build_source(keys | {"_target_": "mix"}).__dict__
-            return
-        keys, sources, rules = given
-        super().__init__(keys, sources, rules)  # type: ignore
+    def __init__(
+        self, keys: data.Mix, sources: Mapping[str, Source], rules: DataRules = RULES
+    ) -> None:
+        super().__init__(keys, sources, rules)
         self.sources = [source for source in sources.values() if isinstance(source, TaskSource)]
         self.chat = self.sources[0].chat
         if any(source.chat != self.chat for source in self.sources):

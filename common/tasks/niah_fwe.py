@@ -13,7 +13,6 @@ class NiahFwe(TaskSource):
 
     def __init__(self, keys: data.NiahFwe, rules: DataRules = RULES) -> None:
         self.generator = RulerGenerator(keys, rules, keys.decoys)
-        self.ruler = keys  # TRANSITIONAL
         super().__init__(RulerTask, keys, rules)
 
     def open_task(self, name: str, samples: int = PROBES) -> Task:

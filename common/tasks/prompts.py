@@ -74,9 +74,6 @@ class Prompts:
     def count(self, example: Example) -> int:
         return len(self.of(example))
 
-    def differs_from_format_1(self) -> bool:  # TRANSITIONAL
-        return False
-
 
 class PiecewisePrompts(Prompts):
     """Prompt format 1: a template, a question and an answer are tokenized one by one."""

@@ -21,9 +21,8 @@ import random
 import re
 import uuid
 from collections.abc import Callable, Iterable
-from dataclasses import make_dataclass
 from itertools import chain, repeat
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from common.base.hashing import stable_hash
 from common.config.data import RulerSettings
@@ -68,10 +67,6 @@ PROBES = {
 }
 KINDS = NEEDLES | PROBES
 ALL_TASKS = (*NEEDLES, "fwe", *PROBES)
-TRAINING_ONLY = ("decoys",)  # TRANSITIONAL
-Ruler: Any = make_dataclass(  # TRANSITIONAL
-    "Ruler", [(n, object, tuple(f.default) if n == "values" else f.default) for n, f in RulerSettings.model_fields.items()]  # noqa: E501
-)  # fmt: skip
 DEPTHS = [round(100 * index / 39) / 100 for index in range(40)]
 UUID = r"[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}"
 

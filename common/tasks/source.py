@@ -11,14 +11,12 @@ In context, one sequence holds everything. For a memory, the context is a sequen
 
 import hashlib
 import random
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable
 from functools import cache, lru_cache, partial
-from typing import Any
 
 import numpy as np
 
 from common.base.loss import IGNORED
-from common.config import data
 from common.config.data import Tasks
 from common.data.held_out import HeldOut
 from common.data.rules import RULES, DataRules
@@ -31,24 +29,6 @@ from common.tasks.prompts import trained_prompts
 from common.tasks.task import Request, Split, Task, require_read
 
 PROBES = 16  # examples per task, by which the lengths are checked and the data is fingerprinted
-
-
-def build_source(keys: Mapping[str, Any]) -> Any:  # TRANSITIONAL
-    from common.tasks import building
-
-    section = data.Data.parse({"batch_size": 1, "micro_batch_size": 1, **keys}, "data.")
-    source: Any = building.build_source(section)
-    source._built_from = section
-    return source
-
-
-def build_task_source(keys: Mapping[str, Any]) -> Any:  # TRANSITIONAL
-    from common.tasks import building
-
-    section = data.Data.parse({"batch_size": 1, "micro_batch_size": 1, **keys}, "data.")
-    source: Any = building.build_task_source(section)
-    source._built_from = section
-    return source
 
 
 class TaskSource(Source):
@@ -88,8 +68,6 @@ class TaskSource(Source):
         return self.kind.open(name, self.prompts, request)
 
     def prepare(self, tokenizer: Tokenizer, train_samples: int) -> str:
-        if self.rules.prompt_format == 1:  # TRANSITIONAL
-            tokenizer.prompt_format, tokenizer.start = 1, []
         self.use_tokenizer(tokenizer)
         self._require_lengths()
         probes = [probe for name in self.tasks for probe in self.probes(self._task(name))]

@@ -66,8 +66,6 @@ class Request:
     def settings(self, section: type[Settings]) -> Settings:
         """Return those of the `data` keys that `section` declares. Null takes the default."""
         given = {key: self.data.get(key) for key in section.model_fields}
-        if room := given.pop("room", None):  # TRANSITIONAL
-            given["max_new_tokens"] = room
         return section.parse({k: v for k, v in given.items() if v is not None}, "data.")
 
     def read_once(self, read: Callable[[Settings, DataRules], T], settings: Settings) -> T:

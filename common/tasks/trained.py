@@ -54,7 +54,6 @@ def source_of_run(run: RunFolder, tokenizer: Tokenizer) -> tuple[Source, str]:
 
 def _require_trusted(data: Data) -> None:
     """Building a user's own source imports what the run's file names."""
-    data = data if data.__dict__ else Data.parse(data)  # TRANSITIONAL
     require_trusted("data", data.target)
     if isinstance(data, Mix):
         for keys in (data.sources or {}).values():

@@ -53,7 +53,8 @@ def command(config: EvalConfig) -> None:
     results, parts = open_results(config.results_folder), open_parts(config.run)
     run = RunFolder(parts.folder.parent)
     is_export = run.model != parts.folder or not run.record()
-    request, requests = replace(request, preferred=PAPERS_NEEDLES, whole_documents=True), {}
+    request = replace(request, preferred=PAPERS_NEEDLES, whole_documents=True)
+    requests = {}
     for name, data in _data_by_part(config, evaluation, parts.saved, is_export).items():
         require_paths(config, evaluation, data)
         own = replace(request, data=data, context=data["context"])
@@ -65,7 +66,8 @@ def command(config: EvalConfig) -> None:
     ranks = Ranks(config.device, config.trainer)
     reader = load(config.run, ranks.device)
     on_cpu = ranks.device.type == "cpu"
-    if is_mixed := config.precision == "bf16-mixed" if on_cpu else has_bfloat16(ranks.device):
+    is_mixed = config.precision == "bf16-mixed" if on_cpu else has_bfloat16(ranks.device)
+    if is_mixed:
         round_to_bfloat16(reader.model.backbone)
     with torch.autocast(ranks.device.type if is_mixed else "cpu", torch.bfloat16, enabled=is_mixed):
         method = build_method(config.method, reader, mone=FromMemory, lora=Adapted)

@@ -17,7 +17,7 @@ import proteus
 from common.data.tokenizer import Tokenizer
 from common.errors import UserError
 from common.eval.language_model import LanguageModel
-from mone.methods import Retrieval
+from common.eval.retrieval import Retrieval
 from mone.model.backbone import load_backbone
 from tests.small_models import save_model, small_tokenizer
 
