@@ -28,7 +28,7 @@ def command(config: BenchConfig) -> None:
     require_used(config.model)
     if config.has_auto_sizing and (capacity := gpu_memory(bench.device)):
         batch, checkpointing = sizing = fit_step(config, max(bench.lengths), capacity, bench.mixed)
-        config = config.model_copy(update={"checkpointing": checkpointing})
+        config = config.replace(activation_checkpointing=checkpointing)
         print(f"A step has {sizing.describe()}.", file=sys.stderr)
     bench.run(_cases(config, bench, batch))
 

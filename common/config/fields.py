@@ -15,10 +15,9 @@ class Mark(Enum):
     PATH = auto()  # likewise, and it may not be empty
     IMPORTED = auto()  # may name a module, which a saved file cannot do unless it is trusted
     FREE = auto()  # leaves the training unchanged, so it may differ when a run resumes
-    LATER = auto()  # added in a later release: a saved config without it has the default
 
 
-FREE, LATER = Mark.FREE, Mark.LATER
+FREE = Mark.FREE
 
 
 @dataclass(frozen=True)

@@ -67,7 +67,7 @@ class Key:
         if self.field.is_required():
             return {} if self.section else None
         default = self.field.get_default(call_default_factory=True)
-        return default.given() if self.section else default
+        return default.to_dict() if self.section else default
 
     @property
     def is_free(self) -> bool:

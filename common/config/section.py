@@ -1,15 +1,13 @@
 """`Section`: a group of keys with their types, and how wrong values are reported."""
 
-import copy
 from collections.abc import Iterator, Mapping
 from functools import cache
-from typing import TYPE_CHECKING, Any, ClassVar, Self
+from typing import Any, ClassVar, Self
 
 from pydantic import (
     BaseModel,
     ConfigDict,
     ModelWrapValidatorHandler,
-    PrivateAttr,
     ValidationError,
     model_validator,
 )
@@ -44,10 +42,6 @@ class Section(BaseModel):
     # Whether undeclared keys are allowed, and passed to the user's own class. Built-in kinds
     # declare all their keys.
     is_open: ClassVar[bool] = False
-    fills_defaults: ClassVar[bool] = True
-
-    _given: Values = PrivateAttr(default_factory=dict)
-    _prefix: str = PrivateAttr("")
 
     def __init_subclass__(cls, when: str | tuple[str, ...] = (), **options: Any) -> None:
         super().__init_subclass__(**options)
@@ -56,13 +50,12 @@ class Section(BaseModel):
             cls.is_open = False
 
     @classmethod
-    def parse(cls, values: "Values | Section", prefix: str = "") -> Self:
-        """Check all of `values` now. A `UserError` names the first key that is wrong.
+    def parse(cls, values: Values, prefix: str = "") -> Self:
+        """Fill in the defaults and validate. A `UserError` names the first key that is wrong.
 
         Args:
             prefix: what comes before these keys in a whole config, such as `data.`.
         """
-        values = values._given if isinstance(values, Section) else values
         values = cls.with_defaults(values)
         try:
             return cls.model_validate(values)
@@ -72,43 +65,14 @@ class Section(BaseModel):
     @classmethod
     def with_defaults(cls, values: Values) -> Values:
         """Return `values` in the fields' order, with the default of each key that it lacks."""
-        kind, complete = cls.kind_for(values), copy.copy(values)
-        if not kind.fills_defaults:
-            return complete
-        complete.clear()
-        for key in kind.own_keys():
-            if key.name in values:
-                complete[key.name] = values[key.name]
-            elif key.has_default:
-                complete[key.name] = key.default()
-            if key.section and isinstance(complete[key.name], dict):
-                complete[key.name] = key.section.with_defaults(complete[key.name])
-        complete.update({name: value for name, value in values.items() if name not in complete})
-        return complete
-
-    @classmethod
-    def view(cls, values: "Values | Section", prefix: str = "") -> Self:
-        """Wrap a stored or partial config. Each key is validated only when it is read."""
-        if isinstance(values, cls):
-            return values
-        values = values._given if isinstance(values, Section) else values
-        section = cls.kind_for(values).model_construct()
-        section.__dict__.clear()
-        section._given, section._prefix = values, prefix
-        return section
-
-    if not TYPE_CHECKING:  # a type checker would take any name for a key
-
-        def __getattr__(self, name: str) -> object:
-            if (key := type(self)._by_attribute().get(name)) is None:
-                return super().__getattr__(name)
-            if key.name not in self._given:
-                if key.field.is_required():
-                    raise lacks_key("The config", self._prefix + key.name)
-                return key.field.get_default(call_default_factory=True)
-            if isinstance(value := self._given[key.name], dict) and key.section:
-                return key.section.view(value, f"{self._prefix}{key.name}.")
-            return key.check(value, self._prefix)
+        complete = {}
+        for key in cls.kind_for(values).own_keys():
+            if key.name in values or key.has_default:
+                value = values.get(key.name, key.default())
+                if key.section and isinstance(value, dict):
+                    value = key.section.with_defaults(value)
+                complete[key.name] = value
+        return complete | {name: value for name, value in values.items() if name not in complete}
 
     @classmethod
     def check_values(cls, prefix: str, **values: object) -> None:
@@ -126,26 +90,19 @@ class Section(BaseModel):
                 if limit and isinstance(size, int | float) and size > limit:
                     raise UserError(f"{name}={size} is too large.", f"Give at most {limit:,}.")
 
-    def given(self) -> Values:
-        """Return the keys as they were composed, which is how they are stored and hashed."""
-        return copy.deepcopy(self._given)
+    def to_dict(self) -> Values:
+        """Return every key with its plain value, to store or to hash."""
+        return self.model_dump(by_alias=True)
 
-    def replace(self, **changes: object) -> Self:
-        """Return a copy with other values for some keys."""
-        plain = {k: v.given() if isinstance(v, Section) else v for k, v in changes.items()}
-        return self.view(self.given() | plain, self._prefix)
-
-    def given_only(self, *names: str) -> Values:
-        """Return some keys exactly as they were composed, so that 1 is not converted to 1.0."""
-        return {name: copy.deepcopy(self._given[name]) for name in names}
-
-    def chosen(self) -> Values:
-        """Return the given keys that are not null."""
-        return {key: value for key, value in self.given().items() if value is not None}
+    given = to_dict  # TRANSITIONAL
 
     def arguments(self) -> Values:
-        """Return the given keys but `_target_`, for the class or function that it names."""
-        return {key: value for key, value in self.given().items() if key != "_target_"}
+        """Return the keys but `_target_`, for the class or function that it names."""
+        return {key: value for key, value in self.to_dict().items() if key != "_target_"}
+
+    def replace(self, **changes: object) -> Self:
+        """Return a validated copy with other values for some keys."""
+        return self.parse(self.to_dict() | changes)
 
     @classmethod
     def kinds(cls) -> list[type[Self]]:
@@ -219,14 +176,10 @@ class Section(BaseModel):
 
     @model_validator(mode="wrap")
     @classmethod
-    def _choose_kind(cls, values: Any, validate: ModelWrapValidatorHandler[Self]) -> Self:
-        if not isinstance(values, dict):
-            return validate(values)
-        if (kind := cls.kind_for(values)) is not cls:
+    def _choose_kind(cls, values: object, validate: ModelWrapValidatorHandler[Self]) -> Self:
+        if isinstance(values, dict) and (kind := cls.kind_for(values)) is not cls:
             return kind.model_validate(values)
-        section = validate(values)
-        section._given = copy.deepcopy(values)
-        return section
+        return validate(values)
 
     @classmethod
     def _explain(cls, faults: list[ErrorDetails], values: Values, prefix: str) -> UserError:

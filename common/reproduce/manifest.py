@@ -58,7 +58,7 @@ def require_same_scale(
             f"{plan.out} holds `{saved['program']} reproduce` at scale={saved['scale']}.",
             "Choose another out=.",
         )
-    ours = plan.keys.model_dump()
+    ours = plan.keys.to_dict()
     for entry in saved.get("targets", {}).values():
         changed = {
             key: value
@@ -69,7 +69,7 @@ def require_same_scale(
         }
         if entry["release"] == __version__ or not changed:
             continue
-        if planned(plan.keys.model_copy(update=changed)).jobs != plan.jobs:
+        if planned(plan.keys.replace(**changed)).jobs != plan.jobs:
             keys = [f"{paper.program}.{key}={json.dumps(value)}" for key, value in changed.items()]
             raise UserError(
                 f"An earlier release began {plan.out}, and scale={plan.scale} has changed since.",
@@ -80,7 +80,7 @@ def require_same_scale(
 def note_targets(plan: Plan[Scale], names: list[str], overrides: list[str]) -> None:
     out = plan.out
     new: Values = {"format": MANIFEST_FORMAT, "program": plan.paper.program, "scale": plan.scale}
-    entry = {"release": __version__, "settings": plan.keys.model_dump(), "overrides": overrides}
+    entry = {"release": __version__, "settings": plan.keys.to_dict(), "overrides": overrides}
     RunFolder(out).require_writable()
     with writing(out), FileLock(out / ".reproduce.lock"):
         targets = _read_manifest(out).get("targets", {}) | dict.fromkeys(names, entry)

@@ -18,14 +18,11 @@ NOTE = (
 
 def questions(plan: Plan[Scale]) -> list[Exhibit]:
     keys = plan.keys
-    recipe, lengths, longbench = (
-        keys.questions_recipe,
-        keys.questions_lengths,
-        keys.questions_longbench,
-    )
-    train = partial(
-        plan.train, usual=[k for k in keys.train if not k.startswith(("backbone", "recipe"))]
-    )
+    recipe = keys.questions_recipe
+    lengths = keys.questions_lengths
+    longbench = keys.questions_longbench
+    usual = [key for key in keys.train if not key.startswith(("backbone", "recipe"))]
+    train = partial(plan.train, usual=usual)
     ours = train("questions", defaults=recipe)
     lora = train("questions-lora", "method=lora", defaults=[*recipe, *keys.questions_lora])
     rows = ["eval=qa", *([f"data.path={keys.questions_path}"] if keys.questions_path else [])]

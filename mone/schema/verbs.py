@@ -102,7 +102,15 @@ class Scale(verbs.Scale):
     """The numbers of facts in the `capacity` study, each a power of two up to 256."""
     facts_length: Count = 8192
     """The context length of the `capacity` study, in tokens."""
-    switches: Overrides
+    switches: Several[Name] = Field(
+        [
+            "memory.read_while_writing=false",
+            "memory.momentum=false",
+            "memory.renormalize=false",
+            "memory.local_positions=false",
+            "loss.sparsity=0.05",
+        ]
+    )
     """The variants of the `fairness` study, each given as its overrides."""
     blocks: Some[Count] = Field([2, 4, 8])
     """The numbers of blocks in the `proteus` study."""
@@ -112,8 +120,9 @@ class Scale(verbs.Scale):
     """The number of measurements in the `serving` study."""
     questions_recipe: Overrides
     """Overrides for the `questions` study's `mone train` jobs."""
-    questions_lora: Overrides
-    """Additional overrides for the `questions` study's `lora` baseline."""
+    questions_lora: Several[Name] = Field(["adapter_lr_share=0.02"])
+    """Additional overrides for the `questions` study's `lora` baseline. Its plain adapters need a
+    far lower learning rate than MoNe's calibrated ones."""
     questions_path: Location | None = "rajpurkar/squad"
     """The test data of the `questions` study, as files or a Hub id. Null uses the rows held out
     from training."""

@@ -101,6 +101,4 @@ def begun(arm: Tuned) -> TrainConfig | None:
 
 def untrained(config: TrainConfig, device: str) -> ProteusForCausalLM:
     with torch.device(device), torch.random.fork_rng([]):
-        return build_model(
-            config.model_copy(update={"kernel": "torch"}), sized_tokenizer(config)
-        ).eval()
+        return build_model(config.replace(kernel="torch"), sized_tokenizer(config)).eval()

@@ -19,12 +19,9 @@ mone:
   study_recipe: ["data.tasks=[niah_single_2,niah_multikey_1]", backbone.steps=400,
                  trainer.max_steps=300]
   facts_length: 1088
-  switches: [memory.read_while_writing=false, memory.momentum=false, memory.renormalize=false,
-             memory.local_positions=false, loss.sparsity=0.05]
   blocks: [2, 4]
   serving_lengths: [1088, 4352, 17408]
   serving_repeats: 3
   questions_recipe: [recipe=cpu-squad]
-  questions_lora: [adapter_lr_share=0.02]  # plain adapters need a far lower rate than whitened ones
   questions_lengths: [512, 1024, 2048, 4096]
   questions_longbench: [multifieldqa_en]

@@ -14,14 +14,11 @@ mone:
   study_seeds: [0]
   facts: [1, 256]
   facts_length: 544
-  switches: [memory.read_while_writing=false, memory.momentum=false, memory.renormalize=false,
-             memory.local_positions=false, loss.sparsity=0.05]
   blocks: [4]
   serving_lengths: [136]
   serving_repeats: 1
   # This study alone downloads its backbone and SQuAD, unless backbone.name and data.path are given.
   questions_recipe: [recipe=cpu-squad, init.samples=4]
-  questions_lora: [adapter_lr_share=0.02]
   questions_path: null
   questions_lengths: [256]
   questions_longbench: [qasper]
