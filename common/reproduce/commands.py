@@ -15,6 +15,7 @@ from common.reproduce.dry_run import list_jobs
 from common.reproduce.manifest import exhibits_of, note_targets, require_same_scale
 from common.reproduce.plan import Paper, Plan
 from common.reproduce.tuning import UNKNOWN
+from common.runs import upgrade
 from common.runs.failures import read_failures
 from common.tasks.benchmarks import BENCHMARKS, load_rows
 
@@ -102,6 +103,8 @@ def _chosen_targets(paper: Paper, names: list[str]) -> list[str]:
     for name in names or [""]:
         if not choices.get(name):
             cause = f"There is no target named {name}." if name else "No target is given."
+            if (successor := upgrade.STUDY_NAMES.get(name)) in choices:
+                raise UserError(cause, f"It is now {successor}.")
             raise UserError(cause, f"Choose from: {', '.join(filter(choices.get, choices))}.")
     return list(dict.fromkeys(target for name in names for target in choices[name]))
 

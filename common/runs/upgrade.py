@@ -194,6 +194,9 @@ def require_trainable(stored: Values, where: object) -> None:
 
 def dotted_key(stored: str) -> str:
     """Upgrade a dotted key."""
+    section, _, leaf = stored.partition(".")
+    if section == "proteus" and leaf in STUDY_NAMES:
+        return f"proteus.{STUDY_NAMES[leaf]}"
     return re.sub(r"^(data\..*)\broom$", r"\1max_new_tokens", MOVED.get(stored, stored))
 
 

@@ -80,3 +80,18 @@ def test_a_renamed_study_of_an_old_reproduction_is_reported(tmp_path, proteus_co
     with (tmp_path / "report/layouts.csv").open() as file:
         arms = {(row["model"], row["layout"]) for row in csv.DictReader(file)}
     assert arms == {("comba", "base"), ("comba", "values")}
+
+
+@pytest.mark.parametrize(
+    ("command", "advice"),
+    [
+        ("mone train memory.init=random", "It is now init.name."),
+        ("mone train +memory.standardize=true", "It was removed."),
+        ("mone reproduce table1 distillation=1", "It is now loss.distillation."),
+        ("proteus reproduce readings", "It is now layouts."),
+        ("proteus reproduce layouts proteus.readings=[keys]", "It is now proteus.layouts."),
+    ],
+)
+def test_the_refusal_of_an_old_name_gives_the_new_one(command, advice, run_command):
+    program, *arguments = command.split()
+    assert advice in run_command(PROGRAMS[program].main, arguments, 2).err

@@ -95,7 +95,11 @@ def test_an_exponent_is_a_number_and_a_path_stays_text(edited, micro, proteus_co
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
-        ("  every: 500\n", "  evry: 500\n", "lacks the key checkpoint.every"),
+        (
+            "  every: 500\n",
+            "  evry: 500\n",
+            "unknown key checkpoint.evry.\nDid you mean checkpoint.every?",
+        ),
         ("  batch_size: 4\n", "", "lacks the key data.batch_size"),
         ("seed: 0\n", "seed: 0\nsead: 3\n", "unknown key sead.\nDid you mean seed?"),
         ("seed: 0\n", "seed: 0\nhydra: {searchpath: ['pkg://this']}\n", "unknown key hydra."),
