@@ -133,8 +133,8 @@ def test_mone_studies_at_smoke_scale(tmp_path, run_command):
         {key for key, value in Run(folder, "").keys.items() if base.get(key) != value}
         for folder in (tmp_path / "runs").iterdir()
     ]
-    switches = "read_while_writing momentum renormalize local_positions sparsity blocks"
-    for key in ("method.name", *(f"memory.{name}" for name in switches.split())):
+    switches = "read_while_writing momentum renormalize local_positions blocks"
+    for key in ("method.name", "loss.sparsity", *(f"memory.{name}" for name in switches.split())):
         assert sum(key in own for own in changed) == 1, key
 
 

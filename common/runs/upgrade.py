@@ -270,6 +270,9 @@ def result(stored: Values) -> Values:
     if "room" in (changed := settings.get("not_ruler", {})):
         renamed = {"max_new_tokens" if key == "room" else key: v for key, v in changed.items()}
         settings["not_ruler"] = dict(sorted(renamed.items()))
+    if "memory" in settings:  # of `mone cost`
+        sections = config({key: settings[key] for key in ("backbone", "memory")})
+        settings |= {key: sections[key] for key in ("backbone", "memory")}
     # Each fix had a name, and a row that lacks one which it needed is wrong.
     needed = {
         "byte_counts": task in ("perplexity", "position"),

@@ -7,6 +7,7 @@ from torch import nn
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedModel
 
 from common.base.pretrained import load_config, load_model, loading
+from common.config.values import Values
 from common.errors import UserError
 from mone.model.adapters import PROJECTIONS
 from mone.model.compatibility import late_difference, measured_difference
@@ -15,6 +16,7 @@ from mone.schema.model import MemoryKeys
 
 SUPPORTED = "Choose a Llama- or Qwen-like model with backbone.name=, or use recipe=tiny."
 NAME_IT = "Give its folder or Hub id as backbone.name=, or use recipe=tiny."
+OPTIONS: Values = {"dtype": torch.float32, "attn_implementation": "sdpa"}
 
 PAPERS_BACKBONE = "Qwen/Qwen2.5-0.5B-Instruct"
 PAPERS_SHAPE = {
@@ -36,20 +38,19 @@ def untrained_backbone(name: str) -> PreTrainedModel:
         config = AutoConfig.for_model("qwen2", **PAPERS_SHAPE)
     else:
         config = load_backbone(name, weights=False).config
-    return AutoModelForCausalLM.from_config(config, dtype=torch.float32, attn_implementation="sdpa")
+    return AutoModelForCausalLM.from_config(config, **OPTIONS)
 
 
 def load_backbone(
     name: str | Path, weights: bool = True, if_missing: str = NAME_IT
 ) -> PreTrainedModel:
     """Return the float32 model of a Hub id or folder; without `weights`, just its shape."""
-    options = {"dtype": torch.float32, "attn_implementation": "sdpa"}
     with loading("backbone", name, if_missing, f"It needs weights as safetensors. {SUPPORTED}"):
         config = load_config(name)
         with torch.device("meta"):
-            shape = AutoModelForCausalLM.from_config(config, trust_remote_code=False, **options)
+            shape = AutoModelForCausalLM.from_config(config, trust_remote_code=False, **OPTIONS)
         _require_layout(str(name), shape)
-        return load_model(AutoModelForCausalLM, name, **options) if weights else shape
+        return load_model(AutoModelForCausalLM, name, **OPTIONS) if weights else shape
 
 
 def attach(

@@ -17,11 +17,14 @@ from torch.utils.checkpoint import checkpoint
 
 from mone.model.adapters import Projections
 from mone.model.attention import Note
+from mone.model.memory import FastWeights
 from mone.model.network import Attachments, MoNe, State, Streams
 from mone.model.segments import START, Place, Segment, Text, together
 from mone.model.stacking import Batch, write_layers
 
 T = TypeVar("T")
+# By layer: its attention's projections, or its residual stream if that attention has not run.
+Seen = dict[int, Projections | Tensor]
 
 
 class Trace(NamedTuple):
@@ -70,51 +73,57 @@ class FastMoNe(MoNe):
         self, state: State, segments: list[Segment], traces: list[Trace] | None
     ) -> State:
         whole = together(segments)
-        streams, reused = self._run_backbone(state, whole)
-        batch = Batch(segments, self.text_of(whole, streams[self.layers[-1]]), whole.real)
-
-        def write(layers: list[int]) -> tuple[State, list[Tensor], list[Tensor]]:
-            inputs = [self._projections(i, streams[i], reused.get(i), batch.text) for i in layers]
-            memories = [self.memories[index] for index in layers]
-            states, rates = write_layers(memories, [state[i] for i in layers], inputs, batch)
-            return dict(zip(layers, states, strict=True)), [each.x for each in inputs], rates
-
-        written: State = {}
+        seen, text = self._run_backbone(state, whole)
+        batch = Batch(segments, text, whole.real)
         trace = Trace(whole.positions, inputs={}, rates={})
+        written: State = {}
         for layers in self._stacked_layers():
-            states, inputs, rates = self._recomputed(partial(write, layers))
-            written |= states
+            states = [state[index] for index in layers]
+            write = partial(self._write_layers, states, {i: seen[i] for i in layers}, batch)
+            states, inputs, rates = self._recomputed(write)
+            written.update(zip(layers, states, strict=True))
             trace.inputs.update(zip(layers, inputs, strict=True))
             trace.rates.update(zip(layers, rates, strict=True))
         if traces is not None:
             traces.append(trace)
         return written
 
-    def _run_backbone(self, state: State, whole: Segment) -> tuple[Streams, dict[int, Projections]]:
-        """Return the memory layers' inputs, and what their attentions computed: [B, S, T, ...]."""
+    def _run_backbone(self, state: State, whole: Segment) -> tuple[Seen, Text]:
+        """Run all segments of `whole` as one batch. The results are [B, S, T, ...]."""
         attachments = self.attachments_for_writing(state)
         notes = {index: Note() for index in self.layers}
         if not self.cache:  # which runs the layers on some of the rows
             attachments = {i: each._replace(note=notes.get(i)) for i, each in attachments.items()}
         tokens = whole.window.flatten(0, 1)
         positions = whole.window_positions.repeat(len(whole.window), 1)
-        streams = self.run_cached(tokens, positions, attachments, self.layers[-1], writing=True)
+        last = self.layers[-1]
+        streams = self.run_cached(tokens, positions, attachments, depth=last, writing=True)
 
         def by_segment(x: Tensor) -> Tensor:
             return whole.without_overlap(x).unflatten(0, whole.window.shape[:2])
 
-        noted = {i: note.projections for i, note in notes.items() if note.projections}
-        reused = {i: Projections(*map(by_segment, each)) for i, each in noted.items()}
-        return {index: by_segment(streams[index]) for index in self.layers}, reused
+        seen: Seen = {}
+        for index, note in notes.items():
+            if note.projections is None:
+                seen[index] = by_segment(streams[index])
+            else:
+                seen[index] = Projections(*map(by_segment, note.projections))
+        return seen, self.text_of(whole, streams[last])
 
-    def _projections(
-        self, index: int, stream: Tensor, reused: Projections | None, text: Text
-    ) -> Projections:
-        if reused is None:
-            return self.projections(index, self.normed(index, stream), text)
+    def _write_layers(
+        self, states: list[FastWeights], seen: Seen, batch: Batch
+    ) -> tuple[list[FastWeights], list[Tensor], list[Tensor]]:
+        """Return each layer's new state, its normed input and its rates."""
+        inputs = [self._completed(index, each, batch.text) for index, each in seen.items()]
+        states, rates = write_layers([self.memories[i] for i in seen], states, inputs, batch)
+        return states, [each.x for each in inputs], rates
+
+    def _completed(self, index: int, seen: Projections | Tensor, text: Text) -> Projections:
+        if isinstance(seen, Tensor):
+            return self.projections(index, self.normed(index, seen), text)
         if text.embedded is None:
-            return reused
-        return reused._replace(v=self.attention(index).project("v_proj", text.embedded))
+            return seen
+        return seen._replace(v=self.attention(index).project("v_proj", text.embedded))
 
     def _stacked_layers(self) -> list[list[int]]:
         stacks = self.backbone.device.type != "cpu" if self.stacks is None else self.stacks

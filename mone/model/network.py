@@ -8,14 +8,14 @@ A layer reads by attending to its memory entries too: see `MemoryAttention`. Thi
 loop. The commands run its subclass `FastMoNe`, which the tests hold to the same results.
 """
 
-from collections.abc import Iterator
-from typing import Any, Generic, TypeVar, cast
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from mone.model.adapters import PROJECTIONS, AdaptedAttention, Adapters, Projections
 from mone.model.attention import Attachment, MemoryAttention
+from mone.model.by_layer import ByLayer
 from mone.model.memory import FastWeights, LayerMemory
 from mone.model.segments import START, Place, Segment, Text, split
 from mone.model.variants import Embeddings, build_memory
@@ -24,15 +24,6 @@ from mone.schema.model import MemoryKeys
 State = dict[int, FastWeights]  # by layer
 Streams = dict[int, Tensor]  # by layer: the residual stream that enters it, [B, T, hidden]
 Attachments = dict[int, Attachment]
-Module = TypeVar("Module", bound=nn.Module)
-
-
-class ByLayer(nn.ModuleDict, Generic[Module]):
-    def __getitem__(self, index: int | str) -> Module:
-        return cast(Module, super().__getitem__(str(index)))
-
-    def indices(self) -> Iterator[int]:
-        return map(int, self.keys())
 
 
 class MoNe(nn.Module):
@@ -55,14 +46,14 @@ class MoNe(nn.Module):
             self.layers = adapted = adapted or self.layers
         self.adapters = ByLayer[Adapters]()
         for index in sorted({*self.layers, *adapted}):
-            self.adapters[str(index)] = Adapters(settings)
+            self.adapters[index] = Adapters(settings)
             if index in adapted:
                 self.adapters[index].adapt(layers[index].self_attn, PROJECTIONS)
             layers[index].self_attn = MemoryAttention(layers[index].self_attn)
         # After all adapters, so that those start alike with and without a memory.
         self.memories = ByLayer[LayerMemory]()
         for index in self.layers if with_memory else ():
-            self.memories[str(index)] = build_memory(self.attention(index).frozen, settings)
+            self.memories[index] = build_memory(self.attention(index).frozen, settings)
 
     def unwritten(self, batch: int = 1) -> State:
         return {index: self.memories[index].unwritten(batch) for index in self.memories.indices()}
@@ -96,10 +87,8 @@ class MoNe(nn.Module):
     def attachments(self, state: State | None) -> Attachments:
         """Return what each layer's attention uses: its adapters, and its memory in `state`."""
         attachments = {index: Attachment(self.adapters[index]) for index in self.adapters.indices()}
-        for index, fast in (state or {}).items():
-            attachments[index] = Attachment(
-                self.adapters[index], self.memories[index], fast.weights
-            )
+        for index, (weights, _) in (state or {}).items():
+            attachments[index] = Attachment(self.adapters[index], self.memories[index], weights)
         return attachments
 
     def attachments_for_writing(self, state: State) -> Attachments:
@@ -129,7 +118,7 @@ class MoNe(nn.Module):
         words = self.embeddings.words(tokens)
         for index, layer in enumerate(decoder.layers[first:depth], first):
             options = {"position_embeddings": rotary}
-            if str(index) in self.adapters:
+            if index in self.adapters:
                 streams[index] = x
                 options |= {"attachment": attachments.get(index), "words": words}
             x = self.run_layer(layer, x, **options)
@@ -142,6 +131,7 @@ class MoNe(nn.Module):
         return split(context, place, self.settings, self.backbone)
 
     def text_of(self, segment: Segment, stream: Tensor) -> Text:
+        """`stream` gives the rotary embedding its dtype and device."""
         cos, sin = self.backbone.model.rotary_emb(stream, segment.positions)
         words = self.embeddings.words(segment.tokens)
         return Text(cos, sin, words, embedded=self.embeddings.normed(segment.tokens))

@@ -2,17 +2,18 @@
 
 import math
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
 from itertools import chain
 from pathlib import Path
-from typing import Any, overload
+from typing import overload
 
 import torch
 
 from common.base.files import rereadable
 from common.base.terminal import progress_bar
+from common.config.values import Values
 from common.data.documents import read_text
 from common.data.tokenizer import PROMPT_FORMAT, Tokenizer
 from common.errors import RunFailedError, UserError, require_text
@@ -54,7 +55,7 @@ class Reader:
         fingerprint: str,
         backbone: str,
         prefixes: tuple[str, str] = ("", ""),
-        trained_on: Mapping[str, Any] | None = None,
+        trained_on: Values | None = None,
     ) -> None:
         self.trained_on = trained_on or {}
         self.question_prefix, self.answer_prefix = prefixes

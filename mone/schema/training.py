@@ -1,5 +1,6 @@
 """The keys of `mone train`, and of `mone bench` and `mone cost`, which take them too."""
 
+from collections.abc import Mapping
 from typing import Annotated, ClassVar, Literal, Self
 
 from pydantic import Field, model_validator
@@ -21,7 +22,7 @@ from mone.schema.model import Backbone, Calibration, Init, Loss, MemoryKeys
 
 class TrainConfig(training.TrainingConfig):
     yaml_file = "mone/train.yaml"
-    options: ClassVar = {"method": ("mone", "lora")}
+    options: ClassVar[Mapping[str, tuple[str, ...]]] = {"method": ("mone", "lora")}
     other_method: ClassVar[tuple[str, str]] = (
         "method={} has nothing to train.",
         "Train method=mone or method=lora, and give the others to `mone eval`.",

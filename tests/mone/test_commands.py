@@ -16,8 +16,9 @@ from common.runs.results import Results
 from common.tasks.example import Example, Question
 from mone.methods import FromMemory
 from mone.model.backbone import load_backbone
+from mone.schema.model import MemoryKeys, TinyBackbone
 from mone.training.trainable import TrainableMoNe
-from tests.helpers import documents, python
+from tests.helpers import FIXTURES, composer, documents, python
 
 TEXT = "\n".join(documents(150))
 QUESTION = "Who's that, ${x}?"
@@ -273,6 +274,17 @@ def test_a_sweep_of_segments_is_reported(quick, tmp_path, mone_command):
     mone_command("report", tmp_path)
     report = (tmp_path / "report/report.md").read_text()
     assert "](sweep-memory.segment.png)" in report and "is a file, or read-only" in report
+
+
+def test_another_backbone_can_take_the_tiny_ones_recipe():
+    config = composer("mone").load(["recipe=demo", "backbone.name=other"])
+    assert not config.backbone.is_tiny and config.memory.segment == 32
+
+
+def test_a_stored_cost_has_the_keys_that_its_command_now_gives():
+    settings = Results(FIXTURES / "v1/reproduction/cost/measured").rows()[0]["settings"]
+    assert settings["memory"].keys() == MemoryKeys.model_fields.keys()
+    assert settings["backbone"].keys() == TinyBackbone.model_fields.keys()
 
 
 def test_a_dry_run_of_the_papers_recipe_needs_no_download(tmp_path, monkeypatch, mone_command):

@@ -34,7 +34,7 @@ def lookback_layer(model: MoNe) -> int:
     """Return the layer whose heads are set, or raise if the model cannot support them."""
     index = model.layers[0] - 1
     settings = model.settings
-    if str(index) not in model.adapters or not settings.adapt_while_writing:
+    if index not in model.adapters or not settings.adapt_while_writing:
         raise UserError(
             "calibration.lookback needs adapters in the layer below the first memory, also "
             "while writing.",
