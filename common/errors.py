@@ -30,11 +30,6 @@ def first_line(error: BaseException) -> str:
     return lines[0].rstrip(".") if lines else type(error).__name__
 
 
-def require_switch(key: str, value: object) -> None:
-    if not isinstance(value, bool):
-        raise UserError(f"{key}={value} is not true or false.")
-
-
 def require_text(key: str, value: object) -> str:
     """Return a command's free text, unless it is empty or was not valid UTF-8."""
     text = "" if value is None else str(value)

@@ -195,7 +195,7 @@ def with_data(run, copy, **changes):
 
 def test_mones_card_tells_what_it_was_trained_on(quick, tmp_path, monkeypatch, mone_command):
     (tmp_path / "own_questions.py").write_text(
-        "from common.data.niah_fwe import NiahFwe\nclass Questions(NiahFwe): pass"
+        "from common.tasks.niah_fwe import NiahFwe\nclass Questions(NiahFwe): pass"
     )
     monkeypatch.syspath_prepend(tmp_path)
     target = "own_questions.Questions"

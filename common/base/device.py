@@ -37,10 +37,10 @@ def gpu_memory(device: torch.device) -> int | None:
 
 
 def require_memory(least: int, device: torch.device, what: str, fix: str) -> None:
-    if (room := memory_of(device)) is not None and least > room:
+    if (capacity := memory_of(device)) is not None and least > capacity:
         raise UserError(
             f"{what} takes over {least // 10**9:,} GB, and this {device.type} has "
-            f"{room / 1e9:.0f} GB.",
+            f"{capacity / 1e9:.0f} GB.",
             fix,
         )
 

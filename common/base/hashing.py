@@ -2,7 +2,10 @@
 
 import hashlib
 import json
-from typing import Any
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from torch import nn
 
 
 def stable_hash(text: str) -> int:
@@ -10,12 +13,12 @@ def stable_hash(text: str) -> int:
     return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8).digest(), "little")
 
 
-def digest(value: Any) -> str:
+def digest(value: object) -> str:
     """Return 32 hexadecimal digits for anything that JSON can hold."""
     return hashlib.sha256(json.dumps(value).encode()).hexdigest()[:32]
 
 
-def weights_fingerprint(model: Any) -> str:
+def weights_fingerprint(model: "nn.Module") -> str:
     """Hash a sample of every weight. A MoNe model stores this, to know its backbone again."""
     hashed = hashlib.sha256()
     for tensor in model.parameters():

@@ -33,7 +33,7 @@ def race(
     return [min(own) for own in zip(*times[1:], strict=True)]
 
 
-def describe_timing(device: torch.device) -> dict[str, Any]:
+def describe_timing(device: torch.device) -> dict[str, str | int]:
     """Return the device and the thread count, on which a timing depends."""
     name = torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
     return {"device": name, "threads": torch.get_num_threads()}
@@ -87,6 +87,6 @@ class _LiveTensors(TorchDispatchMode):
         self.now -= size
 
 
-def _storages(values: Any) -> dict[int, torch.UntypedStorage]:
+def _storages(values: object) -> dict[int, torch.UntypedStorage]:
     found = (x.untyped_storage() for x in tree_leaves(values) if isinstance(x, torch.Tensor))
     return {id(storage): storage for storage in found}

@@ -27,7 +27,7 @@ class SavedName(str):
     """An import path that was read from a file. The type survives copies of a config."""
 
 
-def as_saved(name: Any) -> Any:
+def as_saved(name: object) -> object:
     return SavedName(name) if isinstance(name, str) and "." in name else name
 
 
@@ -45,7 +45,7 @@ def trusting_saved_names(trusted: bool) -> Iterator[None]:
         _trusting.reset(token)
 
 
-def require_trusted(kind: str, name: Any) -> None:
+def require_trusted(kind: str, name: object) -> None:
     """Refuse a saved `name` that would import a module for which the user has not asked."""
     if not isinstance(name, str) or "." not in name or _trusting.get() or _is_imported(name):
         return
@@ -74,7 +74,7 @@ def _is_imported(name: str) -> bool:
     return found is not None
 
 
-def find(kind: str, name: str, built_in: Mapping[str, Any]) -> Any:
+def find(kind: str, name: str, built_in: Mapping[str, object]) -> Any:
     """Return `built_in[name]`, or the object at the import path `name`."""
     if not isinstance(name, str) or (name not in built_in and "." not in name):
         raise UserError(
@@ -95,7 +95,7 @@ def find(kind: str, name: str, built_in: Mapping[str, Any]) -> Any:
 
 
 def find_subclass(
-    kind: str, name: Any, built_in: Mapping[str, Any], base: type | tuple[type, ...]
+    kind: str, name: str, built_in: Mapping[str, object], base: type | tuple[type, ...]
 ) -> Any:
     """Like `find`. Saved files name their parts, so nothing but a subclass of `base` is taken."""
     found = find(kind, name, built_in)
@@ -106,16 +106,12 @@ def find_subclass(
     return found
 
 
-def call(group: str, function: Callable[..., T], settings: Mapping[str, Any], *first: Any) -> T:
+def call(
+    group: str, function: Callable[..., T], settings: Mapping[str, object], *first: object
+) -> T:
     """Call `function` with the keys of a config group, refusing those that it does not take."""
     try:
         inspect.signature(function).bind(*first, **settings)
     except TypeError as error:
         raise UserError(f"The `{group}` keys do not fit: {error}.", "See --cfg job.") from None
     return function(*first, **settings)
-
-
-def build(group: str, settings: Mapping[str, Any], base: type) -> Any:
-    """Build a group's `_target_`. Hydra's `instantiate` would interpolate literal paths."""
-    settings = dict(settings)
-    return call(group, find_subclass(group, settings.pop("_target_", None), {}, base), settings)

@@ -1,12 +1,11 @@
 """Rotary positions whose frequencies depend on the input's length: dynamic NTK and LongRoPE."""
 
-from typing import Any
-
 import torch
 from torch import Tensor, nn
+from transformers import PreTrainedConfig
 
 
-def depends_on_length(config: Any) -> bool:
+def depends_on_length(config: PreTrainedConfig) -> bool:
     """Whether the longest row of a batch sets the frequencies of all rows."""
     rope = str(getattr(config.get_text_config(), "rope_parameters", None))
     return "dynamic" in rope or "longrope" in rope
@@ -22,10 +21,10 @@ def forget_earlier_lengths(model: nn.Module) -> None:
             module.register_forward_pre_hook(_reset, with_kwargs=True)
 
 
-def _reset(rotary: nn.Module, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> None:
+def _reset(rotary: nn.Module, arguments: tuple[object, ...], keywords: dict[str, object]) -> None:
     """Run the module on position 0, which fits that window."""
 
-    def at_the_start(value: Any) -> Any:
+    def at_the_start(value: object) -> object:
         is_positions = isinstance(value, Tensor) and not value.is_floating_point()
         return torch.zeros_like(value[..., :1]) if is_positions else value
 

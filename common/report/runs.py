@@ -200,4 +200,7 @@ def differing_keys(runs: Sequence[Run], ignoring: Sequence[str] = ()) -> list[st
 
 
 def _text(value: object) -> object:
-    return json.dumps(value) if isinstance(value, list) else value
+    """A list becomes JSON, in which 1 and 1.0 are spelled alike."""
+    if not isinstance(value, list):
+        return value
+    return json.dumps([int(x) if isinstance(x, float) and x.is_integer() else x for x in value])

@@ -14,6 +14,7 @@ may also change `BRANCH_KEYS`. `common.cli.inheritance` fills in the keys that a
 import math
 import os
 import shlex
+from contextlib import suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
@@ -233,7 +234,10 @@ def tokenizer_facts(tokenizer: Tokenizer) -> Values:
 def _changes(run: RunFolder, config: TrainingConfig) -> dict[str, str]:
     """Return by key a line for each way in which `config` would train differently from `run`."""
     run.require_trainable()
-    theirs, ours = flatten(type(config).with_defaults(run.config())), flatten(config.given())
+    stored = run.config()
+    with suppress(UserError):  # another program's run does not parse, and differs in any case
+        stored = type(config).parse(stored).to_dict()
+    theirs, ours = flatten(stored), flatten(config.to_dict())
     return {
         key: f"{key}: {theirs.get(key)} there, {ours.get(key)} here"
         for key in sorted(theirs.keys() | ours.keys())

@@ -114,7 +114,9 @@ class Training(Generic[Config, Model]):
         module = self._build_module(start)
         self._begin(start)
         try:
-            self.trainer.loggers = build_loggers(self.config.logger, self.config.given(), self.run)
+            self.trainer.loggers = build_loggers(
+                self.config.logger, self.config.to_dict(), self.run
+            )
             self._run_steps(module)
             is_done = module.step == module.steps
             if is_done:
@@ -169,7 +171,7 @@ class Training(Generic[Config, Model]):
         if every := self.config.checkpoint.keep_every:  # an earlier launch's milestones stay too
             facts["keep_every"] = sorted({*record.get("keep_every", ()), every})
         self.run.begin(
-            self.config.given(),
+            self.config.to_dict(),
             step=start.step,
             history=start.history,
             id=record.get("id") or uuid.uuid4().hex[:16],
