@@ -199,7 +199,8 @@ def test_mones_card_tells_what_it_was_trained_on(quick, tmp_path, monkeypatch, m
     )
     monkeypatch.syspath_prepend(tmp_path)
     target = "own_questions.Questions"
-    mone_command(*quick, f"data._target_={target}", f"out={tmp_path / 'new'}")
+    backbone = (f"backbone.name={OLD_MONE / 'backbone'}", "data.min_context=136")
+    mone_command(*quick, *backbone, f"data._target_={target}", f"out={tmp_path / 'new'}")
     moved = shutil.copytree(tmp_path / "new", tmp_path / "moved", ignore=lambda *_: ["run.json"])
     for run in (moved, with_data(OLD_MONE, tmp_path / "old", _target_=target)):
         text = card(mone_command, run, first := run.with_suffix(".1"))

@@ -25,8 +25,9 @@ def _reset(rotary: nn.Module, arguments: tuple[object, ...], keywords: dict[str,
     """Run the module on position 0, which fits that window."""
 
     def at_the_start(value: object) -> object:
-        is_positions = isinstance(value, Tensor) and not value.is_floating_point()
-        return torch.zeros_like(value[..., :1]) if is_positions else value
+        if isinstance(value, Tensor) and not value.is_floating_point():  # the positions
+            return torch.zeros_like(value[..., :1])
+        return value
 
     keywords = {key: at_the_start(value) for key, value in keywords.items()}
     rotary.forward(*map(at_the_start, arguments), **keywords)

@@ -29,8 +29,9 @@ def shard(model: Trainable, mesh: DeviceMesh, mixed: bool = False) -> None:
     # Titans' state is a view, and no code changes a block's outputs in place.
     warnings.filterwarnings("ignore", r"FSDP2-wrapped module .* returned a view tensor")
     frozen = {parameter for parameter in model.parameters() if not parameter.requires_grad}
+    trained = set(model.parameters()) - frozen
     blocks = [b for b in model.repeated_blocks() if any(p.requires_grad for p in b.parameters())]
-    if mixed and (narrow := set(model.autocast_weights()) - frozen):
+    if mixed and (narrow := trained.intersection(model.autocast_weights())):
         # The root comes first, since it would not look into a block that is a unit already.
         fully_shard(model, mesh=mesh, ignored_params=frozen | narrow)
         policy = MixedPrecisionPolicy(torch.bfloat16, torch.float32, cast_forward_inputs=False)
