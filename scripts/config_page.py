@@ -15,7 +15,8 @@ OPENING = """\
 
 Set a key as `key=value`. A group such as `size=tiny` sets many keys at once. `SUBCOMMAND --help`
 lists a subcommand's groups and keys, and `SUBCOMMAND ... --cfg job` prints the values that it would
-run with. Defaults depend on the size or the backbone, so this page does not list them.
+run with. A key has the default below unless a file in `configs/` sets it: the subcommand's own, or
+a chosen group's. A key with no default gets its value from such a file, or from you.
 
 An unknown key is refused, and the error suggests the nearest valid one. This also applies to keys
 added with `+`, in your own YAML files and in an edited `config.yaml`. Use `+` for the arguments of
@@ -44,12 +45,12 @@ def _parts() -> Iterator[str]:
         own, notes = {}, {}
         for program in (PROTEUS, MONE):
             if verb in program.verbs:
-                name, train = program.verbs[verb].config, program.verbs["train"].config
-                extends = verb != "train" and issubclass(name, train)
+                schema, train = program.verbs[verb].config, program.verbs["train"].config
+                extends = verb != "train" and issubclass(schema, train)
                 inherited = entries(train) if extends else []
-                own[program.name] = [entry for entry in entries(name) if entry not in inherited]
+                own[program.name] = [entry for entry in entries(schema) if entry not in inherited]
                 notes[verb] = "It also takes the keys of `train`." if extends else ""
-                if name.passes_on("seed"):
+                if schema.passes_on("seed"):
                     notes[verb] = PASSED_ON
         shared = [e for e in own.get(PROTEUS.name, ()) if e in own.get(MONE.name, ())]
         note, trains = notes.pop(verb), verb == "train"
@@ -61,9 +62,10 @@ def _parts() -> Iterator[str]:
 
 
 def _table(title: str, note: str, keys: list[Entry], trains: bool) -> str:
-    rows = [["Key", "Takes", "Meaning", "Free"], ["---"] * 4]
-    rows += [[f"`{key.name}`", key.takes, key.meaning, "yes" * key.is_free] for key in keys]
-    table = "\n".join(f"| {' | '.join(row[: 3 + trains])} |" for row in rows)
+    rows = [["Key", "Takes", "Default", "Meaning", "Free"], ["---"] * 5]
+    for key in keys:
+        rows.append([f"`{key.name}`", key.takes, key.default, key.meaning, "yes" * key.is_free])
+    table = "\n".join(f"| {' | '.join(row[: 4 + trains])} |" for row in rows)
     return "\n\n".join(filter(None, [f"## {title}", note, table])) + "\n"
 
 

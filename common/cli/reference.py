@@ -1,6 +1,7 @@
 """Documentation of the keys: `--help`, the reference page and the unknown-key error."""
 
 import difflib
+import json
 import re
 import textwrap
 from collections import defaultdict
@@ -21,6 +22,7 @@ class Entry(NamedTuple):
 
     name: str
     takes: str
+    default: str  # empty if the field has none
     meaning: str
     is_free: bool
 
@@ -32,7 +34,8 @@ def entries(schema: type[CommandConfig]) -> list[Entry]:
     for key in schema.all_keys():
         having = _choices_with(key, groups)
         if key.section is None and (having or key.kind is None):
-            choices[Entry(key.name, _takes(key), key.meaning, key.is_free)] += having
+            entry = Entry(key.name, _takes(key), _default(key), key.meaning, key.is_free)
+            choices[entry] += having
     return [
         entry._replace(meaning=f"With {_either(having)}. {entry.meaning}") if having else entry
         for entry, having in choices.items()
@@ -91,6 +94,14 @@ def _choices_with(key: Key, groups: dict[str, list[str]]) -> list[str]:
 
 def _either(choices: list[str]) -> str:
     return " or ".join(f"`{choice}`" for choice in dict.fromkeys(choices))
+
+
+def _default(key: Key) -> str:
+    if key.field.is_required():
+        return ""
+    default = key.default()
+    is_word = isinstance(default, str) and default
+    return f"`{default if is_word else json.dumps(default, separators=(',', ':'))}`"
 
 
 def _takes(key: Key) -> str:
