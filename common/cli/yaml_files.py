@@ -135,7 +135,7 @@ class YamlFiles:
         if isinstance(error, OverrideParseException):
             quoted = """'key=["a=1","b=2"]'"""
             return UserError(
-                f"`{error.override}` cannot be read.",
+                f"`{error.override.removeprefix('++')}` cannot be read.",
                 f"Write key=value, and lists as [1,2]. Quote items that hold =, as in {quoted}.",
             )
         if found := re.search(r"Ambiguous value for argument '(.*)'|Sweep parameters '(.*)'", text):

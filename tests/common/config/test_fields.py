@@ -54,7 +54,7 @@ def test_every_option_that_help_lists_is_accepted(name):
         (MONE, "train", "data=recall"),
         (MONE, "train", "method=rag"),
         (MONE, "cost", "method=lora"),
-        (MONE, "eval", "eval=perplexity"),
+        (MONE, "eval", "eval=mqar"),
     ],
 )
 def test_help_leaves_out_what_is_refused(program, verb, option, mone_run, run_command, tmp_path):
