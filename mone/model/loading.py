@@ -50,7 +50,7 @@ class Parts(NamedTuple):
 
 def describe_parts(model: MoNe, description: Description) -> Description:
     head: Values = {"format": PARTS_FORMAT, "method": "mone" if model.memories else "lora"}
-    return head | description | {"memory": model.settings.model_dump()}
+    return head | description | {"memory": model.settings.to_dict()}
 
 
 def save_parts(model: MoNe, description: Description, folder: Path) -> None:

@@ -33,7 +33,7 @@ def require_parents_backbone(config: TrainConfig) -> None:
     """A child takes its parent's tiny backbone, so other `backbone` keys would have no effect."""
     parent = Parent.of(config)
     if parent and parent.run.record() and not RunFolder(config.out).record():
-        sections = parent.run.config().get("backbone", {}), config.backbone.model_dump()
+        sections = parent.run.config().get("backbone", {}), config.backbone.to_dict()
         parent.require_fit(*(dotted(keys | {"seed": None}, "backbone.") for keys in sections))
 
 

@@ -137,7 +137,7 @@ def pretrain(config: TrainConfig, tokenizer: Tokenizer) -> Path:
 
 
 def _recipe(config: TrainConfig, settings: TinyBackbone, tokenizer: Tokenizer) -> TrainingConfig:
-    data = config.data.model_dump(by_alias=True) | {
+    data = config.data.to_dict() | {
         "_target_": f"{__name__}.{PretrainingData.__name__}",
         "in_context": True,
         "context": config.data.shortest_context,
@@ -146,18 +146,18 @@ def _recipe(config: TrainConfig, settings: TinyBackbone, tokenizer: Tokenizer) -
         "micro_batch_size": settings.batch_size,
     }
     recipe = {
-        "backbone": settings.model_dump(),
+        "backbone": settings.to_dict(),
         "data": data,
         "optimizer": OPTIMIZER | {"lr": settings.lr},
         "seed": settings.seed,
     }
     hashed = [RECIPE_VERSION, upgrade.hashed_pretraining(recipe), tokenizer.fingerprint]
     name = hashlib.sha256(json.dumps(hashed, sort_keys=True).encode()).hexdigest()[:32]
-    trainer = config.trainer.model_dump() | TRAINER | {"max_steps": settings.steps}
+    trainer = config.trainer.to_dict() | TRAINER | {"max_steps": settings.steps}
     launch = {
         "out": str(cache_folder(None) / "backbones" / name),
         "trainer": trainer,
         "logger": {"name": "local"},
-        "checkpoint": config.checkpoint.model_dump(),
+        "checkpoint": config.checkpoint.to_dict(),
     }
     return TrainingConfig.parse(recipe | launch)

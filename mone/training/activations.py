@@ -90,7 +90,7 @@ class ActivationCache:
         if (key := tuple(layers)) not in self.identities:
             named = self.model.adapters.named_parameters()
             frozen = {name: x.detach().cpu() for name, x in named if not x.requires_grad}
-            settings = self.model.settings.model_dump()
+            settings = self.model.settings.to_dict()
             facts = [FORMAT, self.backbone, settings, layers, str(self.model.backbone.dtype)]
             self.identities[key] = checksum(frozen, {"facts": digest(facts)})
         return self.identities[key]

@@ -146,7 +146,7 @@ def command(config: CostConfig) -> None:
     def measure(phase: str, method: str, length: int) -> Row:
         return meter().measure(phase, method, length)
 
-    settings: Row = {"backbone": config.backbone.given(), "memory": config.memory.given()}
+    settings: Row = {"backbone": config.backbone.to_dict(), "memory": config.memory.to_dict()}
     settings |= {"question_tokens": config.question_tokens, "answer_tokens": config.answer_tokens}
     kinds = [(count, settings, 1)]
     if config.measure:

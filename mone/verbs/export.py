@@ -190,7 +190,7 @@ def _score_table(rows: list[list[str]]) -> str:
 def _task(row: Row, trained: Values) -> str:
     """Return the task, with the settings in which its evaluation differed from the training."""
     changes = []
-    for name, usual in RulerSettings.parse({}).model_dump().items():
+    for name, usual in RulerSettings.parse({}).to_dict().items():
         value = row["settings"].get("not_ruler", {}).get(name, usual)
         if value != trained.get(name, usual):
             if name == "haystack" and value not in HAYSTACKS:

@@ -26,12 +26,11 @@ GPU_WORKERS = 2
 
 def command(config: TrainConfig) -> None:
     build_task_source(config.data)  # which refuses data without questions
-    data = config.data.given() | {"in_context": not config.has_memory}
-    config = TrainConfig.parse(config.given() | {"data": data})
+    config = config.replace(data=config.data.replace(in_context=not config.has_memory))
     if config.backbone.is_tiny:
         if isinstance(config.data, RulerSettings) and not config.data.changes():
             raise UserError(
-                "The tiny backbone cannot learn RULER's own tasks.",
+                "The tiny backbone is not made for RULER's own tasks.",
                 "Use recipe=tiny, which has this backbone, with tasks and sizes that suit it.",
             )
         copies.require_parents_backbone(config)
