@@ -70,9 +70,7 @@ def load_tokenizer(run: str | Path) -> Tokenizer:
     return tokenizer.for_data_version(trained_in.data_version(DATA_VERSION))
 
 
-def _load_checkpoint(
-    path: Path, run: RunFolder
-) -> tuple[ProteusForCausalLM, TokenizersBackend]:
+def _load_checkpoint(path: Path, run: RunFolder) -> tuple[ProteusForCausalLM, TokenizersBackend]:
     weights, tokenizer = weights_in(read_checkpoint(path)), load_tokenizer(path)
     settings = model_config(_config_of(run), tokenizer).to_dict() | {"kernel": "auto"}
     with torch.random.fork_rng([]):

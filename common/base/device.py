@@ -3,10 +3,31 @@
 import os
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from pathlib import Path
 
 import torch
 
 from common.errors import UserError, first_line
+
+DEVICE_FILES = Path("/dev")
+
+
+def require_usable_gpus(key: str) -> None:
+    """Refuse to let `key=auto` fall back to the CPU beside GPUs that torch cannot use."""
+    is_allocated = os.environ.get("SLURM_GPUS_ON_NODE", "0") != "0"
+    is_hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
+    has_gpus = is_allocated or any(DEVICE_FILES.glob("nvidia[0-9]*"))
+    if not has_gpus or is_hidden or torch.cuda.is_available():
+        return
+    if torch.version.cuda is None:
+        cause = f"torch {torch.__version__} was built without CUDA"
+        fix = "Install its CUDA build, with `make install CUDA=1` in a checkout."
+    else:
+        cause = f"torch, which was built for CUDA {torch.version.cuda}, can use none of them"
+        fix = (
+            "Check that the job asks for GPUs, and that nvidia-smi shows this CUDA or a later one."
+        )
+    raise UserError(f"This node has GPUs, but {cause}.", f"{fix} To use the CPU, set {key}=cpu.")
 
 
 def choose_device(name: str) -> torch.device:

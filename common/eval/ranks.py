@@ -5,7 +5,7 @@ from typing import Any, TypeVar
 
 import torch
 
-from common.base.device import choose_device
+from common.base.device import choose_device, require_usable_gpus
 from common.config.training import Devices
 from common.errors import UserError, first_line
 
@@ -16,6 +16,8 @@ class Ranks:
     """Knows its device at once, so that input can be checked before `launch` starts the others."""
 
     def __init__(self, device: str, trainer: Devices | None = None) -> None:
+        if device == "auto":
+            require_usable_gpus("device")
         self.device, self.fabric = choose_device(device), None
         if trainer is None or trainer.is_single:
             return

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import torch
 
+from common.base.device import choose_device
 from common.base.terminal import quantity
 from common.config.estimate import MEMORY
 from common.config.training import Trainer
@@ -19,7 +20,7 @@ from common.train.loop import train
 from common.train.sizing import Sizer, shape_of
 from common.train.trainer import build_trainer
 
-ON_THIS_MACHINE = {"devices": 1, "num_nodes": 1, "strategy": "auto", "accelerator": "auto"}
+ON_ONE_DEVICE = {"devices": 1, "num_nodes": 1, "strategy": "auto"}
 
 
 def run_command(hooks: ModelHooks[Config, Model]) -> None:
@@ -35,7 +36,7 @@ def _dry_run(hooks: ModelHooks[Config, Model]) -> list[str]:
     """Return the estimates for a job, by line. Its devices need not be present on this machine."""
     config, keys = hooks.config, hooks.config.trainer
     world_size = _devices_per_node(keys) * keys.num_nodes
-    local = build_trainer(keys.replace(**ON_THIS_MACHINE))
+    local = build_trainer(keys.replace(**ON_ONE_DEVICE, accelerator=choose_device("auto").type))
     config.optimizer.find_class()
     batches = Batches(
         build_source(config.data),

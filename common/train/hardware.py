@@ -8,7 +8,8 @@ from typing import Any
 import torch
 from lightning.fabric.utilities.throughput import get_available_flops
 
-from common.base.device import has_bfloat16
+from common.base.device import has_bfloat16, require_usable_gpus
+from common.base.terminal import quantity
 
 
 def tune_process() -> None:
@@ -24,6 +25,7 @@ def tune_process() -> None:
 def choose_accelerator(accelerator: str) -> str:
     if accelerator != "auto":
         return accelerator
+    require_usable_gpus("trainer.accelerator")
     return "cuda" if torch.cuda.is_available() else "cpu"
 
 
@@ -56,3 +58,13 @@ def describe(device: torch.device, count: int) -> dict[str, object]:
     name = torch.cuda.get_device_name(device) if device.type == "cuda" else platform.machine()
     cores = {"cores": os.cpu_count(), "threads": torch.get_num_threads()}
     return {"accelerator": device.type, "name": name, "devices": count} | cores
+
+
+def name_of(device: torch.device) -> str:
+    """Return the device's model. A CPU's speed also depends on the threads, so it names them."""
+    if device.type == "cuda":
+        return torch.cuda.get_device_name(device)
+    if device.type != "cpu":
+        return device.type
+    model = torch.cpu.get_capabilities().get("cpu_name") or platform.machine()
+    return f"CPU ({model}, {quantity(torch.get_num_threads(), 'thread')})"
