@@ -82,7 +82,7 @@ class Scale(verbs.Scale):
     """The lengths to evaluate at, in tokens."""
     table1_recipe: Overrides
     """Overrides that train a dedicated model for Table 1. They are ignored if the command sets a
-    `recipe` or a `backbone` key."""
+    `recipe` or a `recipe` or a `backbone` key."""
     table1_words_recipe: Overrides
     """Overrides that train a second model for Table 1's FWE. If empty, one model has all tasks."""
     table1_lengths: Several[Count] = Field([])
