@@ -179,7 +179,7 @@ def model_config(config: TrainConfig, tokenizer: "Tokenizer") -> ProteusConfig:
     known = {field.name for field in fields(ProteusConfig)}
     derived: Values = {
         "mixer_options": {key: settings.pop(key) for key in list(settings) if key not in known},
-        "schedule": config.schedule.given(),
+        "schedule": config.schedule.to_dict(),
         "kernel": config.kernel,
         "max_position_embeddings": config.data.context,
         "vocab_size": tokenizer.vocab_size,

@@ -94,8 +94,6 @@ class Section(BaseModel):
         """Return every key with its plain value, to store or to hash."""
         return self.model_dump(by_alias=True)
 
-    given = to_dict  # TRANSITIONAL
-
     def arguments(self) -> Values:
         """Return the keys but `_target_`, for the class or function that it names."""
         return {key: value for key, value in self.to_dict().items() if key != "_target_"}

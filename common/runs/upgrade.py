@@ -55,6 +55,9 @@ NAMES: dict[str, str] = {
 # `model.mixer` in format 1: its names now.
 MIXERS = {"titans": "titans_v1", "stable_titans": "titans"}
 
+# In format 1, these sizes gave the number of heads. They now give a head's width.
+SIZES_BY_HEAD_DIM = ("125m", "340m", "760m", "1.3b")
+
 # Renamed or moved keys: their places now.
 MOVED = {
     "memory.init": "init.name",
@@ -174,6 +177,8 @@ def config(stored: Values) -> Values:
             section["max_new_tokens"] = section.pop("room")
     if version == 1 and isinstance(model := values.get("model"), dict):
         _rename_mixers(model)
+        if values.get("size") in SIZES_BY_HEAD_DIM:
+            _give_head_dim(model)
     return values
 
 
@@ -312,6 +317,14 @@ def _rename_mixers(model: Values) -> None:
         model["mixer"] = MIXERS.get(model["mixer"], model["mixer"])
     if isinstance(model.get("pattern"), list):  # where `titans` has always been the stable form
         model["pattern"] = ["titans" if x == "stable_titans" else x for x in model["pattern"]]
+
+
+def _give_head_dim(model: Values) -> None:
+    """Describe the same heads by their width, so that the run's own command still matches it."""
+    width, heads = model.get("hidden_size"), model.get("num_heads")
+    is_whole = isinstance(width, int) and isinstance(heads, int) and heads and width % heads == 0
+    if is_whole and model.get("head_dim") is None:
+        model |= {"num_heads": None, "head_dim": model["hidden_size"] // model["num_heads"]}
 
 
 def _sections(values: Values) -> Iterator[Values]:

@@ -6,9 +6,12 @@ import shlex
 import shutil
 
 import pytest
+import yaml
 
 from common.cli.jobs import Launcher
+from common.errors import UserError
 from common.runs.folder import RunFolder
+from common.runs.resuming import require_own_folder
 from tests.helpers import FIXTURES, PROGRAMS, composer, snapshot
 
 
@@ -95,3 +98,20 @@ def test_a_renamed_study_of_an_old_reproduction_is_reported(tmp_path, proteus_co
 def test_the_refusal_of_an_old_name_gives_the_new_one(command, advice, run_command):
     program, *arguments = command.split()
     assert advice in run_command(PROGRAMS[program].main, arguments, 2).err
+
+
+@pytest.mark.parametrize(("model", "heads"), [("swla", 24), ("comba", 6)])
+def test_a_large_run_that_counted_its_heads_still_matches_its_command(model, heads, tmp_path):
+    config = composer("proteus").load(["size=760m", f"model={model}", f"out={tmp_path}"])
+    RunFolder(tmp_path).update_record(status="interrupted")
+
+    def store(num_heads):
+        stored = config.to_dict()
+        stored["model"] |= {"num_heads": num_heads, "head_dim": None}
+        (tmp_path / "config.yaml").write_text(yaml.safe_dump(stored))
+
+    store(heads)
+    require_own_folder(config)
+    store(2 * heads)
+    with pytest.raises(UserError, match=r"model\.head_dim: \d+ there"):
+        require_own_folder(config)
