@@ -1,7 +1,7 @@
 """The `mone` command."""
 
 from common.cli.program import Program
-from common.cli.verb import Verb
+from common.cli.verb import STATUS, Verb
 from common.config.verbs import ExportConfig, ReportConfig
 from mone.schema.evaluation import EvalConfig
 from mone.schema.training import BenchConfig, CostConfig, TrainConfig
@@ -81,6 +81,7 @@ PROGRAM = Program(
             "time writing, answering and a training step",
             ("recipe=tiny lengths=[1024,8192]", "what=[write,answer]"),
         ),
+        "status": STATUS,
         "report": Verb(
             ReportConfig,
             "mone.paper:report",

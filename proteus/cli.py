@@ -1,7 +1,7 @@
 """The `proteus` command."""
 
 from common.cli.program import Program
-from common.cli.verb import Verb
+from common.cli.verb import STATUS, Verb
 from common.config.verbs import ExportConfig, ReportConfig
 from proteus.schema.evaluation import EvalConfig
 from proteus.schema.training import BenchConfig, PrepareConfig, TrainConfig
@@ -62,6 +62,7 @@ PROGRAM = Program(
             "time a model's op, training step and decoding",
             ("model=comba", "size=760m model=titans what=step lengths=[2048,8192]"),
         ),
+        "status": STATUS,
         "report": Verb(
             ReportConfig,
             "proteus.paper:report",

@@ -1,6 +1,8 @@
 """Reading our files. `atomic.py` writes them."""
 
+import errno
 import json
+import os
 import shutil
 import tempfile
 from collections.abc import Callable, Iterator
@@ -44,8 +46,24 @@ def read_yaml(path: Path) -> dict[str, Any]:
 
 def whole_lines(path: Path) -> list[dict[str, Any]]:
     """Return the objects in a JSON Lines log, skipping any line that a kill left incomplete."""
+    return _objects(path.read_bytes() if path.is_file() else b"")
+
+
+def last_lines(path: Path, size: int = 2**14) -> list[dict[str, Any]]:
+    """Like `whole_lines`, for the last `size` bytes of a log that may be removed at any time."""
+    try:
+        with path.open("rb") as file:
+            file.seek(max(0, file.seek(0, os.SEEK_END) - size))
+            return _objects(file.read())
+    except OSError as error:
+        if error.errno in (errno.ENOENT, errno.ENOTDIR, errno.ESTALE):
+            return []
+        raise
+
+
+def _objects(content: bytes) -> list[dict[str, Any]]:
     rows = []
-    for line in path.read_bytes().splitlines() if path.is_file() else ():
+    for line in content.splitlines():
         with suppress(ValueError, TypeError):
             rows.append(dict(json.loads(line)))
     return rows

@@ -1,7 +1,6 @@
 """A program with subcommands. It parses the arguments and returns the exit status."""
 
 import argparse
-import os
 import pkgutil
 import sys
 from collections.abc import Iterator, Sequence
@@ -12,6 +11,7 @@ from typing import NoReturn
 
 from common.base.atomic import NO_ROOM, error_number, writing
 from common.base.files import rereadable
+from common.base.terminal import show
 from common.base.versions import require_transformers
 from common.cli.arguments import is_for_launcher, is_setting, key_of
 from common.cli.config import Composer
@@ -24,6 +24,7 @@ from common.cli.worker import STOPPED, tell_parent
 from common.cli.yaml_files import YamlFiles
 from common.config.evaluation import EvalConfig
 from common.config.key import declared_name
+from common.config.training import TrainingConfig
 from common.errors import RunFailedError, RunStoppedError, UserError
 from common.runs.stored import config_text
 
@@ -79,14 +80,14 @@ class Program:
 
     def _run(self, options: argparse.Namespace, inline: bool) -> list[Path]:
         if options.verb is None:
-            _show(self._help(list(self.verbs), options.config_dir))
+            show(self._help(list(self.verbs), options.config_dir))
             return []
         if options.verb not in self.verbs:
             raise UserError(
                 f"There is no subcommand {options.verb}.", f"Use {', '.join(self.verbs)}."
             )
         if options.help:
-            _show(self._help([options.verb], options.config_dir))
+            show(self._help([options.verb], options.config_dir))
             return []
         verb = self.verbs[options.verb]
         if options.multirun and not verb.sweeps:
@@ -112,6 +113,8 @@ class Program:
             launcher.check(jobs)
         _set_up_transformers()
         config = launcher.config(jobs[0])
+        if isinstance(config, TrainingConfig) and config.dry_run:
+            out = None  # a dry run lists no job, and clears no failure
         if options.multirun or is_folder or (inline and not config.is_on_one_device):
             launcher.run(jobs, out, inline=is_folder)
         else:
@@ -130,7 +133,8 @@ class Program:
         if show_config:
             print(config_text(composer.compose(own)), end="")
             return []
-        _set_up_transformers()
+        if verb.uses_models:
+            _set_up_transformers()
         return pkgutil.resolve_name(verb.function)(config, command.arguments, launcher)
 
     def _require_known(self, settings: list[str]) -> None:
@@ -155,13 +159,6 @@ class Program:
         elif keys := keys_help(self.verbs[names[0]].config):
             lines += ["", "keys:", *keys]
         return "\n".join([*lines, "", "options:", OPTIONS])
-
-
-def _show(text: str) -> None:
-    try:
-        print(text, flush=True)
-    except BrokenPipeError:  # `--help | head` has read enough, and Python would flush again at exit
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
 @contextmanager

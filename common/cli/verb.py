@@ -14,6 +14,7 @@ class Verb:
         function: the `module:name` to call with the config. It is imported only when it runs.
         takes_names: it also takes arguments that are not `key=value`, such as a folder. Its
             function then gets all the arguments and a `Launcher` too.
+        uses_models: it needs transformers and torch, which take seconds to import.
     """
 
     config: type[CommandConfig]
@@ -22,3 +23,14 @@ class Verb:
     examples: tuple[str, ...]
     sweeps: bool = False
     takes_names: bool = False
+    uses_models: bool = True
+
+
+STATUS = Verb(
+    CommandConfig,
+    "common.cli.status:command",
+    "show each job below a folder: whether it is alive, its step, loss, speed and time left",
+    ("runs/",),
+    takes_names=True,
+    uses_models=False,
+)

@@ -2,9 +2,8 @@
 
 import json
 import math
-import os
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from common.config.data import Data
@@ -12,10 +11,11 @@ from common.config.values import Values
 from common.errors import UserError
 from common.eval.intervals import Estimate
 from common.report.exhibit import seed_mean
-from common.runs.failures import FAILURES, read_failures
 from common.runs.folder import RunFolder
 from common.runs.results import Results, Row
+from common.runs.status import State, statuses
 from common.runs.stored import completed, flatten
+from common.runs.walk import folders_below, name_below
 
 
 class Run:
@@ -23,11 +23,13 @@ class Run:
 
     Attributes:
         keys: what shaped its training, by dotted name. Lists are JSON, so that all can be hashed.
+        state: what `status` says of it, or else what its record says.
     """
 
-    def __init__(self, path: Path, name: str) -> None:
+    def __init__(self, path: Path, name: str, state: State | None = None) -> None:
         self.name, self.folder, self.results = name, RunFolder(path), Results(path)
         self.record, self.rows = self.folder.record(), self.results.rows()
+        self.state = state or self.record.get("status")
         self.config = completed(self.folder.config()) if self.record else {}
         self.data = Data.parse(self.config["data"], "data.") if self.config.get("data") else None
         retired = self.folder.retired_keys() if self.record else {}
@@ -78,62 +80,25 @@ def across(figures: Sequence[Estimate | None]) -> Estimate | None:
 
 def find_runs(root: Path) -> tuple[list[Run], dict[str, str]]:
     """Return the runs, each once, and by name what went wrong with any job or run."""
-
-    def name_of(path: Path) -> str:
-        return path.relative_to(root).as_posix() if path != root else root.resolve().name
-
+    jobs = statuses(root)
+    problems = {job.name: job.problem for job in jobs.values() if job.problem}
     runs: dict[Path, Run] = {}
-    problems: dict[str, str] = {}
-    for path, files in _folders(root, lambda path, why: problems.setdefault(name_of(path), why)):
-        name = name_of(path)
+
+    def complain(path: Path, why: str) -> None:
+        problems.setdefault(name_below(root, path), why)
+
+    for path, files in folders_below(root, complain):
+        name = name_below(root, path)
         if files is None:
             if run := runs.get(path.resolve()):
                 run.links.append(name)
-            continue
-        try:
-            if FAILURES in files:
-                problems.update({name_of(path / j): why for j, why in read_failures(path).items()})
-            if "run.json" in files or "results.jsonl" in files:
-                runs[path.resolve()] = run = Run(path, name)
-                if run.record and not run.is_done:
-                    status = f"Its status is {run.record.get('status')}."
-                    problems.setdefault(name, run.record.get("error") or status)
-        except UserError as error:
-            problems[name] = " ".join(str(error).split())
+        elif "run.json" in files or "results.jsonl" in files:
+            try:
+                runs[path.resolve()] = Run(path, name, jobs[path].state if path in jobs else None)
+            except UserError as error:
+                problems[name] = " ".join(str(error).split())
     _name_data_alike(runs.values())
     return list(runs.values()), problems
-
-
-def _folders(
-    root: Path, complain: Callable[[Path, str], object]
-) -> Iterator[tuple[Path, list[str] | None]]:
-    """Yield each folder with its files, or with None where another path has led to it before.
-
-    Links come last, so that a folder goes by its own name. One that leads upward is not followed.
-    """
-
-    def unreadable(error: OSError) -> None:
-        complain(Path(error.filename), f"It cannot be read: {error.strerror}.")
-
-    tops, seen = [root], set()
-    for top in tops:
-        for parent, folders, files in os.walk(top, onerror=unreadable):
-            path = Path(parent)
-            if (real := path.resolve()) in seen:
-                folders.clear()
-                yield path, None
-                continue
-            seen.add(real)
-            yield path, files
-            folders[:] = sorted(folder for folder in folders if not folder.startswith("."))
-            above = {*real.parents, *root.resolve().parents}
-            links = filter(Path.is_symlink, (path / folder for folder in folders))
-            tops += [link for link in links if link.resolve() not in above]
-            if "wandb" in path.relative_to(root).parts:  # its links to logs go stale
-                continue
-            for link in (path / file for file in files if not file.startswith(".")):
-                if link.is_symlink() and not os.path.exists(link):  # noqa: PTH110, for a loop
-                    complain(link, f"It links to {link.readlink()}, which does not exist.")
 
 
 def _name_data_alike(runs: Iterable[Run]) -> None:

@@ -76,7 +76,7 @@ def overview(runs: list[Run]) -> Exhibit:
     for run in runs:
         last = run.metrics[-1] if run.metrics else {}
         facts = {
-            "status": str(run.record.get("status")),
+            "status": str(run.state),
             "parameters": run.record.get("parameters", 0),
             "context": run.context,
             "steps": last.get("step", 0),

@@ -15,6 +15,7 @@ from common.config.training import TrainingConfig
 from common.config.values import Values, dotted
 from common.errors import UserError
 from common.runs import upgrade
+from common.runs.heartbeat import Heartbeat
 from common.runs.stored import config_text, read_config
 
 RUN_FORMAT = 1
@@ -29,7 +30,9 @@ class RunFolder:
         self.backbone = self.path / "backbone"
         self.config_file = self.path / "config.yaml"
         self.metrics_file = self.path / "metrics.jsonl"
+        self.heartbeat = Heartbeat(self.path / ".heartbeat")
         self._record = self.path / "run.json"
+        self._lock = self.path / ".lock"
 
     def record(self) -> Values:
         """Return what `run.json` holds, or nothing if no run has started here."""
@@ -108,7 +111,7 @@ class RunFolder:
     @contextmanager
     def locked(self) -> Iterator[None]:
         """Lock the folder against a second launch. The OS releases the lock if the process dies."""
-        lock = FileLock(self.path / ".lock", timeout=0)
+        lock = FileLock(self._lock, timeout=0.5)  # `is_locked` holds it for a moment
         try:
             self.path.mkdir(parents=True, exist_ok=True)
             lock.acquire()
@@ -124,6 +127,19 @@ class RunFolder:
             yield
         finally:
             lock.release()
+
+    def is_locked(self) -> bool:
+        """Return whether a launch holds the lock. Unlike `FileLock`, this needs no write access."""
+        try:
+            with self._lock.open("rb") as file:
+                import fcntl  # which Windows lacks
+
+                fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return True
+        except FileNotFoundError:
+            pass
+        return False
 
     def begin(
         self, config: Values, step: int, history: "RunFolder | None" = None, **record: object

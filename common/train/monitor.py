@@ -33,6 +33,7 @@ class Monitor(L.Callback):
     ) -> None:
         self.keys, self.saves = config.trainer, config.checkpoint
         self.run = RunFolder(config.out)
+        self.heartbeat = self.run.heartbeat
         self.checkpoints = Checkpoints(self.run.checkpoints)
         self.watch = RunawayWatch(config.trainer.gradient_norm_limit)
         self.advice, self.label = advice, label
@@ -57,6 +58,8 @@ class Monitor(L.Callback):
         flops = module.model.flops_per_token(module.batches.source.context)
         self.peak_tokens_per_second = peak and flops and peak * trainer.world_size / flops
         self.timed_tokens, self.timed_since = module.tokens, time.perf_counter()
+        self.first_step: tuple[int, float] | None = None
+        self.heartbeat.update("training", step=module.step, steps=module.steps)
 
     def on_train_batch_end(
         self,
@@ -76,6 +79,13 @@ class Monitor(L.Callback):
         module.tokens += round(tokens)
         step, ended = module.step, time.perf_counter()
         speed = (module.tokens - self.timed_tokens) / (ended - self.timed_since)
+        self.heartbeat.update(
+            "training",
+            step=step,
+            loss=loss,
+            tokens_per_second=speed,
+            seconds_per_step=self._seconds_per_step(step, ended),
+        )
 
         def due(every: int | None) -> bool:
             return step == module.steps or (every is not None and step % every == 0)
@@ -89,10 +99,12 @@ class Monitor(L.Callback):
             self.run.update_record(warning=warning)
             self.progress.write(f"Warning: {warning} {self.advice(step)}", file=sys.stderr)
         if due(self.saves.every) or due(self.saves.keep_every) or stopping:
+            self.heartbeat.update("saving")
             trainer.save_checkpoint(self.checkpoints.path(step), weights_only=False)
             if trainer.is_global_zero:
                 self.checkpoints.prune(step, self.run.record().get("keep_every", ()))
         trainer.should_stop = bool(stopping)
+        self.heartbeat.update("saving" if step == module.steps else "training")
         self.shown |= {"loss": f"{loss:.3f}", "tokens/s": f"{speed:,.0f}"}
         self.progress.set_postfix(self.shown, refresh=False)
         self.progress.update()
@@ -104,6 +116,14 @@ class Monitor(L.Callback):
             # Lightning restores the handlers that it replaced itself.
             if signal.getsignal(number) == self._on_signal:
                 signal.signal(number, handler)
+
+    def _seconds_per_step(self, step: int, now: float) -> float | None:
+        """Return the mean of this launch, without its first step, which compiles and warms up."""
+        if self.first_step is None:
+            self.first_step = step, now
+            return None
+        first, ended = self.first_step
+        return (now - ended) / (step - first)
 
     def _log(
         self, trainer: L.Trainer, module: TrainingModule, loss: float, speed: float, validate: bool
@@ -118,6 +138,7 @@ class Monitor(L.Callback):
         if self.peak_tokens_per_second:
             row["mfu"] = speed / self.peak_tokens_per_second
         if validate:
+            self.heartbeat.update("validating")
             self.progress.set_description_str(f"{self.label} (validating)")
             row |= module.validate()
             self.progress.set_description_str(self.label)
