@@ -4,7 +4,9 @@ import math
 import signal
 import threading
 
-STOP_SIGNALS = [getattr(signal, n) for n in ("SIGTERM", "SIGINT", "SIGUSR1") if hasattr(signal, n)]
+# SLURM warns of the time limit with SIGUSR1 under scripts/slurm.sh, and SIGUSR2 under submitit.
+_STOP_NAMES = ("SIGTERM", "SIGINT", "SIGUSR1", "SIGUSR2")
+STOP_SIGNALS = [getattr(signal, name) for name in _STOP_NAMES if hasattr(signal, name)]
 # Set by a stop signal. A run that gets one in its last step finishes, but later jobs do not start.
 SIGNALLED = threading.Event()
 

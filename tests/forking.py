@@ -35,12 +35,13 @@ def finish(processes, log, status=0):
     return log.read_text()
 
 
-def start_ranks(program, arguments, log, ranks=2):
+def start_ranks(program, arguments, log, ranks=2, before=None):
     """Start each rank as SLURM's srun does."""
     common = {"SLURM_NTASKS": ranks, "SLURM_NTASKS_PER_NODE": ranks, "SLURM_NODEID": 0}
     common |= {"SLURM_JOB_NAME": "test", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()}
     environments = [common | {"SLURM_PROCID": rank, "SLURM_LOCALID": rank} for rank in range(ranks)]
-    return [start(program, arguments, log, {k: str(v) for k, v in e.items()}) for e in environments]
+    texts = [{key: str(value) for key, value in each.items()} for each in environments]
+    return [start(program, arguments, log, each, before) for each in texts]
 
 
 def free_port():

@@ -76,6 +76,7 @@ def evaluate(cells: Sequence[Cell | Summary], results: Results, ranks: Ranks) ->
                 f"The results in {results.folder} cannot be written: {first_line(error)}.",
                 "Free some space, and run the command again. Finished scores are kept.",
             ) from None
+    ranks.from_first(None)  # so that no rank goes on to read results that are not yet stored
     if any(row["low"] is not None for row in shown):
         print("Parentheses give 95% intervals. n counts the examples or repeats.", file=sys.stderr)
     if note := comparability_note(shown):

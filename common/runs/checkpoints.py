@@ -23,8 +23,14 @@ def disk_bytes(trained: int, milestones: int = 0) -> int:
 
 
 class Checkpoints:
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder
+    """The checkpoints in a folder.
+
+    Args:
+        verify: False takes every file to be intact. Of a job's ranks, only the first verifies.
+    """
+
+    def __init__(self, folder: Path, verify: bool = True) -> None:
+        self.folder, self.verify = folder, verify
         self._whole: set[tuple[int, ...]] = set()
 
     def path(self, step: int) -> Path:
@@ -40,7 +46,7 @@ class Checkpoints:
         """Return the step of the newest intact checkpoint, or 0 if the run has none yet."""
         steps = self.steps()
         for step in reversed(steps):
-            if self._is_whole(self.path(step)):
+            if not self.verify or self._is_whole(self.path(step)):
                 return step
             print(f"{self.path(step)} is damaged, and is skipped.", file=sys.stderr)
         if steps:
@@ -73,10 +79,18 @@ class Checkpoints:
                 leftover.unlink()
 
 
-def read_checkpoint(path: Path) -> dict[str, Any]:
-    """Load a checkpoint. Only tensors and plain values are accepted, so no code runs."""
+def map_checkpoint(path: str | Path) -> dict[str, Any]:
+    """Map a checkpoint into memory. Only tensors and plain values are accepted, so no code runs.
+
+    A tensor is read when it is used, and the processes of one node share its pages.
+    """
+    return torch.load(path, "cpu", weights_only=True, mmap=True)
+
+
+def read_checkpoint(path: Path, verify: bool = True) -> dict[str, Any]:
+    """Map a checkpoint, or refuse it. `verify` reads the whole file, to compare its checksums."""
     try:
-        saved = _is_whole(path) and torch.load(path, "cpu", weights_only=True, mmap=True)
+        saved = (not verify or _is_whole(path)) and map_checkpoint(path)
     except (pickle.UnpicklingError, RuntimeError):
         saved = None
     if not isinstance(saved, dict) or not {"state_dict", "global_step"} <= saved.keys():

@@ -157,7 +157,7 @@ def find_start(config: TrainingConfig, checkpoints: Checkpoints) -> Start:
     if step := checkpoints.newest():
         return Start(step, checkpoints.path(step), history=run, ramp=Ramp.of(run))
     if parent and parent.is_resumed:
-        return _branch(parent, config)
+        return _branch(parent, config, checkpoints.verify)
     return Start(parent=parent)
 
 
@@ -254,7 +254,7 @@ def _comparable(key: str, value: object) -> object:
     return value
 
 
-def _branch(parent: Parent, config: TrainingConfig) -> Start:
+def _branch(parent: Parent, config: TrainingConfig, verify: bool) -> Start:
     run, checkpoint = parent.run, parent.path
     is_checkpoint = run_of_checkpoint(checkpoint) is not None
     if not run.record():
@@ -268,12 +268,14 @@ def _branch(parent: Parent, config: TrainingConfig) -> Start:
             "\n  ".join([f"{parent} was trained with another config:", *changed]),
             "Give those keys the parent's values, or take only its weights with init_from=.",
         )
-    if not is_checkpoint:
-        checkpoints = Checkpoints(run.checkpoints)
-        if not (newest := checkpoints.newest()):
+    if is_checkpoint:
+        step = read_checkpoint(checkpoint, verify)["global_step"]
+    else:
+        checkpoints = Checkpoints(run.checkpoints, verify)
+        if not (step := checkpoints.newest()):
             raise UserError(f"{parent} has no checkpoint.", "Take its weights with init_from=.")
-        checkpoint = checkpoints.path(newest)
-    if (step := read_checkpoint(checkpoint)["global_step"]) >= config.trainer.max_steps:
+        checkpoint = checkpoints.path(step)
+    if step >= config.trainer.max_steps:
         raise UserError(
             f"{parent} is at step {step}, and trainer.max_steps={config.trainer.max_steps}.",
             "Raise trainer.max_steps, which counts the parent's steps too.",

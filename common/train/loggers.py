@@ -2,7 +2,9 @@
 
 import sys
 from collections.abc import Mapping
+from contextlib import suppress
 from functools import partial
+from typing import TYPE_CHECKING
 
 from lightning.pytorch.loggers import Logger, WandbLogger
 
@@ -12,7 +14,11 @@ from common.config.values import Values
 from common.errors import first_line
 from common.runs.folder import RunFolder
 
+if TYPE_CHECKING:
+    from wandb import Run
+
 OFFLINE = "logging offline. Upload later with `wandb sync`."
+FLUSH_SECONDS = 1  # a killed launch's offline file lacks the rows since its last flush
 
 
 def build_loggers(keys: training.Logger, config: Values, run: RunFolder) -> list[Logger]:
@@ -36,11 +42,12 @@ def build_loggers(keys: training.Logger, config: Values, run: RunFolder) -> list
     return [logger]
 
 
-def close_loggers(loggers: list[Logger], succeeded: bool) -> None:
+def close_loggers(loggers: list[Logger], status: str) -> None:
+    """End the launch, given the run's status. wandb shows an interrupted run as pre-empted."""
     for logger in loggers:
-        if isinstance(logger, WandbLogger):
+        if isinstance(logger, _Wandb):
             try:
-                logger.experiment.finish(exit_code=int(not succeeded))
+                logger.finish(status)
             except Exception as error:
                 _tell(f"wandb cannot finish its run: {first_line(error)}.")
 
@@ -58,6 +65,25 @@ class _Wandb(WandbLogger):
             self.has_failed = True
             _tell(f"wandb failed: {first_line(error)}. The metrics go only to metrics.jsonl.")
 
+    def finish(self, status: str) -> None:
+        import wandb
+
+        try:
+            _finish(self.experiment, status)
+        except Exception:
+            if status != "interrupted":
+                raise
+            # SLURM sends its SIGTERM to every process, and that ends wandb's service.
+            with suppress(Exception):
+                wandb.teardown()
+            _finish(wandb.init(**self._wandb_init), status)
+
+
+def _finish(run: "Run", status: str) -> None:
+    if status == "interrupted":
+        run.mark_preempting()
+    run.finish(exit_code=int(status != "done"))
+
 
 def _started(keys: Wandb, config: Values, run: RunFolder, mode: str) -> WandbLogger:
     logger = _Wandb(
@@ -69,6 +95,7 @@ def _started(keys: Wandb, config: Values, run: RunFolder, mode: str) -> WandbLog
         config=config,
         mode=mode,
         resume="allow" if mode == "online" else None,
+        settings={"x_transaction_log_flush_interval": FLUSH_SECONDS},
     )
     _ = logger.experiment  # calls `wandb.init`
     return logger

@@ -5,6 +5,7 @@ logs, validates and saves between them.
 """
 
 import sys
+import time
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext, suppress
@@ -16,6 +17,7 @@ import torch
 from common.base.atomic import error_number, keep_others, written_aside
 from common.base.checksums import add_checksums, has_damaged_weights
 from common.base.device import gpu_memory
+from common.base.launch import naming_lost_ranks
 from common.data.batches import Batches
 from common.errors import RunFailedError, RunStoppedError, first_line
 from common.runs import resuming
@@ -50,12 +52,13 @@ def train(hooks: ModelHooks[Config, Model], alone: bool = False) -> dict[str, fl
         if run.is_finished() and is_first:
             print(f"{run.model} is damaged, and is written again.", file=sys.stderr)
         run.require_writable()
-        training.prepare()
-        with run.locked() if is_first else nullcontext(), _disk_errors(run):
-            # Another launch may have used the folder while this one prepared its data.
-            resuming.require_own_folder(hooks.config)
-            if not _is_complete(run):
-                training.fit()
+        with training.monitor.heartbeat.beating() if is_first else nullcontext():
+            training.prepare()
+            with run.locked() if is_first else nullcontext(), _disk_errors(run):
+                # Another launch may have used the folder while this one prepared its data.
+                resuming.require_own_folder(hooks.config)
+                if not _is_complete(run):
+                    training.fit()
     elif is_first and not alone:
         print(f"{run.path} is finished, so nothing is trained or read again.", file=sys.stderr)
     return (run.metrics() or [{}])[-1] if is_first else {}
@@ -68,9 +71,9 @@ class Training(Generic[Config, Model]):
         self.hooks = hooks
         self.config = config = hooks.config
         self.run = RunFolder(config.out)
-        self.checkpoints = Checkpoints(self.run.checkpoints)
         self.monitor = Monitor(config, advice=self._advice, label=hooks.label)
         self.trainer = build_trainer(config.trainer, [self.monitor])
+        self.checkpoints = Checkpoints(self.run.checkpoints, verify=self.trainer.is_global_zero)
         config.optimizer.find_class()
         self.checkpointing = config.activation_checkpointing
         self.data_version = resuming.data_version(config)
@@ -86,6 +89,9 @@ class Training(Generic[Config, Model]):
     def prepare(self) -> None:
         """Try the model on the meta device, and only then prepare the data, which may take long."""
         config = self.config
+        if self.trainer.is_global_zero:
+            device = hardware.name_of(self.trainer.strategy.root_device)
+            print(f"Training on {self.batches.world_size} x {device}.", file=sys.stderr)
         self.tokenizer = self.hooks.load_tokenizer().for_data_version(self.data_version)
         shape = shape_of(self.hooks, self.tokenizer, self.checkpointing)
         self.parameters = sum(parameter.numel() for parameter in shape.parameters())
@@ -108,6 +114,10 @@ class Training(Generic[Config, Model]):
             # Lightning kills rank 0 if another rank exits with an error, so rank 0 reports it.
             with suppress(DivergedError):
                 self._run_steps(self._build_module(start))
+            # Rank 0 may still be writing the model. A sweep's next job needs it, and srun kills
+            # the tasks that outlive the first by long.
+            while self.run.is_locked():
+                time.sleep(0.2)
             return
 
         self.hooks.make_inputs(self.tokenizer)
@@ -131,7 +141,7 @@ class Training(Generic[Config, Model]):
                 raise RunFailedError(f"{error} Earlier checkpoints are kept. {advice}") from None
             raise
         finally:
-            close_loggers(self.trainer.loggers, succeeded=self.run.record()["status"] == "done")
+            close_loggers(self.trainer.loggers, self.run.record()["status"])
         if not is_done:
             raise RunStoppedError(
                 f"Stopped and saved at step {module.step}. Run the same command to resume."
@@ -190,7 +200,8 @@ class Training(Generic[Config, Model]):
         hardware.allow_tf32(self.trainer.precision)
         self.trainer.accumulate_grad_batches = self.batches.accumulation
         try:
-            self.trainer.fit(module, ckpt_path=module.start.checkpoint, weights_only=True)
+            with naming_lost_ranks():
+                self.trainer.fit(module, ckpt_path=module.start.checkpoint, weights_only=True)
         finally:
             module.close()
             self.monitor.close()

@@ -12,12 +12,13 @@ from torch.utils._pytree import tree_map_only
 
 from common.base.device import gpu_memory, memory_of
 from common.base.files import require_format
+from common.base.launch import from_first_rank
 from common.base.loss import IGNORED
 from common.config.training import TrainingConfig
 from common.data.batches import Batch, Batches
 from common.data.prefetch import built_ahead
 from common.data.source import Source
-from common.errors import UserError
+from common.errors import RunFailedError, UserError
 from common.runs.checkpoints import CHECKPOINT_FORMAT
 from common.runs.resuming import Start
 from common.train.footprint import can_defer_reduction
@@ -62,6 +63,12 @@ class TrainingModule(L.LightningModule):
         """The optimizer steps done, over all launches."""
         return self.start.step + self.trainer.global_step
 
+    def setup(self, stage: str) -> None:
+        """Start where rank 0 does, which alone has verified the checkpoints."""
+        out, self.start = from_first_rank((self.config.out, self.start))
+        if out != self.config.out:  # each rank runs a sweep's jobs, and one failed on rank 0 alone
+            raise RunFailedError(f"This rank trains {self.config.out}, and rank 0 trains {out}.")
+
     def configure_model(self) -> None:
         mesh = None if self.device_mesh is None else self.device_mesh["data_parallel"]
         capacity = gpu_memory(self.device) or memory_of(self.device)
@@ -78,6 +85,13 @@ class TrainingModule(L.LightningModule):
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
         return self.config.optimizer.build(self.model.parameter_groups())
+
+    def on_train_start(self) -> None:
+        """On a CPU, a loaded optimizer state is still mapped from a file that will be deleted."""
+        for state in self.trainer.optimizers[0].state.values():
+            for name, value in state.items():
+                if isinstance(value, Tensor) and value.is_cpu:
+                    state[name] = value.clone()
 
     def on_before_batch_transfer(self, batch: Batch, dataloader_idx: int) -> Batch:
         """Count on the host, and pin, so that neither the count nor the copy waits for a GPU."""

@@ -77,7 +77,7 @@ class ShardedStrategy(ModelParallelStrategy):
         return tree_map_only(DTensor, whole, optimizer.state_dict())
 
     def load_checkpoint(self, checkpoint_path: Any, weights_only: Any = None) -> dict[str, Any]:
-        return torch.load(checkpoint_path, map_location="cpu", mmap=True, weights_only=True)
+        return self.checkpoint_io.load_checkpoint(checkpoint_path)
 
     def load_model_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:
         assert self.model is not None

@@ -14,9 +14,10 @@ from lightning.pytorch.plugins.io import TorchCheckpointIO
 from lightning.pytorch.strategies import ParallelStrategy, Strategy
 
 from common.base.atomic import written_aside
-from common.base.launch import cluster_plugins, require_launched, set_timeout
+from common.base.launch import cluster_plugins, from_first_rank, require_launched, set_timeout
 from common.config.training import Trainer
 from common.errors import UserError, first_line
+from common.runs.checkpoints import map_checkpoint
 from common.train.hardware import choose_accelerator, choose_precision
 
 
@@ -43,7 +44,7 @@ def build_trainer(settings: Trainer, callbacks: Sequence[L.Callback] = ()) -> L.
             profiler=settings.profiler,
             strategy=strategy,
             callbacks=list(callbacks),
-            plugins=[_AtomicCheckpointIO(), *cluster_plugins()],
+            plugins=[_CheckpointIO(), *cluster_plugins()],
             max_epochs=1,
             logger=False,
             enable_checkpointing=False,
@@ -65,8 +66,17 @@ def require_ranks(trainer: L.Trainer) -> None:
     require_launched(trainer.num_devices * trainer.num_nodes, trainer.num_nodes, distributed)
 
 
-class _AtomicCheckpointIO(TorchCheckpointIO):
-    """Lightning's own writer uses the system's temporary folder, which may be on another disk."""
+class _CheckpointIO(TorchCheckpointIO):
+    """Replaces Lightning's reader, which copies the whole file into each rank's memory, and its
+    writer, which uses the system's temporary folder although that may be on another disk."""
+
+    def load_checkpoint(
+        self, path: str | os.PathLike[str], *_: object, **__: object
+    ) -> dict[str, Any]:
+        verified = from_first_rank(Path(path))
+        # The moments get a mapping of their own, so that the weights' ends when they are loaded.
+        moments = map_checkpoint(verified)["optimizer_states"]
+        return map_checkpoint(verified) | {"optimizer_states": moments}
 
     def save_checkpoint(
         self,

@@ -12,6 +12,7 @@ import torch
 
 from common.runs.folder import RunFolder
 from common.runs.results import Results
+from common.train.loop import Training
 from tests.forking import finish, free_port, start, start_ranks
 from tests.helpers import ROOT, composer, history, wait_for, weights
 
@@ -124,12 +125,50 @@ def test_a_run_resumes_on_other_devices(name, before, after, command_of, tmp_pat
     require_same_training(cut, tmp_path / "whole")
 
 
-def test_slurms_warning_to_one_rank_saves_and_stops_all(micro, tmp_path):
+def test_only_rank_0_verifies_and_the_others_start_where_it_does(command_of, tmp_path):
+    program, arguments = command_of("comba")
+    arguments += ("checkpoint.every=5",)
+    run(program, arguments, out := tmp_path / "run", "ddp")
+    expected = history(out)
+    (out / "checkpoints/step-00000010.ckpt").write_bytes(b"cut")
+    RunFolder(out).update_record(status="running")
+    said = run(program, arguments, out, "ddp")
+    assert "5/10" in said and history(out) == expected
+    assert said.count("is damaged") == 2  # before the data is prepared, and under the lock
+
+
+def test_no_rank_ends_before_the_model_is_written(command_of, tmp_path):
+    program, arguments = command_of("comba")
+    out, log = tmp_path / "run", tmp_path / "log"
+    arguments += ("trainer=ddp", *TWO, f"out={out}")
+    ranks = start_ranks(program, arguments, log, before=_save_models_slowly)
+    finish(ranks[1:], log)
+    assert RunFolder(out).is_finished()
+    finish(ranks, log)
+
+
+def _save_models_slowly():
+    save = Training._save_model
+    Training._save_model = lambda *arguments: time.sleep(2) or save(*arguments)
+
+
+def test_a_rank_whose_peer_is_killed_names_the_cause(micro, tmp_path):
     out, log = tmp_path / "run", tmp_path / "log"
     arguments = (*micro, "model=comba", "trainer.max_steps=9999", "trainer=ddp", *TWO, f"out={out}")
     ranks = start_ranks("proteus", arguments, log)
     wait_for(RunFolder(out).metrics)
-    os.kill(ranks[1].pid, signal.SIGUSR1)
+    ranks[1].kill()
+    said = finish(ranks[:1], log, 1)
+    assert "lost contact" in RunFolder(out).record()["error"] and "Traceback" not in said
+
+
+@pytest.mark.parametrize("warning", [signal.SIGUSR1, signal.SIGUSR2])
+def test_slurms_warning_to_one_rank_saves_and_stops_all(warning, micro, tmp_path):
+    out, log = tmp_path / "run", tmp_path / "log"
+    arguments = (*micro, "model=comba", "trainer.max_steps=9999", "trainer=ddp", *TWO, f"out={out}")
+    ranks = start_ranks("proteus", arguments, log)
+    wait_for(RunFolder(out).metrics)
+    os.kill(ranks[1].pid, warning)
     finish(ranks[:1], log, 143)
     finish(ranks[1:], log, 0)
     assert RunFolder(out).record()["status"] == "interrupted"
