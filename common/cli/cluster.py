@@ -1,6 +1,8 @@
 """Handing jobs to SLURM through submitit, with the keys of Hydra's submitit launcher."""
 
+import signal
 import sys
+from contextlib import nullcontext
 from dataclasses import fields
 from pathlib import Path
 from typing import cast
@@ -13,10 +15,12 @@ from omegaconf.errors import OmegaConfBaseException
 
 from common.base.atomic import writing
 from common.base.cache import cache_folder
+from common.cli import slurm
 from common.cli.worker import STOPPED, Outcome, run_in_worker
 from common.config.catalog import COMMON
 from common.config.values import Values
 from common.errors import RunFailedError, UserError, first_line
+from common.runs.job_list import JobList
 
 try:
     import submitit
@@ -28,24 +32,46 @@ except ImportError:
 
 
 class _Worker(submitit.helpers.Checkpointable):
-    """submitit queues a `Checkpointable` again when it is preempted or reaches its time limit."""
+    """submitit queues a `Checkpointable` again when it is warned of its time limit."""
 
-    def __call__(self, command: list[str]) -> Outcome:
-        return run_in_worker(command)
+    def __init__(self, out: Path | None) -> None:
+        self.listed = None if out is None else JobList(out.absolute())
+
+    def __call__(self, name: str, command: list[str]) -> Outcome:
+        job = submitit.JobEnvironment()
+        if job.global_rank > 0:
+            return run_in_worker(command)
+        with self.listed.running(name) if self.listed else nullcontext():
+            outcome = run_in_worker(command)
+        if outcome.status != STOPPED:
+            if self.listed:
+                self.listed.end(name, outcome.cause if outcome.status else None)
+        elif signal.SIGUSR2 in outcome.signals:
+            signal.raise_signal(signal.SIGUSR2)  # submitit's handler may act now that it has saved
+        elif job.cluster == "slurm":
+            slurm.requeue_unless_ended(job.job_id)  # as in the grace time of a pre-emption
+        return outcome
 
 
-def launch(commands: list[list[str]], overrides: list[str], logs: Path) -> list[Outcome]:
-    """Queue the commands at once, and wait for all of them."""
+def launch(commands: dict[str, list[str]], overrides: list[str], out: Path | None) -> list[Outcome]:
+    """Queue the commands, given by their jobs' names, at once. Wait for all of them."""
+    logs = (out or Path("runs")) / ".launcher"
     if "$" in str(logs.absolute()) or "%" in str(logs.absolute()):  # Hydra and SLURM expand these
         logs = cache_folder() / "launcher"
     cluster, keys = launcher_keys(overrides, logs)
     print(f"The launcher's logs are in {logs}", file=sys.stderr)
     try:
         with writing(logs):
-            jobs = _executor(cluster, keys).map_array(_Worker(), commands)
+            executor = _executor(cluster, keys)
+            jobs = executor.map_array(_Worker(out), list(commands), list(commands.values()))
     except (RuntimeError, NameError, ValueError) as error:  # no SLURM, a wrong key or a refusal
         raise RunFailedError(f"The launcher failed: {first_line(error)}.") from None
-    return [_outcome(job, logs) for job in jobs]
+    if cluster == "slurm":
+        slurm.wait_for([job.job_id for job in jobs])
+    else:
+        for job in jobs:
+            job.wait()
+    return [_outcome(job.task(0), logs) for job in jobs]
 
 
 def launcher_keys(overrides: list[str], logs: Path) -> tuple[str, Values]:
@@ -78,9 +104,12 @@ def _executor(cluster: str, keys: Values) -> submitit.AutoExecutor:
 
 
 def _outcome(job: submitit.Job[Outcome], logs: Path) -> Outcome:
+    """Return how a job that has ended went, from its first task."""
+    if not job.paths.result_pickle.exists():
+        return Outcome(1, f"It was killed, or the scheduler lost it. See {job.paths.stderr}.")
     try:
-        return job.results()[0]
+        return job.result()
     except RuntimeError as error:
         if "timed-out" in str(error):
             return Outcome(STOPPED, "It reached its time limit. Run the same command to resume.")
-        return Outcome(1, f"The launcher ended or lost it: {first_line(error)}. See {logs}.")
+        return Outcome(1, f"The launcher ended it: {first_line(error)}. See {logs}.")

@@ -4,6 +4,7 @@ import pkgutil
 import sys
 import traceback
 from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
@@ -15,7 +16,8 @@ from common.cli.worker import STOPPED, Outcome, run_in_worker
 from common.config.command import CommandConfig
 from common.config.training import TrainingConfig
 from common.errors import SIGNALLED, RunFailedError, RunStoppedError, UserError, first_line
-from common.runs.failures import read_failures, record_outcome
+from common.runs.failures import read_failures
+from common.runs.job_list import JobList
 
 
 class Job(NamedTuple):
@@ -74,12 +76,17 @@ class Launcher:
         Args:
             inline: run single-device jobs in this process, which saves their import time.
         """
-        if out is not None:
-            read_failures(out)  # fails early if the folder has an unrelated failures.json
+        if out is None:
+            return self._run_all(jobs, out, inline)
+        read_failures(out)  # fails early if the folder has an unrelated failures.json
+        with JobList(out).queued({job.name: job.verb for job in jobs}):
+            return self._run_all(jobs, out, inline)
+
+    def _run_all(self, jobs: list[Job], out: Path | None, inline: bool) -> None:
         failed: dict[str, int] = {}
         lines = []
         for job, outcome in self._outcomes(jobs, failed, out, inline):
-            if outcome.status == STOPPED and not self.cluster:
+            if (outcome.status == STOPPED or outcome.signals) and not self.cluster:
                 raise RunStoppedError(
                     f"Stopped in job {job.label}. Run the same command to resume."
                 )
@@ -89,7 +96,7 @@ class Launcher:
                 if outcome.error or outcome.status < 0 or outcome.status == STOPPED:
                     lines[-1] += f" {outcome.cause}"
             if out is not None:
-                record_outcome(out, job.name, outcome.cause if outcome.status else None)
+                JobList(out).end(job.name, outcome.cause if outcome.status else None)
         if failed:
             raise (UserError if set(failed.values()) == {2} else RunFailedError)("\n".join(lines))
 
@@ -109,16 +116,20 @@ class Launcher:
             if self.cluster and ready:
                 from common.cli.cluster import launch
 
-                logs = (out or Path("runs")) / ".launcher"
-                outcomes = launch([self._command(job) for job in ready], list(self.cluster), logs)
+                commands = {job.name: self._command(job) for job in ready}
+                outcomes = launch(commands, list(self.cluster), out)
             else:
-                outcomes = [self._run_here(job, inline) for job in ready]
+                outcomes = [self._run_listed(job, out, inline) for job in ready]
             yield from zip(ready, outcomes, strict=True)
 
     def _command(self, job: Job) -> list[str]:
         flags = (("--config-dir", self.config_dir), ("--config", self.saved))
         given = [f"{flag}={value}" for flag, value in flags if value]
         return [sys.executable, "-m", self.program, job.verb, *given, *job.arguments]
+
+    def _run_listed(self, job: Job, out: Path | None, inline: bool) -> Outcome:
+        with nullcontext() if out is None else JobList(out).running(job.name):
+            return self._run_here(job, inline)
 
     def _run_here(self, job: Job, inline: bool) -> Outcome:
         if not ((inline or self.inline) and self.config(job).is_on_one_device):

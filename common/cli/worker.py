@@ -19,6 +19,7 @@ ERROR_FILE = "PROTEUS_MONE_ERROR_FILE"
 class Outcome(NamedTuple):
     status: int
     error: str = ""
+    signals: tuple[int, ...] = ()  # the stop signals that the worker's parent received
 
     @property
     def cause(self) -> str:
@@ -35,6 +36,7 @@ class Outcome(NamedTuple):
 def run_in_worker(command: list[str]) -> Outcome:
     """Run a command, forwarding stop signals to it and leaving no process behind.
 
+    After a signal, this waits for the command to save. It counts as stopped unless it finished.
     The command has no `-m`, since Lightning starts further ranks by running it again.
     """
     running: list[subprocess.Popen[bytes]] = []
@@ -56,13 +58,13 @@ def run_in_worker(command: list[str]) -> Outcome:
                 running[0].terminate()
             status = running[0].wait()
         finally:
-            for process in running:  # a launcher's own handler may exit from within `wait`
+            for process in running:  # a caller's own handler may raise from within `wait`
                 process.terminate()
                 process.wait()
             for stop, handler in before.items():
                 signal.signal(stop, handler)
         error = error_file.read_text("utf-8", errors="replace") if error_file.exists() else ""
-    return Outcome(STOPPED if signals else status, error)
+    return Outcome(STOPPED if signals and status else status, error, tuple(signals))
 
 
 def tell_parent(error: BaseException) -> None:

@@ -1,0 +1,33 @@
+"""What SLURM's queue says about our jobs.
+
+submitit asks `sacct` instead, up to ten minutes apart. On a cluster that keeps no accounts, it
+waits forever for a job that was killed. It also takes a requeued job's first result for its last.
+"""
+
+import subprocess
+import time
+
+SHORTEST_PAUSE, LONGEST_PAUSE = 2, 60  # seconds between two questions to the controller
+
+
+def wait_for(jobs: list[str]) -> None:
+    """Return when all these jobs have left the queue."""
+    started = time.monotonic()
+    while (states := _states()) is None or states.keys() & jobs:
+        waited = time.monotonic() - started
+        time.sleep(min(LONGEST_PAUSE, SHORTEST_PAUSE + waited / 100))
+
+
+def requeue_unless_ended(job: str) -> None:
+    """`scontrol requeue` alone would also bring back a job that its user has cancelled."""
+    if (_states() or {}).get(job) == "RUNNING":
+        subprocess.run(["scontrol", "requeue", job], check=True)
+
+
+def _states() -> dict[str, str] | None:
+    """Return the state of each of the user's jobs, or None if the controller does not answer."""
+    command = ["squeue", "--me", "--all", "--array", "--noheader", "--format=%i %T"]
+    listed = subprocess.run(command, stdout=subprocess.PIPE, text=True)
+    if listed.returncode:
+        return None
+    return dict(line.split() for line in listed.stdout.splitlines())
