@@ -6,12 +6,16 @@
 #SBATCH --ntasks-per-node=8
 #SBATCH --gpus-per-node=8
 #SBATCH --cpus-per-task=8
+#SBATCH --mem=0
 #SBATCH --time=24:00:00
 #SBATCH --signal=USR1@120
 #SBATCH --requeue
 #SBATCH --open-mode=append
+#
+# --mem=0 asks for all of a node's memory. Options on sbatch's command line override these.
 set -uo pipefail
 
+export SRUN_CPUS_PER_TASK=${SLURM_CPUS_PER_TASK:-1}  # SLURM 22.05's srun does not inherit it
 srun --wait=120 "$@" \
     "trainer.num_nodes=$SLURM_JOB_NUM_NODES" "trainer.devices=$SLURM_NTASKS_PER_NODE"
 status=$?
