@@ -3,10 +3,14 @@ BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 CPU_TORCH := $(shell grep '^torch==' constraints.txt)+cpu
 KERNEL_TESTS := pytest --confcutdir=tests/gpu tests/gpu
+AS_ROOT := $(if $(filter 0,$(shell id -u)),,sudo)
 ON_ALL_CORES := --numprocesses=auto --maxprocesses=8 --dist=worksteal
 SETUP := pyproject.toml constraints.txt
+# CUDA=1 is for a login node, which has no GPU of its own.
+FOR_GPU := $(if $(filter 1,$(CUDA)),true,nvidia-smi > /dev/null 2>&1)
+HAS_CUDA := $(BIN)/python -c 'import sys, torch; sys.exit(torch.version.cuda is None)'
 
-.PHONY: demo demo-proteus demo-mone test test-slow test-gpu lint docs bench install
+.PHONY: demo demo-proteus demo-mone test test-slow test-gpu test-cluster lint docs bench install
 
 DEMO := runs/quickstart
 DEMO_EVAL := eval run=$(DEMO)/mone eval.tasks=niah_single_2 'eval.lengths=[136,1088,4352]' \
@@ -41,6 +45,11 @@ test-gpu: .venv/.dev
 	@$(BIN)/python -c 'import sys, torch; sys.exit(0 if torch.cuda.is_available() else "No GPU was found.")'
 	$(BIN)/$(KERNEL_TESTS)
 
+test-cluster: .venv/.dev
+	$(AS_ROOT) tests/cluster/install.sh
+	$(AS_ROOT) tests/cluster/with_cluster.sh $(BIN)/python -B -m pytest -p no:cacheprovider \
+		--confcutdir=tests/cluster tests/cluster
+
 lint: .venv/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -53,7 +62,7 @@ docs: .venv/.base
 bench: .venv/.bench
 	$(BIN)/python scripts/bench_ops.py; ops=$$?; $(BIN)/python scripts/bench_models.py && exit $$ops
 
-install: .venv/.base
+install: .venv/.base $(if $(filter 1,$(CUDA)),.venv/.cuda)
 	@echo "Installed. Now run: source $(BIN)/activate"
 
 .venv/.base: $(SETUP)
@@ -61,12 +70,19 @@ install: .venv/.base
 	@echo "Installing into .venv, which takes a few minutes."
 	@test -x $(BIN)/python || $(PYTHON) -m venv .venv
 # On Linux, torch's default build brings gigabytes of CUDA libraries that only a GPU needs.
-	@if [ "$$(uname)" = Linux ] && ! nvidia-smi > /dev/null 2>&1; then \
+	@if [ "$$(uname)" = Linux ] && ! $(FOR_GPU); then \
 		$(PIP) $(CPU_TORCH) 2> /dev/null || \
 		$(PIP) $(CPU_TORCH) --extra-index-url https://download.pytorch.org/whl/cpu || \
 		echo "No CPU build of torch was found; taking the default one."; \
 	fi
-	@if nvidia-smi > /dev/null 2>&1; then $(PIP) --editable '.[cuda]'; else $(PIP) --editable .; fi
+	@if $(FOR_GPU); then $(PIP) --editable '.[cuda]'; else $(PIP) --editable .; fi
+	@touch $@
+
+# pip would keep an earlier install's CPU build, which satisfies the same version.
+.venv/.cuda: .venv/.base
+	@$(HAS_CUDA) || $(BIN)/python -m pip uninstall --quiet --yes torch
+	@$(PIP) --editable '.[cuda]'
+	@$(HAS_CUDA) || { echo "pip's index gave a build of torch without CUDA."; exit 1; }
 	@touch $@
 
 .venv/.dev .venv/.bench: .venv/.%: .venv/.base
