@@ -9,6 +9,7 @@ from common.config.catalog import CONFIGS
 from common.data.batches import Batches
 from common.tasks.building import build_task_source
 from common.train.runaway import SUSPECT
+from mone.model.segments import TokenFeatures
 from mone.training.init import derived
 from mone.verbs.train import Hooks
 from tests.common.tasks.test_held_out import MARK, PARAGRAPHS, save_rows
@@ -25,7 +26,7 @@ OTHERS = [
 
 
 def started(tmp_path, backbone, *keys):
-    """Return the model before its first update, its first example and its source."""
+    """Return the model before its first update, its first three examples and its source."""
     keys += (f"backbone.name={backbone}", f"out={tmp_path / 'run'}", "trainer.accelerator=cpu")
     config = composer("mone").load([*keys, "trainer.enable_progress_bar=0"])
     hooks, source = Hooks(config), build_task_source(config.data)
@@ -33,7 +34,7 @@ def started(tmp_path, backbone, *keys):
     torch.manual_seed(0)
     hooks.initialize(model := hooks.build_model(tokenizer), source, fingerprint)
     batches = Batches(source, seed=0, batch_size=1, micro_batch_limit=1)
-    return model, next(batches.training(range(1))), source
+    return model, list(batches.training(range(3))), source
 
 
 def first_step(trainable, batch):
@@ -45,6 +46,7 @@ def first_step(trainable, batch):
     loss.backward()
     gradients = [x.grad for x in trainable.parameters() if x.grad is not None]
     norm = torch.nn.utils.get_total_norm(gradients)
+    trainable.zero_grad()
     return loss.item(), F.cross_entropy(logits[0], batch.targets[0]).item(), norm.item()
 
 
@@ -59,12 +61,14 @@ def largest_share(weights):
 )
 def test_the_default_recipe_leaves_the_backbone_undisturbed(backbone, tmp_path):
     lengths = ("data.context=2048", "data.min_context=2048", "data.haystack=manual")
-    trainable, batch, source = started(tmp_path, downloaded(backbone), *lengths)
+    trainable, (needle, _, words), source = started(tmp_path, downloaded(backbone), *lengths)
     model = trainable.model
     assert len(model.memories) == len(model.backbone.model.layers)
     trainable.activation_checkpointing_enable()  # as the recipe does
-    loss, bare, norm = first_step(trainable, batch)
-    assert abs(loss - bare) < 0.5 and 0 < norm < 100
+    for batch in (needle, words):  # FWE repeats a few tokens, whose writes pile up
+        loss, bare, norm = first_step(trainable, batch)
+        print(f"first loss {loss:.2f}, bare {bare:.2f}, gradient norm {norm:.0f}")
+        assert abs(loss - bare) < 0.5 and 0 < norm < 100
 
     contexts = [source.validation_sample(index).context for index in (0, 1, 3)]
     text = torch.cat([torch.tensor(context) for context in contexts])[None]
@@ -74,10 +78,18 @@ def test_the_default_recipe_leaves_the_backbone_undisturbed(backbone, tmp_path):
         logits = model.backbone.lm_head(model.hidden_states(unrelated, state))
         return F.cross_entropy(logits[0, :-1], unrelated[0, 1:])
 
+    def sink_norms(state):
+        """A text's first token gets a huge activation, on which all later attention relies."""
+        firsts, start = written.unique()[:200, None], torch.zeros(1, 1).long()
+        return model.run_layers(firsts, start, model.attachments(state), 12)[12].norm(dim=-1)
+
     with torch.no_grad():
         state = model.write(model.unwritten(), written)
-        assert max(largest_share(fast.weights) for fast in state.values()) < 0.5
-        assert prose_loss(state) < prose_loss(None) + 0.5
+        share = max(largest_share(fast.weights) for fast in state.values())
+        harm = prose_loss(state) - prose_loss(None)
+        print(f"largest direction {share:.2f}, loss on prose {harm:+.2f}")
+        assert share < 0.5 and harm < 0.5
+        assert (sink_norms(state) < sink_norms(None) / 2).float().mean() < 0.02
         for memory in model.memories.values():  # the control: entries whose keys are about zero
             memory.entries.up["k_proj"].weight.zero_()
         assert prose_loss(state) > prose_loss(None) + 0.5
@@ -89,7 +101,7 @@ def test_a_recipe_starts(recipe, tmp_path, monkeypatch):
     (rows := tmp_path / "questions.jsonl").write_text("".join(questions(400)))
     data = f"data.path={rows}" if "squad" in recipe else "data.haystack=manual"
     keys = (f"recipe={recipe}", data, "init.samples=4", "data.questions=1")
-    trainable, batch, _ = started(tmp_path, downloaded(SMOLLM2), *keys)
+    trainable, (batch, *_), _ = started(tmp_path, downloaded(SMOLLM2), *keys)
     loss, bare, norm = first_step(trainable.eval(), batch)
     assert 0 < norm < SUSPECT
     if trainable.config.init.name != "calibrated":  # whose read-out replaces the backbone's
@@ -103,7 +115,7 @@ def test_the_first_of_eight_segments_is_still_in_the_memory(kind, rate, is_kept,
     save_model(tmp_path, small_tokenizer("byte_level", False), kind, **shape)
     keys = ("data.haystack=manual", "data.context=1024", "memory.segment=16", "memory.heads=1")
     keys += (f"init.rate={rate}",) if rate else ()
-    trainable, batch, _ = started(tmp_path, tmp_path, *keys)
+    trainable, (batch, *_), _ = started(tmp_path, tmp_path, *keys)
     model, text = trainable.model, batch.context[:, : 8 * 16]
     other = torch.cat([batch.context[:, -16:], text[:, 16:]], 1)
 
@@ -114,6 +126,29 @@ def test_the_first_of_eight_segments_is_still_in_the_memory(kind, rate, is_kept,
         return (one[0].weights - two[0].weights)[0, :, 2].norm()
 
     assert bool(trace(8 * 16) > 0.9 * trace(16)) == is_kept
+
+
+def test_fitted_reads_are_as_strong_after_a_long_text_as_after_a_short_one(tmp_path, monkeypatch):
+    monkeypatch.setattr(derived, "TOKENS", 1024)
+    keys = ("recipe=cpu-ruler", "data.haystack=manual", "init.samples=8", "memory.layers=[2]")
+    trainable, (_, words, _), _ = started(tmp_path, downloaded(SMOLLM2), *keys)
+    model, memory = trainable.model, trainable.model.memories[2]
+
+    @torch.no_grad()
+    def entries(segments):
+        state = model.unwritten()
+        for _ in range(segments):
+            state = model.write(state, words.context)
+        positions = torch.arange(words.input_ids.shape[1])[None]
+        x = model.normed(2, model.run_layers(words.input_ids, positions, {}, 2)[2])
+        features = TokenFeatures(*model.backbone.model.rotary_emb(x, positions))
+        read = memory.read(state[2].weights, x, model.attention(2).frozen.q_proj(x), features)
+        return [each[words.targets != IGNORED] for each in memory.entry(read, model.attention(2))]
+
+    (_, unwritten), short, long = entries(0), entries(1), entries(64)
+    for early, late in zip(short, long, strict=True):
+        assert (late - early).norm() < 0.2 * early.norm()
+    assert unwritten.norm() < 0.2 * short[1].norm()
 
 
 def test_the_initialization_sees_no_text_that_another_part_holds_out(tmp_path, monkeypatch):

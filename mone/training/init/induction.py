@@ -26,6 +26,7 @@ from mone.schema.model import Init
 from mone.training.init.constants import inverse_softplus
 from mone.training.init.linalg import inverse_root, orthogonal
 from mone.training.init.quiet_key import quiet_key
+from mone.training.init.values import Code
 
 DOMINANCE = 10.0  # an adapter's output, as a multiple of its frozen projection's
 LARGEST_TURN = 1.0  # radians over a segment, for a rotary channel that still holds an address
@@ -33,8 +34,24 @@ WRITE = 10.0  # what a key reads of its own write at rate 1
 CONSTANT = 10.0  # the constant channel of every read
 ROW_NORM, ANCHORS = 8.0, 8  # of W_out, and the number of hidden units that hold it
 INNER_RATE = 4e-3  # the rate of W_in and W_gate, as a fraction of W_out's
-# AdamW's steps have a fixed size, so it is an adapter's smaller factor that learns.
-SMALL_CODE, SMALL_UP = 0.05, 0.01
+SMALL_UP = 0.01  # of the entries' key adapter: see `Sizes`
+STORING = slice(1, None)  # the heads that `init.name=answers` writes to
+
+
+class Sizes(NamedTuple):
+    """AdamW's steps have a fixed size, so it is an adapter's smaller factor that learns."""
+
+    code: float  # of what the memory's own adapters project down to
+    value_up: float  # of the upper factor of the entries' value adapter
+    full_read: float  # of a read that outweighs its constant
+    idle_heads: int
+
+
+# Fitted addresses and values should change slowly, and their read-out quickly.
+SIZES = {
+    "backbone": Sizes(code=0.05, value_up=0.01, full_read=CONSTANT, idle_heads=0),
+    "answers": Sizes(code=0.3, value_up=0.00125, full_read=6.0, idle_heads=STORING.start),
+}
 
 
 class Activations(NamedTuple):
@@ -42,6 +59,8 @@ class Activations(NamedTuple):
 
     text: Tensor  # [B, T, hidden], on segments of typical text
     rotary: Rotary  # of those segments
+    frequencies: Tensor  # of the backbone's rotary positions
+    firsts: Tensor  # [N, 1, hidden], at tokens that each begin a text
     written: Tensor  # [N, hidden], at tokens that are to be recalled
     asking: Tensor  # [N, hidden], at the tokens that predict them
 
@@ -50,45 +69,44 @@ class Activations(NamedTuple):
 def start_memory(
     memory: LayerMemory,
     attention: MemoryAttention,
-    frequencies: Tensor,
     seen: Activations,
+    code: Code,
     init: Init,
-    depth: float,
-    address_size: float = SMALL_CODE,
+    loudness: float,
 ) -> None:
     """Set the trained weights of one `LayerMemory`.
 
     Args:
-        frequencies: those of the backbone's rotary positions.
-        depth: the layer's place in the backbone, up to 1. Later layers amplify what an early one
-            adds, so its entries start fainter and change more slowly.
-        address_size: of the code inside the q and k adapters. A larger one changes more slowly.
+        loudness: up to 1. With less, the entries start fainter and change more slowly.
     """
-    frozen, slow = attention.frozen, _slow_channels(memory, frequencies)
+    frozen, sizes = attention.frozen, SIZES[init.name]
+    slow = _slow_channels(memory, seen.frequencies)
     constant, channels = slow[:2], slow[2:]
-    _start_addresses(memory, frozen, seen, channels, address_size)
+    _start_addresses(memory, frozen, seen, channels, sizes.code)
     _give_queries_a_constant(memory, frozen, seen, constant)
-    decode, values = _start_values(memory, frozen, seen)
+    recover = _start_values(memory, frozen, seen, code.encode, sizes)
     _start_fast_weights(memory, frozen, seen, channels, int(constant[0]))
     memory.rate.bias.view(-1, 3)[:, :2] = inverse_softplus(INNER_RATE * init.rate)
-    decode = decode * CONSTANT / init.gate  # a read of 1 gives a code of size 1
-    read = _constant_read(memory, init.gate)
-    _start_entry_values(memory, frozen, read, depth * decode, values)
-    key = quiet_key(attention, seen.text, seen.rotary, frequencies, memory.settings.segment)
-    _start_entry_keys(memory, frozen, read, key, decode, depth)
+    # A read of 1 gives a code of size 1.
+    recover = recover * sizes.full_read / init.gate
+    read = _constant_read(memory, init.gate, heads=sizes.idle_heads or memory.settings.heads)
+    _start_entry_values(memory, frozen, read, loudness * recover, code.decode, sizes)
+    reach = memory.settings.segment
+    key = quiet_key(attention, seen.text, seen.firsts, seen.rotary, seen.frequencies, reach)
+    _start_entry_keys(memory, frozen, read, key, recover, loudness)
 
 
-def addresses(memory: LayerMemory, frozen: Attention, seen: Activations) -> tuple[Tensor, Tensor]:
-    """Return the keys of `written` and the queries of `asking`, [N, H, D], at unrelated places."""
+def code_width(memory: LayerMemory, init: Init) -> int:
+    """Return the most channels that the code of a value can have."""
+    heads, _, dim, _ = memory.start.shape
+    return min(memory.settings.rank, (heads - SIZES[init.name].idle_heads) * ((dim - 1) // 2))
 
-    def anywhere(x: Tensor) -> Text:
-        places = torch.randint(seen.text.shape[1], (len(x),))
-        cos, sin = seen.rotary
-        return Text(cos[0, places], sin[0, places])
 
-    keys = memory.keys(seen.written, frozen.k_proj(seen.written), anywhere(seen.written))
-    queries = memory.queries(seen.asking, frozen.q_proj(seen.asking), anywhere(seen.asking))
-    return keys, queries
+def anywhere(x: Tensor, rotary: Rotary) -> Text:
+    """Return random positions in a segment for the tokens x [N, hidden]."""
+    cos, sin = rotary
+    places = torch.randint(cos.shape[1], (len(x),))
+    return Text(cos[0, places], sin[0, places])
 
 
 def _slow_channels(memory: LayerMemory, frequencies: Tensor) -> Tensor:
@@ -135,30 +153,19 @@ def _give_queries_a_constant(
 
 
 def _start_values(
-    memory: LayerMemory, frozen: Attention, seen: Activations
-) -> tuple[Tensor, Tensor]:
-    """Write the principal components of the attention's values.
-
-    Returns:
-        The maps from a read to those components [rank, hidden], and from them to a value.
-    """
+    memory: LayerMemory, frozen: Attention, seen: Activations, encode: Tensor, sizes: Sizes
+) -> Tensor:
+    """Spread the code over the heads that are not idle. Return the map back, [rank, hidden]."""
     heads, _, dim, _ = memory.start.shape
-    half, x = (dim - 1) // 2, seen.text.flatten(0, 1).double()
-    weight = frozen.v_proj.weight.double()
-    variances, directions = torch.linalg.eigh(weight @ x.T.cov() @ weight.T)
-    rank = min(memory.settings.rank, len(variances), heads * half)
-    deviations = variances[-rank:].clamp(min=1e-6 * float(variances[-1])).sqrt()
-    code = directions[:, -rank:].T @ weight / deviations[:, None]
-    # An adapter has no bias to subtract the mean with, so the input's best constant stands in.
-    root = inverse_root(x.T @ x / len(x), 1e-3)
-    code = code - (code @ x.mean(0)).outer(root @ root @ x.mean(0))
+    heads, half, rank = heads - sizes.idle_heads, (dim - 1) // 2, len(encode)
     # silu(z) - silu(-z) = z, so each channel is written twice. Channel 0 is left to the constant.
     repeats = heads * half / rank
     halves = orthogonal(heads * half, rank).view(heads, half, rank) * math.sqrt(repeats)
-    pairs = F.pad(torch.cat([halves, -halves], 1), (0, 0, 1, dim - 1 - 2 * half)).flatten(0, 1)
+    padding = (0, 0, 1, dim - 1 - 2 * half, sizes.idle_heads, 0)
+    pairs = F.pad(torch.cat([halves, -halves], 1), padding).flatten(0, 1)
     size = _dominant_size(frozen, "v_proj", seen)
-    _set_adapter(memory.own, "v_proj", SMALL_CODE * code, size / SMALL_CODE * pairs)
-    return pairs.T / repeats / math.sqrt(2), directions[:, -rank:] * deviations
+    _set_adapter(memory.own, "v_proj", sizes.code * encode, size / sizes.code * pairs)
+    return pairs.T / repeats / math.sqrt(2)
 
 
 def _start_fast_weights(
@@ -166,8 +173,10 @@ def _start_fast_weights(
 ) -> None:
     """Unit 0 carries the constant, the next few hold the norms, and the others are written."""
     dim = memory.start.shape[-1]
-    keys, queries = addresses(memory, frozen, seen)
-    values = F.silu(memory.own.added_to(torch.zeros(()), "v_proj", seen.written))
+    written, asking = seen.written, seen.asking
+    keys = memory.keys(written, frozen.k_proj(written), anywhere(written, seen.rotary))
+    queries = memory.queries(asking, frozen.q_proj(asking), anywhere(asking, seen.rotary))
+    values = F.silu(memory.own.added_to(torch.zeros(()), "v_proj", written))
     value_norm = _rms(values) * math.sqrt(dim)
     anchors = max(1, min(ANCHORS, dim // memory.settings.blocks // 4))  # all in the first block
     idle, live = slice(1, 1 + anchors), slice(1 + anchors, dim)
@@ -196,34 +205,44 @@ def _features(keys: Tensor, units: int) -> tuple[Tensor, Tensor]:
     return w_in, w_gate / (keys @ w_gate.T).square().mean(0).sqrt()[:, None] / math.sqrt(units)
 
 
-def _constant_read(memory: LayerMemory, gate: float) -> Tensor:
-    """Return what every query reads from an unwritten memory, [hidden]."""
-    heads, _, dim, _ = memory.start.shape
-    read = torch.zeros(heads, dim)
-    read[:, 0] = gate * math.sqrt(dim)
+def _constant_read(memory: LayerMemory, gate: float, heads: int) -> Tensor:
+    """Return what every query reads from the first `heads` of an unwritten memory, [hidden]."""
+    dim = memory.start.shape[-1]
+    read = torch.zeros(memory.settings.heads, dim)
+    read[:heads, 0] = gate * math.sqrt(dim)
     return read.flatten()
 
 
 def _start_entry_values(
-    memory: LayerMemory, frozen: Attention, read: Tensor, decode: Tensor, values: Tensor
+    memory: LayerMemory,
+    frozen: Attention,
+    read: Tensor,
+    recover: Tensor,
+    decode: Tensor,
+    sizes: Sizes,
 ) -> None:
     """Turn what was recalled into a value, and cancel what the frozen map makes of the constant."""
-    factor = _rms(values) / SMALL_UP
+    factor = _rms(decode) / sizes.value_up
     # The smallest component comes last, where it gives way if the rank is short.
-    down = torch.cat([read[None] / read.square().sum(), decode.flip(0)])
-    up = torch.cat([-(frozen.v_proj.weight @ read)[:, None], values.flip(1)], 1)
-    scales = torch.tensor([1.0] + [factor] * len(decode))
+    down = torch.cat([read[None] / read.square().sum(), recover.flip(0)])
+    up = torch.cat([-(frozen.v_proj.weight @ read)[:, None], decode.flip(1)], 1)
+    scales = torch.tensor([1.0] + [factor] * len(recover))
     _set_adapter(memory.entries, "v_proj", scales[:, None] * down, up / scales)
 
 
 def _start_entry_keys(
-    memory: LayerMemory, frozen: Attention, read: Tensor, key: Tensor, decode: Tensor, depth: float
+    memory: LayerMemory,
+    frozen: Attention,
+    read: Tensor,
+    key: Tensor,
+    recover: Tensor,
+    loudness: float,
 ) -> None:
     """Turn the reads' constant into `key`. What was recalled starts with no effect on it."""
     up = (key - frozen.k_proj(read))[:, None]
-    factor = depth * _rms(up) / SMALL_UP
-    down = factor * torch.cat([read[None] / read.square().sum(), 0.1 * decode])
-    _set_adapter(memory.entries, "k_proj", down, F.pad(up / factor, (0, len(decode))))
+    factor = loudness * _rms(up) / SMALL_UP
+    down = factor * torch.cat([read[None] / read.square().sum(), 0.1 * recover])
+    _set_adapter(memory.entries, "k_proj", down, F.pad(up / factor, (0, len(recover))))
 
 
 def _dominant_size(frozen: Attention, name: str, seen: Activations) -> float:

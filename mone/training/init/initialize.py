@@ -28,6 +28,11 @@ def require_initializable(model: FastMoNe, config: TrainConfig) -> None:
             f"{NARROWEST}.",
             "Use fewer memory.heads.",
         )
+    elif config.init.name == "answers" and config.memory.heads == 1:
+        raise UserError(
+            "init.name=answers stores nothing in the first head, and memory.heads is 1.",
+            "Use more memory.heads, or init.name=backbone.",
+        )
 
 
 def initialize(model: FastMoNe, examples: Examples, config: TrainConfig, inputs: list[str]) -> None:

@@ -15,19 +15,28 @@ TOKENS, QUERIES, DISTANCES, ITERATIONS = 2048, 256, 512, 60
 OWN_MARGIN = 3.0  # of its own entry's logit, below the log-sum-exp of the ordinary ones
 # What missing that margin by 1, and a key of size 1, cost in attention lost to earlier entries.
 OWN_WEIGHT, SIZE_WEIGHT = 2e-3, 5e-4
-LOUD_WEIGHT = 0.1  # for an own entry that rivals the ordinary ones, as a first token's would
+LOUD_WEIGHT = 0.1  # for an own entry that rivals the ordinary ones
+# A text's first token becomes the attention sink, unless an early layer's entry disturbs it.
+FIRST_WEIGHT = 1.0
 
 
 def quiet_key(
-    attention: MemoryAttention, text: Tensor, rotary: Rotary, frequencies: Tensor, reach: int
+    attention: MemoryAttention,
+    text: Tensor,
+    firsts: Tensor,
+    rotary: Rotary,
+    frequencies: Tensor,
+    reach: int,
 ) -> Tensor:
     """Return the output of the k projection that best does so, for typical queries.
 
     Args:
         text: [B, T, hidden], the layer's normed input.
+        firsts: [N, 1, hidden], the same for many tokens that each begin a text.
         reach: the greatest distance between a token and an entry.
     """
     queries, totals = _typical_queries(attention, text, rotary)
+    first_queries, first_totals = _first_queries(attention, firsts)
     distances = torch.linspace(1, reach, min(reach, DISTANCES)).round()
     angles = distances[:, None] * frequencies.tile(2)  # [distances, K]
     key = torch.zeros(len(queries), 1, 1, queries.shape[-1], requires_grad=True)
@@ -41,6 +50,8 @@ def quiet_key(
         total = F.softplus(earlier).mean() + OWN_WEIGHT * (own + OWN_MARGIN).square().mean()
         total = total + SIZE_WEIGHT * (key * queries.std()).square().mean()
         total = total + LOUD_WEIGHT * (own + 1).relu().square().mean()
+        first = (first_queries * key[:, 0]).sum(-1) - first_totals
+        total = total + FIRST_WEIGHT * (first + OWN_MARGIN).relu().square().mean()
         total.backward()
         return total.detach()
 
@@ -66,3 +77,11 @@ def _typical_queries(
     totals = logits.masked_fill(torch.arange(length) > places[:, None], -torch.inf).logsumexp(-1)
     queries = q[:, :, places].unflatten(1, grouped)
     return queries.transpose(0, 1).flatten(1, 3), totals.transpose(0, 1).flatten(1)
+
+
+def _first_queries(attention: MemoryAttention, firsts: Tensor) -> tuple[Tensor, Tensor]:
+    """Like `_typical_queries`, for tokens that can attend to themselves alone."""
+    frozen, x = attention.frozen, firsts.transpose(0, 1)
+    k = attention.heads(frozen.k_proj(x), "k_norm")[0]
+    q = attention.heads(frozen.q_proj(x), "q_norm")[0].unflatten(0, (len(k), -1)) * frozen.scaling
+    return q.flatten(1, 2), (q * k[:, None]).sum(-1).flatten(1)
