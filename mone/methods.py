@@ -67,8 +67,8 @@ class FromMemory(Method[Reader]):
         return (dict(zip(self.names, row, strict=True)) for row in zip(*answers, strict=True))
 
     def describe(self) -> Row:
-        """Its one option, `context`, is only for `language_model`."""
-        return self.reader.describe(self.prompts)
+        """The option `context` is only for `language_model`."""
+        return {key: value for key, value in super().describe().items() if key != "context"}
 
     def language_model(self) -> LanguageModel:
         reader, memory = self.reader, self.unwritten

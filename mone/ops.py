@@ -58,6 +58,7 @@ def write(
         gate = a.sigmoid()
         active = a * gate
         slope = gate + active * (1 - gate)
+        # The negative gradients of W_in, W_gate and W_out, each summed over tokens at its rates.
         descent = [
             (z * b * slope).mT @ (rate_in * k),
             (z * active).mT @ (rate_gate * k),

@@ -14,6 +14,7 @@ import mone
 import proteus
 from common.data.token_cache import CachedShard, document_hash
 from common.report.runs import Run, differing_keys
+from common.runs import upgrade
 from common.runs.folder import RunFolder
 from common.runs.results import Results
 from mone.cli import main as mone_main
@@ -82,18 +83,19 @@ def test_an_export_of_a_stored_model_reads_its_memory_files(copy_2, mone_command
 def test_stored_results_are_reported_and_scored_alike_again(program, copy_2, run_command):
     package, run = (proteus if program == "proteus" else mone), f"scored/{program}"
     lines = Path(run, "results.jsonl").read_text().splitlines()
-    stored = {(row["task"], row["metric"]): row["value"] for row in map(json.loads, lines)}
+    upgraded = [upgrade.result(json.loads(line)) for line in lines]
+    stored = {(row["task"], row["method"], row["metric"]): row["value"] for row in upgraded}
 
     def require_stored_values():
         rows = package.results(run).query("task != 'validation'")
         assert len(rows) == len(lines)
         for row in rows.itertuples():
-            assert row.value == pytest.approx(stored[row.task, row.metric], rel=1e-4)
+            expected = stored[row.task, row.method, row.metric]
+            assert row.value == pytest.approx(expected, rel=1e-4)
 
     require_stored_values()
     for command in EXPECTED_2["evaluations"][program]:
-        if "method=icl" not in command:  # whose settings say more now, so that it adds rows
-            package.run(*command)
+        package.run(*command)
     require_stored_values()
 
 

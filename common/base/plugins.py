@@ -88,9 +88,14 @@ def find(kind: str, name: str, built_in: Mapping[str, object]) -> Any:
     try:
         return pkgutil.resolve_name(name)
     except (ImportError, AttributeError, ValueError) as error:
+        if name.startswith(("common.", "mone.", "proteus.")):
+            fix = f"Give a built-in one by its name: {', '.join(built_in)}."
+        elif isinstance(error, ModuleNotFoundError):
+            fix = "Install its module, put it on PYTHONPATH, or pass its folder with --config-dir."
+        else:
+            fix = "Check that name, and its module's imports. CHANGELOG.md lists renamed ones."
         raise UserError(
-            f"The {kind} {name} cannot be imported: {first_line(error)}.",
-            "Install its module, put it on PYTHONPATH, or pass its folder with --config-dir.",
+            f"The {kind} {name} cannot be imported: {first_line(error)}.", fix
         ) from None
 
 

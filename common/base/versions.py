@@ -4,7 +4,7 @@ from importlib.util import find_spec
 
 from common.errors import UserError
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 # pyproject.toml's floor. Below it, the cache has another name, and ours is silently dropped.
 TRANSFORMERS_FLOOR = (5, 27)

@@ -82,6 +82,8 @@ STUDY_NAMES = {
     "study_reading": "study_layout",
 }
 OVERRIDES = {"backbone=tiny": "recipe=tiny"}
+# A study's keys that got this recipe without naming it, if they had `size=tiny`.
+IMPLIED_RECIPES = {"capacity": "recipe=mqar", "interference": "recipe=interference"}
 
 # A config that has the first key, but lacks one of the others, was trained with this value of it.
 MISSING: dict[str, Values] = {
@@ -175,7 +177,7 @@ def config(stored: Values) -> Values:
         # Also in a mixture's part. A user's own source keeps its keys.
         if "room" in section and "fwe_pool" in section:
             section["max_new_tokens"] = section.pop("room")
-    if version == 1 and isinstance(model := values.get("model"), dict):
+    if isinstance(model := values.get("model"), dict):
         _rename_mixers(model)
         if values.get("size") in SIZES_BY_HEAD_DIM:
             _give_head_dim(model)
@@ -294,12 +296,20 @@ def result(stored: Values) -> Values:
 
 def reproduction(stored: Values) -> Values:
     """Upgrade a `reproduce.json`: its targets, their scale's keys, and the overrides in both."""
-    targets = {}
-    for target, entry in stored["targets"].items():
-        settings = {STUDY_NAMES.get(k, k): _overrides(v) for k, v in entry["settings"].items()}
-        upgraded = {"settings": settings, "overrides": _overrides(entry["overrides"])}
-        targets[STUDY_NAMES.get(target, target)] = {"release": None} | entry | upgraded
+    targets = {
+        STUDY_NAMES.get(target, target): entry if "release" in entry else _target(entry)
+        for target, entry in stored["targets"].items()
+    }
     return stored | {"targets": targets}
+
+
+def _target(entry: Values) -> Values:
+    settings = {STUDY_NAMES.get(k, k): _overrides(v) for k, v in entry["settings"].items()}
+    for study, recipe in IMPLIED_RECIPES.items():
+        if isinstance(keys := settings.get(study), list) and "size=tiny" in keys:
+            keys.insert(keys.index("size=tiny") + 1, recipe)
+    overrides = _overrides(entry["overrides"])
+    return entry | {"release": None, "settings": settings, "overrides": overrides}
 
 
 def _overrides(stored: object) -> object:

@@ -10,7 +10,7 @@ from transformers import Cache
 
 from mone.model.adapters import AdaptedAttention, Adapters, Attention, Projections
 from mone.model.memory import LayerMemory
-from mone.model.segments import Text
+from mone.model.segments import TokenFeatures
 
 QUERIES_AT_ONCE = 64
 Rotary = tuple[Tensor, Tensor]  # the backbone's cosines and sines, each [B, T, K]
@@ -74,7 +74,7 @@ class MemoryAttention(nn.Module):
         if note is not None:
             note.projections = Projections(x, k, v)
         if memory is not None and weights is not None:
-            recalled = memory.read(weights, x, q, Text(*position_embeddings, words))
+            recalled = memory.read(weights, x, q, TokenFeatures(*position_embeddings, words))
             entry_k, entry_v = memory.entry(recalled.to(x.dtype), attention)
             # A memory entry has its token's position and mask, so it is cached as extra heads.
             k = torch.cat([k, entry_k], -1)

@@ -19,7 +19,7 @@ from mone.model.adapters import Projections
 from mone.model.attention import Note
 from mone.model.memory import FastWeights
 from mone.model.network import Attachments, MoNe, State, Streams
-from mone.model.segments import START, Place, Segment, Text, together
+from mone.model.segments import START, Place, Segment, TokenFeatures, together
 from mone.model.stacking import Batch, write_layers
 
 T = TypeVar("T")
@@ -73,8 +73,8 @@ class FastMoNe(MoNe):
         self, state: State, segments: list[Segment], traces: list[Trace] | None
     ) -> State:
         whole = together(segments)
-        seen, text = self._run_backbone(state, whole)
-        batch = Batch(segments, text, whole.real)
+        seen, features = self._run_backbone(state, whole)
+        batch = Batch(segments, features, whole.real)
         trace = Trace(whole.positions, inputs={}, rates={})
         written: State = {}
         for layers in self._stacked_layers():
@@ -88,7 +88,7 @@ class FastMoNe(MoNe):
             traces.append(trace)
         return written
 
-    def _run_backbone(self, state: State, whole: Segment) -> tuple[Seen, Text]:
+    def _run_backbone(self, state: State, whole: Segment) -> tuple[Seen, TokenFeatures]:
         """Run all segments of `whole` as one batch. The results are [B, S, T, ...]."""
         attachments = self.attachments_for_writing(state)
         notes = {index: Note() for index in self.layers}
@@ -108,22 +108,24 @@ class FastMoNe(MoNe):
                 seen[index] = by_segment(streams[index])
             else:
                 seen[index] = Projections(*map(by_segment, note.projections))
-        return seen, self.text_of(whole, streams[last])
+        return seen, self.features_of(whole, streams[last])
 
     def _write_layers(
         self, states: list[FastWeights], seen: Seen, batch: Batch
     ) -> tuple[list[FastWeights], list[Tensor], list[Tensor]]:
         """Return each layer's new state, its normed input and its rates."""
-        inputs = [self._completed(index, each, batch.text) for index, each in seen.items()]
+        inputs = [self._completed(index, each, batch.features) for index, each in seen.items()]
         states, rates = write_layers([self.memories[i] for i in seen], states, inputs, batch)
         return states, [each.x for each in inputs], rates
 
-    def _completed(self, index: int, seen: Projections | Tensor, text: Text) -> Projections:
+    def _completed(
+        self, index: int, seen: Projections | Tensor, features: TokenFeatures
+    ) -> Projections:
         if isinstance(seen, Tensor):
-            return self.projections(index, self.normed(index, seen), text)
-        if text.embedded is None:
+            return self.projections(index, self.normed(index, seen), features)
+        if features.embedded is None:
             return seen
-        return seen._replace(v=self.attention(index).project("v_proj", text.embedded))
+        return seen._replace(v=self.attention(index).project("v_proj", features.embedded))
 
     def _stacked_layers(self) -> list[list[int]]:
         stacks = self.backbone.device.type != "cpu" if self.stacks is None else self.stacks

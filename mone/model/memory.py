@@ -21,10 +21,10 @@ from torch import Tensor, nn
 
 from mone import ops
 from mone.model.adapters import AdaptedAttention, Adapters, Attention, Projections
-from mone.model.segments import Segment, Text
+from mone.model.segments import Segment, TokenFeatures
 from mone.schema.model import MemoryKeys
 
-SILU_IS_ONE = 1.2784645
+SILU_IS_ONE = 1.2784645  # the bias at which a token's gate starts as 1
 
 
 class FastWeights(NamedTuple):
@@ -51,7 +51,7 @@ class LayerMemory(nn.Module):
         self.attention_head = attention.head_dim
         heads = settings.heads
         dim = hidden // heads
-        self.start = nn.Parameter(torch.randn(heads, 3, dim, dim) / math.sqrt(dim))
+        self.start = nn.Parameter(torch.randn(heads, 3, dim, dim) / math.sqrt(dim))  # unwritten
         self.q_scale = nn.Parameter(torch.ones(hidden))
         self.k_scale = nn.Parameter(torch.ones(hidden))
         self.q_shift = nn.Parameter(torch.zeros(hidden))
@@ -60,8 +60,8 @@ class LayerMemory(nn.Module):
         self.rate = _constant(hidden, 3 * heads, 0.0)
         self.momentum = _constant(hidden, heads, 0.0) if settings.momentum else None
         self.token_gate = _constant(hidden, heads, SILU_IS_ONE) if settings.token_gate else None
-        self.own = Adapters(settings)
-        self.entries = Adapters(settings)
+        self.own = Adapters(settings)  # LoRA for the memory's queries, keys and values
+        self.entries = Adapters(settings)  # LoRA for the entries' keys and values
         if settings.own_adapters:
             self.own.adapt(attention, ("q_proj", "k_proj", "v_proj"), width=hidden)
             self.entries.adapt(attention, ("k_proj", "v_proj"))
@@ -70,28 +70,28 @@ class LayerMemory(nn.Module):
         weights = self.start.expand(batch, -1, -1, -1, -1)
         return FastWeights(weights, velocity=torch.zeros_like(weights))
 
-    def queries(self, x: Tensor, q: Tensor, text: Text) -> Tensor:
+    def queries(self, x: Tensor, q: Tensor, features: TokenFeatures) -> Tensor:
         """Return [B, T, H, D], from x [B, T, hidden] and the attention's projection of it."""
         q = self.own.added_to(self._widened(q), "q_proj", x)
-        return self._address(torch.addcmul(self.q_shift, q, self.q_scale), text)
+        return self._address(torch.addcmul(self.q_shift, q, self.q_scale), features)
 
-    def keys(self, x: Tensor, k: Tensor, text: Text) -> Tensor:
+    def keys(self, x: Tensor, k: Tensor, features: TokenFeatures) -> Tensor:
         k = self.own.added_to(self._widened(k), "k_proj", x)
-        return self._address(torch.addcmul(self.k_shift, k, self.k_scale), text)
+        return self._address(torch.addcmul(self.k_shift, k, self.k_scale), features)
 
-    def _address(self, scaled: Tensor, text: Text) -> Tensor:
+    def _address(self, scaled: Tensor, features: TokenFeatures) -> Tensor:
         unit = F.normalize(self._by_head(F.silu(scaled)), dim=-1)
-        return text.rotated(unit) if self.settings.rope else unit
+        return features.rotated(unit) if self.settings.rope else unit
 
-    def values(self, x: Tensor, v: Tensor, text: Text) -> Tensor:
-        v = self.own.added_to(self._widened(v), "v_proj", text.value_input(x))
+    def values(self, x: Tensor, v: Tensor, features: TokenFeatures) -> Tensor:
+        v = self.own.added_to(self._widened(v), "v_proj", features.value_input(x))
         return self._by_head(F.silu(v))
 
-    def update(self, projections: Projections, text: Text, real: Tensor) -> Update:
+    def update(self, projections: Projections, features: TokenFeatures, real: Tensor) -> Update:
         """Return what a segment writes. `real` [B, T] is false on padding, which writes nothing."""
         x, k, v = projections
-        keys = self.keys(x, k, text)
-        values = self.values(x, v, text)
+        keys = self.keys(x, k, features)
+        values = self.values(x, v, features)
         rates = self._by_head(F.softplus(self.rate(x).to(keys.dtype)) * real[..., None])
         if self.momentum is None:
             momentum = rates.new_zeros(*real.shape[:-1], self.settings.heads)
@@ -114,9 +114,9 @@ class LayerMemory(nn.Module):
         # A row whose text has ended has no rates and no momentum, so only its velocity would move.
         return FastWeights(weights, torch.where(segment.has_text, velocity, state.velocity))
 
-    def read(self, weights: Tensor, x: Tensor, q: Tensor, text: Text) -> Tensor:
+    def read(self, weights: Tensor, x: Tensor, q: Tensor, features: TokenFeatures) -> Tensor:
         """Return what each token recalls, [B, T, hidden]."""
-        recalled = ops.read(weights, self.queries(x, q, text))
+        recalled = ops.read(weights, self.queries(x, q, features))
         recalled = F.rms_norm(recalled, recalled.shape[-1:], eps=1e-6)
         if self.token_gate is not None:
             recalled = recalled * F.silu(self.token_gate(x))[..., None]

@@ -17,7 +17,7 @@ from mone.model.adapters import PROJECTIONS, AdaptedAttention, Adapters, Project
 from mone.model.attention import Attachment, MemoryAttention
 from mone.model.by_layer import ByLayer
 from mone.model.memory import FastWeights, LayerMemory
-from mone.model.segments import START, Place, Segment, Text, split
+from mone.model.segments import START, Place, Segment, TokenFeatures, split
 from mone.model.variants import Embeddings, build_memory
 from mone.schema.model import MemoryKeys
 
@@ -44,6 +44,7 @@ class MoNe(nn.Module):
         adapted = settings.adapted_indices(len(layers))
         if not with_memory:  # the baseline would otherwise have nothing to train
             self.layers = adapted = adapted or self.layers
+        # LoRA on the backbone's own attention. By default these are empty: a memory has its own.
         self.adapters = ByLayer[Adapters]()
         for index in sorted({*self.layers, *adapted}):
             self.adapters[index] = Adapters(settings)
@@ -68,12 +69,12 @@ class MoNe(nn.Module):
         last = self.layers[-1]  # nothing past its input is needed
         attachments = self.attachments_for_writing(state)
         streams = self.run_layers(segment.window, segment.window_positions, attachments, depth=last)
-        text = self.text_of(segment, streams[last])
+        features = self.features_of(segment, streams[last])
         written = {}
         for index in self.layers:
             memory = self.memories[index]
             x = self.normed(index, segment.without_overlap(streams[index]))
-            update = memory.update(self.projections(index, x, text), text, segment.real)
+            update = memory.update(self.projections(index, x, features), features, segment.real)
             written[index] = memory.write(state[index], update, segment)
         return written
 
@@ -130,15 +131,15 @@ class MoNe(nn.Module):
     def segments(self, context: Tensor, place: Place = START) -> list[Segment]:
         return split(context, place, self.settings, self.backbone)
 
-    def text_of(self, segment: Segment, stream: Tensor) -> Text:
+    def features_of(self, segment: Segment, stream: Tensor) -> TokenFeatures:
         """`stream` gives the rotary embedding its dtype and device."""
         cos, sin = self.backbone.model.rotary_emb(stream, segment.positions)
         words = self.embeddings.words(segment.tokens)
-        return Text(cos, sin, words, embedded=self.embeddings.normed(segment.tokens))
+        return TokenFeatures(cos, sin, words, embedded=self.embeddings.normed(segment.tokens))
 
-    def projections(self, index: int, x: Tensor, text: Text) -> Projections:
+    def projections(self, index: int, x: Tensor, features: TokenFeatures) -> Projections:
         k = self.attention(index).project("k_proj", x)
-        v = self.attention(index).project("v_proj", text.value_input(x))
+        v = self.attention(index).project("v_proj", features.value_input(x))
         return Projections(x, k, v)
 
     def attention(self, index: int) -> AdaptedAttention:

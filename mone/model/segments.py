@@ -91,7 +91,7 @@ def together(segments: list[Segment]) -> Segment:
     return Segment(windows, positions, segments[0].number)
 
 
-class Text(NamedTuple):
+class TokenFeatures(NamedTuple):
     """What the memories of all layers need to know of some tokens."""
 
     cos: Tensor  # [..., T, K]: the backbone's rotary embedding of their positions

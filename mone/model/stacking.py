@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from mone.model.adapters import Projections
 from mone.model.memory import FastWeights, LayerMemory, Update
-from mone.model.segments import Segment, Text
+from mone.model.segments import Segment, TokenFeatures
 
 # The name prefixes of the parameters that only a read uses.
 FOR_READING = ("q_", "gate", "token_gate.", "entries.", "own.down.q_proj.", "own.up.q_proj.")
@@ -22,7 +22,7 @@ class Batch(NamedTuple):
     """S segments that have passed through the backbone together."""
 
     segments: list[Segment]
-    text: Text
+    features: TokenFeatures
     real: Tensor  # bool [B, S, T]
 
 
@@ -55,7 +55,7 @@ def _write_layer(
     memory: LayerMemory, state: FastWeights, inputs: Projections, batch: Batch
 ) -> tuple[FastWeights, Tensor]:
     """Compute the updates of all segments at once, and apply them in turn."""
-    updates = memory.update(inputs, batch.text, batch.real)
+    updates = memory.update(inputs, batch.features, batch.real)
     by_segment = map(Update, *(part.unbind(1) for part in updates))
     for update, segment in zip(by_segment, batch.segments, strict=True):
         state = memory.write(state, update, segment)

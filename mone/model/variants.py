@@ -3,7 +3,7 @@
     memory.key_lags             some heads are addressed by an earlier token's embedding
     memory.blocks               hidden units open block by block, on Proteus' schedule
     memory.own_adapters=false   the entries use the attention's adapters
-    memory.token_values         values come from the token's embedding: see `Text.value_input`
+    memory.token_values         values come from embeddings: see `TokenFeatures.value_input`
 
 `memory.overlap` is in `segments`, and `memory.earlier_entries` is in `attention`.
 """
@@ -18,7 +18,7 @@ from common.base.schedule import Schedule
 from common.errors import UserError
 from mone.model.adapters import AdaptedAttention, Attention
 from mone.model.memory import FastWeights, LayerMemory, Update
-from mone.model.segments import Segment, Text
+from mone.model.segments import Segment, TokenFeatures
 from mone.schema.model import MemoryKeys
 
 
@@ -44,19 +44,19 @@ class VariantMemory(LayerMemory):
         schedule = Schedule("uniform", settings.blocks, settings.horizon or settings.blocks)
         self.openings = schedule.openings(units)  # for each hidden unit, the segment that opens it
 
-    def queries(self, x: Tensor, q: Tensor, text: Text) -> Tensor:
+    def queries(self, x: Tensor, q: Tensor, features: TokenFeatures) -> Tensor:
         # A read predicts the next token, so it looks back one token less.
-        return self._with_lags(super().queries(x, q, text), text, sooner=1)
+        return self._with_lags(super().queries(x, q, features), features, sooner=1)
 
-    def keys(self, x: Tensor, k: Tensor, text: Text) -> Tensor:
-        return self._with_lags(super().keys(x, k, text), text, sooner=0)
+    def keys(self, x: Tensor, k: Tensor, features: TokenFeatures) -> Tensor:
+        return self._with_lags(super().keys(x, k, features), features, sooner=0)
 
-    def _with_lags(self, addresses: Tensor, text: Text, sooner: int) -> Tensor:
+    def _with_lags(self, addresses: Tensor, features: TokenFeatures, sooner: int) -> Tensor:
         """Replace each lagged head of `addresses` [..., T, H, D] by the word `lag` tokens back."""
         if not (lags := self.settings.key_lags):
             return addresses
-        assert text.words is not None, "With key_lags, a forward pass needs `words`."
-        words = F.normalize(self._by_head(text.words), dim=-1).to(addresses.dtype)
+        assert features.words is not None, "With key_lags, a forward pass needs `words`."
+        words = F.normalize(self._by_head(features.words), dim=-1).to(addresses.dtype)
         end = words.shape[-3] + sooner  # while decoding, the words also cover the cached tokens
         wanted = slice(end - addresses.shape[-3], end)
         heads = [

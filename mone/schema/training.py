@@ -88,7 +88,7 @@ class BenchConfig(training.BenchConfig, TrainConfig):
     )
 
     what: Several[Literal["write", "answer", "step"]] = Field([])
-    """The operations to time. Null times all of them."""
+    """The operations to time. An empty list times all of them."""
 
 
 class CostConfig(TrainConfig):

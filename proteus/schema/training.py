@@ -46,4 +46,4 @@ class PrepareConfig(TrainConfig):
 
 class BenchConfig(training.BenchConfig, TrainConfig):
     what: Several[Literal["op", "step", "decode"]] = Field([])
-    """The operations to time. Null times all of them."""
+    """The operations to time. An empty list times all of them."""

@@ -14,7 +14,7 @@ from mone import ops
 from mone.model.adapters import Projections
 from mone.model.attached import Attached
 from mone.model.backbone import PAPERS_SHAPE, attach
-from mone.model.segments import Place, Segment, Text
+from mone.model.segments import Place, Segment, TokenFeatures
 from mone.schema.model import Init, MemoryKeys
 from mone.training.building import untrained_model
 from mone.training.init.constants import set_constants
@@ -92,7 +92,7 @@ def test_the_papers_read_is_its_formula():
     memory, frozen = model.memories[1], model.backbone.model.layers[1].self_attn.frozen
     x, weights = torch.randn(1, 5, 32), torch.randn(1, 2, 3, 16, 16)
     rotary = model.backbone.model.rotary_emb(x, torch.arange(5)[None])
-    actual = memory.read(weights, x, frozen.q_proj(x), Text(*rotary))[0]
+    actual = memory.read(weights, x, frozen.q_proj(x), TokenFeatures(*rotary))[0]
     up, down = memory.own.up["q_proj"].weight, memory.own.down["q_proj"].weight
     frequencies = model.backbone.model.rotary_emb.inv_freq.repeat(2)
     for t, token in enumerate(x[0]):
@@ -115,7 +115,9 @@ def test_the_papers_update_and_entry_are_their_formulas():
     model = trained(shape={"num_key_value_heads": 4}, **PAPERS)
     memory, attention = model.memories[1], model.attention(1)
     x, real = torch.randn(1, 5, 32), torch.tensor([[True, True, True, False, False]])
-    text = Text(*model.backbone.model.rotary_emb(x, torch.zeros(1, 5).long()))  # no rotation
+    text = TokenFeatures(
+        *model.backbone.model.rotary_emb(x, torch.zeros(1, 5).long())
+    )  # no rotation
 
     def adapted(adapters, name):
         change = adapters.up[name].weight @ adapters.down[name].weight
@@ -250,7 +252,7 @@ def written_by_hand(memory, segments, words=None):
     for number in range(1, segments + 1):
         segment = Segment(torch.zeros(1, 8).long(), torch.arange(8)[None], number)
         inputs = Projections(*torch.randn(3, 1, 8, 32))
-        updates.append(memory.update(inputs, Text(None, None, words), segment.real))
+        updates.append(memory.update(inputs, TokenFeatures(None, None, words), segment.real))
         states.append(memory.write(states[-1], updates[-1], segment))
     return states[1:], updates
 

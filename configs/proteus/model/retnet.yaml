@@ -2,7 +2,7 @@
 model:
   name: retnet
   mixer: retnet
-  head_dim: 256
+  head_dim: 256  # from size=125m up: the smaller sizes set their own heads
   value_expansion: 2
 
 schedule:

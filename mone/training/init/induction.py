@@ -21,7 +21,7 @@ from torch import Tensor
 from mone.model.adapters import Adapters, Attention
 from mone.model.attention import MemoryAttention, Rotary
 from mone.model.memory import LayerMemory
-from mone.model.segments import Text
+from mone.model.segments import TokenFeatures
 from mone.schema.model import Init
 from mone.training.init.constants import inverse_softplus
 from mone.training.init.linalg import inverse_root, orthogonal
@@ -102,11 +102,11 @@ def code_width(memory: LayerMemory, init: Init) -> int:
     return min(memory.settings.rank, (heads - SIZES[init.name].idle_heads) * ((dim - 1) // 2))
 
 
-def anywhere(x: Tensor, rotary: Rotary) -> Text:
+def anywhere(x: Tensor, rotary: Rotary) -> TokenFeatures:
     """Return random positions in a segment for the tokens x [N, hidden]."""
     cos, sin = rotary
     places = torch.randint(cos.shape[1], (len(x),))
-    return Text(cos[0, places], sin[0, places])
+    return TokenFeatures(cos[0, places], sin[0, places])
 
 
 def _slow_channels(memory: LayerMemory, frequencies: Tensor) -> Tensor:

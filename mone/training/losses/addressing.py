@@ -12,7 +12,7 @@ from torch import Tensor
 
 from common.data.batches import NO_TOKEN
 from mone.model.network import MoNe
-from mone.model.segments import Text
+from mone.model.segments import TokenFeatures
 from mone.training.answers import AnswerFinder, Places
 from mone.training.losses.forward import ForwardPass
 
@@ -41,9 +41,11 @@ def addressing_loss(
         project = model.attention(index).project
         x = torch.cat([trace.inputs[index].flatten(1, 2) for trace in traces], 1)
         x = x[:, : context.shape[1]]
-        keys = memory.keys(x, project("k_proj", x), Text(*rotary(x, written_at[None])))
+        keys = memory.keys(x, project("k_proj", x), TokenFeatures(*rotary(x, written_at[None])))
         y = model.normed(index, batch.asked.streams[index][at])[None]
-        queries = memory.queries(y, project("q_proj", y), Text(*rotary(y, asked_at[None])))[0]
+        queries = memory.queries(
+            y, project("q_proj", y), TokenFeatures(*rotary(y, asked_at[None]))
+        )[0]
         logits = memory.rate(x).float().unflatten(-1, (-1, 3))[..., 2]  # those of W_out
         rates = F.softplus(logits) * real[..., None]
         hidden = partial(_hidden_units, memory.start)

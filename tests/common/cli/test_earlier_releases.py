@@ -10,6 +10,7 @@ import yaml
 
 from common.cli.jobs import Launcher
 from common.errors import UserError
+from common.runs import upgrade
 from common.runs.folder import RunFolder
 from common.runs.resuming import require_own_folder
 from tests.helpers import FIXTURES, PROGRAMS, composer, snapshot
@@ -115,3 +116,12 @@ def test_a_large_run_that_counted_its_heads_still_matches_its_command(model, hea
     store(2 * heads)
     with pytest.raises(UserError, match=r"model\.head_dim: \d+ there"):
         require_own_folder(config)
+
+
+def test_only_an_old_reproduction_gets_the_recipes_that_it_implied():
+    entry = {"settings": {"capacity": ["size=tiny", "seed=1"]}, "overrides": ["backbone=tiny"]}
+    current = entry | {"release": "0.3.0"}
+    targets = upgrade.reproduction({"targets": {"old": entry, "new": current}})["targets"]
+    assert targets["new"] == current
+    assert targets["old"]["settings"] == {"capacity": ["size=tiny", "recipe=mqar", "seed=1"]}
+    assert targets["old"]["overrides"] == ["recipe=tiny"]
