@@ -9,6 +9,7 @@ from torch import Tensor
 from common.base.terminal import progress_bar
 from common.data.source import Sample
 from mone.model.fast import FastMoNe
+from mone.model.network import Streams
 from mone.schema.model import Init
 from mone.training.init.examples import Examples
 from mone.training.init.fitting import fit_to_answers
@@ -64,7 +65,7 @@ def _text_of(sample: Sample) -> list[int]:
 def _inputs(model: FastMoNe, tokens: Tensor) -> Iterator[Tensor]:
     """Yield each memory's normed input in turn, as the bare backbone runs on `tokens` [B, T]."""
     positions = torch.arange(tokens.shape[1])[None]
-    streams = {}
+    streams: Streams = {}
     for index in model.layers:
         streams = {index: model.run_layers(tokens, positions, {}, index, streams)[index]}
         yield model.normed(index, streams[index])
