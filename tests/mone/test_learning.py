@@ -11,7 +11,7 @@ def matches(run):
 def test_a_needle_is_found_far_past_the_trained_length_and_not_by_the_controls(
     tmp_path, mone_command
 ):
-    recipe = ("recipe=demo", "data.tasks=[niah_single_2]", "data.context=72")
+    recipe = ("recipe=demo", "data.tasks=[niah_single_2]", "data.context=72", "init.samples=256")
     steps = ("backbone.steps=100", "trainer.max_steps=120", "trainer.accelerator=cpu")
     mone_command("train", *recipe, *steps, f"out={tmp_path}")
     settings = ("eval.tasks=niah_single_2", "eval.lengths=576", "eval.samples=20")

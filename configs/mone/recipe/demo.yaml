@@ -4,7 +4,11 @@ defaults:
   - tiny
   - _self_
 
-backbone: {steps: 300}
+backbone: {steps: 300, hidden_size: 192, num_heads: 3}
+memory:
+  heads: 3  # of which two store, as one alone confuses four needles
+  layers: 1
+init: {samples: 512}
 data:
   tasks: [niah_single_2, niah_multikey_1]
 trainer: {max_steps: 300}

@@ -13,7 +13,7 @@ from mone.model.network import Streams
 from mone.schema.model import Init
 from mone.training.init.examples import Examples
 from mone.training.init.fitting import fit_to_answers
-from mone.training.init.induction import Activations, code_width, start_memory
+from mone.training.init.induction import Activations, Sizes, code_width, start_memory
 from mone.training.init.located import locate_answers
 from mone.training.init.values import principal_code, token_code
 
@@ -22,7 +22,9 @@ SHORTEST_ROW, LONGEST_ROW = 16, 512
 
 
 @torch.no_grad()
-def derive(model: FastMoNe, examples: Examples, init: Init, bar: bool = False) -> None:
+def derive(
+    model: FastMoNe, examples: Examples, init: Init, sizes: Sizes, bar: bool = False
+) -> None:
     """Initialize every memory of `model`, on the CPU. `bar` shows the progress."""
     answers = locate_answers(model, examples, init.samples, bar) if init.name == "answers" else {}
     length = min(max(model.settings.segment, SHORTEST_ROW), LONGEST_ROW)
@@ -38,7 +40,7 @@ def derive(model: FastMoNe, examples: Examples, init: Init, bar: bool = False) -
     inputs = zip(layers, _inputs(model, text), _inputs(model, openers[:, None]), strict=True)
     for index, x, firsts in inputs:
         memory, attention = model.memories[index], decoder.layers[index].self_attn
-        width = code_width(memory, init)
+        width = code_width(memory, sizes)
         # Later layers amplify what an early one adds, and the memories' disturbances add up.
         loudness = (index + 1) / len(decoder.layers) / len(model.layers) ** 0.5
         with torch.autocast("cpu", enabled=False):
@@ -52,7 +54,7 @@ def derive(model: FastMoNe, examples: Examples, init: Init, bar: bool = False) -
                 # The first token of a row is an attention sink, and unlike any other.
                 written, asking = x[:, 2:].flatten(0, 1), x[:, 1:-1].flatten(0, 1)
             seen = Activations(x, rotary, frequencies, firsts, written, asking)
-            start_memory(memory, attention, seen, code, init, loudness)
+            start_memory(memory, attention, seen, code, init, sizes, loudness)
             if own:
                 fit_to_answers(memory, attention.frozen, rotary, own, book)
 

@@ -46,12 +46,13 @@ class Sizes(NamedTuple):
     full_read: float  # of a read that outweighs its constant
     idle_heads: int
 
-
-# Fitted addresses and values should change slowly, and their read-out quickly.
-SIZES = {
-    "backbone": Sizes(code=0.05, value_up=0.01, full_read=CONSTANT, idle_heads=0),
-    "answers": Sizes(code=0.3, value_up=0.00125, full_read=6.0, idle_heads=STORING.start),
-}
+    @classmethod
+    def of(cls, init: Init, adapter_lr: float) -> "Sizes":
+        if init.name != "answers":
+            return cls(code=0.05, value_up=0.01, full_read=CONSTANT, idle_heads=0)
+        # What was fitted should change slowly, and its read-out within some 25 steps.
+        value_up = max(1e-3, 25 * adapter_lr)
+        return cls(code=0.3, value_up=value_up, full_read=6.0, idle_heads=STORING.start)
 
 
 class Activations(NamedTuple):
@@ -72,6 +73,7 @@ def start_memory(
     seen: Activations,
     code: Code,
     init: Init,
+    sizes: Sizes,
     loudness: float,
 ) -> None:
     """Set the trained weights of one `LayerMemory`.
@@ -79,7 +81,7 @@ def start_memory(
     Args:
         loudness: up to 1. With less, the entries start fainter and change more slowly.
     """
-    frozen, sizes = attention.frozen, SIZES[init.name]
+    frozen = attention.frozen
     slow = _slow_channels(memory, seen.frequencies)
     constant, channels = slow[:2], slow[2:]
     _start_addresses(memory, frozen, seen, channels, sizes.code)
@@ -96,10 +98,10 @@ def start_memory(
     _start_entry_keys(memory, frozen, read, key, recover, loudness)
 
 
-def code_width(memory: LayerMemory, init: Init) -> int:
+def code_width(memory: LayerMemory, sizes: Sizes) -> int:
     """Return the most channels that the code of a value can have."""
     heads, _, dim, _ = memory.start.shape
-    return min(memory.settings.rank, (heads - SIZES[init.name].idle_heads) * ((dim - 1) // 2))
+    return min(memory.settings.rank, (heads - sizes.idle_heads) * ((dim - 1) // 2))
 
 
 def anywhere(x: Tensor, rotary: Rotary) -> TokenFeatures:

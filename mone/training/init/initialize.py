@@ -12,6 +12,7 @@ from mone.schema.training import TrainConfig
 from mone.training.init.calibrated.calibrate import calibrate, require_calibratable
 from mone.training.init.derived import derive
 from mone.training.init.examples import Examples
+from mone.training.init.induction import Sizes
 
 NARROWEST = 4  # channels of a head: a rotary pair for the reads' constant, and one for addresses
 
@@ -48,5 +49,6 @@ def initialize(model: FastMoNe, examples: Examples, config: TrainConfig, inputs:
     is_mixed = (
         trainer.precision == "bf16-mixed" and choose_accelerator(trainer.accelerator) == "cpu"
     )
+    sizes = Sizes.of(config.init, adapter_lr=config.optimizer.lr * config.adapter_lr_share)
     with torch.autocast("cpu", enabled=is_mixed):
-        derive(model, examples, config.init, trainer.enable_progress_bar)
+        derive(model, examples, config.init, sizes, trainer.enable_progress_bar)
