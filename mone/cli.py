@@ -4,8 +4,15 @@ from common.cli.program import Program
 from common.cli.verb import STATUS, Verb
 from common.config.verbs import ExportConfig, ReportConfig
 from mone.schema.evaluation import EvalConfig
-from mone.schema.training import BenchConfig, CostConfig, TrainConfig
-from mone.schema.verbs import AskConfig, InspectConfig, ReproduceConfig, WriteConfig
+from mone.schema.training import BenchConfig, CostConfig, PilotConfig, PrepareConfig, TrainConfig
+from mone.schema.verbs import (
+    AskConfig,
+    InspectConfig,
+    PilotTargetConfig,
+    PrepareTargetConfig,
+    ReproduceConfig,
+    WriteConfig,
+)
 
 PROGRAM = Program(
     "mone",
@@ -23,6 +30,22 @@ PROGRAM = Program(
                 "method=lora out=runs/l",
             ),
             sweeps=True,
+        ),
+        "pilot": Verb(
+            PilotConfig,
+            "mone.paper:pilot",
+            "check this machine, and measure the cost of a `train` or `reproduce` command",
+            ("recipe=paper", "table1 scale=paper"),
+            takes_names=True,
+            with_names=PilotTargetConfig,
+        ),
+        "prepare": Verb(
+            PrepareConfig,
+            "mone.paper:prepare",
+            "fetch all that a `train` or `reproduce` command needs, with no GPU",
+            ("recipe=paper", "table1 scale=paper dry_run=true"),
+            takes_names=True,
+            with_names=PrepareTargetConfig,
         ),
         "write": Verb(
             WriteConfig,

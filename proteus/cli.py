@@ -4,8 +4,13 @@ from common.cli.program import Program
 from common.cli.verb import STATUS, Verb
 from common.config.verbs import ExportConfig, ReportConfig
 from proteus.schema.evaluation import EvalConfig
-from proteus.schema.training import BenchConfig, PrepareConfig, TrainConfig
-from proteus.schema.verbs import GenerateConfig, ReproduceConfig
+from proteus.schema.training import BenchConfig, PilotConfig, PrepareConfig, TrainConfig
+from proteus.schema.verbs import (
+    GenerateConfig,
+    PilotTargetConfig,
+    PrepareTargetConfig,
+    ReproduceConfig,
+)
 
 PROGRAM = Program(
     "proteus",
@@ -22,11 +27,25 @@ PROGRAM = Program(
             ),
             sweeps=True,
         ),
+        "pilot": Verb(
+            PilotConfig,
+            "proteus.paper:pilot",
+            "check this machine, and measure the cost of a `train` or `reproduce` command",
+            ("recipe=paper", "figure3 scale=paper budget_gpu_hours=380"),
+            takes_names=True,
+            with_names=PilotTargetConfig,
+        ),
         "prepare": Verb(
             PrepareConfig,
-            "proteus.prepare:command",
-            "fetch and tokenize the data of a `train` command, with no GPU",
-            ("recipe=paper", "data=local data.path=corpus/ tokenizer=gpt2 workers=8"),
+            "proteus.paper:prepare",
+            "fetch and tokenize all that a `train` or `reproduce` command needs, with no GPU",
+            (
+                "recipe=paper",
+                "data=local data.path=corpus/ tokenizer=gpt2 workers=8",
+                "figure3 scale=paper dry_run=true",
+            ),
+            takes_names=True,
+            with_names=PrepareTargetConfig,
         ),
         "eval": Verb(
             EvalConfig,

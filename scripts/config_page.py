@@ -50,6 +50,8 @@ def _parts() -> Iterator[str]:
                 inherited = entries(train) if extends else []
                 own[program.name] = [entry for entry in entries(schema) if entry not in inherited]
                 notes[verb] = "It also takes the keys of `train`." if extends else ""
+                if program.verbs[verb].with_names:
+                    notes[verb] += " Given a target, it takes those of `reproduce` instead."
                 if schema.passes_on("seed"):
                     notes[verb] = PASSED_ON
         shared = [e for e in own.get(PROTEUS.name, ()) if e in own.get(MONE.name, ())]

@@ -1,8 +1,11 @@
 import os
 from typing import NamedTuple
 
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 import torch
+from huggingface_hub import constants
 
 import mone
 from mone.cli import main as mone_main
@@ -90,3 +93,36 @@ def reader(mone_run):
 @pytest.fixture
 def mone_command(run_command):
     return lambda *arguments, status=0: run_command(mone_main, arguments, status)
+
+
+@pytest.fixture
+def fineweb(tmp_path):
+    folder = tmp_path / "fineweb" / "sample" / "100BT"
+    folder.mkdir(parents=True)
+    for shard in range(4):
+        texts = documents(35, seed=shard)
+        same = {"dump": "CC-MAIN-2024-10", "url": "", "date": "", "file_path": "", "language": "en"}
+        same |= {"language_score": 0.9, "token_count": 50}
+        rows = [{"text": text, "id": f"<urn:{shard}:{i}>"} | same for i, text in enumerate(texts)]
+        pq.write_table(pa.Table.from_pylist(rows), folder / f"000_0000{shard}.parquet")
+    return tmp_path / "fineweb"
+
+
+@pytest.fixture
+def use_hub(tmp_path, monkeypatch):
+    import datasets  # which takes a second, and few tests need
+
+    def use(address, token=None):
+        template = address + "/{repo_id}/resolve/{revision}/{filename}"
+        ours = {"ENDPOINT": address, "HUGGINGFACE_CO_URL_TEMPLATE": template}
+        ours |= {"HF_HUB_CACHE": str(tmp_path / "hub"), "HF_TOKEN_PATH": str(tmp_path / "token")}
+        for name, value in (ours | {"HF_HUB_OFFLINE": False}).items():
+            monkeypatch.setattr(constants, name, value)
+        ours = {"HF_ENDPOINT": address, "HF_DATASETS_CACHE": tmp_path / "datasets"}
+        # `datasets` would report each load to one server, and ask another about the dataset.
+        ours |= {"HF_UPDATE_DOWNLOAD_COUNTS": False, "USE_PARQUET_EXPORT": False}
+        for name, value in (ours | {"HF_HUB_OFFLINE": False}).items():
+            monkeypatch.setattr(datasets.config, name, value)
+        monkeypatch.setenv("HF_TOKEN", token or "")
+
+    return use

@@ -26,7 +26,7 @@ WITH_COMMANDS = pytest.mark.parametrize(
     "page", [page for page in PAGES if commands_of(page)], ids=lambda p: str(p.relative_to(ROOT))
 )
 # These need a dataset on the Hub or a cluster, so they are only validated.
-NOT_RUN = r"^proteus prepare |hydra/launcher=|eval.tasks=\[sciq"
+NOT_RUN = r"^\w+ (prepare|pilot) |hydra/launcher=|eval.tasks=\[sciq"
 NOT_RUN += "| reproduce "  # test_reproduce.py runs every target at scale=smoke
 PLANNED = "recipe=paper"
 STEPS = "trainer.max_steps=4 trainer.val_check_interval=4 data.validation_samples=2"

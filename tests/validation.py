@@ -20,6 +20,9 @@ def validate(command):
     with (
         patch.object(Launcher, "run", _validate_jobs),
         patch("common.reproduce.commands.list_jobs", _validate_plan),
+        patch(
+            "common.reproduce.request.Reproduction._choose", lambda _: None
+        ),  # which sizes models
     ):
         program.run(verb, *arguments)
 
@@ -37,7 +40,7 @@ def _validate_jobs(launcher, jobs, out=None, inline=False):
         launcher_keys(list(launcher.cluster), Path("logs"))
 
 
-def _validate_plan(paper, jobs, launcher, keys):
+def _validate_plan(jobs, costs):
     """A command's own keys go to all jobs of a subcommand alike, so one of each will do."""
-    _validate_jobs(launcher, {job.verb: job for job in jobs}.values())
+    _validate_jobs(costs.launcher, {job.verb: job for job in jobs}.values())
     return ""

@@ -124,9 +124,11 @@ class Program:
     def _run_with_names(self, command: Job, launcher: Launcher, show_config: bool) -> list[Path]:
         verb = self.verbs[command.verb]
         settings = list(filter(is_setting, command.arguments))
-        passed_on = [setting for setting in settings if verb.config.passes_on(key_of(setting))]
+        has_names = len(settings) < len(command.arguments)
+        schema = verb.with_names if has_names and verb.with_names else verb.config
+        passed_on = [setting for setting in settings if schema.passes_on(key_of(setting))]
         own = [setting for setting in settings if setting not in passed_on]
-        composer = Composer(verb.config, launcher.config_dir)
+        composer = Composer(schema, launcher.config_dir, launcher.saved if schema.trains else None)
         config = composer.load(own)
         if launcher.config_dir is None:
             self._require_known(passed_on)

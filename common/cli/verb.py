@@ -14,6 +14,7 @@ class Verb:
         function: the `module:name` to call with the config. It is imported only when it runs.
         takes_names: it also takes arguments that are not `key=value`, such as a folder. Its
             function then gets all the arguments and a `Launcher` too.
+        with_names: the section to use in the place of `config` if any such name is given.
         uses_models: it needs transformers and torch, which take seconds to import.
     """
 
@@ -23,6 +24,7 @@ class Verb:
     examples: tuple[str, ...]
     sweeps: bool = False
     takes_names: bool = False
+    with_names: type[CommandConfig] | None = None
     uses_models: bool = True
 
 

@@ -4,6 +4,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
+from common.base.terminal import duration
 from common.config.command import CommandConfig
 from common.config.fields import FREE
 
@@ -23,22 +24,35 @@ MEMORY = {"v100": 32, "a100": 80, "h100": 80, "h200": 141, "b200": 180, "l40s": 
 
 
 class Estimated(CommandConfig):
-    gpu: Annotated[Gpu, FREE] = "h100"
-    """The GPU that `dry_run` assumes when it estimates the time and resolves `auto` settings."""
-    mfu: Annotated[float, Field(gt=0, le=1), FREE] = 0.2
-    """The fraction of the GPU's peak FLOP/s that `dry_run` assumes. A run on a GPU logs its
-    measured `mfu`."""
+    gpu: Annotated[Gpu | None, FREE] = None
+    """The GPU that `dry_run` assumes when it estimates the time and resolves `auto` settings. Null
+    assumes `h100`, but takes a speed that `pilot` has measured on this machine's hardware."""
+    mfu: Annotated[Annotated[float, Field(gt=0, le=1)] | None, FREE] = None
+    """The fraction of the GPU's peak FLOP/s that `dry_run` assumes. Null uses the speed that
+    `pilot` measured where one applies, and otherwise 0.2."""
+
+    @property
+    def assumed_gpu(self) -> Gpu:
+        return self.gpu or "h100"
+
+    @property
+    def assumed_mfu(self) -> float:
+        return self.mfu or 0.2
 
     def gpu_hours(self, flops: float) -> float:
-        return flops / (PEAK_FLOPS[self.gpu] * self.mfu) / 3600
+        return flops / (PEAK_FLOPS[self.assumed_gpu] * self.assumed_mfu) / 3600
+
+    def describe_assumption(self) -> str:
+        gpu, peak = self.assumed_gpu.upper(), PEAK_FLOPS[self.assumed_gpu] / 1e12
+        return f"an assumed MFU of {100 * self.assumed_mfu:g}% of the {gpu}'s {peak:.0f} TFLOP/s"
 
     def describe_time(self, flops: float, devices: int) -> str:
         hours = self.gpu_hours(flops)
+        elapsed = duration(3600 * hours / devices)
         return (
-            f"{flops:.2e} FLOPs take {rounded(hours)} GPU hours on the {self.gpu.upper()}, or "
-            f"{rounded(hours / 24 / devices)} days on {devices}, at an assumed MFU of "
-            f"{100 * self.mfu:g}% of {PEAK_FLOPS[self.gpu] / 1e12:.0f} TFLOP/s. "
-            "Set gpu= and mfu= to your own."
+            f"{flops:.2e} FLOPs take {rounded(hours)} GPU hours, or {elapsed} on {devices}, at "
+            f"{self.describe_assumption()}. Measure the speed with `pilot`, or "
+            "set gpu= and mfu= to your own."
         )
 
 

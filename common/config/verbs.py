@@ -1,4 +1,4 @@
-"""The keys of `export`, `report` and `reproduce`, and the checks that several subcommands share."""
+"""The keys of `export`, `report`, `reproduce` and `pilot`, and checks that subcommands share."""
 
 from typing import Annotated
 
@@ -6,7 +6,7 @@ from pydantic import BeforeValidator, Field
 
 from common.config.command import CommandConfig
 from common.config.estimate import Estimated
-from common.config.fields import Advice, Location, Name, Needed, Several, Some, Text, Whole
+from common.config.fields import Advice, Count, Location, Name, Needed, Several, Some, Text, Whole
 from common.config.section import Section
 from common.errors import require_text
 
@@ -16,6 +16,7 @@ FreeText = Annotated[
 ]
 KeyName = Annotated[Name, Field(pattern=r"^[\w.]+$")]
 Overrides = Annotated[Several[Name], Field(default_factory=list)]  # of the form key=value
+UNTIMED_STEPS = 2  # of a pilot: they compile the kernels and allocate the optimizer's state
 
 
 class ExportConfig(CommandConfig):
@@ -52,6 +53,9 @@ class ReproduceConfig(Estimated):
     `runs/<command>-<scale>`."""
     dry_run: bool = False
     """List the jobs with their tokens, FLOPs, GPU hours and disk space, without running them."""
+    budget_gpu_hours: Annotated[float, Field(gt=0, le=10**9)] | None = None
+    """Train the largest models, on the most tokens, that [fit this many GPU
+    hours](reproducing.md#a-budget). Null runs the whole scale."""
     inline: bool = False
     """Run single-device jobs in this process, which saves each job's import time."""
 
@@ -62,3 +66,21 @@ class ReproduceConfig(Estimated):
     @property
     def papers_keys(self) -> Scale:
         return next(value for _, value in self if isinstance(value, Scale))
+
+
+class Piloted(Estimated):
+    """The keys that `pilot` adds to those of `train` or of `reproduce`."""
+
+    dry_run: bool = False
+    """Run the checks, and take no steps."""
+    steps: Annotated[int, Field(gt=UNTIMED_STEPS, le=10**6)] = 12
+    """The optimizer steps to take of each training. The first two are not timed."""
+    trainings: Count = 6
+    """The most trainings of a target to time, taking first those that have no speed yet."""
+
+
+class Prepared(Estimated):
+    """The keys that `prepare` adds to those of `train` or of `reproduce`."""
+
+    dry_run: bool = False
+    """List the downloads with their sizes, and the tokens that are needed, and fetch nothing."""

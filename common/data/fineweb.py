@@ -6,19 +6,20 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import partial
+from itertools import accumulate
 from pathlib import Path
 from typing import TypeVar
 
 from filelock import FileLock
-from huggingface_hub import HfApi, RepoFile, hf_hub_download
+from huggingface_hub import HfApi, RepoFile, get_hf_file_metadata, hf_hub_download, hf_hub_url
 
 from common.base.atomic import write_json, writing
 from common.base.files import read_json, require_format
 from common.config import data
 from common.config.values import Values
 from common.data.documents import kind_of, read_documents
-from common.data.hub import fetch_error, http_status
-from common.data.packed import PackedText
+from common.data.hub import Download, fetch_error, http_status
+from common.data.packed import BYTES_PER_TOKEN, PackedText
 from common.data.retry import retried
 from common.data.rules import RULES, DataRules
 from common.data.shards import Shard, find_files, local_shards
@@ -63,6 +64,23 @@ class FineWeb(PackedText):
             Shard(Path(name).name, [self.column, blob], partial(self._fetch, name, blob))
             for name, blob in self._hub_files()
         ]
+
+    def downloads(self, train_samples: int) -> list[Download]:
+        if not self._is_on_hub():
+            return []
+        name = f"the corpus {self.path} ({self.subset or DEFAULT_SUBSET}), as far as it is read"
+        size = partial(self._from_hub, partial(self._hub_bytes, train_samples), is_known_up=False)
+        return [Download(name, size, fetch=lambda: None, is_corpus=True)]
+
+    def _hub_bytes(self, train_samples: int) -> int:
+        """Estimate how many of the files a run reads, and return their size."""
+        files = self._parquet_files()
+        if files:  # anyone may list a gated dataset, so ask for a file
+            where = {"repo_type": "dataset", "revision": self.revision}
+            get_hf_file_metadata(hf_hub_url(self.path, files[0].path, **where))
+        wanted = BYTES_PER_TOKEN * self.tokens_needed(train_samples)
+        totals = list(accumulate((file.size for file in files), initial=0))
+        return next((total for total in totals if total >= wanted), totals[-1])
 
     def _is_on_hub(self) -> bool:
         return bool(re.fullmatch(r"\w[\w.-]*/[\w.-]+", self.path)) and not Path(self.path).exists()
@@ -115,11 +133,14 @@ class FineWeb(PackedText):
         return files
 
     def _list_files(self) -> list[list[str]]:
+        return [[file.path, file.blob_id] for file in self._parquet_files()]
+
+    def _parquet_files(self) -> list[RepoFile]:
         entries = HfApi().list_repo_tree(
             self.path, self.prefix, recursive=True, revision=self.revision, repo_type="dataset"
         )
         files = (entry for entry in entries if isinstance(entry, RepoFile))
-        return sorted([file.path, file.blob_id] for file in files if file.path.endswith(".parquet"))
+        return sorted((f for f in files if f.path.endswith(".parquet")), key=lambda f: f.path)
 
     def _fetch(self, name: str, blob: str) -> Iterator[str]:
         """A download is kept until all of it is tokenized, so a cut-off run does not repeat it."""

@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from common.base.cache import cache_folder
 from common.base.hashing import stable_hash
 from common.base.terminal import quantity
-from common.config.data import Corpus
+from common.config.data import Corpus, Data
 from common.data.byte_counts import ByteCounter
 from common.data.held_out import PASSAGE, HeldOut
 from common.data.rules import RULES, DataRules
@@ -32,6 +32,7 @@ MOST_INDEXED_TOKENS = 2**22
 # The tokens on each side of a sequence in which a passage that reaches into it may begin or end.
 MARGIN = 2 * PASSAGE
 MOST_MISSES = 1000  # sequences in a row that are all held-out text
+BYTES_PER_TOKEN = 2.8  # of a file, for estimates: FineWeb's card gives 277 GB for 100B tokens
 
 
 class TokenStream:
@@ -98,6 +99,8 @@ class PackedText(Source):
         super().__init__(keys.context, keys.validation_samples)
         self.rules, self.column, self.validation_share = rules, keys.column, keys.validation_share
         self.cache_dir = cache_folder(keys.cache_dir)
+        # Corpora that agree in these share their cached tokens.
+        self.location = keys.model_dump(exclude=set(Data.model_fields) - {"target"})
         self.validation_files: list[Path] = []
         if keys.validation_path is not None:
             self.validation_files = find_files(
@@ -126,15 +129,29 @@ class PackedText(Source):
         for shard in self.shards():
             yield from (text for text in shard.documents() if document_hash(text) not in holdout)
 
+    def tokens_needed(self, train_samples: int) -> int:
+        """Return the training tokens at which a corpus that is read on demand stops."""
+        for_validation = math.ceil(self.validation_samples / self.validation_share)
+        needed = window_of(train_samples - 1).stop if self.is_growing else train_samples
+        return max(needed, 0 if self.validation_files else for_validation) * self.context + 1
+
+    def cache_bytes(self, train_samples: int, vocab_size: int) -> int:
+        """Estimate the size of a run's tokens, without reading or downloading any."""
+        if self.reads_on_demand:
+            tokens = self.tokens_needed(train_samples) / (1 - self.validation_share)
+        else:
+            has_subwords = vocab_size > 257  # the bytes and the end token
+            tokens = sum(shard.size for shard in self.shards())
+            tokens /= BYTES_PER_TOKEN if has_subwords else 1
+        return round(tokens * (2 if vocab_size <= 2**16 else 4))
+
     def prepare(self, tokenizer: Tokenizer, train_samples: int) -> str:
         shards, enough = self.shards(), float("inf")
         given = self._given_validation(tokenizer)
         holdout = Holdout(listed=frozenset(h for shard in given for h in shard.hashes()))
         holdout = holdout if given else Holdout(self.validation_share)
         if self.reads_on_demand:
-            for_validation = 0 if given else math.ceil(self.validation_samples / holdout.share)
-            needed = window_of(train_samples - 1).stop if self.is_growing else train_samples
-            enough = max(needed, for_validation) * self.context + 1
+            enough = self.tokens_needed(train_samples)
         cached = TokenCache(self.cache_dir, tokenizer, holdout).load(shards, enough, self.workers)
 
         self.train = TokenStream([shard.kept for shard in cached])

@@ -23,6 +23,7 @@ class Shard:
     name: str
     identity: object  # JSON that changes whenever the documents may have
     documents: Callable[[], Iterator[str]]
+    size: int = 0  # the bytes of its files, if they are local
 
 
 def find_files(
@@ -70,6 +71,7 @@ def local_shards(
             group[0][0].name + (f" and {len(group) - 1} more" if len(group) > 1 else ""),
             [column, *(_identity(file, status, rules) for file, status in group)],
             partial(documents_in, [file for file, _ in group], column, rules),
+            size=sum(status.st_size for _, status in group),
         )
         for group in groups
     ]

@@ -44,11 +44,13 @@ def write_report(
     papers_exhibits: Callable[[], list[Exhibit]] = list,
     best_over: str | None = None,
     wording: Wording = Wording(),
+    remark: str = "",
 ) -> Path:
     """Return the page. A paper's own exhibits take the place of the general ones.
 
     Args:
         best_over: a config key. Each arm is then compared at its own best value of it.
+        remark: a sentence for the caption of every table.
     """
     if not root.is_dir():
         raise UserError(f"{root} is not a folder.", "Give the out= of a run or a sweep.")
@@ -73,6 +75,7 @@ def write_report(
     exhibits = [each for each in (failed, copies, *papers, *general) if each.points]
     for exhibit in exhibits:
         exhibit.names = METHODS | wording.names | exhibit.names
+        exhibit.note = f"{exhibit.note} {remark}".strip()
     with writing(root / "report", "You can also report on a folder of links to the runs."):
         return _write(root / "report", f"Report of {root.resolve().name}", exhibits)
 

@@ -12,10 +12,16 @@ from common.config.verbs import ReportConfig, ReproduceConfig, Scale
 from common.errors import RunFailedError, UserError
 from common.report.writing import write_report
 from common.reproduce.dry_run import list_jobs
-from common.reproduce.manifest import exhibits_of, note_targets, require_same_scale
+from common.reproduce.manifest import (
+    exhibits_of,
+    has_begun,
+    note_targets,
+    require_same_scale,
+    stored_choice,
+)
 from common.reproduce.plan import Paper, Plan
+from common.reproduce.request import Reproduction
 from common.reproduce.tuning import UNKNOWN
-from common.runs import upgrade
 from common.runs.failures import read_failures
 from common.tasks.benchmarks import BENCHMARKS, load_rows
 
@@ -31,37 +37,31 @@ def report(
 
 
 def _write_report(paper: Paper, root: Path, best_over: str | None = None) -> Path:
-    print(write_report(root, partial(exhibits_of, paper, root), best_over, paper.wording))
+    choice = stored_choice(root) if has_begun(root) else None
+    remark = choice.describe(paper.program) if choice else ""
+    print(write_report(root, partial(exhibits_of, paper, root), best_over, paper.wording, remark))
     return root / "report"
 
 
 def reproduce(
     paper: Paper, config: ReproduceConfig, arguments: Sequence[str], launcher: Launcher
 ) -> list[Path]:
-    out = Path(config.out or f"runs/{paper.program}-{config.scale}").expanduser()
-    settings = list(filter(is_setting, arguments))
-    overrides = [setting for setting in settings if config.passes_on(key_of(setting))]
-    targets = _chosen_targets(paper, [name for name in arguments if name not in settings])
-
-    def planned(keys: Scale = config.papers_keys) -> Plan[Scale]:
-        plan = Plan(paper, out, config.scale, keys, overrides)
-        for target in targets:
-            (paper.targets | paper.studies)[target](plan)
-        return plan
-
-    plan = planned()
+    request = Reproduction(paper, config, arguments, launcher)
+    plan, out = request.plan(), request.out
     jobs = list(plan.jobs.values())
     if config.dry_run:
-        print(list_jobs(paper, jobs, launcher, config))
+        print(list_jobs(jobs, request.costs))
         if plan.waiting:
             print(f"A run named lr{UNKNOWN} gets the learning rate that its tuning runs choose.")
+        request.print_choice()
         return []
-    require_same_scale(plan, planned, given=set(map(key_of, settings)))
+    require_same_scale(plan, request.plan, given=set(map(key_of, request.settings)))
     launcher.check(jobs)
     _require_benchmarks(jobs, launcher)
-    note_targets(plan, targets, overrides)
+    request.print_choice()
+    note_targets(plan, request.targets, request.overrides, request.choice)
     try:
-        jobs = _run_in_rounds(plan, planned, launcher, config.inline)
+        jobs = _run_in_rounds(plan, request.plan, launcher, config.inline)
     except (UserError, RunFailedError):
         _write_report(paper, out)
         raise
@@ -94,19 +94,6 @@ def _run_in_rounds(
             f"Every learning rate diverged for {min(plan.waiting)}. Try lower ones."
         )
     return list(tried.values())
-
-
-def _chosen_targets(paper: Paper, names: list[str]) -> list[str]:
-    choices = {name: [name] for name in paper.targets} | {"all": list(paper.targets)}
-    together = [name for name in paper.studies if name not in paper.by_name_only]
-    choices |= {name: [name] for name in paper.studies} | {"studies": together}
-    for name in names or [""]:
-        if not choices.get(name):
-            cause = f"There is no target named {name}." if name else "No target is given."
-            if (successor := upgrade.STUDY_NAMES.get(name)) in choices:
-                raise UserError(cause, f"It is now {successor}.")
-            raise UserError(cause, f"Choose from: {', '.join(filter(choices.get, choices))}.")
-    return list(dict.fromkeys(target for name in names for target in choices[name]))
 
 
 def _require_benchmarks(jobs: list[Job], launcher: Launcher) -> None:

@@ -17,6 +17,7 @@ from common.config.verbs import Scale
 from common.errors import UserError
 from common.report.exhibit import Exhibit
 from common.report.scale import describe_scale
+from common.reproduce.budget import Choice
 from common.reproduce.plan import Paper, Plan
 from common.runs import upgrade
 from common.runs.folder import RunFolder
@@ -53,11 +54,7 @@ def require_same_scale(
         given: the keys that the command sets, and that may therefore differ.
     """
     paper, saved = plan.paper, _read_manifest(plan.out)
-    if saved and (saved["program"], saved["scale"]) != (paper.program, plan.scale):
-        raise UserError(
-            f"{plan.out} holds `{saved['program']} reproduce` at scale={saved['scale']}.",
-            "Choose another out=.",
-        )
+    _require_own(plan, saved)
     ours = plan.keys.to_dict()
     for entry in saved.get("targets", {}).values():
         changed = {
@@ -77,14 +74,44 @@ def require_same_scale(
             )
 
 
-def note_targets(plan: Plan[Scale], names: list[str], overrides: list[str]) -> None:
+def has_begun(out: Path) -> bool:
+    return bool(_read_manifest(out).get("targets"))
+
+
+def stored_choice(out: Path) -> Choice | None:
+    if (stored := _read_manifest(out).get("budget")) is None:
+        return None
+    try:
+        return Choice.model_validate(stored)
+    except ValueError:
+        raise UserError(f"{out / MANIFEST} is damaged.", "Delete it, and run again.") from None
+
+
+def note_choice(plan: Plan[Scale], choice: Choice) -> None:
+    """Store a budget's choice before any job begins, so that it cannot outgrow what is fetched."""
+    _require_own(plan, _read_manifest(plan.out))
+    note_targets(plan, [], [], choice)
+
+
+def note_targets(
+    plan: Plan[Scale], names: list[str], overrides: list[str], choice: Choice | None
+) -> None:
     out = plan.out
     new: Values = {"format": MANIFEST_FORMAT, "program": plan.paper.program, "scale": plan.scale}
+    new |= {"budget": choice.to_dict()} if choice else {}
     entry = {"release": __version__, "settings": plan.keys.to_dict(), "overrides": overrides}
     RunFolder(out).require_writable()
     with writing(out), FileLock(out / ".reproduce.lock"):
         targets = _read_manifest(out).get("targets", {}) | dict.fromkeys(names, entry)
         write_json(out / MANIFEST, new | {"targets": targets})
+
+
+def _require_own(plan: Plan[Scale], saved: Values) -> None:
+    if saved and (saved["program"], saved["scale"]) != (plan.paper.program, plan.scale):
+        raise UserError(
+            f"{plan.out} holds `{saved['program']} reproduce` at scale={saved['scale']}.",
+            "Choose another out=.",
+        )
 
 
 def exhibits_of(paper: Paper, out: Path) -> list[Exhibit]:

@@ -12,10 +12,16 @@ from importlib import resources
 from pathlib import Path
 from typing import Any, Generic, NamedTuple, TypeVar
 
+import torch
+
 from common.base.terminal import quantity_range
 from common.cli.arguments import key_of
 from common.cli.jobs import Job
+from common.config.values import Values
 from common.config.verbs import Scale
+from common.data.hub import Download
+from common.data.source import Source
+from common.data.tokenizer import Tokenizer
 from common.errors import UserError
 from common.eval.intervals import Estimate
 from common.report.caveats import add_caveats
@@ -40,6 +46,8 @@ class Size(NamedTuple):
     tokens: int
     flops: float
     disk: int  # bytes
+    parameters: int  # that are trained
+    vocab_size: int
 
 
 @dataclass(frozen=True)
@@ -54,8 +62,12 @@ class Paper:
         evaluation_keys: the prefixes of the keys that go to `eval` instead of `train`.
         training_size: returns the cost of a `train` config, without downloading anything.
         answering_flops: the FLOPs of one example, from a `train` config, a method and a length.
+        load_tokenizer, build_source: open the data of a `train` config as its training does.
+        model_downloads: what the model of a `train` config needs from the Hub.
         wording: the display names for its reports.
         by_name_only: the studies that the target `studies` leaves out.
+        smaller: the changes to a scale's keys that a budget may make, the largest models first.
+        check_kernels: tests the fused kernels of a `train` config on a device, and names them.
     """
 
     program: str
@@ -65,8 +77,13 @@ class Paper:
     evaluation_keys: tuple[str, ...]
     training_size: Callable[[Any], Size]
     answering_flops: Callable[[Any, str, int], float]
+    load_tokenizer: Callable[[Any], Tokenizer]
+    build_source: Callable[..., Source]
+    model_downloads: Callable[[Any], list[Download]]
     wording: Wording
     by_name_only: tuple[str, ...] = ()
+    smaller: Callable[[Any], list[Values]] = lambda _: [{}]
+    check_kernels: Callable[[Any, torch.device], list[str]] = lambda *_: []
 
 
 class Plan(Generic[Keys]):

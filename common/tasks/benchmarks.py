@@ -81,6 +81,7 @@ LONGBENCH = {
 }
 BENCHMARKS = COMMONSENSE | RECALL_QA | LONGBENCH
 OTHER_NAMES = {"question": "input"}  # LongBench's own name for it
+LOCAL_COPIES = "Or give local copies with eval.data_dir=."
 
 
 class Rows(NamedTuple):
@@ -204,5 +205,4 @@ def _require_an_answer(row: Values, where: str) -> None:
 
 
 def _from_hub(benchmark: Benchmark) -> list[Values]:
-    other_way = "Or give local copies with eval.data_dir=."
-    return load_split(benchmark.hub_id, benchmark.config, benchmark.split, other_way)
+    return load_split(benchmark.hub_id, benchmark.config, benchmark.split, LOCAL_COPIES)

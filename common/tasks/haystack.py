@@ -18,6 +18,7 @@ from common.tasks.wording import NOISE
 from common.tasks.words import filler_words
 
 ESSAYS = "baber/paul_graham_essays"
+OTHER_PROSE = "Or give other prose with data.haystack=<file or folder>."
 MOST_WORDS = 2**24
 FIRST_WORDS = 2_000_000  # without `DataRules.samples_whole_text`
 HAYSTACKS = ("essays", "noise", "words", "manual")  # any other name is a path
@@ -116,5 +117,4 @@ def _manual() -> list[str]:
 
 
 def _essays() -> list[str]:
-    other_way = "Or give other prose with data.haystack=<file or folder>."
-    return [row["text"] for row in load_split(ESSAYS, None, "train", other_way)]
+    return [row["text"] for row in load_split(ESSAYS, None, "train", OTHER_PROSE)]

@@ -2,21 +2,19 @@
 
 from dataclasses import replace
 
-import torch
-
 from common.base.device import choose_device
 from common.base.terminal import quantity
 from common.config.estimate import MEMORY
-from common.config.training import Trainer
 from common.data.batches import Batches
 from common.data.tokenizer import Tokenizer
-from common.errors import UserError
 from common.runs.checkpoints import Checkpoints
 from common.runs.folder import RunFolder
 from common.runs.resuming import find_start
 from common.tasks.building import build_source
+from common.train.hardware import devices_per_node
 from common.train.hooks import Config, Model, ModelHooks
 from common.train.loop import train
+from common.train.rates import find_rate
 from common.train.sizing import Sizer, shape_of
 from common.train.trainer import build_trainer
 
@@ -35,7 +33,7 @@ def run_command(hooks: ModelHooks[Config, Model]) -> None:
 def _dry_run(hooks: ModelHooks[Config, Model]) -> list[str]:
     """Return the estimates for a job, by line. Its devices need not be present on this machine."""
     config, keys = hooks.config, hooks.config.trainer
-    world_size = _devices_per_node(keys) * keys.num_nodes
+    world_size = devices_per_node(keys) * keys.num_nodes
     local = build_trainer(keys.replace(**ON_ONE_DEVICE, accelerator=choose_device("auto").type))
     config.optimizer.find_class()
     batches = Batches(
@@ -53,7 +51,8 @@ def _dry_run(hooks: ModelHooks[Config, Model]) -> list[str]:
 
     wants_gpu = keys.accelerator in ("cuda", "gpu")
     mixed = local.precision.startswith("bf16") or (keys.precision == "auto" and wants_gpu)
-    capacity = None if keys.accelerator == "cpu" else MEMORY[config.gpu] * 10**9
+    gpu = config.assumed_gpu
+    capacity = None if keys.accelerator == "cpu" else MEMORY[gpu] * 10**9
     sizer = Sizer(hooks, tokenizer, batches, capacity, mixed)
     sizing = sizer.choose()
     batches = replace(batches, micro_batch_limit=sizing.micro_batch_size)
@@ -66,19 +65,12 @@ def _dry_run(hooks: ModelHooks[Config, Model]) -> list[str]:
         f"Devices: {world_size}, each with {micro_batches} of {batches.micro_batch_size} per step",
     ]
     if config.has_auto_sizing:
-        where = f"the {config.gpu.upper()}'s {MEMORY[config.gpu]} GB" if capacity else "a CPU"
+        where = f"the {gpu.upper()}'s {MEMORY[gpu]} GB" if capacity else "a CPU"
         lines.append(f"For {where}, auto gives {sizing.describe()}.")
     lines.append(sizer.footprint(sizing).describe(local.strategy.root_device))
     inherited = start.step if start.parent else 0
-    if flops := (1 - inherited / keys.max_steps) * hooks.flops():
+    if rate := find_rate(config, config):
+        lines.append(rate.describe(keys.max_steps - inherited))
+    elif flops := (1 - inherited / keys.max_steps) * hooks.flops():
         lines.append(config.describe_time(flops, world_size))
     return lines
-
-
-def _devices_per_node(keys: Trainer) -> int:
-    if keys.devices in ("auto", -1):
-        return max(1, torch.cuda.device_count())
-    count = len(keys.devices) if isinstance(keys.devices, list) else keys.devices
-    if not isinstance(count, int) or count < 1:
-        raise UserError(f"trainer.devices={keys.devices} is not valid.", "Give a count, or auto.")
-    return count

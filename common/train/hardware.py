@@ -10,6 +10,8 @@ from lightning.fabric.utilities.throughput import get_available_flops
 
 from common.base.device import has_bfloat16, require_usable_gpus
 from common.base.terminal import quantity
+from common.config.training import Devices
+from common.errors import UserError
 
 
 def tune_process() -> None:
@@ -68,3 +70,12 @@ def name_of(device: torch.device) -> str:
         return device.type
     model = torch.cpu.get_capabilities().get("cpu_name") or platform.machine()
     return f"CPU ({model}, {quantity(torch.get_num_threads(), 'thread')})"
+
+
+def devices_per_node(keys: Devices) -> int:
+    if keys.devices in ("auto", -1):
+        return max(1, torch.cuda.device_count())
+    count = len(keys.devices) if isinstance(keys.devices, list) else keys.devices
+    if not isinstance(count, int) or count < 1:
+        raise UserError(f"trainer.devices={keys.devices} is not valid.", "Give a count, or auto.")
+    return count

@@ -9,9 +9,11 @@ RETRIEVED = 13 * 128  # tokens, over the three values of K
 
 
 def training_size(config: TrainConfig) -> Size:
-    trained = sum(tensor.numel() for tensor in counter_of(config).model.trained_tensors().values())
+    model = counter_of(config).model
+    trained = sum(tensor.numel() for tensor in model.trained_tensors().values())
     tokens = config.samples * typical_length(config)
-    return Size(tokens, training_flops(config), disk_bytes(trained, config.milestones))
+    disk = disk_bytes(trained, config.milestones)
+    return Size(tokens, training_flops(config), disk, trained, model.backbone.config.vocab_size)
 
 
 def answering_flops(config: TrainConfig, method: str, length: int) -> float:

@@ -1,4 +1,4 @@
-"""The keys of `mone train`, and of `mone bench` and `mone cost`, which take them too."""
+"""The keys of `mone train`, and of `prepare`, `pilot`, `bench` and `cost`, which take them too."""
 
 from collections.abc import Mapping
 from typing import Annotated, ClassVar, Literal, Self
@@ -16,6 +16,7 @@ from common.config.fields import (
     Some,
 )
 from common.config.methods import MethodKeys
+from common.config.verbs import Piloted, Prepared
 from common.errors import UserError
 from mone.schema.model import Backbone, Calibration, Init, Loss, MemoryKeys
 
@@ -78,6 +79,14 @@ class TrainConfig(training.TrainingConfig):
             if getattr(self.calibration, aid) and init != "calibrated":
                 raise UserError(f"calibration.{aid} needs init.name=calibrated.", "Set that too.")
         return self
+
+
+class PrepareConfig(Prepared, TrainConfig):
+    pass
+
+
+class PilotConfig(Piloted, TrainConfig):
+    pass
 
 
 class BenchConfig(training.BenchConfig, TrainConfig):

@@ -138,3 +138,11 @@ class ReproduceConfig(verbs.ReproduceConfig):
     yaml_file = "mone/reproduce.yaml"
 
     mone: Scale
+
+
+class PrepareTargetConfig(verbs.Prepared, ReproduceConfig):
+    pass
+
+
+class PilotTargetConfig(verbs.Piloted, ReproduceConfig):
+    pass

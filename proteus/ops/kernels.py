@@ -4,6 +4,7 @@ import copy
 import operator
 import os
 import warnings
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -36,7 +37,7 @@ class _Call(NamedTuple):
     width: int
 
 
-_faults: dict[tuple[object, ...], str | None] = {}
+_faults: dict[tuple[type, str, tuple[int, ...], _Call], str | None] = {}
 _sound_steps: dict[tuple[type, torch.dtype], bool] = {}
 
 
@@ -55,6 +56,17 @@ def choose(rule: "Rule", kernel: str, inputs: dict[str, Tensor], dtype: torch.dt
     if torch.compiler.is_dynamo_compiling():
         return _choose_for_graph(type(rule), kernel, call, rule.settings())
     return _choose(rule, kernel, _Call(*call))
+
+
+def self_checks(work: Callable[[], object]) -> dict[str, str | None]:
+    """Run `work` with fresh self-checks. Return each fused kernel that it wanted, and its fault."""
+    _faults.clear()
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "The slower kernel=torch")
+        work()
+    return {
+        f"{rule.__name__}'s {name} kernel": fault for (rule, name, *_), fault in _faults.items()
+    }
 
 
 def has_fused_step(rule: "Rule", kernel: str, inputs: dict[str, Tensor]) -> bool:

@@ -1,4 +1,4 @@
-"""The keys of `proteus train`, and of `prepare` and `bench`, which take them too."""
+"""The keys of `proteus train`, and of `prepare`, `pilot` and `bench`, which take them too."""
 
 from typing import Annotated, Literal
 
@@ -7,6 +7,7 @@ from pydantic import Field
 from common.config import training
 from common.config.data import TokenizerKeys
 from common.config.fields import FREE, Count, Limit, Name, Several
+from common.config.verbs import Piloted, Prepared
 from proteus.schema.model import Model, ScheduleKeys
 
 
@@ -28,20 +29,18 @@ class TrainConfig(training.TrainingConfig):
     tokenizer: Vocabulary
 
 
-class PrepareConfig(TrainConfig):
-    dry_run: bool = False
-    """Print the number of tokens that the run needs, without downloading anything."""
+class Tokenizing(Prepared):
     workers: Annotated[Count | None, Limit(2**10)] = None
     """The number of [tokenizer processes](data.md#preparing-ahead), each working on one shard. Null
     uses one per four cores, up to 16."""
 
-    @property
-    def destination(self) -> None:
-        """It writes to the cache alone."""
 
-    @property
-    def is_on_one_device(self) -> bool:
-        return True
+class PrepareConfig(Tokenizing, TrainConfig):
+    pass
+
+
+class PilotConfig(Piloted, TrainConfig):
+    pass
 
 
 class BenchConfig(training.BenchConfig, TrainConfig):

@@ -23,6 +23,7 @@ from common.config.fields import (
 )
 from common.config.verbs import FreeText, Overrides
 from proteus.schema.model import Stretch
+from proteus.schema.training import Tokenizing
 
 Layout = Literal[
     "keys", "keys-renormalized", "values", "values-renormalized", "heads", "heads-renormalized"
@@ -133,3 +134,11 @@ class ReproduceConfig(verbs.ReproduceConfig):
     yaml_file = "proteus/reproduce.yaml"
 
     proteus: Scale
+
+
+class PrepareTargetConfig(Tokenizing, ReproduceConfig):
+    pass
+
+
+class PilotTargetConfig(verbs.Piloted, ReproduceConfig):
+    pass
