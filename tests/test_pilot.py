@@ -5,6 +5,7 @@ import json
 import re
 import shutil
 import socket
+import sys
 import time
 
 import datasets
@@ -24,7 +25,7 @@ from proteus.ops import kernels
 from proteus.ops.comba import Comba
 from proteus.schema.verbs import Scale
 from tests.fake_hub import fake_hub
-from tests.helpers import FIXTURES, documents, train_config, write_jsonl
+from tests.helpers import FIXTURES, documents, python, train_config, write_jsonl
 from tests.small_models import save_model, small_tokenizer
 
 FIGURE3 = ("figure3", "scale=smoke", "proteus.figure3_blocks=[1]")
@@ -118,6 +119,19 @@ def test_a_pilot_of_a_target_goes_on_where_it_stopped(corpus, tmp_path, proteus_
     assert "blocks2-seed0: " in second and "for 4 trainings" in second and "Not meas" not in second
     listing = proteus_command("reproduce", *keys, "dry_run=true").out
     assert listing.count("  measured\n") == 4 and not list((tmp_path / "work").iterdir())
+
+
+@pytest.mark.slow
+def test_the_ranks_of_a_launcher_share_one_pilot(tmp_path, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo" if sys.platform == "linux" else "lo0")
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    launch = ("--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={port}")
+    keys = (*FIGURE3[:2], "proteus.figure3_blocks=[1,2]", "steps=3")
+    keys += ("trainer=ddp", "trainer.devices=2", "trainer.accelerator=cpu")
+    said = python("-m", "torch.distributed.run", *launch, "-m", "proteus", "pilot", *keys).stdout
+    assert said.count("ok      steps") == 2 and said.count("for 2 trainings") == 1
+    assert "on 2 x CPU" in said and not list((tmp_path / "work").iterdir())
 
 
 def test_mone_has_a_pilot(quick, tmp_path, mone_command):

@@ -4,17 +4,23 @@ Under srun or torchrun every rank runs this. All of them must start the same tra
 decision here depends on a clock.
 """
 
+import os
+import shutil
 import tempfile
-from collections.abc import Sequence
+import uuid
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from datetime import UTC, datetime
 from itertools import pairwise
 from pathlib import Path
 from statistics import fmean
 
+import lightning as L
 from lightning.fabric.utilities import rank_zero_only
 
-from common.base.atomic import write_text, writing
+from common.base.atomic import write_text
+from common.base.hashing import digest
 from common.base.terminal import quantity
 from common.cli.jobs import Job, Launcher
 from common.config.data import Corpus
@@ -35,6 +41,7 @@ from common.train.rates import Rate, find_rate, shape_digest, store_rate
 from common.train.trainer import build_trainer
 
 KEPT = "The speeds that were measured so far are kept."
+LAUNCH = ("SLURM_JOB_ID", "SLURM_STEP_ID", "MASTER_ADDR", "MASTER_PORT")
 
 
 def run_pilot(
@@ -97,17 +104,11 @@ def _run_checks(checks: Checks) -> None:
 def _measure(name: str, config: TrainingConfig, steps: int, launcher: Launcher) -> bool:
     """Train for `steps` steps, and store the speed. Return whether this is the first rank."""
     trainer = build_trainer(config.trainer)
-    # On the runs' own disk, to try a checkpoint there.
-    beside = next(path for path in RunFolder(config.out).path.absolute().parents if path.is_dir())
-    with writing(beside, "Choose another out=."):
-        scratch = tempfile.TemporaryDirectory(prefix="pilot-", dir=beside)
-    with stoppable(KEPT), scratch as folder:
-        run, saved = RunFolder(Path(folder, "run")), Path(folder, "config.yaml")
-        write_text(saved, config_text(_shortened(config, steps) | {"out": str(run.path)}))
-        _train(name, replace(launcher, saved=str(saved), _configs={}))
+    with stoppable(KEPT), _scratch(name, config, trainer) as run:
+        _train(name, _shortened(config, steps) | {"out": str(run.path)}, launcher)
+        if not trainer.is_global_zero:
+            return False
         rows = run.metrics()
-    if not rows:  # only the first rank writes any
-        return False
     timed = [
         (row["tokens"] - before["tokens"], row["tokens_per_second"])
         for before, row in pairwise(rows[UNTIMED_STEPS - 1 :])
@@ -131,9 +132,32 @@ def _measure(name: str, config: TrainingConfig, steps: int, launcher: Launcher) 
     return True
 
 
-def _train(name: str, launcher: Launcher) -> None:
+@contextmanager
+def _scratch(name: str, config: TrainingConfig, trainer: L.Trainer) -> Iterator[RunFolder]:
+    """Yield a folder on the runs' own disk, which the ranks of this launch alone agree on."""
+    cluster = getattr(trainer.strategy, "cluster_environment", None)
+    is_shared = trainer.num_nodes > 1 or (cluster and cluster.creates_processes_externally)
+    launch = [os.environ.get(variable) for variable in LAUNCH] if is_shared else uuid.uuid4().hex
+    beside = next(path for path in RunFolder(config.out).path.absolute().parents if path.is_dir())
+    folder = beside / f"pilot-{digest([name, launch])[:12]}"
+
+    def remove() -> None:
+        if trainer.is_global_zero and folder.exists():
+            shutil.rmtree(folder)
+
+    remove()  # what a killed pilot left would be resumed
     try:
-        launcher.run([Job(name, "train", ())], out=None, inline=True)
+        yield RunFolder(folder)
+    finally:
+        remove()
+
+
+def _train(name: str, keys: Values, launcher: Launcher) -> None:
+    try:
+        with tempfile.TemporaryDirectory() as folder:
+            write_text(saved := Path(folder, "config.yaml"), config_text(keys))
+            launcher = replace(launcher, saved=str(saved), _configs={})
+            launcher.run([Job(name, "train", ())], out=None, inline=True)
     except RunStoppedError:
         raise RunStoppedError(f"Stopped. {KEPT}") from None
     except RunFailedError as error:
