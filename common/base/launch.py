@@ -42,7 +42,10 @@ def cluster_plugins() -> list[ClusterEnvironment]:
 
 
 def set_timeout(strategy: Any, minutes: float | None) -> None:
-    """Call before the processes join. A strategy that Lightning chose takes no arguments."""
+    """Call before several processes join. A strategy that Lightning chose takes no arguments."""
+    # torch looks up its peers' names for its log. On a node that cannot reach its name server,
+    # each look-up would stall the job for ten seconds per server.
+    os.environ.setdefault("RES_OPTIONS", "timeout:1")
     if minutes is not None:
         strategy._timeout = timedelta(minutes=minutes)
 

@@ -57,7 +57,8 @@ def build_trainer(settings: Trainer, callbacks: Sequence[L.Callback] = ()) -> L.
             f"Lightning rejects these trainer settings: {first_line(error)}.",
             "Check trainer.accelerator, trainer.devices and trainer.strategy.",
         ) from None
-    set_timeout(trainer.strategy, settings.timeout_minutes)
+    if isinstance(trainer.strategy, ParallelStrategy):
+        set_timeout(trainer.strategy, settings.timeout_minutes)
     return trainer
 
 

@@ -8,7 +8,6 @@ from common.runs.status import statuses
 from tests.cluster.scheduler import (
     EVERY_STEP,
     HELD,
-    call,
     fact,
     losses,
     preempt,
@@ -19,7 +18,7 @@ from tests.cluster.scheduler import (
 
 # Under so short a limit, submitit counts every warning as a timeout.
 LAUNCHER = ("hydra/launcher=submitit_slurm", "hydra.launcher.timeout_min=10")
-LAUNCHER += ("hydra.launcher.max_num_timeout=1", HELD, *EVERY_STEP)
+LAUNCHER += ("hydra.launcher.max_num_timeout=2", HELD, *EVERY_STEP)
 
 
 def start(*arguments):
@@ -51,11 +50,12 @@ def test_a_sweep_outlives_a_time_limit_a_preemption_and_a_kill(holds, no_idling)
     holds.hold(late)
     holds.hold(killed)
     launcher = start(*sweep, "out=sweep")
-    jobs = {late in process.cmdline(): job_of(process) for process in holds.next_processes(2)}
+    trainings = {late in each.cmdline(): each for each in holds.next_processes(2)}
+    late_job = job_of(trainings[True])
     assert states("sweep") == {late: "running", killed: "running"}
-    call("scancel", "--signal=KILL", jobs[False])
+    trainings[False].parent().kill()  # submitit's own process, which then leaves no result
 
-    run_out_of_time(jobs[True])
+    run_out_of_time(late_job)
     holds.next_processes(1)
     assert saved_steps(f"sweep/{late}") == [2]
     assert states("sweep") == {late: "running", killed: "dead"}
@@ -67,7 +67,7 @@ def test_a_sweep_outlives_a_time_limit_a_preemption_and_a_kill(holds, no_idling)
     holds.release(late)
     holds.release(killed)
     assert f"Job {killed} failed with exit status 1. It was killed" in finish(launcher, 1)
-    assert fact(jobs[True], "RestartCnt") == "2" and list(failures("sweep")) == [killed]
+    assert fact(late_job, "RestartCnt") == "2" and list(failures("sweep")) == [killed]
     assert record(f"sweep/{late}")["status"] == "done" and not saved_steps(f"sweep/{killed}")
 
     finish(start(*sweep, "out=sweep"), 0)

@@ -17,7 +17,7 @@ if [[ $$ -ne 1 ]]; then
     exit 2
 fi
 
-unset "${!SLURM_@}" "${!SBATCH_@}" "${!SRUN_@}" "${!SQUEUE_@}"
+unset "${!SLURM_@}" "${!SBATCH_@}" "${!SRUN_@}" "${!SQUEUE_@}" RES_OPTIONS
 mount -t tmpfs -o mode=755 cluster /run
 export TEST_CLUSTER=/run/cluster SLURM_CONF=/run/cluster/slurm.conf
 mkdir -p "$TEST_CLUSTER"/{state,node1,node2}
@@ -27,6 +27,11 @@ network=198.51.100  # reserved for documentation
 printf '%s\n' "127.0.0.1 localhost" "$network.10 head" "$network.1 node1" "$network.2 node2" \
     > "$TEST_CLUSTER/hosts"
 mount --bind "$TEST_CLUSTER/hosts" /etc/hosts
+# As on many compute nodes, the name server never answers.
+echo "nameserver $network.53" > "$TEST_CLUSTER/resolv.conf"
+resolver=$(readlink -m /etc/resolv.conf)
+[[ $resolver != /run/* ]] || install -D /dev/null "$resolver"
+mount --bind "$TEST_CLUSTER/resolv.conf" "$resolver"
 hostname head
 ip link set lo up
 ip link add name switch up type bridge
@@ -45,6 +50,7 @@ for number in 1 2; do
     ip -n "$node" address add "$network.$number/24" dev eth0
     ip -n "$node" link set lo up
     ip -n "$node" link set eth0 up
+    ip -n "$node" neighbour add "$network.53" lladdr 02:00:00:00:00:53 dev eth0
     nsenter --net="/run/netns/$node" unshare --uts sh -c "hostname $node && slurmd"
 done
 
