@@ -2,6 +2,7 @@
 
 import signal
 import sys
+from collections.abc import Iterator
 from contextlib import nullcontext
 from dataclasses import fields
 from pathlib import Path
@@ -53,8 +54,10 @@ class _Worker(submitit.helpers.Checkpointable):
         return outcome
 
 
-def launch(commands: dict[str, list[str]], overrides: list[str], out: Path | None) -> list[Outcome]:
-    """Queue the commands, given by their jobs' names, at once. Wait for all of them."""
+def launch(
+    commands: dict[str, list[str]], overrides: list[str], out: Path | None
+) -> Iterator[tuple[str, Outcome]]:
+    """Queue the commands, given by their jobs' names, at once. Yield each outcome as it comes."""
     logs = (out or Path("runs")) / ".launcher"
     if "$" in str(logs.absolute()) or "%" in str(logs.absolute()):  # Hydra and SLURM expand these
         logs = cache_folder() / "launcher"
@@ -66,12 +69,14 @@ def launch(commands: dict[str, list[str]], overrides: list[str], out: Path | Non
             jobs = executor.map_array(_Worker(out), list(commands), list(commands.values()))
     except (RuntimeError, NameError, ValueError) as error:  # no SLURM, a wrong key or a refusal
         raise RunFailedError(f"The launcher failed: {first_line(error)}.") from None
+    by_id = {job.job_id: (name, job) for name, job in zip(commands, jobs, strict=True)}
     if cluster == "slurm":
-        slurm.wait_for([job.job_id for job in jobs])
+        ended = slurm.as_ended(list(by_id))
     else:
-        for job in jobs:
-            job.wait()
-    return [_outcome(job.task(0), logs) for job in jobs]
+        ended = (job.job_id for job in submitit.helpers.as_completed(jobs, poll_frequency=1))
+    for job_id in ended:
+        name, job = by_id[job_id]
+        yield name, _outcome(job.task(0), logs)
 
 
 def launcher_keys(overrides: list[str], logs: Path) -> tuple[str, Values]:

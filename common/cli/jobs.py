@@ -116,11 +116,12 @@ class Launcher:
             if self.cluster and ready:
                 from common.cli.cluster import launch
 
+                by_name = {job.name: job for job in ready}
                 commands = {job.name: self._command(job) for job in ready}
-                outcomes = launch(commands, list(self.cluster), out)
+                for name, outcome in launch(commands, list(self.cluster), out):
+                    yield by_name[name], outcome
             else:
-                outcomes = [self._run_listed(job, out, inline) for job in ready]
-            yield from zip(ready, outcomes, strict=True)
+                yield from ((job, self._run_listed(job, out, inline)) for job in ready)
 
     def _command(self, job: Job) -> list[str]:
         flags = (("--config-dir", self.config_dir), ("--config", self.saved))

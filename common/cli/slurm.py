@@ -6,16 +6,20 @@ waits forever for a job that was killed. It also takes a requeued job's first re
 
 import subprocess
 import time
+from collections.abc import Iterator
 
 SHORTEST_PAUSE, LONGEST_PAUSE = 2, 60  # seconds between two questions to the controller
 
 
-def wait_for(jobs: list[str]) -> None:
-    """Return when all these jobs have left the queue."""
+def as_ended(jobs: list[str]) -> Iterator[str]:
+    """Yield each of these jobs when it has left the queue."""
     started = time.monotonic()
-    while (states := _states()) is None or states.keys() & jobs:
+    while jobs:
         waited = time.monotonic() - started
         time.sleep(min(LONGEST_PAUSE, SHORTEST_PAUSE + waited / 100))
+        if (states := _states()) is not None:
+            yield from (job for job in jobs if job not in states)
+            jobs = [job for job in jobs if job in states]
 
 
 def requeue_unless_ended(job: str) -> None:

@@ -14,6 +14,7 @@ from tests.cluster.scheduler import (
     record,
     run_out_of_time,
     saved_steps,
+    until,
 )
 
 # Under so short a limit, submitit counts every warning as a timeout.
@@ -58,7 +59,7 @@ def test_a_sweep_outlives_a_time_limit_a_preemption_and_a_kill(holds, no_idling)
     run_out_of_time(late_job)
     holds.next_processes(1)
     assert saved_steps(f"sweep/{late}") == [2]
-    assert states("sweep") == {late: "running", killed: "dead"}
+    assert states("sweep") == {late: "running", killed: "failed"}
 
     preempt()
     holds.next_processes(1)
@@ -97,3 +98,16 @@ def test_figure3_outlives_a_time_limit_and_a_kill(holds, no_idling):
     assert not Path("figure/failures.json").exists()
     assert len(list(Path("figure").rglob("results.jsonl"))) == 6
     assert Path("figure/report/index.html").exists()
+
+
+def test_a_job_on_two_nodes_is_requeued_once(holds, no_idling):
+    holds.hold("out=run")
+    nodes = ("hydra.launcher.nodes=2", "trainer.num_nodes=2")
+    launcher = start("train", "-m", "size=micro", "trainer.max_steps=4", *nodes, "out=run")
+    ranks = holds.next_processes(2)
+    run_out_of_time(job := ranks[0].environ()["SLURM_JOB_ID"])
+    until(lambda: saved_steps("run") == [2])
+    holds.release("out=run")
+    finish(launcher, 0)
+    assert fact(job, "RestartCnt") == "1" and record("run")["hardware"]["devices"] == 2
+    assert [step for step, *_ in losses("run")] == [1, 2, 3, 4]

@@ -35,10 +35,10 @@ def test_a_job_that_times_out_or_is_lost_is_recorded_and_the_others_go_on(tmp_pa
     cluster += ["+hydra.launcher.max_num_timeout=0"]
     launcher = Launcher("proteus", PROGRAM.verbs, cluster=cluster)
     launcher._command = lambda job: [sys.executable, "-c", SCRIPTS[job.name], f"{job.name}.saved"]
-    with pytest.raises(RunFailedError, match=r"Job late failed.*time limit.*\nJob lost failed"):
+    with pytest.raises(RunFailedError, match=r"Job late failed.*time limit") as raised:
         launcher.run([Job(name, "train", ()) for name in SCRIPTS], tmp_path)
     failures = read_failures(tmp_path)
-    assert list(failures) == ["late", "lost"]
+    assert sorted(failures) == ["late", "lost"] and "Job lost failed" in str(raised.value)
     assert {path.stem for path in tmp_path.glob("*.saved")} == SCRIPTS.keys() - {"lost"}
     assert "same command to resume" in failures["late"] and "lost it" in failures["lost"]
 
