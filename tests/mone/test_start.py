@@ -135,7 +135,7 @@ def test_fitted_reads_are_as_strong_after_a_long_text_as_after_a_short_one(tmp_p
     model, memory = trainable.model, trainable.model.memories[2]
 
     @torch.no_grad()
-    def entries(segments):
+    def reads(segments):
         state = model.unwritten()
         for _ in range(segments):
             state = model.write(state, words.context)
@@ -143,12 +143,10 @@ def test_fitted_reads_are_as_strong_after_a_long_text_as_after_a_short_one(tmp_p
         x = model.normed(2, model.run_layers(words.input_ids, positions, {}, 2)[2])
         features = TokenFeatures(*model.backbone.model.rotary_emb(x, positions))
         read = memory.read(state[2].weights, x, model.attention(2).frozen.q_proj(x), features)
-        return [each[words.targets != IGNORED] for each in memory.entry(read, model.attention(2))]
+        return read[words.targets != IGNORED]
 
-    (_, unwritten), short, long = entries(0), entries(1), entries(64)
-    for early, late in zip(short, long, strict=True):
-        assert (late - early).norm() < 0.2 * early.norm()
-    assert unwritten.norm() < 0.2 * short[1].norm()
+    unwritten, short, long = reads(0), reads(1), reads(64)
+    assert (long - short).norm() < 0.2 * short.norm() < (unwritten - short).norm() / 4
 
 
 def test_the_initialization_sees_no_text_that_another_part_holds_out(tmp_path, monkeypatch):
