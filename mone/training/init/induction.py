@@ -34,7 +34,6 @@ WRITE = 10.0  # what a key reads of its own write at rate 1
 CONSTANT = 10.0  # the constant channel of every read
 ROW_NORM, ANCHORS = 8.0, 8  # of W_out, and the number of hidden units that hold it
 INNER_RATE = 4e-3  # the rate of W_in and W_gate, as a fraction of W_out's
-SMALL_UP = 0.01  # of the entries' key adapter: see `Sizes`
 STORING = slice(1, None)  # the heads that `init.name=answers` writes to
 
 
@@ -42,17 +41,25 @@ class Sizes(NamedTuple):
     """AdamW's steps have a fixed size, so it is an adapter's smaller factor that learns."""
 
     code: float  # of what the memory's own adapters project down to
-    value_up: float  # of the upper factor of the entries' value adapter
+    key_up: float  # of the upper factors of the entries' adapters
+    value_up: float
     full_read: float  # of a read that outweighs its constant
     idle_heads: int
 
     @classmethod
     def of(cls, init: Init, adapter_lr: float) -> "Sizes":
         if init.name != "answers":
-            return cls(code=0.05, value_up=0.01, full_read=CONSTANT, idle_heads=0)
-        # What was fitted should change slowly, and its read-out within some 25 steps.
-        value_up = max(1e-3, 25 * adapter_lr)
-        return cls(code=0.3, value_up=value_up, full_read=6.0, idle_heads=STORING.start)
+            return cls(code=0.05, key_up=0.01, value_up=0.01, full_read=CONSTANT, idle_heads=0)
+        # What was fitted should change slowly. The entries' factors are sized in steps, since one
+        # that is smaller than it need be only inflates the gradient.
+        step = max(adapter_lr, 5e-5)
+        return cls(
+            code=0.3,
+            key_up=200 * step,
+            value_up=25 * step,
+            full_read=6.0,
+            idle_heads=STORING.start,
+        )
 
 
 class Activations(NamedTuple):
@@ -95,7 +102,7 @@ def start_memory(
     _start_entry_values(memory, frozen, read, loudness * recover, code.decode, sizes)
     reach = memory.settings.segment
     key = quiet_key(attention, seen.text, seen.firsts, seen.rotary, seen.frequencies, reach)
-    _start_entry_keys(memory, frozen, read, key, recover, loudness)
+    _start_entry_keys(memory, frozen, read, key, recover, loudness / sizes.key_up)
 
 
 def code_width(memory: LayerMemory, sizes: Sizes) -> int:
@@ -238,11 +245,15 @@ def _start_entry_keys(
     read: Tensor,
     key: Tensor,
     recover: Tensor,
-    loudness: float,
+    pace: float,
 ) -> None:
-    """Turn the reads' constant into `key`. What was recalled starts with no effect on it."""
+    """Turn the reads' constant into `key`. What was recalled starts with no effect on it.
+
+    Args:
+        pace: the inverse size of the upper factor.
+    """
     up = (key - frozen.k_proj(read))[:, None]
-    factor = loudness * _rms(up) / SMALL_UP
+    factor = pace * _rms(up)
     down = factor * torch.cat([read[None] / read.square().sum(), 0.1 * recover])
     _set_adapter(memory.entries, "k_proj", down, F.pad(up / factor, (0, len(recover))))
 
