@@ -7,6 +7,7 @@ defaults:
 
 backbone: {circuit: false, pairs: true, steps: 1500, lr: 3.0e-3}
 
+adapter_lr_share: 0.05
 init: {name: backbone, momentum: 0.5}
 
 data:

@@ -8,6 +8,7 @@ backbone:
   seed: ${seed}
 
 activation_checkpointing: false
+adapter_lr_share: 0.1
 
 memory:
   segment: 32
