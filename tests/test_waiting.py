@@ -10,6 +10,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from common.eval.decoding import greedy
+from common.train.model import Trainable
 from common.train.module import TrainingModule
 from common.train.monitor import Monitor
 from mone.model.attached import Attached
@@ -127,7 +128,7 @@ def test_the_loop_reads_from_the_device_only_between_steps(
 
     def starting(module, batch, index):
         # Else `score` would call `host_arguments` itself, on the device.
-        assert batch.arguments or not hasattr(module.model, "host_arguments")
+        assert batch.arguments or type(module.model).host_arguments is Trainable.host_arguments
         if index % 2 == 0:
             transfers.found = steps[module.step] = []
             # An optimizer that is not fused keeps its count of steps on the host.

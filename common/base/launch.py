@@ -108,6 +108,11 @@ def require_launched(wanted: int, nodes: int = 1, distributed: bool = False) -> 
         )
 
 
+def has_outside_launcher() -> bool:
+    """Return whether torchrun or srun, and not rank 0, has started the other ranks."""
+    return TorchElasticEnvironment.detect() or _srun_tasks() > 1
+
+
 def _srun_tasks() -> int:
     """Return how many copies of this command SLURM has started.
 

@@ -4,6 +4,7 @@ submitit asks `sacct` instead, up to ten minutes apart. On a cluster that keeps 
 waits forever for a job that was killed. It also takes a requeued job's first result for its last.
 """
 
+import os
 import subprocess
 import time
 from collections.abc import Iterator
@@ -31,7 +32,9 @@ def requeue_unless_ended(job: str) -> None:
 def _states() -> dict[str, str] | None:
     """Return the state of each of the user's jobs, or None if the controller does not answer."""
     command = ["squeue", "--me", "--all", "--array", "--noheader", "--format=%i %T"]
-    listed = subprocess.run(command, stdout=subprocess.PIPE, text=True)
+    # A user's SQUEUE_STATES or SQUEUE_PARTITION would hide jobs that are alive.
+    unfiltered = {name: x for name, x in os.environ.items() if not name.startswith("SQUEUE_")}
+    listed = subprocess.run(command, stdout=subprocess.PIPE, text=True, env=unfiltered)
     if listed.returncode:
         return None
     return dict(line.split() for line in listed.stdout.splitlines())

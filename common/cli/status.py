@@ -23,6 +23,7 @@ COLUMNS = {
     "note": "<",
 }
 RESUMABLE = (State.INTERRUPTED, State.DEAD)
+RESUME = " To resume a job, repeat its command, unless a scheduler has requeued it."
 
 
 def command(config: CommandConfig, arguments: Sequence[str], launcher: Launcher) -> list[Path]:
@@ -66,5 +67,5 @@ def _one_line(text: str) -> str:
 def _summary(jobs: list[Status]) -> str:
     counts = Counter(job.state for job in jobs)
     states = ", ".join(f"{counts[state]:,} {state}" for state in State if counts[state])
-    resume = " To resume a job, repeat its command." if counts.keys() & RESUMABLE else ""
+    resume = RESUME if counts.keys() & RESUMABLE else ""
     return f"{quantity(len(jobs), 'job')}: {states}.{resume}"

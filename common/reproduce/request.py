@@ -53,7 +53,8 @@ class Reproduction:
     def _choose(self) -> Choice | None:
         """A folder keeps its choice once jobs have begun, and before that while it fits."""
         hours, scale = self.config.budget_gpu_hours, self.config.papers_keys
-        stored, is_begun = stored_choice(self.out), has_begun(self.out)
+        is_begun = has_begun(self.out)  # first, as another rank may begin the folder meanwhile
+        stored = stored_choice(self.out)
         if is_begun and (stored is None) != (hours is None):
             began = f"with budget_gpu_hours={stored.gpu_hours:g}" if stored else "without a budget"
             raise UserError(

@@ -17,7 +17,7 @@ import torch
 from common.base.atomic import error_number, keep_others, written_aside
 from common.base.checksums import add_checksums, has_damaged_weights
 from common.base.device import gpu_memory
-from common.base.launch import naming_lost_ranks
+from common.base.launch import has_outside_launcher, naming_lost_ranks
 from common.data.batches import Batches
 from common.errors import RunFailedError, RunStoppedError, first_line
 from common.runs import resuming
@@ -118,6 +118,9 @@ class Training(Generic[Config, Model]):
             # the tasks that outlive the first by long.
             while self.run.is_locked():
                 time.sleep(0.2)
+            # Each of a launcher's ranks runs the whole sweep, so all must agree on a job's outcome.
+            if has_outside_launcher() and (record := self.run.record())["status"] == "failed":
+                raise RunFailedError(record["error"])
             return
 
         self.hooks.make_inputs(self.tokenizer)

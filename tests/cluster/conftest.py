@@ -1,6 +1,7 @@
 """These tests cancel jobs and cut links, so they run only inside with_cluster.sh."""
 
 import os
+import socket
 import sys
 from pathlib import Path
 
@@ -9,7 +10,11 @@ import pytest
 from tests.cluster.scheduler import ROOT, Holds, IdleWatch, call, until
 
 LONGEST_IDLE_SECONDS = 10
-IS_INSIDE = "TEST_CLUSTER" in os.environ
+IS_INSIDE = (
+    os.environ.get("TEST_CLUSTER") == "/run/cluster"
+    and os.environ.get("SLURM_CONF") == "/run/cluster/slurm.conf"
+    and socket.gethostname() == "head"
+)
 
 collect_ignore_glob = [] if IS_INSIDE else ["test_*.py"]
 

@@ -104,7 +104,7 @@ def test_other_bad_input_exits_2(finished_run, exported, tmp_path, proteus_comma
         (("generate", f"run={tmp_path}", "prompt=a"), "neither a run nor an export"),
         (("generate", run, "prompt=a", "top_p=2"), "top_p=2"),
         (("generate", run, "prompt=a", "device=abacus"), "device=abacus"),
-        (("export", run), "needs a run and a folder"),
+        (("export", run), "No out is given"),
         (("export", run, f"out={exported}"), "is not an empty folder"),
     ]:
         assert message in proteus_command(*arguments, status=2).err

@@ -65,3 +65,12 @@ def test_a_sweep_in_a_one_task_job_starts_its_own_ranks(one_process, tmp_path):
 def test_an_h200_has_a_peak_rate(monkeypatch):
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda _: "NVIDIA H200")
     assert peak_flops(torch.device("cuda"), "bf16-mixed") == pytest.approx(989e12, rel=0.01)
+
+
+@pytest.mark.slow
+def test_no_rank_of_a_sweep_erases_a_failure(tmp_path):
+    shared = batch_script(2) | {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()}
+    ranks = [shared | {"SLURM_STEP_ID": 0, "SLURM_PROCID": r, "SLURM_LOCALID": r} for r in (0, 1)]
+    diverging = ("-m", "model=transformer", "trainer.gradient_norm_limit=1e-9")
+    launch((*NINE_STEPS, *TWO, *diverging), tmp_path / "run", *ranks, status=1)
+    assert "exploded" in (tmp_path / "run/failures.json").read_text()
