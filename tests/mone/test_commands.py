@@ -96,6 +96,7 @@ def test_a_memory_that_overflows_is_not_kept(mone_run):
     reader.model.memories[1].settings = reader.model.settings.model_copy(
         update={"renormalize": False}
     )
+    torch.nn.init.zeros_(reader.model.memories[1].rate.bias)  # so that all three matrices move
     with pytest.raises(RunFailedError, match="overflowed"):
         reader.write(TEXT)
     question = Question("find", "", ("1",))

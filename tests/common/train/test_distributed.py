@@ -97,7 +97,8 @@ def test_two_processes_learn_in_bfloat16(name, strategy, command_of, tmp_path):
     arguments += ("trainer.precision=bf16-mixed", "trainer.max_steps=30", "optimizer.lr=1e-2")
     arguments += (
         "trainer.val_check_interval=2",
-        "data.context=" + ("64" if name == "mone" else "32"),
+        # The default initialization, as eight examples are too few to fit one to the answers.
+        *(("data.context=64", "init.name=backbone") if name == "mone" else ("data.context=32",)),
     )
     run(program, arguments, tmp_path / "run", strategy)
     first, *_, last = (row["val/loss"] for row in history(tmp_path / "run") if "val/loss" in row)
