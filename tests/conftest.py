@@ -124,5 +124,7 @@ def use_hub(tmp_path, monkeypatch):
         for name, value in (ours | {"HF_HUB_OFFLINE": False}).items():
             monkeypatch.setattr(datasets.config, name, value)
         monkeypatch.setenv("HF_TOKEN", token or "")
+        # transformers keeps one client, with the address at which it was first used.
+        monkeypatch.setattr("transformers.utils.hub._hf_api", None)
 
     return use
