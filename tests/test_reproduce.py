@@ -128,7 +128,7 @@ def test_mone_studies_at_smoke_scale(tmp_path, run_command):
     run_command(mone, ["reproduce", "studies", *SMOKE, f"out={tmp_path}"], 0)
     parts = ("capacity-retention", "capacity-correction", "fairness-switches", "serving-break-even")
     require_whole(tmp_path, [*MONE.studies.keys() - MONE.by_name_only, *parts])
-    base = Run(tmp_path / "runs/layers1-segment32-seed0", "").keys
+    base = Run(tmp_path / "runs/layers2-segment32-seed0", "").keys
     changed = [
         {key for key, value in Run(folder, "").keys.items() if base.get(key) != value}
         for folder in (tmp_path / "runs").iterdir()

@@ -31,7 +31,7 @@ def derive(
     tokens = chain.from_iterable(_text_of(examples[index]) for index in count())
     text = torch.tensor(list(islice(tokens, TOKENS - TOKENS % length))).view(-1, length)
     decoder = model.backbone.model
-    openers = torch.linspace(0, decoder.embed_tokens.num_embeddings - 1, FIRST_TOKENS).long()
+    openers = _openers(decoder.embed_tokens.num_embeddings)
     rotary = decoder.rotary_emb(decoder.embed_tokens.weight, torch.arange(length)[None])
     frequencies = decoder.rotary_emb.inv_freq
     layers = progress_bar(
@@ -57,6 +57,12 @@ def derive(
             start_memory(memory, attention, seen, code, init, sizes, loudness)
             if own:
                 fit_to_answers(memory, attention.frozen, rotary, own, book)
+
+
+def _openers(vocabulary: int) -> Tensor:
+    """Return tokens from all over the vocabulary, and its first ones, which are the commonest."""
+    spread = torch.linspace(0, vocabulary - 1, FIRST_TOKENS).long()
+    return torch.cat([torch.arange(min(FIRST_TOKENS, vocabulary)), spread])
 
 
 def _text_of(sample: Sample) -> list[int]:
