@@ -6,6 +6,7 @@ from typing import NamedTuple, Protocol, cast
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from transformers import PreTrainedConfig
 
 from mone.schema.model import MemoryKeys
 
@@ -22,6 +23,7 @@ class Attention(Protocol):
     head_dim: int
     scaling: float
     layer_idx: int
+    config: PreTrainedConfig
 
     def __call__(self, **inputs: object) -> tuple[Tensor, None]: ...
 

@@ -18,6 +18,7 @@ OWN_WEIGHT, SIZE_WEIGHT = 2e-3, 5e-4
 LOUD_WEIGHT = 0.1  # for an own entry that rivals the ordinary ones
 # A text's first token becomes the attention sink, unless an early layer's entry disturbs it.
 FIRST_WEIGHT = 1.0
+EARLY, EARLY_MARGIN = 1 / 8, 9.0  # the fraction of the layers that form it, and their margin
 
 
 def quiet_key(
@@ -37,6 +38,9 @@ def quiet_key(
     """
     queries, totals = _typical_queries(attention, text, rotary)
     first_queries, first_totals = _first_queries(attention, firsts)
+    frozen = attention.frozen
+    is_early = frozen.layer_idx < int(EARLY * frozen.config.num_hidden_layers)
+    first_margin = EARLY_MARGIN if is_early else OWN_MARGIN
     distances = torch.linspace(1, reach, min(reach, DISTANCES)).round()
     angles = distances[:, None] * frequencies.tile(2)  # [distances, K]
     key = torch.zeros(len(queries), 1, 1, queries.shape[-1], requires_grad=True)
@@ -51,7 +55,7 @@ def quiet_key(
         total = total + SIZE_WEIGHT * (key * queries.std()).square().mean()
         total = total + LOUD_WEIGHT * (own + 1).relu().square().mean()
         first = (first_queries * key[:, 0]).sum(-1) - first_totals
-        total = total + FIRST_WEIGHT * (first + OWN_MARGIN).relu().square().mean()
+        total = total + FIRST_WEIGHT * (first + first_margin).relu().square().mean()
         total.backward()
         return total.detach()
 
