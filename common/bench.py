@@ -11,6 +11,7 @@ from common.base.measure import peak_bytes, race
 from common.base.terminal import quantity
 from common.config.training import BenchConfig, TrainingConfig
 from common.train import hardware
+from common.train.optimizers import build_optimizer
 
 ROW = "{:<22}{:>9}{:>11}{:>12}{:>10}{:>7}"
 
@@ -70,7 +71,7 @@ def training_step(
     *context: torch.Tensor,
 ) -> Callable[[], None]:
     """Return one step of a bare loop over a `Trainable`, with `tokens` as their own targets."""
-    optimizer = config.optimizer.build(model.train().parameter_groups())
+    optimizer = build_optimizer(config.optimizer, model.train())
     parameters = list(model.parameters())
 
     def step() -> None:

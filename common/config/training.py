@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
+from typing import TYPE_CHECKING, Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
@@ -39,8 +39,11 @@ WSD_WARMUP_STEPS = 100
 
 
 class Optimizer(Section):
+    name: Literal["adamw", "muon"] = "adamw"
+    """The optimizer. [`muon`](training.md#muon) trains the hidden matrices with Muon, and the other
+    weights with AdamW."""
     target: ImportPath = Field("adamw", alias="_target_")
-    """The optimizer: `adamw`, or the import path of a subclass of `torch.optim.AdamW`."""
+    """AdamW's class: `adamw` for torch's, or the import path of a subclass of it."""
     lr: Positive
     """The peak learning rate."""
     betas: Pair[Annotated[float, Field(ge=0, le=0.999999)]] = Field([0.9, 0.95])
@@ -48,7 +51,7 @@ class Optimizer(Section):
     eps: Positive = 1e-8
     """AdamW's epsilon."""
     weight_decay: NonNegative = 0.1
-    """AdamW's weight decay."""
+    """The decoupled weight decay."""
     warmup: Fraction = 0.01
     """The fraction of the steps used for linear warm-up. It applies only to `cosine`, and
     `optimizer.warmup_steps` overrides it."""
@@ -67,16 +70,6 @@ class Optimizer(Section):
         from torch.optim import AdamW
 
         return find_subclass("optimizer", self.target, {"adamw": AdamW}, AdamW)
-
-    def build(self, groups: list[dict[str, Any]]) -> "torch.optim.Optimizer":
-        return self.find_class()(
-            groups,
-            lr=self.lr,
-            betas=(self.betas[0], self.betas[1]),
-            eps=self.eps,
-            weight_decay=self.weight_decay,
-            fused=groups[0]["params"][0].device.type in ("cpu", "cuda"),
-        )
 
     def learning_rate(self, step: int, steps: int, final_lr_share: float | None = None) -> float:
         """Return the rate of step `step` of `steps`, counted from 1."""
@@ -225,6 +218,22 @@ class TrainingConfig(Estimated):
         if self.init_from and self.resume_from:
             raise UserError(
                 "A run has one parent.", "Give either init_from= or resume_from=, but not both."
+            )
+        return self
+
+    @model_validator(mode="after")
+    def _suits_muon(self) -> Self:
+        if self.optimizer.name != "muon":
+            return self
+        if self.trainer.strategy == "fsdp":
+            raise UserError(
+                "Muon orthogonalizes whole matrices, and trainer=fsdp shards them.",
+                "Use trainer=ddp, or optimizer.name=adamw.",
+            )
+        if self.optimizer.target != "adamw":
+            raise UserError(
+                f"Muon would bypass the updates of optimizer._target_={self.optimizer.target}.",
+                "Use optimizer.name=adamw.",
             )
         return self
 

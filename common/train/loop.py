@@ -31,6 +31,7 @@ from common.train.hooks import Config, Model, ModelHooks
 from common.train.loggers import build_loggers, close_loggers
 from common.train.module import TrainingModule
 from common.train.monitor import Monitor
+from common.train.optimizers import muon_matrices
 from common.train.runaway import DivergedError, general_advice
 from common.train.sizing import Sizer, shape_of
 from common.train.trainer import build_trainer, require_ranks
@@ -95,6 +96,8 @@ class Training(Generic[Config, Model]):
         self.tokenizer = self.hooks.load_tokenizer().for_data_version(self.data_version)
         shape = shape_of(self.hooks, self.tokenizer, self.checkpointing)
         self.parameters = sum(parameter.numel() for parameter in shape.parameters())
+        if config.optimizer.name == "muon":
+            self._announce_muon(shape)
         self._fit_to_device(shape)
         start = resuming.find_start(config, self.checkpoints)
         resuming.require_same_order(start, config, self.tokenizer)
@@ -149,6 +152,11 @@ class Training(Generic[Config, Model]):
             raise RunStoppedError(
                 f"Stopped and saved at step {module.step}. Run the same command to resume."
             )
+
+    def _announce_muon(self, shape: Model) -> None:
+        count = sum(matrix.numel() for matrix in muon_matrices(shape))
+        if self.trainer.is_global_zero:
+            print(f"Muon trains {count:,} of {self.parameters:,} parameters.", file=sys.stderr)
 
     def _fit_to_device(self, shape: Model) -> None:
         """Refuse a model that cannot run here, and settle the keys that are `auto`."""

@@ -30,6 +30,11 @@ class Trainable(nn.Module):
         """
         return [{"params": list(self.parameters())}]
 
+    def hidden_matrices(self) -> list[Tensor]:
+        """Return the weights that Muon trains: by default, those of the blocks' linear layers."""
+        modules = (module for block in self.repeated_blocks() for module in block.modules())
+        return [m.weight for m in modules if isinstance(m, nn.Linear) and m.weight.requires_grad]
+
     def begin_step(self, step: int) -> None:
         """Get ready for optimizer step `step`, counted from 1."""
 

@@ -23,6 +23,7 @@ from common.runs.checkpoints import CHECKPOINT_FORMAT
 from common.runs.resuming import Start
 from common.train.footprint import can_defer_reduction
 from common.train.model import Trainable
+from common.train.optimizers import build_optimizer
 from common.train.parallelize import parallelize
 from common.train.runaway import DivergedError
 
@@ -84,7 +85,7 @@ class TrainingModule(L.LightningModule):
         self.loaders.close()
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
-        return self.config.optimizer.build(self.model.parameter_groups())
+        return build_optimizer(self.config.optimizer, self.model)
 
     def on_train_start(self) -> None:
         """On a CPU, a loaded optimizer state is still mapped from a file that will be deleted."""

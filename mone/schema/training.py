@@ -63,6 +63,15 @@ class TrainConfig(training.TrainingConfig):
         return self
 
     @model_validator(mode="after")
+    def _trains_with_adamw(self) -> Self:
+        if self.optimizer.name == "muon":
+            raise UserError(
+                "Muon is for a network's hidden matrices, and the backbone's are frozen.",
+                "Use optimizer.name=adamw.",
+            )
+        return self
+
+    @model_validator(mode="after")
     def _init_suits_the_memory(self) -> Self:
         memory, init = self.memory, self.init.name
         if memory.key_lags and (self.loss.addressing or init != "random"):

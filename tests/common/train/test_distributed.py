@@ -126,6 +126,21 @@ def test_a_run_resumes_on_other_devices(name, before, after, command_of, tmp_pat
     require_same_training(cut, tmp_path / "whole")
 
 
+def test_muon_on_two_processes_trains_and_resumes_as_on_one(command_of, tmp_path):
+    """Both sum the same two gradients, as Muon's bfloat16 would magnify any other rounding."""
+    program, arguments = command_of("comba")
+    arguments += ("optimizer.name=muon", "checkpoint.every=5")
+    arguments += ("data.batch_size=2", "data.micro_batch_size=1")
+    run(program, arguments, tmp_path / "one")
+    run(program, arguments, two := tmp_path / "two", "ddp")
+    require_same_training(two, tmp_path / "one")
+    expected = weights(two)
+    (two / "checkpoints/step-00000010.ckpt").unlink()
+    RunFolder(two).update_record(status="running")
+    assert "5/10" in run(program, arguments, two, "ddp")
+    torch.testing.assert_close(weights(two), expected, rtol=0, atol=0)
+
+
 def test_only_rank_0_verifies_and_the_others_start_where_it_does(command_of, tmp_path):
     program, arguments = command_of("comba")
     arguments += ("checkpoint.every=5",)
