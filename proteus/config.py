@@ -51,6 +51,8 @@ class ProteusConfig(PreTrainedConfig, _ModelKeys):
             hybrid takes those that it has.
         schedule: the arguments of `proteus.Schedule`. None is the baseline.
         max_position_embeddings: the training context. Longer inputs are allowed.
+        reset_documents: `score` and perplexity start anew at each `eos_token_id`. A forward pass
+            does so only where its arguments mark a packed sample.
     """
 
     model_type = "proteus"
@@ -61,6 +63,7 @@ class ProteusConfig(PreTrainedConfig, _ModelKeys):
     schedule: Values | None = None
     kernel: str = "auto"
     max_position_embeddings: int = 8192
+    reset_documents: bool = False
     vocab_size: int = 32000
     bos_token_id: int | None = None
     eos_token_id: int | None = None
@@ -134,6 +137,11 @@ class ProteusConfig(PreTrainedConfig, _ModelKeys):
         Model.check_values("model.", **{key: vars(self)[key] for key in MODEL_KEYS})
         if not isinstance(self.vocab_size, int) or self.vocab_size < 1:
             raise UserError(f"model.vocab_size={self.vocab_size} is not valid.", "Give a count.")
+        if self.reset_documents and not isinstance(self.eos_token_id, int):
+            raise UserError(
+                f"reset_documents needs one end token, and eos_token_id is {self.eos_token_id}.",
+                "Give the id of the token that ends a document.",
+            )
         if vars(self)["head_dim"] is None and self.hidden_size % self.num_heads:
             raise UserError(
                 f"model.hidden_size={self.hidden_size} does not split into {self.num_heads} heads.",
@@ -182,6 +190,7 @@ def model_config(config: TrainConfig, tokenizer: "Tokenizer") -> ProteusConfig:
         "schedule": config.schedule.to_dict(),
         "kernel": config.kernel,
         "max_position_embeddings": config.data.context,
+        "reset_documents": config.data.resets_documents,
         "vocab_size": tokenizer.vocab_size,
         **dict.fromkeys(("bos_token_id", "eos_token_id", "pad_token_id"), tokenizer.end_id),
     }

@@ -10,6 +10,7 @@ from common.base.measure import kept_bytes
 from common.base.schedule import Schedule
 from proteus.layers.block import Block
 from proteus.layers.mixer import Tokens
+from proteus.layers.packing import MOST_PADDING
 from proteus.model import ProteusForCausalLM
 from proteus.ops.kernels import FUSED
 
@@ -49,7 +50,8 @@ def activation_bytes(model: ProteusForCausalLM, batch: int, context: int, mixed:
             return sum(kept_bytes(partial(run, length)) for run in runs) // len(runs)
 
     short, long = map(kept, PROBES)
-    per_block = short + (long - short) * (tokens - PROBES[0]) // (PROBES[1] - PROBES[0])
+    padded = tokens + round(MOST_PADDING * tokens) * config.reset_documents
+    per_block = short + (long - short) * (padded - PROBES[0]) // (PROBES[1] - PROBES[0])
     residual = 4 * tokens * config.hidden_size
     recomputed = model.is_activation_checkpointing
     stack = config.num_hidden_layers * (residual if recomputed else per_block)

@@ -32,7 +32,7 @@ from proteus.hope import chain_groups, open_units
 from proteus.layers.block import Block, matched_mlp_width
 from proteus.layers.mixer import Tokens
 from proteus.layers.openings import LearnedOpenings
-from proteus.layers.packing import find_samples
+from proteus.layers.packing import Samples, find_documents, find_samples
 from proteus.layers.parts import Projection, RMSNorm, start_std
 from proteus.layers.recurrent import RecurrentMixer
 from proteus.ops.kernels import FUSED
@@ -145,6 +145,7 @@ class ProteusModel(ProteusPreTrainedModel):
         output_hidden_states: bool | int | list[int] | None = None,
         position_ids: Tensor | None = None,
         return_dict: bool | None = None,
+        samples: Samples | None = None,
         **kwargs: Any,
     ) -> Any:
         """Run the layers.
@@ -154,13 +155,14 @@ class ProteusModel(ProteusPreTrainedModel):
             cache: the state to continue from. It is updated in place.
             position_ids: [B or 1, T]. A restart marks the beginning of a packed sample. The
                 positions themselves come from the mask and the cache.
+            samples: the packed samples, if they have been found already.
         """
         require_supported(self.config, input_ids, inputs_embeds, attention_mask, cache, kwargs)
         x = self.embed_tokens(input_ids) if inputs_embeds is None else inputs_embeds
         real = None
         if attention_mask is not None:
             real = attention_mask[:, -x.shape[1] :].to(x.device) != 0
-        samples = find_samples(x.shape[:2], real, position_ids, kwargs)
+        samples = samples or find_samples(x.shape[:2], real, position_ids, kwargs)
         if samples and cache:
             raise UserError("Packed samples cannot share a cache.", "Give each a row of its own.")
         return_dict = self._setting("return_dict", return_dict)
@@ -296,9 +298,16 @@ class ProteusForCausalLM(ProteusPreTrainedModel, GenerationMixin, Trainable):
 
     # The methods of `Trainable`.
 
-    def score(self, input_ids: Tensor, targets: Tensor) -> Score:
-        hidden = self.model(input_ids, use_cache=False, return_dict=True).last_hidden_state
-        return score_targets(hidden, self.lm_head, targets)
+    def host_arguments(self, input_ids: Tensor, targets: Tensor, *_: Tensor) -> Values:
+        if not self.config.reset_documents:
+            return {}
+        assert self.config.eos_token_id is not None
+        return {"documents": find_documents(input_ids, targets, self.config.eos_token_id)}
+
+    def score(self, input_ids: Tensor, targets: Tensor, documents: Samples | None = None) -> Score:
+        documents = documents or self.host_arguments(input_ids, targets).get("documents")
+        body = self.model(input_ids, use_cache=False, return_dict=True, samples=documents)
+        return score_targets(body.last_hidden_state, self.lm_head, targets)
 
     def begin_step(self, step: int) -> None:
         if self.config.periods and self.config.mask_forward:

@@ -5,6 +5,7 @@ Size `tiny` in float32; on a GPU, bfloat16. Exits 1 if a ratio is outside its bo
 
 import sys
 import tempfile
+import time
 from contextlib import redirect_stdout
 from functools import partial
 from typing import Any
@@ -18,6 +19,7 @@ from common.base.device import mixed_precision
 from common.base.measure import clock, peak_bytes, race, seconds
 from common.bench import training_step
 from common.cli.config import Composer
+from common.config.catalog import CONFIGS, options_in
 from common.train.hardware import peak_flops, tune_process
 from mone.model.fast import FastMoNe
 from mone.schema.model import MemoryKeys
@@ -31,6 +33,7 @@ SMOLLM2 = {"hidden_size": 576, "intermediate_size": 1536, "num_hidden_layers": 3
 SMOLLM2 |= {"num_attention_heads": 9, "num_key_value_heads": 3, "vocab_size": 49152}
 TINY = {"hidden_size": 128, "intermediate_size": 344, "num_hidden_layers": 3}
 TINY |= {"num_attention_heads": 4, "vocab_size": 257}
+DOCUMENT = 700  # tokens, on average
 
 
 def ours(races: Races, *overrides: str) -> tuple[Any, TrainConfig]:
@@ -54,6 +57,28 @@ def blocks(races: Races) -> None:
     for name in ("titans", "comba", "swla", "gated_deltanet", "hope"):
         steps = (step(races, f"model={name}", f"schedule.blocks={count}") for count in (16, 1))
         races.costs(f"A `{name}` step with 16 blocks, against 1", races.typical_pair(*steps), 1.02)
+
+
+def resets(races: Races) -> None:
+    """Each pair of steps has new documents. A CPU is timed by the process's own CPU time."""
+    now = time.process_time if races.device.type == "cpu" else partial(clock, races.device)
+    pairs = 1 + 4 * races.options.rounds
+    for name in options_in(CONFIGS / "proteus", "model"):
+        keys = (f"model={name}", "data.context=8192", "data.micro_batch_size=1")
+        tokens = torch.empty(1, 8192, dtype=torch.long, device=races.device)
+        precision = partial(mixed_precision, races.device)
+        built = [ours(races, *keys, f"data.reset_documents={on}") for on in (True, False)]
+        steps = [training_step(model, config, tokens, precision) for model, config in built]
+        times, generator = torch.zeros(pairs, 2), torch.Generator().manual_seed(0)
+        for pair in times:
+            is_end = torch.rand(tokens.shape, generator=generator) < 1 / DOCUMENT
+            text = torch.randint(256, tokens.shape, generator=generator)
+            tokens.copy_(text.masked_fill(is_end, built[0][0].config.eos_token_id))
+            for side, call in enumerate(steps):
+                start = now()
+                call()
+                pair[side] = now() - start
+        races.costs(f"A `{name}` step with resets, against none", times[1:].mean(0).tolist(), 1.3)
 
 
 def attention(races: Races) -> None:
@@ -180,7 +205,8 @@ def paper(races: Races) -> None:
 
 
 if __name__ == "__main__":
-    functions = (blocks, attention, loop, decode, decode_against_llama, writing, answering, paper)
+    functions = (blocks, resets, attention, loop, decode, decode_against_llama)
+    functions += (writing, answering, paper)
     everything = {function.__name__: function for function in functions}
     races = Races(__doc__, list(everything), rounds=3)
     tune_process()

@@ -1,6 +1,7 @@
 """After its first, no step of training or decoding would wait for a GPU."""
 
 import sys
+import traceback
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -43,12 +44,13 @@ class Transfers(TorchDispatchMode):
 
     def note(self, func):
         frame = sys._getframe()
+        if any(caller.f_code.co_name in ON_THE_HOST for caller, _ in traceback.walk_stack(frame)):
+            return
         while frame.f_code.co_filename == __file__ or "/torch/" in frame.f_code.co_filename:
             frame = frame.f_back
         file = Path(frame.f_code.co_filename)
         is_ours = any(file.is_relative_to(ROOT / name) for name in ("proteus", "mone", "common"))
-        on_host = file.is_relative_to(ROOT / "common/data") or frame.f_code.co_name in ON_THE_HOST
-        if is_ours and not on_host:
+        if is_ours and not file.is_relative_to(ROOT / "common/data"):
             self.found.append(f"{func} at {file.name}:{frame.f_lineno}")
 
 
@@ -116,6 +118,7 @@ def test_mone_writes_and_decodes_with_no_transfer(switches):
     "keys",
     [
         "model=titans",
+        "model=comba data.reset_documents=true",
         "model=hope model.mask_forward=true",
         "memory.layers=2 memory.read_while_writing=true memory.adapt_while_writing=true",
         "method=lora",
@@ -128,7 +131,9 @@ def test_the_loop_reads_from_the_device_only_between_steps(
 
     def starting(module, batch, index):
         # Else `score` would call `host_arguments` itself, on the device.
-        assert batch.arguments or type(module.model).host_arguments is Trainable.host_arguments
+        has_none = type(module.model).host_arguments is Trainable.host_arguments
+        needs_none = keys.startswith("model=") and "reset_documents" not in keys
+        assert batch.arguments or has_none or needs_none
         if index % 2 == 0:
             transfers.found = steps[module.step] = []
             # An optimizer that is not fused keeps its count of steps on the host.

@@ -21,6 +21,7 @@ NOT_INHERITED = ("out", "dry_run", "init_from", "resume_from", "logger")
 # When a group replaces a section, these keep the parent's values unless the option sets them.
 SIZES = (
     *("data.context", "data.batch_size", "data.micro_batch_size", "data.validation_samples"),
+    "data.reset_documents",
     *("model.hidden_size", "model.num_hidden_layers", "model.intermediate_size"),
     *("model.num_heads", "model.head_dim", "model.value_expansion"),
     *("model.tie_word_embeddings", "schedule.blocks"),

@@ -1,7 +1,7 @@
 """One global order of samples, sliced by step, rank and micro-batch."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import NamedTuple
 
@@ -25,7 +25,7 @@ class Batch(NamedTuple):
     targets: Tensor  # [B, T]
     context: Tensor | None = None  # [B, N], padded with NO_TOKEN
     step_targets: int = 0  # in training: the targets of the whole step, over all ranks
-    arguments: dict[str, Tensor] | None = None  # for `score`, from the model's `host_arguments`
+    arguments: Mapping[str, object] | None = None  # for `score`, from its `host_arguments`
     padding: int = 0  # how many of `input_ids` only fill their row
 
     @property

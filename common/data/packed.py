@@ -100,7 +100,8 @@ class PackedText(Source):
         self.rules, self.column, self.validation_share = rules, keys.column, keys.validation_share
         self.cache_dir = cache_folder(keys.cache_dir)
         # Corpora that agree in these share their cached tokens.
-        self.location = keys.model_dump(exclude=set(Data.model_fields) - {"target"})
+        idle = {*Data.model_fields, "reset_documents"} - {"target"}
+        self.location = keys.model_dump(exclude=idle)
         self.validation_files: list[Path] = []
         if keys.validation_path is not None:
             self.validation_files = find_files(

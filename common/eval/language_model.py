@@ -17,7 +17,7 @@ from common.base.rotary import depends_on_length
 from common.data.source import Source
 from common.data.tokenizer import Tokenizer
 from common.eval.decoding import Decoder
-from common.eval.losses import losses_in_pieces, losses_of_one_pass
+from common.eval.losses import losses_by_document, losses_in_pieces, losses_of_one_pass
 from common.runs.results import Row
 from common.tasks.prompts import Prompts
 
@@ -107,6 +107,11 @@ class LanguageModel:
     @torch.inference_mode()
     def losses(self, inputs: Tensor, targets: Tensor) -> Tensor:
         """Return the nats of each of `targets` [B, T], without holding all their logits."""
+        if getattr(self.model.config, "reset_documents", False):
+            return losses_by_document(self._losses, inputs, targets, self.prompts.tokenizer.end_id)
+        return self._losses(inputs, targets)
+
+    def _losses(self, inputs: Tensor, targets: Tensor) -> Tensor:
         vocabulary = self.model.get_output_embeddings().weight.shape[0]
         # Whole chunks, since a recurrent model's kernel takes no part of one.
         piece = 256 * max(1, LOGITS_AT_ONCE // (vocabulary * len(inputs) * 256))

@@ -3,6 +3,8 @@
 `inputs` and `targets` are [B, T]. So is the result, in nats, as float64 on the CPU.
 """
 
+from collections.abc import Callable
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -43,6 +45,18 @@ def losses_of_one_pass(
             logits = model(inputs[:, :1], use_cache=False).logits
         parts.append(_nats(logits, targets[:, first : first + piece]))
     return torch.cat(parts, 1)
+
+
+def losses_by_document(
+    losses: Callable[[Tensor, Tensor], Tensor], inputs: Tensor, targets: Tensor, end_id: int
+) -> Tensor:
+    """Score each document of each row alone. As in training, an end token begins the next one."""
+    rows = []
+    for tokens, wanted in zip(inputs, targets, strict=True):
+        starts = ((tokens[1:] == end_id).nonzero()[:, 0] + 1).tolist()
+        documents = zip(tokens.tensor_split(starts), wanted.tensor_split(starts), strict=True)
+        rows.append(torch.cat([losses(x[None], y[None]) for x, y in documents], 1))
+    return torch.cat(rows)
 
 
 def _nats(logits: Tensor, targets: Tensor) -> Tensor:

@@ -116,6 +116,7 @@ MISSING: dict[str, Values] = {
         "schedule.renormalize": False,
         "tokenizer.vocab_size": None,
     },
+    "data.cache_dir": {"data.reset_documents": False},
     "data.fwe_pool": {"data.decoys": 0.0},
     "adapter_lr_share": {"same_final_lr": False, "distillation": 0.0, "separate_questions": False},
     "backbone.steps": {"backbone.circuit": True, "backbone.pairs": False},
@@ -231,6 +232,7 @@ def hashed_model(config: Values) -> Values:
     """Return any model's `config.json` as the `identity` of stored results spells it."""
     if config.get("model_type") != "proteus":
         return config
+    config = {key: value for key, value in config.items() if value or key != "reset_documents"}
     spelled = {now: stored for stored, now in MIXERS.items()}
     return config | {"format": 1, "mixer": spelled.get(config["mixer"], config["mixer"])}
 

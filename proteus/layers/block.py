@@ -19,7 +19,7 @@ from proteus.layers.attention import Attention, WindowAttention
 from proteus.layers.feedforward import MLP
 from proteus.layers.mag import TitansMAGMixer
 from proteus.layers.mixer import Mixer, Tokens
-from proteus.layers.packing import mix_apart
+from proteus.layers.packing import Samples, mix_apart
 from proteus.layers.parts import RMSNorm
 from proteus.layers.recurrent import RecurrentMixer
 
@@ -52,7 +52,7 @@ class Block(GradientCheckpointingLayer):
         self._body: Callable[..., tuple[Tensor, Any]] = Block._mix_and_feed
 
     def forward(
-        self, x: Tensor, tokens: Tokens, state: Any, samples: list[Tensor] | None = None
+        self, x: Tensor, tokens: Tokens, state: Any, samples: Samples | None = None
     ) -> tuple[Tensor, Any]:
         """`samples` are those of a packed batch, which leaves no state."""
         return self._body(self, x, tokens, state, samples)
@@ -66,7 +66,7 @@ class Block(GradientCheckpointingLayer):
         return super().__getstate__() | {"_body": Block._mix_and_feed}
 
     def _mix_and_feed(
-        self, x: Tensor, tokens: Tokens, state: Any, samples: list[Tensor] | None
+        self, x: Tensor, tokens: Tokens, state: Any, samples: Samples | None
     ) -> tuple[Tensor, Any]:
         if samples is None:
             mixed, state = self.mixer(self.norm(x), tokens, state)

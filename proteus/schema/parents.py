@@ -60,6 +60,7 @@ def exported_keys(folder: Path) -> tuple[list[str], Values]:
         "schedule": base | (saved.get("schedule") or {}),
         "tokenizer": {"name": "bytes" if is_bytes else str(folder)},
         "data.context": context,
+        "data.reset_documents": saved.get("reset_documents", False),
     }
     if saved.get("periods"):  # Hope's horizon counts steps
         keys["trainer.max_steps"] = keys["schedule"]["horizon"]

@@ -70,6 +70,10 @@ class Data(Section):
     def keeps_context_apart(self) -> bool:
         return getattr(self, "in_context", None) is False
 
+    @property
+    def resets_documents(self) -> bool:
+        return getattr(self, "reset_documents", None) is True
+
     def card_name(self) -> str:
         return self.titles[0] if self.titles else f"A custom source, `{self.target}`"
 

@@ -5,6 +5,7 @@ from typing import Annotated, ClassVar
 from common.config.data.base import VALIDATION_SHARE, Data, Share
 from common.config.fields import (
     FREE,
+    Flag,
     Location,
     Name,
 )
@@ -21,6 +22,9 @@ class Corpus(Data):
     `data.validation_share` of the corpus."""
     validation_share: Share = VALIDATION_SHARE
     """The fraction of the documents held out for validation."""
+    reset_documents: Flag = False
+    """Start each [document](data.md#resetting-at-documents) of a sequence with an empty memory,
+    attention and convolution, and at the schedule's first position."""
     cache_dir: Annotated[Location | None, FREE] = None
     """The folder of the [token cache](data.md#the-token-cache). Null uses `$PROTEUS_MONE_CACHE`, or
     else `proteus-mone` in `$XDG_CACHE_HOME` or `~/.cache`."""

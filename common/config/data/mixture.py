@@ -16,6 +16,8 @@ from common.config.values import Values
 from common.errors import UserError
 from common.runs import upgrade
 
+CORPUS_KEYS = ("validation_share", "reset_documents", "cache_dir")  # a part takes the mixture's
+
 
 def _listed(paths: object) -> object:
     """Unlike `Several`, this keeps a path that is given twice, since each has its weight."""
@@ -69,8 +71,18 @@ class Mix(Corpus, when="mix"):
                 "A mixture validates on each of its parts, and takes no data.validation_path.",
                 "Give it to one part, as data.sources.<name>.validation_path=.",
             )
+        if self.reset_documents and self.in_context is not None:
+            raise UserError(
+                "data.reset_documents needs a corpus, and this mixture has only tasks.",
+                "Leave it out.",
+            )
         for name, keys in (self.sources or {}).items():
             part = self.part(keys, prefix := f"data.sources.{name}.")
+            if "reset_documents" in keys:
+                raise UserError(
+                    f"{prefix}reset_documents cannot be set for one part.",
+                    "Give data.reset_documents, which holds for every corpus of the mixture.",
+                )
             if part.model_extra and not part.is_open:
                 key = prefix + min(part.model_extra)
                 now = upgrade.dotted_key(key)
@@ -83,5 +95,5 @@ def _part_with_defaults(keys: object) -> object:
     if not isinstance(keys, dict):
         return keys
     is_corpus = issubclass(Data.kind_for(keys), Corpus)
-    shared = ("in_context", *(("validation_share", "cache_dir") if is_corpus else ()))
+    shared = ("in_context", *(CORPUS_KEYS if is_corpus else ()))
     return {k: v for k, v in Data.with_defaults(keys).items() if k in keys or k not in shared}
