@@ -93,7 +93,7 @@ def test_proteus_studies_at_smoke_scale(tmp_path, run_command, corpus):
     parts = ("seeds-position", "mechanism-interference", "schedules-openings", "schedules-stretch")
     parts += ("layouts-longer", "capacity-written", "capacity-rates", "scaling-rates")
     parts += ("scaling-width", "scaling-context", "scaling-tokens")
-    require_whole(tmp_path, [*PROTEUS.studies.keys() - {"scaling"}, *parts])
+    require_whole(tmp_path, [*PROTEUS.studies.keys() - {"scaling", *PROTEUS.by_name_only}, *parts])
     for name, label, values in (
         ("scaling-width", "width", {1, 2}),
         ("scaling-context", "context", {32, 64}),

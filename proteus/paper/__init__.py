@@ -27,6 +27,7 @@ PAPER = Paper(
     build_source=build_source,
     model_downloads=model_downloads,
     wording=Wording("Proteus"),
+    by_name_only=("optimizers", "resets"),
     smaller=smaller,
     check_kernels=check_kernels,
 )

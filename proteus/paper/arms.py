@@ -42,7 +42,9 @@ def schedule_keys(plan: Plan[Scale], layout: str) -> list[str]:
     ]
 
 
-def on_text(plan: Plan[Scale], model: str, layout: str, variant: str = "", **changes: int) -> Tuned:
+def on_text(
+    plan: Plan[Scale], model: str, layout: str, variant: str = "", **changes: int | str
+) -> Tuned:
     """Add an arm that trains on text, and its perplexity evaluation.
 
     Args:

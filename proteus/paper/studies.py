@@ -11,6 +11,7 @@ from common.report.comparisons import difference
 from common.report.exhibit import Exhibit, Plot
 from common.report.runs import Run, across, figure
 from common.reproduce.plan import PAIRED, Plan, Target, change, result
+from proteus.paper.ablations import optimizers, resets
 from proteus.paper.capacity import capacity
 from proteus.paper.layouts import layouts
 from proteus.paper.scaling import scaling
@@ -207,5 +208,6 @@ def _lengths(runs: Iterable[Run], task: str) -> list[int]:
 
 
 STUDIES: dict[str, Target] = {
-    study.__name__: study for study in (seeds, mechanism, schedules, layouts, capacity, scaling)
+    study.__name__: study
+    for study in (seeds, mechanism, schedules, layouts, capacity, scaling, optimizers, resets)
 }

@@ -87,7 +87,8 @@ class Scale(verbs.Scale):
     interference_hidden_ratio: Count = 4
     """Titans' `model.hidden_ratio` in the runs on `data=interference`."""
     study_recipe: Overrides
-    """Overrides for the training jobs of the `layouts` and `scaling` studies."""
+    """Overrides for the training jobs of the `layouts`, `scaling`, `optimizers` and `resets`
+    studies."""
     longer_samples: Count | None = None
     """The number of longer sequences that the `layouts` study scores. Null uses the same number as
     at the training context."""
@@ -95,8 +96,8 @@ class Scale(verbs.Scale):
     """The seeds used to choose each arm's learning rate. They must differ from
     `proteus.study_seeds`."""
     rates: Some[Positive] = Field([2e-4, 4e-4, 8e-4])
-    """The learning rates that each arm of the `layouts` and `scaling` studies tries. Give at least
-    three."""
+    """The learning rates that each arm of the `layouts`, `scaling`, `optimizers` and `resets`
+    studies tries. Give at least three."""
     further_rates: Annotated[int, Field(ge=0, le=16)] = 2
     """How many more learning rates an arm may try while its best one is the lowest or highest so
     far."""
@@ -109,8 +110,8 @@ class Scale(verbs.Scale):
     """The number of blocks when a block is a group of heads. The other layouts use 16. It must
     divide the number of heads."""
     study_layout: Layout = "keys"
-    """The layout that Proteus uses in the `capacity` and `scaling` studies. The `layouts` study
-    also compares the other layouts with it."""
+    """The layout that Proteus uses in the `capacity`, `scaling`, `optimizers` and `resets` studies.
+    The `layouts` study also compares the other layouts with it."""
     capacity_models: Several[Name] = Field(["comba", "titans"])
     """The models of the `capacity` study. If empty, it uses `proteus.study_model`."""
     capacity: Overrides
@@ -128,6 +129,8 @@ class Scale(verbs.Scale):
     the batch size to keep the tokens per step constant."""
     scaling_steps: Several[Count] = Field([5960, 23842])  # a sixteenth and a quarter of 760m's
     """The `scaling` study's additional numbers of training steps."""
+    ablation_models: Some[Name] = Field(["comba"])
+    """The models of the `optimizers` and `resets` studies."""
 
 
 class ReproduceConfig(verbs.ReproduceConfig):

@@ -5,12 +5,13 @@ import math
 
 import pytest
 
+from common.errors import UserError
 from common.eval.intervals import Estimate
 from common.report.runs import Run
 from common.reproduce.plan import Plan
 from common.reproduce.tuning import Search
 from common.runs.folder import RunFolder
-from proteus.paper import PAPER
+from proteus.paper import PAPER, ablations
 from proteus.paper.arms import verdict
 from tests.helpers import compose, composer
 
@@ -75,6 +76,28 @@ def test_layouts_from_nothing_to_its_table_past_a_rate_that_diverges(
         a, b = (run.row("perplexity", "perplexity", length=length)["value"] for run in (base, ours))
         assert float(gap) == pytest.approx(math.log(b / a), abs=1e-5)
     assert "seed100" not in (tmp_path / "report/runs.csv").read_text()
+
+
+def test_optimizers_reports_each_paired_difference(tmp_path, monkeypatch):
+    """The loss is 1 + seed, and Proteus, Muon and both together each add their own amount."""
+
+    def nats(runs):
+        names = [run.name for run in runs]
+        added = [1 * ("-keys" in n) + 2 * ("-muon" in n) + 4 * ("-muon-keys" in n) for n in names]
+        return [Estimate(1 + seed + amount) for seed, amount in enumerate(added)]
+
+    monkeypatch.setattr(ablations, "nats", nats)
+    losses, effects, _ = ablations.optimizers(plan := planned(tmp_path))
+
+    def differences(exhibit):
+        return [p.value.value for p in exhibit.points if p.labels["figure"] == "difference"]
+
+    assert (differences(losses), differences(effects)) == ([1, 5], [2, 6, 4])
+    for arm, name, blocks in (("base", "adamw", 1), ("muon-keys", "muon", 16)):
+        keys = compose(*plan.jobs[f"runs/tuning/micro-comba-{arm}-lr0.01-seed100"].arguments)
+        assert (keys["optimizer"]["name"], keys["schedule"]["blocks"]) == (name, blocks)
+    with pytest.raises(UserError, match="itself"):
+        ablations.optimizers(planned(tmp_path, "smoke", "optimizer.name=muon"))
 
 
 def test_table_2_mixes_needles_with_the_users_corpus_and_says_so(tmp_path):
