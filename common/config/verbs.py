@@ -32,6 +32,15 @@ class ReportConfig(CommandConfig):
     )
     """A swept config key, such as `optimizer.lr`. The report compares each arm at its own
     [best value](evaluation.md#reports) of that key."""
+    tasks: Several[Name] = Field([])
+    """[Show only](evaluation.md#choosing-what-a-report-shows) these tasks. An empty list shows
+    all."""
+    metrics: Several[Name] = Field([])
+    """Show only these metrics. An empty list shows all."""
+    methods: Several[Name] = Field([])
+    """Show only these methods and controls. An empty list shows all."""
+    share_axes: bool = True
+    """Give the panels of a plot the same range wherever they show the same quantity."""
 
 
 class Scale(Section):

@@ -42,6 +42,7 @@ def plot_key(exhibit: Exhibit) -> str:
         any(zoomed_range(panels.plot, points) for points in every)
         and f"The y axis fits the last {1 - WARM_UP:.0%} of the steps and cuts off earlier losses.",
         has_seeds and "Faint lines are single seeds, and strong ones their mean.",
+        any(series.is_control for series in panels.series) and "Controls are drawn faintly.",
         panels.count > MOST_PANELS
         and f"These are the first {MOST_PANELS} of {panels.count} panels; the CSV file has all.",
     )

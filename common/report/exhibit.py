@@ -13,7 +13,7 @@ from common.report.words import capitalized, label_words, setting_text, value_wo
 T = TypeVar("T")
 MISSING = "missing"
 # Only these labels' values are reworded for display, as any other may be a user's own text.
-WORDED = ("measure", "metric", "task", "method", "figure", "loss", "runs")
+WORDED = ("measure", "metric", "task", "method", "figure", "loss", "runs", "model", "model.name")
 
 
 class SeedMean(Estimate):
@@ -55,6 +55,7 @@ class Plot(NamedTuple):
     mean_over: str | None = None  # points that differ in this label alone are a series' seeds
     below_x: str | None = None  # for dots: the label whose value stands below each tick
     by_position: tuple[str, ...] = ()  # the panels whose x is a position, on a linear axis
+    share_axes: bool = True
 
 
 class Best(NamedTuple):
@@ -89,6 +90,7 @@ class Exhibit:
         caveat: a warning that is appended to the scale, which every format shows.
         names: display names for its labels and values, which override those in `words.py`.
         units: the y-axis label of each panel.
+        quantities: for panels by `measure`, what each shows. Those that agree share their y axis.
     """
 
     name: str
@@ -103,6 +105,7 @@ class Exhibit:
     best: Best | None = None
     names: dict[str, str] = field(default_factory=dict)
     units: dict[str, str] = field(default_factory=dict)
+    quantities: dict[str, str] = field(default_factory=dict)
 
     def add(self, value: Estimate | int | str | None, **labels: object) -> None:
         self.points.append(Point(labels, value))

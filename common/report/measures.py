@@ -10,14 +10,13 @@ from common.report.exhibit import Exhibit, distinct
 from common.report.runs import Run, across, figure
 from common.report.scale import share_their_text
 from common.report.scores import (
-    CONTROLS,
     HELD_OUT,
     is_only_method,
     name_measure,
     named_rows,
     task_label,
 )
-from common.report.words import METRICS, direction
+from common.report.words import CONTROLS, METRICS, direction
 from common.runs.results import Row
 
 LOSS = "val/loss"
@@ -36,8 +35,10 @@ class Measures:
         self._examples: dict[str, tuple[Row, str]] = {}
         self._comparable = share_their_text(runs)
         for run in runs:
+            has_main = {row["task"] for row in run.rows if row["metric"] not in LESSER_METRICS}
             for method, row in named_rows(run):
-                is_minor = row["metric"] in LESSER_METRICS or row.get("method") in CONTROLS
+                is_lesser = row["metric"] in LESSER_METRICS and row["task"] in has_main
+                is_minor = is_lesser or row.get("method") in CONTROLS
                 if not is_minor and row["task"] not in ("position", "openings"):
                     length = f" at {row['length']}" if row.get("length") else ""
                     by = "" if is_only_method(run, method) else method

@@ -2,14 +2,14 @@
 
 from collections import defaultdict
 from collections.abc import Hashable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from common.eval.intervals import Estimate
 from common.report.exhibit import Exhibit, Plot, Point, distinct
 from common.report.runs import across
-from common.report.words import setting
+from common.report.words import CONTROLS, setting
 
 MOST_PANELS = 24
 MOST_VARIANTS = 4
@@ -21,7 +21,8 @@ class Series(NamedTuple):
     name: str
     key: tuple[Hashable, ...]
     published: bool
-    colour: int
+    is_control: bool
+    colour: int | None  # None for a control that belongs to no other series
     variant: int  # which dashes
     marker: int
 
@@ -39,6 +40,7 @@ class Panels:
         self.plot, self.count = plot, len(panels)
         self.shown = dict(list(panels.items())[:MOST_PANELS])
         self.series = self._series(exhibit, points)
+        self._quantities = exhibit.quantities
 
     @classmethod
     def of(cls, exhibit: Exhibit) -> "Panels | None":
@@ -53,6 +55,24 @@ class Panels:
 
     def plot_of(self, panel: Hashable) -> Plot:
         return self.plot._replace(log_x=False) if panel in self.plot.by_position else self.plot
+
+    def sharing_x(self, panel: Hashable) -> list[Hashable]:
+        """Return the panels that have this one's x axis, itself among them."""
+        if not self.plot.share_axes or self.plot.kind not in ("lines", "curves"):
+            return [panel]
+        by_position = self.plot.by_position
+        return [each for each in self.shown if (each in by_position) == (panel in by_position)]
+
+    def sharing_y(self, panel: Hashable) -> list[Hashable]:
+        """The same for the y axis. A curve's range is fitted to its own later steps."""
+        if not self.plot.share_axes or self.plot.kind not in ("lines", "dots"):
+            return [panel]
+        return [each for each in self.shown if self._quantity(each) == self._quantity(panel)]
+
+    def places(self, panel: Hashable) -> list[Any]:
+        """Return the values along a panel's x axis."""
+        points = (point for each in self.sharing_x(panel) for point in self.shown[each])
+        return distinct(point.labels[self.plot.x] for point in points)
 
     def has_bands(self, panel: Hashable) -> bool:
         """Return whether a panel's points are too close together for error bars."""
@@ -90,9 +110,19 @@ class Panels:
     def _key(self, point: Point) -> tuple[Hashable, ...]:
         return tuple(point.labels.get(label, "") for label in self.plot.series)
 
+    def _quantity(self, panel: Hashable) -> Hashable:
+        if self.plot.panel == "measure":
+            return self._quantities.get(str(panel), panel)
+        return self.plot.y or panel
+
+    def _is_control(self, key: tuple[Hashable, ...]) -> bool:
+        method = dict(zip(self.plot.series, key, strict=True)).get("method")
+        return str(method).partition(",")[0] in CONTROLS  # its settings may follow
+
     def _series(self, exhibit: Exhibit, points: list[Point]) -> list[Series]:
         """In a grid of two labels, the first sets the colour and the second the dashes."""
         found = distinct((self._key(point), point.published) for point in points)
+        found.sort(key=lambda each: self._is_control(each[0]))
         keys, labels = distinct(key for key, _ in found), self.plot.series
         varying = [i for i in range(len(labels)) if len({key[i] for key in keys}) > 1]
         split = varying[0] + 1 if varying else 0
@@ -106,9 +136,13 @@ class Panels:
                 name = f"{name} (published)".strip()
             colour = firsts.index(key[:split]) if is_grid else keys.index(key)
             variant = rests.index(key[split:]) if is_grid else 0
-            series.append(
-                Series(name, key, published, colour, variant, variant if is_grid else colour)
-            )
+            marker, is_control = variant if is_grid else colour, self._is_control(key)
+            own = Series(name, key, published, is_control, colour, variant, marker)
+            if is_control:
+                own = own._replace(name=f"{name} (control)")
+                if all(other.colour != colour for other in series):
+                    own = own._replace(colour=None, variant=1 + sum(s.is_control for s in series))
+            series.append(own)
         return series
 
 

@@ -5,6 +5,7 @@ import math
 import textwrap
 import warnings
 from collections.abc import Hashable, Sequence
+from itertools import pairwise
 from typing import Any
 
 import matplotlib as mpl
@@ -40,6 +41,7 @@ METADATA: Values = {
 }
 # Okabe and Ito's colours, which readers with colour blindness can tell apart.
 COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000", "#999999")
+CONTROL_COLOUR, CONTROL_ALPHA = "#555555", 0.4
 MARKERS = "os^Dv<>P"
 DASHES = ("-", "--", "-.", (0, (1, 1)))
 
@@ -73,14 +75,19 @@ def _figure(exhibit: Exhibit, panels: Panels) -> Figure:
         (width, height + 0.17 * math.ceil(len(legend) / per_line)), DPI, layout="constrained"
     )
     handles: dict[str, Line2D] = {}
+    axes_of: dict[Hashable, Axes] = {}
     for number, (panel, points) in enumerate(panels.shown.items(), 1):
-        first = figure.axes[0] if figure.axes and plot.kind == "curves" else None
-        axes = figure.add_subplot(down, across, number, sharex=first)
+        x, y = (axes_of.get(same[0]) for same in (panels.sharing_x(panel), panels.sharing_y(panel)))
+        axes = axes_of[panel] = figure.add_subplot(down, across, number, sharex=x, sharey=y)
         _name_axes(axes, exhibit, plot, panel, round(width / across * 13))
         if plot.kind == "heat":
             image = _heat(axes, exhibit, plot, points)
         else:
             handles |= _marks(axes, panels, panel, width / across)
+    for number, (left, panel) in enumerate(pairwise(panels.shown), 1):
+        if number % across and left in panels.sharing_y(panel):
+            axes_of[panel].tick_params(which="both", labelleft=False)
+            axes_of[panel].set_ylabel("")
     if plot.kind == "heat":
         label = capitalized(value_words(plot.y))
         figure.colorbar(image, ax=figure.axes, label=label, shrink=min(1, 2 / down))
@@ -105,44 +112,53 @@ def _name_axes(axes: Axes, exhibit: Exhibit, plot: Plot, panel: Hashable, column
 
 def _marks(axes: Axes, panels: Panels, panel: Hashable, inches: float) -> dict[str, Line2D]:
     plot, points, handles = panels.plot_of(panel), panels.shown[panel], {}
-    places = distinct(point.labels[plot.x] for point in points)
+    places = panels.places(panel)
     present = [(s, own) for s in panels.series if (own := panels.points_of(s, points))]
-    for order, (series, own) in enumerate(present):
+    for series, own in present:
         style = _style(series, plot)
         if plot.kind == "curves":
             handles[series.name] = _curves(axes, panels, own, style)
             continue
         own = panels.means(own)
         # Series step aside for each other, so that their seeds and bars can be told apart.
-        shift = (order + 0.5) / len(present) - 0.5
+        # On a line, none does so for a control.
+        peers = [s for s, _ in present if s.is_control == series.is_control or plot.kind == "dots"]
+        shift = (peers.index(series) + 0.5) / len(peers) - 0.5
+        colour, alpha = style["color"], style["alpha"]
         has_bars = any(numbers(point)[1] is not None for point in points) or plot.mean_over
         x = _positions(plot, places, own, shift if has_bars or plot.kind == "dots" else 0)
         y, low, high = np.array(list(map(numbers, own)), float).T  # what is missing breaks the line
         if panels.has_bands(panel):
-            axes.fill_between(x, low, high, color=style["color"], alpha=0.18, lw=0, gid="bands")
+            axes.fill_between(x, low, high, color=colour, alpha=0.18 * alpha, lw=0, gid="bands")
         else:
             bars = np.nan_to_num([y - low, high - y]).clip(min=0)
-            axes.errorbar(x, y, bars, fmt="none", ecolor=style["color"], elinewidth=0.7, gid="bars")
-        (handles[series.name],) = axes.plot(x, y, **style, markersize=4 * (len(x) <= 20), zorder=3)
+            axes.errorbar(
+                x, y, bars, fmt="none", ecolor=colour, elinewidth=0.7, alpha=alpha, gid="bars"
+            )
+        size, layer = (3, 2) if series.is_control else (4, 3)
+        marks: Values = {"markersize": size * (len(x) <= 20), "zorder": layer}
+        (handles[series.name],) = axes.plot(x, y, **style, **marks)
         seeds = [(at, seed) for at, p in zip(x, own, strict=True) for seed in seeds_of(p.value)]
         if seeds:
             beside = mpl.transforms.offset_copy(
                 axes.transData, axes.get_figure(root=True), 4, units="points"
             )
-            dots: Values = {"marker": "o", "markersize": 2.4, "markeredgewidth": 0, "alpha": 0.6}
-            axes.plot(*zip(*seeds, strict=True), " ", color=style["color"], **dots, gid="seeds")
+            dots: Values = {"marker": "o", "markersize": 2.4, "markeredgewidth": 0, "gid": "seeds"}
+            axes.plot(*zip(*seeds, strict=True), " ", color=colour, alpha=0.6 * alpha, **dots)
             axes.lines[-1].set_transform(beside)
     _scale_axes(axes, plot, places, points, inches)
     return handles
 
 
 def _style(series: Series, plot: Plot) -> Values:
-    variant = series.variant + series.colour // len(COLOURS)
+    rounds, colour = divmod(series.colour or 0, len(COLOURS))
+    variant = series.variant + rounds
     dashes = ":" if series.published else DASHES[variant % len(DASHES)]
     return {
-        "color": COLOURS[series.colour % len(COLOURS)],
+        "color": CONTROL_COLOUR if series.colour is None else COLOURS[colour],
+        "alpha": CONTROL_ALPHA if series.is_control else 1.0,
         "linestyle": "" if plot.kind == "dots" else dashes,
-        "linewidth": 1.1,
+        "linewidth": 0.8 if series.is_control else 1.1,
         "marker": "" if plot.kind == "curves" else MARKERS[series.marker % len(MARKERS)],
         "markerfacecolor": "white" if series.published else None,
     }

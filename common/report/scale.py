@@ -1,8 +1,8 @@
-"""What a caption says of the training: its size, its corpus and its tokenizer."""
+"""What a caption says of the training: its model, its size, its corpus and its tokenizer."""
 
 import re
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import PurePath
 
 from common.config.data import Data, FineWeb, Mix, NiahFwe
@@ -28,17 +28,38 @@ OF_THE_TRAINING = (
 )
 
 
-def describe_scale(runs: list[Run]) -> str:
-    """Return the size of what was really trained, and on what."""
-    if not (runs := [run for run in runs if run.record and run.metrics]):
-        return ""
+def describe_scale(runs: list[Run], names: Mapping[str, str]) -> str:
+    """Return what was really trained, and on what. `names` has the words for models and methods."""
+    trained = [run for run in runs if run.record and run.metrics]
+    settings = (row.get("settings", {}) for run in runs if not run.record for row in run.rows)
+    models = [_model(run, names) for run in trained]
+    models += [f"{_model_name(own['hf'])}, not trained here" for own in settings if own.get("hf")]
+    models = distinct(filter(None, models))
+    heading = "Models" if len(models) > 1 else "Model"
+    named = f"{heading}: {'; '.join(models)}." if models else ""
+    return f"{named} {_training(trained) if trained else ''}".strip()
+
+
+def _model(run: Run, names: Mapping[str, str]) -> str:
+    if run.backbone:
+        method = run.keys.get("method.name", "adapters")
+        backbone = "the tiny backbone" if run.backbone == "tiny" else _model_name(run.backbone)
+        return f"{names.get(method, method)} on {backbone}, which is frozen"
+    if pretrained := run.keys.get("hf"):
+        return _model_name(pretrained)
+    name = run.keys.get("model.name", "")
+    return names.get(name, name)
+
+
+def _training(runs: list[Run]) -> str:
     parameters = _span([run.record.get("parameters", 0) for run in runs])
     tokens = _span([run.metrics[-1].get("tokens", 0) for run in runs])
     contexts = [run.context or 0 for run in runs]
     context = " to ".join(distinct([f"{min(contexts):,}", f"{max(contexts):,}"]))
+    counted = ", counting the backbone's," if any(run.backbone for run in runs) else ""
     sentences = [
-        f"Our models have {parameters} parameters and were trained on {tokens} tokens at a "
-        f"context length of {context}."
+        f"Our models have {parameters} parameters{counted} and were trained on {tokens} tokens at "
+        f"a context length of {context}."
     ]
     for heading, name_of in (("Corpus", corpus), ("Tokenizer", tokenizer)):
         if names := distinct(filter(None, map(name_of, runs))):

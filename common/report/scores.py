@@ -12,13 +12,12 @@ from common.report.caveats import COUNTS, add_caveats, is_modified
 from common.report.exhibit import Exhibit, Plot, distinct
 from common.report.runs import Run, figure
 from common.report.scale import corpus, tokenizer
-from common.report.words import capitalized, in_sentence, value_words
+from common.report.words import CONTROLS, capitalized, direction, in_sentence, value_words
 from common.runs.results import Row
 
 CURVE_POINTS = 200
 DEPTH_BINS = 5
 PREDICTIONS_SHOWN = 200
-CONTROLS = ("unwritten", "swapped", "echo")
 HELD_OUT = ("perplexity", "position")  # the tasks that score plain text
 OF_THE_MODEL = ("model", "identity")
 HASHES = (*OF_THE_MODEL, "data")
@@ -68,6 +67,9 @@ def name_measure(exhibit: Exhibit, name: str, row: Row, ending: str = "") -> Non
         task = "Held-out"
     exhibit.names[name] = f"{task} {in_sentence(metric)}{ending}"
     exhibit.units[name] = capitalized(metric)
+    # A score has one range on every task, but a perplexity does not.
+    is_score = direction(row["metric"]) > 0
+    exhibit.quantities[name] = metric if is_score else f"{task} {metric}"
 
 
 def overview(runs: list[Run]) -> Exhibit:

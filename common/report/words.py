@@ -76,6 +76,7 @@ TASKS = {
     "boolq": "BoolQ",
 }
 METHODS = {"lm": "Language model", "icl": "In context", "rag": "RAG", "lora": "LoRA"}
+CONTROLS = ("unwritten", "swapped", "echo")  # the methods that should score no better than chance
 # A key below these sections is clear without the section's name.
 PLAIN_SECTIONS = ("optimizer", "trainer", "model", "data")
 LOWER_IS_BETTER = re.compile(r"loss|perplexity|ppl|^bits|seconds|flops|_[mg]b\b|^stale$")

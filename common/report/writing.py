@@ -10,6 +10,7 @@ from filelock import FileLock
 
 from common.base.atomic import write_text, writing, written_aside
 from common.base.staging import contents
+from common.config.verbs import ReportConfig
 from common.errors import UserError
 from common.report import comparisons, scores
 from common.report.best import Tuning
@@ -19,6 +20,7 @@ from common.report.latex import as_latex, figure_as_latex
 from common.report.plots import images
 from common.report.runs import Run, find_runs, one_per_seed
 from common.report.scale import describe_scale
+from common.report.selection import Selection
 from common.report.words import METHODS
 
 WRITTEN = ".written"  # lists the files that a later report may remove
@@ -28,11 +30,11 @@ TRIALS = "tuning"  # in a reproduction's runs/: those that only choose a learnin
 
 @dataclass(frozen=True)
 class Wording:
-    """A program's display names for its methods.
+    """A program's display names for its methods and models.
 
     Args:
         method: the name of the multi-block runs when they are compared with their baseline.
-        names: by the name in a result row, the words for it.
+        names: by the name in a result row or a config, the words for it.
     """
 
     method: str = "method"
@@ -41,15 +43,14 @@ class Wording:
 
 def write_report(
     root: Path,
-    papers_exhibits: Callable[[], list[Exhibit]] = list,
-    best_over: str | None = None,
-    wording: Wording = Wording(),
+    papers_exhibits: Callable[[], list[Exhibit]],
+    config: ReportConfig,
+    wording: Wording,
     remark: str = "",
 ) -> Path:
     """Return the page. A paper's own exhibits take the place of the general ones.
 
     Args:
-        best_over: a config key. Each arm is then compared at its own best value of it.
         remark: a sentence for the caption of every table.
     """
     if not root.is_dir():
@@ -67,15 +68,25 @@ def write_report(
     for name, why in left_out.items():
         copies.add(why, run=name, fact="why")
         print(f"{name} is not counted as another seed. {why}", file=sys.stderr)
-    tuning = None if best_over is None else Tuning(counted, best_over)
+    selection = Selection(config)
+    selection.require_present(root, runs, papers)
+    for run in runs:
+        selection.narrow_run(run)
+    tuning = None if config.best_over is None else Tuning(counted, config.best_over)
     if tuning and tuning.caveat:
         print(tuning.caveat, file=sys.stderr)
     general = _general(runs, counted, tuning, wording)
     general = [each for each in general if not (papers and each.name.startswith(IN_PAPERS))]
+    for exhibit in general:
+        selection.narrow_general(exhibit)
+    for exhibit in papers:
+        selection.narrow_papers(exhibit)
     exhibits = [each for each in (failed, copies, *papers, *general) if each.points]
     for exhibit in exhibits:
         exhibit.names = METHODS | wording.names | exhibit.names
         exhibit.note = f"{exhibit.note} {remark}".strip()
+        if exhibit.plot:
+            exhibit.plot = exhibit.plot._replace(share_axes=config.share_axes)
     with writing(root / "report", "You can also report on a folder of links to the runs."):
         return _write(root / "report", f"Report of {root.resolve().name}", exhibits)
 
@@ -98,16 +109,16 @@ def _general(
     exhibits = [*comparisons.sweeps(counted, names), paired, *curves, scores.overview(trained)]
     exhibits += [scores.scores(runs), *scores.needle_maps(runs), scores.predictions(runs)]
     for exhibit in exhibits:
-        exhibit.scale = f"{describe_scale(trained)} {exhibit.caveat}".strip()
+        exhibit.scale = f"{describe_scale(runs, names)} {exhibit.caveat}".strip()
     if tuning is None:
         return exhibits
     for exhibit in tuned:
         exhibit.note = f"{tuning.note} {exhibit.note}".strip()
         exhibit.scale = " ".join(
-            filter(None, [describe_scale(shown), tuning.caveat, exhibit.caveat])
+            filter(None, [describe_scale(shown, names), tuning.caveat, exhibit.caveat])
         )
     best = tuning.exhibit(names)
-    best.scale = f"{describe_scale(shown)} {best.caveat}".strip()
+    best.scale = f"{describe_scale(shown, names)} {best.caveat}".strip()
     return [best, *exhibits]
 
 

@@ -33,13 +33,13 @@ def report(
     if len(folders) != 1:
         example = f"Run `{paper.program} report runs/a [best_over=optimizer.lr]`."
         raise UserError("A report takes one folder.", example)
-    return [_write_report(paper, Path(folders[0]).expanduser(), config.best_over)]
+    return [_write_report(paper, Path(folders[0]).expanduser(), config)]
 
 
-def _write_report(paper: Paper, root: Path, best_over: str | None = None) -> Path:
+def _write_report(paper: Paper, root: Path, config: ReportConfig) -> Path:
     choice = stored_choice(root) if has_begun(root) else None
     remark = choice.describe(paper.program) if choice else ""
-    print(write_report(root, partial(exhibits_of, paper, root), best_over, paper.wording, remark))
+    print(write_report(root, partial(exhibits_of, paper, root), config, paper.wording, remark))
     return root / "report"
 
 
@@ -63,9 +63,9 @@ def reproduce(
     try:
         jobs = _run_in_rounds(plan, request.plan, launcher, config.inline)
     except (UserError, RunFailedError):
-        _write_report(paper, out)
+        _write_report(paper, out, ReportConfig())
         raise
-    _write_report(paper, out)
+    _write_report(paper, out, ReportConfig())
     return launcher.folders(jobs)
 
 

@@ -129,7 +129,8 @@ def exhibits_of(paper: Paper, out: Path) -> list[Exhibit]:
             own = target(plan)
             changes = [o for o in entry["overrides"] if not is_free(key_of(o))]
             scale = SCALES.get(plan.scale, f"Scale: {plan.scale}.")
-            scale = " ".join(filter(None, [scale, describe_scale(list(plan.runs.values()))]))
+            trained = describe_scale(list(plan.runs.values()), paper.wording.names)
+            scale = f"{scale} {trained}".strip()
             for exhibit in own:
                 exhibit.scale = f"{exhibit.scale or scale} {exhibit.caveat}".strip()
                 exhibit.note += f" Run with: {' '.join(changes)}" if changes else ""

@@ -15,6 +15,19 @@ from proteus.paper.size import answering_flops, smaller, training_size
 from proteus.schema.verbs import Scale
 from proteus.tokenizer import tokenizer_of
 
+MODELS = {
+    "comba": "Comba",
+    "deltanet": "DeltaNet",
+    "gated_deltanet": "Gated DeltaNet",
+    "hope": "Hope-Attention",
+    "kda": "KDA",
+    "retnet": "RetNet",
+    "swla": "SWLA",
+    "titans": "Titans",
+    "titans_mag": "Titans (MAG)",
+    "transformer": "Transformer++",
+}
+
 PAPER = Paper(
     program="proteus",
     scale=Scale,
@@ -26,7 +39,7 @@ PAPER = Paper(
     load_tokenizer=tokenizer_of,
     build_source=build_source,
     model_downloads=model_downloads,
-    wording=Wording("Proteus"),
+    wording=Wording("Proteus", MODELS),
     by_name_only=("optimizers", "resets"),
     smaller=smaller,
     check_kernels=check_kernels,

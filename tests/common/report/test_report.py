@@ -8,13 +8,16 @@ from html.parser import HTMLParser
 import pytest
 
 import proteus
+from common.config.verbs import ReportConfig
 from common.errors import UserError
 from common.report import comparisons, plots, scores
 from common.report.best import Tuning
 from common.report.captions import plot_key
+from common.report.exhibit import Exhibit
 from common.report.panels import Panels
 from common.report.runs import Run, find_runs
 from common.report.scale import describe_scale
+from common.report.selection import Selection
 from common.reproduce.plan import Plan
 from common.runs.folder import RunFolder
 from common.runs.results import Results
@@ -133,8 +136,8 @@ def report(monkeypatch, proteus_command):
     """Report without the plots, and return a function that reads a table."""
     monkeypatch.setattr("common.report.writing.images", lambda _: {})
 
-    def run(folder):
-        proteus_command("report", folder)
+    def run(folder, *keys):
+        proteus_command("report", folder, *keys)
         return lambda name: table(folder / f"report/{name}.csv")
 
     return run
@@ -304,7 +307,8 @@ def test_a_backbones_run_keeps_its_method_and_draws_strict_if_it_differs(strict,
     exhibit = scores.by_length(runs)
     assert len(Panels.of(exhibit).shown) == panels and len(exhibit.points) == 4
     assert "Method" in scores.scores(runs).table().header
-    assert "tasks (niah_single_2). Tokenizer: same as the backbone (tiny)." in describe_scale(runs)
+    caption = describe_scale(runs, {})
+    assert "tasks (niah_single_2). Tokenizer: same as the backbone (tiny)." in caption
 
 
 @pytest.mark.parametrize(
@@ -337,8 +341,8 @@ def test_a_corpus_that_was_edited_between_runs_is_other_text(tmp_path, proteus_c
         Tuning([longer, edited], "trainer.max_steps")
     shown = {p.labels["figure"]: p.value for p in comparisons.against_base([base, edited]).points}
     assert shown["difference"] == "not comparable"
-    assert "files changed" in describe_scale([base, edited])
-    assert "files changed" not in describe_scale([base, longer])
+    assert "files changed" in describe_scale([base, edited], {})
+    assert "files changed" not in describe_scale([base, longer], {})
     for run in (base, edited):  # as an earlier release recorded them
         del run.record["validation_fingerprint"]
     with pytest.raises(UserError, match="different validation text"):
@@ -380,3 +384,68 @@ def test_a_caveat_names_the_scores_that_it_applies_to(tmp_path):
     samples = [{"id": 0, "scores": {"match": 1}}]
     Results(tmp_path / "run").add("piqa", "icl", None, samples, {"stand_in": True})
     assert scores.scores(find_runs(tmp_path)[0]).caveat.startswith("For piqa: The examples are")
+
+
+@pytest.fixture
+def with_controls(tmp_path):
+    """Two seeds. Task `hard` has lower scores than `easy`, and a length fewer."""
+    keys = {"backbone": {"name": "org/lm"}, "method": {"name": "lora"}}
+    for seed in (0, 1):
+        fake_run(run := tmp_path / f"{seed}", 1, seed, 2.0, **keys)
+        cells = [("easy", 64), ("easy", 128), ("easy", 256), ("hard", 64), ("hard", 128)]
+        for method, (task, length) in itertools.product(("swapped", "icl", "rag@4"), cells):
+            score = (method != "swapped") * (1 if task == "easy" else 0.2)
+            samples = [{"id": 0, "scores": {"f1": score, "seconds": 1 + score}}]
+            Results(run).add(task, method, length, samples, {})
+    return tmp_path
+
+
+def test_a_report_shows_only_what_is_chosen(with_controls, report, proteus_command):
+    read = report(with_controls, "metrics=f1", "methods=[icl,rag]", "tasks=hard")
+    shown = {(row["task"], row["metric"], row["method"]) for row in read("scores")}
+    assert shown == {("hard", "f1", "icl"), ("hard", "f1", "rag@4")}
+    assert {row["measure"] for row in read("length")} == {"hard f1"}
+    assert {row["measure"].partition(" at ")[0] for row in read("sweep-seed")} == {"hard f1"}
+    assert read("scores")[0]["scale"].startswith("Model: LoRA on org/lm, which is frozen. ")
+    for keys, message in (
+        (["metrics=f2"], "Choose from: f1, seconds, loss."),
+        (["metrics=loss", "tasks=easy"], "fits the chosen tasks and metrics"),
+    ):
+        assert message in proteus_command("report", with_controls, *keys, status=2).err
+    assert {row["measure"] for row in report(with_controls, "metrics=loss")("sweep-seed")} == {
+        "val/loss"
+    }
+
+
+def test_a_choice_applies_to_a_papers_table_where_it_names_something():
+    exhibit = Exhibit("table", "")
+    for method in ("icl", "rag"):
+        exhibit.add(1, method=method, metric="mk_niah")
+    Selection(ReportConfig(methods=["rag"], metrics=["match"])).narrow_papers(exhibit)
+    assert [point.labels["method"] for point in exhibit.points] == ["rag"]
+
+
+def test_panels_of_one_quantity_share_their_axes_and_controls_are_faint(with_controls):
+    exhibit = scores.by_length(find_runs(with_controls)[0])
+    figure = figure_of(exhibit)
+    axes = dict(zip(Panels.of(exhibit).shown, figure.axes, strict=True))
+    assert axes["easy f1"].get_ylim() == axes["hard f1"].get_ylim()
+    assert axes["easy seconds"].get_ylim() != axes["hard seconds"].get_ylim()
+    assert list(axes["hard f1"].get_xticks()) == [64, 128, 256]
+    legend = figure.legends[0]
+    assert [text.get_text() for text in legend.get_texts()] == ["icl", "rag@4", "swapped (control)"]
+    assert [line.get_alpha() < 1 for line in legend.get_lines()] == [False, False, True]
+    assert "Controls are drawn faintly." in plot_key(exhibit)
+
+    exhibit.plot = exhibit.plot._replace(share_axes=False)
+    apart = dict(zip(axes, figure_of(exhibit).axes, strict=True))
+    assert apart["hard f1"].get_ylim()[1] < 0.5 and len(apart["hard f1"].get_xticks()) == 2
+
+
+def test_a_caption_names_trained_and_pretrained_models(tmp_path, report):
+    fake_run(tmp_path / "ours", 1, 0, 2.0, [0, 1])
+    (tmp_path / "theirs").mkdir()
+    samples = [{"id": 0, "scores": {"match": 1}}]
+    Results(tmp_path / "theirs").add("needle", "icl", 64, samples, {"hf": "/home/me/lm"})
+    caption = report(tmp_path)("scores")[0]["scale"]
+    assert caption.startswith("Models: Comba; lm, not trained here. Our models have")
