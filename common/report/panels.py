@@ -128,7 +128,7 @@ class Panels:
         split = varying[0] + 1 if varying else 0
         firsts, rests = distinct(k[:split] for k in keys), distinct(k[split:] for k in keys)
         is_grid = len(firsts) < len(keys) and len(rests) <= MOST_VARIANTS
-        series = []
+        series: list[Series] = []
         for key, published in found:
             parts = [_part(exhibit, labels[i], key[i]) for i in varying or range(len(labels))]
             name = ", ".join(filter(None, parts))

@@ -63,9 +63,9 @@ def reproduce(
     try:
         jobs = _run_in_rounds(plan, request.plan, launcher, config.inline)
     except (UserError, RunFailedError):
-        _write_report(paper, out, ReportConfig())
+        _write_report(paper, out, ReportConfig.parse({}))
         raise
-    _write_report(paper, out, ReportConfig())
+    _write_report(paper, out, ReportConfig.parse({}))
     return launcher.folders(jobs)
 
 
