@@ -93,8 +93,8 @@ PROGRAM = Program(
             ReproduceConfig,
             "proteus.paper:reproduce",
             "train, evaluate and report a target: table1 to table3, figure2 to figure4, or all; "
-            "or a study: seeds, mechanism, schedules, layouts, capacity, scaling, or studies "
-            "(those six)",
+            "or a study: seeds, mechanism, schedules, layouts, capacity, scaling, studies "
+            "(those six), optimizers or resets",
             (
                 "table1 scale=laptop eval.data_dir=benchmarks/ out=runs/table1",
                 "all scale=paper dry_run=true",

@@ -1,6 +1,7 @@
 """How a study chooses its learning rates, and what the scales compose."""
 
 import csv
+import json
 import math
 
 import pytest
@@ -13,7 +14,7 @@ from common.reproduce.tuning import Search
 from common.runs.folder import RunFolder
 from proteus.paper import PAPER, ablations
 from proteus.paper.arms import verdict
-from tests.helpers import compose, composer
+from tests.helpers import ROOT, compose, composer, documents, python, write_jsonl
 
 
 def planned(out, scale="smoke", *overrides):
@@ -98,6 +99,31 @@ def test_optimizers_reports_each_paired_difference(tmp_path, monkeypatch):
         assert (keys["optimizer"]["name"], keys["schedule"]["blocks"]) == (name, blocks)
     with pytest.raises(UserError, match="itself"):
         ablations.optimizers(planned(tmp_path, "smoke", "optimizer.name=muon"))
+
+
+@pytest.mark.slow
+def test_resets_from_a_corpus_of_books_to_its_tables(tmp_path, proteus_command):
+    lines = [" ".join(text.split()) for text in documents(400, words=4)]
+    write_jsonl(books := tmp_path / "books.jsonl", ["\n".join(lines[:200]), "\n".join(lines[200:])])
+    short = tmp_path / "short.jsonl"
+    python(ROOT / "scripts/short_documents.py", books, short, "--characters", "30")
+    pieces = [json.loads(row)["text"] for row in short.read_text().splitlines()]
+    rejoined = "\n".join(pieces).splitlines()
+    assert sorted(rejoined) == sorted(lines) and rejoined != lines and len(pieces) > 100
+
+    keys = "data=local", f"data.path={short}", "proteus.study_seeds=[0]", "trainer.accelerator=cpu"
+    proteus_command("reproduce", "resets", "scale=smoke", *keys, f"out={tmp_path / 'out'}")
+    runs = [Run(path, "") for path in (tmp_path / "out/runs").glob("*-seed0")]
+    loss = {
+        (run.keys["data.reset_documents"], run.keys["schedule.blocks"]): math.log(
+            run.row("perplexity", "perplexity")["value"]
+        )
+        for run in runs
+    }
+    base, ours = (loss[True, blocks] - loss[False, blocks] for blocks in (1, 16))
+    with (tmp_path / "out/report/resets-effect.csv").open() as file:
+        found = [float(row["number"]) for row in csv.DictReader(file) if row["number"]]
+    assert base and found == pytest.approx([base, ours, ours - base], abs=1e-9)
 
 
 def test_table_2_mixes_needles_with_the_users_corpus_and_says_so(tmp_path):
