@@ -10,7 +10,7 @@ from torch import Tensor
 from proteus import ops
 from proteus.schedule import block_mask
 
-OPS = ("titans", "comba", "gated_deltanet", "deltanet", "swla", "retnet")
+OPS = ("titans", "comba", "gated_deltanet", "kda", "deltanet", "swla", "retnet")
 HIDDEN_RATIO, CHUNK = 4, 16
 
 
@@ -45,6 +45,8 @@ class Workload:
             more = (gate, self._leaf(1 - gate), decay, self._leaf(w1), CHUNK)
         elif name == "comba":
             more = (self._leaf(0.5 * self.k), decay, gate)
+        elif name == "kda":
+            more = (self._leaf(F.logsigmoid(self._normal(*self.k.shape) + 6)), gate)
         elif name == "swla":
             more = (decay, self._leaf(torch.stack([gate, 1 - gate], -1)))
         else:

@@ -32,6 +32,7 @@ MIXERS: dict[str, type[Mixer]] = {
     "retnet": rules.RetNetMixer,
     "deltanet": rules.DeltaNetMixer,
     "gated_deltanet": rules.GatedDeltaNetMixer,
+    "kda": rules.KDAMixer,
     "attention": Attention,
     "window": WindowAttention,
 }

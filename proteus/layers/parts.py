@@ -57,17 +57,28 @@ class Gate(nn.Linear):
 
     `start` is the initial bias: one number, or a range to spread over the heads. A single head
     takes the range's end, which for a decay is the longest memory.
+
+    Args:
+        inputs: the input's width, if it is not `hidden`.
+        per_head: for more logits than one, which lie side by side and start alike.
     """
 
-    def __init__(self, config: ProteusConfig, start: float | tuple[float, float] = 0.0) -> None:
+    def __init__(
+        self,
+        config: ProteusConfig,
+        start: float | tuple[float, float] = 0.0,
+        inputs: int | None = None,
+        per_head: int = 1,
+    ) -> None:
         self.start = start if isinstance(start, tuple) else (start, start)
-        self.std = start_std(config)
-        super().__init__(config.hidden_size, config.num_heads)
+        self.std, self.heads = start_std(config), config.num_heads
+        super().__init__(inputs or config.hidden_size, self.heads * per_head)
 
     def reset_parameters(self) -> None:
         nn.init.normal_(self.weight, std=self.std)
         first, last = self.start
-        bias = torch.linspace(first if self.out_features > 1 else last, last, self.out_features)
+        bias = torch.linspace(first if self.heads > 1 else last, last, self.heads)
+        bias = bias.repeat_interleave(self.out_features // self.heads)
         copy_(self.bias, bias)  # transformers' version, which leaves a loaded tensor alone
 
     def forward(self, x: Tensor) -> Tensor:

@@ -10,10 +10,11 @@ from common.base.schedule import Schedule
 from common.errors import UserError
 from proteus.config import ProteusConfig
 from proteus.layers.mixer import Mixer
-from proteus.layers.parts import Gate
+from proteus.layers.parts import Gate, Projection
 from proteus.layers.recurrent import RecurrentMixer
 from proteus.ops.comba import Comba
 from proteus.ops.deltanet import DeltaNet, GatedDeltaNet
+from proteus.ops.kda import KDA
 from proteus.ops.kernels import FUSED
 from proteus.ops.retnet import RetNet
 from proteus.ops.swla import SWLA
@@ -78,6 +79,19 @@ class GatedDeltaNetMixer(_DeltaMixer):
     def recur(self, x: Tensor, q: Tensor, k: Tensor, v: Tensor, **run: Any) -> tuple[Tensor, Any]:
         log_decay, beta = F.logsigmoid(self.decay(x)), self.beta(x).sigmoid()
         return GatedDeltaNet().scheduled(q=q, k=k, v=v, log_decay=log_decay, beta=beta, **run)
+
+
+class KDAMixer(_DeltaMixer):
+    def __init__(self, config: ProteusConfig) -> None:
+        super().__init__(config)
+        # The decay has a logit for each key coordinate, so its projection has a low rank.
+        self.decay_proj = Projection(config, config.hidden_size, config.head_dim)
+        self.decay = Gate(config, DECAY_START, inputs=config.head_dim, per_head=self.key_dim)
+
+    def recur(self, x: Tensor, q: Tensor, k: Tensor, v: Tensor, **run: Any) -> tuple[Tensor, Any]:
+        log_decay = F.logsigmoid(self.decay(self.decay_proj(x))).view(k.shape)
+        beta = self.beta(x).sigmoid()
+        return KDA().scheduled(q=q, k=k, v=v, log_decay=log_decay, beta=beta, **run)
 
 
 class CombaMixer(_DeltaMixer):

@@ -5,7 +5,7 @@ sequence in pieces, with the state passed on and the mask sliced, equals running
 
     q, k, p                          [B, T, H, K]
     v, output                        [B, T, H, V]
-    log_decay, beta, rate, momentum  [B, T, H]
+    log_decay, beta, rate, momentum  [B, T, H]; KDA's log_decay is [B, T, H, K]
     mask                             bool [T, K] or [B, T, K]; for Titans, D in place of K
 
 With `layout=BlockLayout(axis, renormalize)`, the mask covers V or H instead; see `layout.py`.
@@ -17,6 +17,7 @@ An open coordinate must stay open, and the locked part of a state must hold its 
 from proteus.ops.comba import comba
 from proteus.ops.deltanet import deltanet, gated_deltanet
 from proteus.ops.draw import Draw
+from proteus.ops.kda import kda
 from proteus.ops.layout import BlockLayout
 from proteus.ops.retnet import retnet
 from proteus.ops.rule import MatrixRule, Rule
@@ -32,6 +33,7 @@ __all__ = [
     "comba",
     "deltanet",
     "gated_deltanet",
+    "kda",
     "retnet",
     "swla",
     "titans",

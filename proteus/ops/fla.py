@@ -31,6 +31,7 @@ def gated_delta(
     beta: Tensor,
     dtype: torch.dtype,
 ) -> tuple[Tensor, Tensor]:
+    """With a decay for each key coordinate, [B, T, H, K], this is KDA."""
     return _run(dtype, memory, (q, k, v, None), log_decay, beta)
 
 
@@ -57,9 +58,13 @@ def _run(
 def _saved_like(
     state: Tensor, q: Tensor, k: Tensor, v: Tensor, p: Any, log_decay: Tensor, beta: Any
 ) -> list[Tensor]:
-    """The cumulative log decays (Comba also saves exclusive ones), and a delta rule's inverse."""
-    sums = [k.new_empty(k.shape[:3], dtype=torch.float32) for _ in range(1 + (p is not None))]
-    return sums if beta is None else [*sums, k.new_empty(*k.shape[:3], CHUNK)]
+    """The cumulative log decays (Comba also saves exclusive ones), and a delta rule's inverse.
+
+    Before the inverse, KDA saves its decayed products of queries and keys.
+    """
+    sums = [k.new_empty(log_decay.shape, dtype=torch.float32) for _ in range(1 + (p is not None))]
+    squares = (beta is not None) + (log_decay.ndim == 4)
+    return [*sums, *(k.new_empty(*k.shape[:3], CHUNK) for _ in range(squares))]
 
 
 def _forward(
@@ -72,6 +77,10 @@ def _forward(
 
             g0, g, y, solve, after = comba.chunk_comba_fwd(q, k, v, p, log_decay, beta, **shared)
             saved = [g0, g, solve]
+        elif log_decay.ndim == 4:
+            from fla.ops.kda.chunk_fwd import chunk_kda_fwd
+
+            y, after, *saved = chunk_kda_fwd(q, k, v, log_decay, beta, **shared)[:5]
         elif beta is not None:
             from fla.ops.gated_delta_rule import chunk as delta
 
@@ -87,7 +96,7 @@ def _forward(
 
 
 def _backward(d_y: Tensor, d_state: Tensor, saved: list[Tensor], *inputs: Any) -> list[Any]:
-    state, q, k, v, p, _, beta = inputs
+    state, q, k, v, p, log_decay, beta = inputs
     shared = {"scale": 1.0, "initial_state": state, "do": d_y, "dht": d_state}
     d_p = d_beta = None
     with torch.cuda.device(q.device if q.is_cuda else -1):
@@ -96,6 +105,11 @@ def _backward(d_y: Tensor, d_state: Tensor, saved: list[Tensor], *inputs: Any) -
 
             results = comba.chunk_comba_bwd(q, k, v, p, *saved[:2], beta, saved[2], **shared)
             *d_qkv, d_p, d_beta, d_decay, d_first = results
+        elif log_decay.ndim == 4:
+            from fla.ops.kda.chunk_bwd import chunk_kda_bwd
+
+            results = chunk_kda_bwd(q, k, v, beta, *saved[1:], g=saved[0], **shared)
+            *d_qkv, d_beta, d_decay, d_first = results[:6]
         elif beta is not None:
             from fla.ops.gated_delta_rule import chunk as delta
 

@@ -31,7 +31,7 @@ def chunked_sum(
     memory: Tensor, q: Tensor, writes: list[tuple[Tensor, Tensor]], log_decay: Tensor
 ) -> tuple[Tensor, Tensor]:
     """Run S = a S + Σ k vᵀ, y = Sᵀq, with the sum over the pairs (k, v) of `writes`."""
-    batch, length, size = *q.shape[:2], _chunk_size(q)
+    batch, length, size = *q.shape[:2], chunk_size(q)
     q, log_decay = split_chunks(q, size), split_chunks(log_decay, size)
     between, from_start = decay_between(log_decay), decay_from_start(log_decay)[..., None]
     to_end = between[..., -1, :, None]  # [N, BH, C, 1]
@@ -57,35 +57,46 @@ def chunked_delta(
     triangular matrix L: (I + L) U = beta (V - decayed P S°). That is solved for all chunks at
     once, which leaves two products per chunk in the loop.
     """
-    batch, length, size = *q.shape[:2], _chunk_size(q)
+    batch, length, size = *q.shape[:2], chunk_size(q)
     q, k, v, p, log_decay, beta = (split_chunks(x, size) for x in (q, k, v, p, log_decay, beta))
     between, from_start = decay_between(log_decay), decay_from_start(log_decay)[..., None]
     # The feedback of token t sees the decays up to t - 1.
     between_before = torch.nn.functional.pad(between[..., :-1, :], (0, 0, 1, 0))
     from_start_before = torch.nn.functional.pad(from_start[..., :-1, :], (0, 0, 1, 0), value=1.0)
     p, v = p * beta[..., None], v * beta[..., None]
-    solve = _UnitLowerInverse.apply((p @ k.mT) * between_before)  # [N, BH, C, C]
+    solve = UnitLowerInverse.apply((p @ k.mT) * between_before)  # [N, BH, C, C]
     free, feedback = solve @ v, solve @ (p * from_start_before)
     keys_at_end = (k * between[..., -1, :, None]).mT  # [N, BH, K, C]
+    starts, corrections, memory = carry_delta(
+        memory, from_start[:, :, -1:], free, feedback, keys_at_end
+    )
+    within = ((q @ k.mT) * between) @ corrections
+    return join_chunks(within + (q * from_start) @ starts, batch, length), memory
 
+
+def carry_delta(
+    memory: Tensor, kept: Tensor, free: Tensor, feedback: Tensor, keys_at_end: Tensor
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Run U = free - feedback S, S = kept S + keys_at_end U over chunks, which are [N, BH, ...].
+
+    Returns:
+        Each chunk's S at its start, each chunk's U, and the last S.
+    """
     state, starts, corrections = memory.flatten(0, 1), [], []
-    chunks = zip(from_start[:, :, -1:], free, feedback, keys_at_end, strict=True)
-    for kept, chunk_free, chunk_feedback, keys in chunks:
+    chunks = zip(kept, free, feedback, keys_at_end, strict=True)
+    for chunk_kept, chunk_free, chunk_feedback, keys in chunks:
         starts.append(state)
         corrections.append(torch.baddbmm(chunk_free, chunk_feedback, state, alpha=-1))
-        state = torch.baddbmm(kept * state, keys, corrections[-1])
-
-    within = ((q @ k.mT) * between) @ torch.stack(corrections)
-    output = within + (q * from_start) @ torch.stack(starts)
-    return join_chunks(output, batch, length), state.view(memory.shape)
+        state = torch.baddbmm(chunk_kept * state, keys, corrections[-1])
+    return torch.stack(starts), torch.stack(corrections), state.view(memory.shape)
 
 
-def _chunk_size(q: Tensor) -> int:
+def chunk_size(q: Tensor) -> int:
     # Work within a chunk grows with its size, and work on the state with K / size.
     return min(q.shape[1], 64 if q.shape[-1] > 64 or q.is_cuda else 32)
 
 
-class _UnitLowerInverse(torch.autograd.Function):
+class UnitLowerInverse(torch.autograd.Function):
     """(I + L)⁻¹ for strictly lower triangular L. Its backward is two products, with no solve."""
 
     @staticmethod

@@ -1,4 +1,4 @@
-"""The base class that connects the built-in matrix rules to the C++ and fla kernels."""
+"""The base classes that connect the built-in matrix rules to the C++ and fla kernels."""
 
 from collections.abc import Callable
 from typing import Any
@@ -13,11 +13,11 @@ from proteus.ops.matrix import mask_keys
 from proteus.ops.rule import MatrixRule, nonzero_coordinates
 
 
-class FusedMatrixRule(MatrixRule):
-    """A rule that `recur` implements. `fla_kernel` is its function in `proteus.ops.fla`."""
+class FlaMatrixRule(MatrixRule):
+    """A rule whose `fla_kernel` is a function in `proteus.ops.fla`."""
 
-    fused = ("cpp", "fla")
-    gates = ("log_decay", "beta")
+    fused: tuple[str, ...] = ("fla",)
+    gates: tuple[str, ...] = ("log_decay", "beta")
     fla_takes_as_given = ("q", "k", "v", "p")
     fla_kernel: Callable[..., tuple[Tensor, Tensor]]
 
@@ -29,6 +29,17 @@ class FusedMatrixRule(MatrixRule):
     def written(self, state: Tensor) -> Tensor:
         return nonzero_coordinates(state.mT)
 
+    def fla(
+        self, dtype: torch.dtype, state: Tensor, mask: Tensor | None, k: Tensor, **inputs: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        return self.fla_kernel(state, k=mask_keys(k, mask), dtype=dtype, **inputs)
+
+
+class FusedMatrixRule(FlaMatrixRule):
+    """A rule that the C++ kernel `recur` implements too."""
+
+    fused = ("cpp", "fla")
+
     def cpp(
         self, _: torch.dtype, state: Tensor, mask: Tensor | None, **inputs: Tensor
     ) -> tuple[Tensor, Tensor]:
@@ -38,8 +49,3 @@ class FusedMatrixRule(MatrixRule):
         if "beta" in inputs and "p" not in inputs:  # DeltaNet, gated or not
             inputs |= {"p": inputs["k"], "decays_error": True}
         return step.matrix(state, mask, **inputs)
-
-    def fla(
-        self, dtype: torch.dtype, state: Tensor, mask: Tensor | None, k: Tensor, **inputs: Tensor
-    ) -> tuple[Tensor, Tensor]:
-        return self.fla_kernel(state, k=mask_keys(k, mask), dtype=dtype, **inputs)

@@ -83,7 +83,7 @@ class Model(Section):
     """Whether a forward pass returns named outputs, as in transformers."""
 
 
-class MatrixMemory(Model, when=("comba", "deltanet", "gated_deltanet", "retnet")):
+class MatrixMemory(Model, when=("comba", "deltanet", "gated_deltanet", "kda", "retnet")):
     pass
 
 

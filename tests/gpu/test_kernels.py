@@ -47,7 +47,9 @@ def fused(name, device):
     return "fla"
 
 
-@pytest.mark.parametrize("name", OPS)
+@pytest.mark.parametrize(
+    "name", [pytest.param(n, marks=pytest.mark.slow) if n == "kda" else n for n in OPS]
+)
 def test_float32_matches_the_definition(name, device, monkeypatch):
     """Blocks open inside chunks, the length is no multiple of one, and Titans has two spans."""
     monkeypatch.setattr(import_module("proteus.ops.titans.triton"), "SPAN", 3)
@@ -95,7 +97,7 @@ def test_the_triton_kernel_keeps_the_contract(check, device):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["titans", "comba"])
+@pytest.mark.parametrize("name", ["titans", "comba", "kda"])
 def test_a_block_is_one_graph_on_the_gpus_kernels(name, device):
     pytest.importorskip("hydra")
     from tests.helpers import micro_model, random_ids

@@ -24,10 +24,10 @@ def first_gradient_norm(tokens, *overrides):
 
 @pytest.mark.parametrize(
     ("name", "blocks"),
-    [(name, blocks) for blocks in (1, 16) for name in RECURRENT]
+    [(name, blocks) for blocks in (1, 16) for name in RECURRENT if name != "kda"]
     + [
-        pytest.param(*attention, marks=pytest.mark.slow)
-        for attention in (("transformer", 1), ("hope", 16), ("titans_mag", 16))
+        pytest.param(*slower, marks=pytest.mark.slow)
+        for slower in (("transformer", 1), ("hope", 16), ("titans_mag", 16), ("kda", 16))
     ],
 )
 def test_the_first_gradient_does_not_grow_with_the_context(name, blocks):

@@ -18,6 +18,7 @@ HEADS = {  # the widths of keys and of values, where they are not 64
     "gated_deltanet": (256, 512),
     "retnet": (256, 512),
     "deltanet": (128, 128),
+    "kda": (128, 128),
 }
 
 

@@ -21,7 +21,7 @@ def gradients(model, tokens):
         *(
             pytest.param(keys, marks=pytest.mark.slow)
             for keys in (
-                *(name for name in MODELS if name not in QUICK),
+                *(name for name in MODELS if name not in (*QUICK, "kda")),  # see tests/gpu/
                 "titans schedule.axis=values",
                 "comba schedule=learned",
             )

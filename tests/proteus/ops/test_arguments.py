@@ -15,7 +15,7 @@ from proteus.ops.comba import Comba
 from proteus.ops.kernels import WIDEST_HEAD
 from proteus.ops.retnet import retnet
 from proteus.ops.state import map_state, state_tensors
-from tests.proteus.ops.test_contract import RULES
+from tests.proteus.ops.test_contract import IN_CPP, RULES
 
 
 def any_axis(x, rng):
@@ -84,7 +84,7 @@ def test_any_arguments_give_the_references_result_or_a_refusal(rule):
     torch.manual_seed(0)
     for _ in range(120):
         arguments = changed_arguments(rule, rng)
-        for kernel in ("cpp", "torch"):
+        for kernel in ("cpp" if rule in IN_CPP else "auto", "torch"):
             try:
                 actual = call(rule, arguments, kernel)
             except UserError:
@@ -97,8 +97,9 @@ def test_any_arguments_give_the_references_result_or_a_refusal(rule):
     assert min(outcomes["refused"], outcomes["equal"]) > 50
 
 
-@pytest.mark.parametrize("rule", RULES)
-@pytest.mark.parametrize("kernel", ["cpp", "torch"])
+@pytest.mark.parametrize(
+    ("rule", "kernel"), [(rule, "torch") for rule in RULES] + [(rule, "cpp") for rule in IN_CPP]
+)
 def test_a_second_derivative_is_right_or_refused(rule, kernel):
     def second(kernel):
         case = Case.draw(rule, 32)

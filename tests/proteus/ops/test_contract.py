@@ -11,11 +11,12 @@ from tests.helpers import RECURRENT, compose, python
 
 OURS = [rule for rule in contract.all_rules() if rule.__module__.startswith("proteus.")]
 RULES = [rule for rule in OURS if rule.fused]
+IN_CPP = [rule for rule in RULES if "cpp" in rule.fused]
 
 
 @pytest.mark.parametrize("check", contract.CHECKS)
 @pytest.mark.parametrize(
-    ("rule", "kernel"), [(rule, "torch") for rule in OURS] + [(rule, "cpp") for rule in RULES]
+    ("rule", "kernel"), [(rule, "torch") for rule in OURS] + [(rule, "cpp") for rule in IN_CPP]
 )
 def test_contract(rule, kernel, check):
     if (rule, check) == contract.NEGATIVE_CONTROL:
@@ -57,7 +58,7 @@ def test_only_the_negative_control_may_fail_and_it_must(monkeypatch, capsys):
     assert "it passed" in capsys.readouterr().err
 
 
-@pytest.mark.parametrize("rule", RULES)
+@pytest.mark.parametrize("rule", IN_CPP)
 def test_the_cpp_kernels_keep_the_contract_over_several_spans(monkeypatch, rule):
     for module in ("matrix", "titans"):
         monkeypatch.setattr(f"proteus.ops.cpp.{module}.SPAN", 3)

@@ -12,6 +12,7 @@ from proteus import block_mask, ops
 from proteus.contract import Case
 from proteus.ops.comba import Comba
 from proteus.ops.deltanet import DeltaNet, GatedDeltaNet
+from proteus.ops.kda import KDA
 from proteus.ops.retnet import RetNet
 from proteus.ops.swla import SWLA
 from proteus.ops.titans.rule import Titans
@@ -36,6 +37,11 @@ def gated_deltanet(S, t, k, v, a, beta, **_):
     return a[t] * S + beta[t] * k[t].outer(v[t] - a[t] * S.T @ k[t])
 
 
+def kda(S, t, k, v, a, beta, **_):
+    erased = torch.eye(len(S)) - beta[t] * k[t].outer(k[t])
+    return erased @ a[t].diag() @ S + beta[t] * k[t].outer(v[t])
+
+
 def comba(S, t, k, v, p, a, beta, **_):
     return a[t] * S + beta[t] * k[t].outer(v[t] - S.T @ p[t])
 
@@ -52,6 +58,7 @@ def one_head(case):
         (SWLA, swla),
         (DeltaNet, deltanet),
         (GatedDeltaNet, gated_deltanet),
+        (KDA, kda),
         (Comba, comba),
     ],
 )
@@ -60,8 +67,9 @@ def test_matrix_rules(rule, formula, kernel):
     mask, x = case.mask(30), one_head(case)
     x["a"] = x.get("log_decay", torch.zeros(LENGTH)).exp()
     S, expected = torch.zeros(x["k"].shape[1], x["v"].shape[1], dtype=torch.float64), []
+    by_key = [name for name in ("k", "p", "a") if name in x and x[name].ndim == 2]
     for t, rows in enumerate(mask):
-        open_part = x | {name: x[name][:, rows] for name in ("k", "p") if name in x}
+        open_part = x | {name: x[name][:, rows] for name in by_key}
         S[rows] = formula(S[rows], t, **open_part)
         expected.append(S[rows].T @ x["q"][t, rows])
     output, _ = getattr(ops, formula.__name__)(**case.inputs, mask=mask, kernel=kernel)
@@ -162,6 +170,16 @@ def test_gates_at_their_limits(rule, gate, value, fast):
 @pytest.mark.parametrize(("gate", "value"), [("momentum", 0), ("rate", 0), ("log_decay", -200)])
 def test_the_gates_of_titans_v1_at_their_limits(gate, value):
     test_gates_at_their_limits(TitansV1, gate, value, "torch")
+
+
+@pytest.mark.parametrize("value", [0.0, -200.0, -torch.inf])
+def test_the_decays_of_kda_at_their_limits(value):
+    test_gates_at_their_limits(KDA, "log_decay", value, "torch")
+
+
+def test_kda_refuses_one_decay_for_a_head():
+    with pytest.raises(UserError, match="a decay for each coordinate"):
+        ops.kda(**Case.draw(GatedDeltaNet, 6).inputs)
 
 
 @pytest.mark.parametrize(

@@ -26,8 +26,9 @@ def unchecked(monkeypatch):
     cpp.library.cache_clear()
 
 
-@pytest.mark.parametrize("name", OPS)
-@pytest.mark.parametrize("kernel", ["cpp", "torch"])
+@pytest.mark.parametrize(
+    ("name", "kernel"), [(n, "torch") for n in OPS] + [(n, "cpp") for n in OPS if n != "kda"]
+)
 def test_bfloat16_stays_near_float64_at_8192_tokens(name, kernel):
     size = {"length": 8192, "heads": 1, "dim": 64}
     assert max(errors(name, kernel, "cpu", torch.bfloat16, "torch", **size)) < 0.01

@@ -9,6 +9,7 @@ from proteus import contract
 from proteus.contract import Case
 from proteus.ops.comba import Comba
 from proteus.ops.deltanet import DeltaNet, GatedDeltaNet
+from proteus.ops.kda import KDA
 from proteus.ops.layout import LAYOUTS, PLAIN, BlockLayout
 from proteus.ops.retnet import RetNet
 from proteus.ops.swla import SWLA
@@ -31,6 +32,12 @@ def assert_close(actual, expected):
 def test_contract(rule, layout, kernel):
     for check in contract.CHECKS:
         check(rule, kernel, layout)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("layout", NEW, ids=str)
+def test_the_contract_of_kda_which_has_no_cpp_kernel(layout):
+    test_contract(KDA, layout, "torch")
 
 
 @pytest.mark.parametrize("rule", RULES)

@@ -76,7 +76,8 @@ def test_a_model_decodes_the_logits_of_one_whole_pass(name, batch, monkeypatch):
         output = model(token, cache=cache, use_cache=True)
         cache, logits = output.cache, [*logits, output.logits]
     torch.testing.assert_close(torch.cat(logits, 1), expected, rtol=0, atol=1e-4)
-    assert used > {"rms_norm", "convolve", "activate"} and ("linear" in used) == (batch == 1)
+    assert used >= {"rms_norm", "convolve", "activate"} and ("linear" in used) == (batch == 1)
+    assert len(used - {"linear"}) > 3 or name == "kda"  # the rule's step, which KDA lacks
 
 
 def test_without_a_compiler_the_definition_decodes(monkeypatch):
