@@ -205,8 +205,8 @@ def paper(races: Races) -> None:
 
 
 if __name__ == "__main__":
-    functions = (blocks, resets, attention, loop, decode, decode_against_llama)
-    functions += (writing, answering, paper)
+    functions = [blocks, resets, attention, loop, decode, decode_against_llama]
+    functions += [writing, answering, paper]
     everything = {function.__name__: function for function in functions}
     races = Races(__doc__, list(everything), rounds=3)
     tune_process()

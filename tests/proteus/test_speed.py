@@ -15,7 +15,11 @@ from tests.helpers import MODELS, history
     [
         *((name, "eager") for name in ("titans", "hope")),  # tracing alone takes seconds
         pytest.param("learned", "inductor", marks=pytest.mark.slow),
-        *(pytest.param(name, "inductor", marks=pytest.mark.slow) for name in (*MODELS, "mone")),
+        *(
+            pytest.param(name, "inductor", marks=pytest.mark.slow)
+            for name in (*MODELS, "mone")
+            if name != "kda"  # on a CPU its rule runs outside the graph; tests/gpu/ compiles it
+        ),
     ],
 )
 def test_compiling_gives_the_eager_losses_and_happens_once(

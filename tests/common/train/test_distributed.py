@@ -26,7 +26,7 @@ def command_of(micro, quick):
             return "mone", (*quick, "trainer.log_every_n_steps=2", "optimizer.lr=1e-3")
         return "proteus", (
             *micro,
-            f"model={name}",
+            *f"model={name}".split(),
             "trainer.max_steps=10",
             TWO[1],
             "schedule.blocks=" + "14"[name != "transformer"],
@@ -69,6 +69,7 @@ def slow(*values):
             slow(name, "ddp fsdp")
             for name in ("transformer", "retnet", "deltanet", "gated_deltanet")
         ),
+        slow("kda data.reset_documents=true", "ddp fsdp"),
     ],
 )
 def test_two_processes_give_the_losses_of_one(name, strategies, command_of, tmp_path):
