@@ -17,7 +17,7 @@ import mone
 import proteus
 from common.base.hashing import digest
 from common.runs.folder import RunFolder
-from common.runs.results import Results
+from common.runs.results import STATE_BYTES, Results
 from tests.helpers import FIXTURES, ROOT
 from tests.small_models import save_model
 
@@ -89,7 +89,8 @@ def scored(out, same_weights):
     results, found = Results(out), {}
     hidden = () if same_weights else ("model",)  # computed weights' last bits vary by processor
     for row in results.rows():
-        samples = results.samples(row)
+        # The pinned samples are older than this fact, and all their others must stay as they were.
+        samples = [{k: v for k, v in s.items() if k != STATE_BYTES} for s in results.samples(row)]
         found[f"{row['task']} {row['method']} {row['length']}"] = {
             "settings": {k: v for k, v in row["settings"].items() if k not in hidden},
             "predictions": [sample["prediction"] for sample in samples],

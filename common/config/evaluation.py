@@ -57,6 +57,12 @@ class Needles(Evaluation, when="ruler"):
     is_generated = True
 
 
+class Questions(Evaluation, when="qa"):
+    questions_per_document: Annotated[Count, Limit(2**10)] = 1
+    """The maximum number of examples that [share one document](own-text.md#long-documents), which
+    is then read once for all of them."""
+
+
 class Harness(Evaluation, when="harness"):
     shots: Annotated[Whole | None, Limit(2**16)] = None
     """The number of few-shot examples. Null uses the task's own number."""

@@ -10,7 +10,7 @@ from common.errors import UserError, first_line
 from common.eval.intervals import Estimate
 from common.eval.ranks import Ranks
 from common.runs.folder import RunFolder
-from common.runs.results import COUNTED, Results, Row
+from common.runs.results import COUNTED, STATE_BYTES, Results, Row
 from common.tasks.ruler import comparability_note
 
 
@@ -124,11 +124,12 @@ def _evaluate_cell(cell: Cell, results: Results, ranks: Ranks, rank: int, size: 
 def describe(rows: list[Row]) -> str:
     """Return one line for the metrics of one task, method and length."""
     first = rows[0]
-    figures = [_with_interval(row) for row in rows]
+    figures = [_with_interval(row) + f" of {row['n']}" * (row["n"] < first["n"]) for row in rows]
     figures += [f"[{first[fact]} of {first['n']} {fact}]" for fact in COUNTED if first.get(fact)]
     figures += [f"[{first['skipped']} skipped]"] if first.get("skipped") else []
     figures += [f"[part {part}]"] if (part := first["settings"].get("part")) else []
     figures += ["[a generated stand-in]"] if first["settings"].get("stand_in") else []
+    figures += [f"[keeps {first[STATE_BYTES]:,} bytes]"] if STATE_BYTES in first else []
     figures += [f"n={first['n']}"]
     length = f"{first['length']:>7} tokens" if first["length"] else ""
     return f"{first['task']:<16}{length:<14}  {first['method']:<9} {'  '.join(figures)}"

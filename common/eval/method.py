@@ -9,6 +9,7 @@ from types import MappingProxyType
 from typing import Generic, Protocol, TypeVar
 
 from torch import Tensor, nn
+from transformers import Cache
 
 from common.base.hashing import digest
 from common.errors import UserError
@@ -101,6 +102,14 @@ class Method(ABC, Generic[Model]):
         """Return what to store beside its answer to an example."""
         return {}
 
+    def state_bytes(self, example: Example, tokens: int) -> int | None:
+        """Return how much it keeps of a context to answer from, if that is known.
+
+        Args:
+            tokens: the length of the example's whole prompt.
+        """
+        return None
+
     def with_controls(self) -> list["Method[Model]"]:
         """Return this method and its controls, which should fail where it works."""
         return [self, Echo(self.reader, "echo")]
@@ -183,8 +192,7 @@ class InContext(Method[Model]):
 
     def serve(self, context: str, max_new_tokens: int) -> Server:
         """The context's keys and values are computed once, as with a server's prefix cache."""
-        decoder = self.decoder
-        cache = prefill(decoder.model, decoder.prompts.shared_start(context))
+        decoder, cache = self.prefilled(self.prompts.shared_start(context))
 
         def answer(question: Question) -> str:
             prompt = decoder.prompts.after_shared_start(question)
@@ -192,6 +200,11 @@ class InContext(Method[Model]):
             return decoder.shown(text)
 
         return answer
+
+    def prefilled(self, tokens: list[int]) -> tuple[Decoder, Cache]:
+        """Return the KV cache of a prompt's start, and the decoder that continues it."""
+        decoder = self.decoder
+        return decoder, prefill(decoder.model, tokens)
 
     def weights(self) -> list[Tensor]:
         return list(self.decoder.model.parameters())

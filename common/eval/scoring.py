@@ -4,19 +4,20 @@ task.example -> method.answer -> task.score -> a sample for each name that the m
 """
 
 import re
+from collections import defaultdict
 from dataclasses import replace
 from functools import cache
 
 from common.errors import UserError
 from common.eval.evaluation import Cell, Output
+from common.eval.intervals import Estimate, estimate
 from common.eval.method import OVERFLOWED, Answers, Method
-from common.runs.results import Row
+from common.runs.results import STATE_BYTES, Row
 from common.tasks.example import Example
 from common.tasks.lengths import require_length
-from common.tasks.task import Request, Task
+from common.tasks.task import CANDIDATES, Request, Task
 
 MOST_TOKENS = 2**15  # in a batch, with its padding
-CANDIDATES = 64  # the examples among which `swapped` looks for another context
 PASSAGE = 40  # characters on each side of an answer
 
 
@@ -38,6 +39,7 @@ def task_cells(kind: type[Task], method: Method, request: Request) -> list[Cell]
                 count=min(asked, task.count) if asked and method.swaps else task.count,
                 batch=request.batch(method.tokens_held(length or task.typical_length)),
                 score=scorer.score,
+                summarize=scorer.summarize,
                 skipped=task.skipped,
             )
         )
@@ -85,10 +87,19 @@ class _Scorer:
                 answered = zip(batch, examples, self._answer(method, batch, examples), strict=True)
                 for index, example, answers in answered:
                     facts = {"tokens": tokens[index]} | method.facts(example)
+                    if (kept := method.state_bytes(example, tokens[index])) is not None:
+                        facts[STATE_BYTES] = kept
                     texts = (answers[name] for name in method.names)
                     samples[index] += [facts | self._sample(example, text) for text in texts]
         self.example.cache_clear()  # or each finished cell would keep its long contexts
         return [samples[index] for index in indices]
+
+    def summarize(self, samples: list[Row]) -> dict[str, Estimate]:
+        by_metric = defaultdict(list)
+        for sample in samples:
+            for metric, score in self.task.further_scores(sample).items():
+                by_metric[metric].append(score)
+        return {metric: estimate(metric, scores) for metric, scores in by_metric.items()}
 
     def _draw(self, index: int) -> Example:
         return self.task.example(self.task.test_split, index, self.length)
@@ -119,11 +130,14 @@ class _Scorer:
         return method.answer_swapped(examples, others, self.task.max_new_tokens)
 
     def _other_context(self, index: int) -> str:
-        """Its neighbour's context has been written anyway, so that is tried first."""
         example, count = self.example(index), self.task.count
-        for other in (index ^ 1, *range(CANDIDATES)):
-            if other < count and not gives_away(context := self.example(other).context, example):
-                return context
+        # Any two long documents have a paragraph in common that holds an answer such as "two".
+        # So the question's own paragraph decides where that leaves none, or would cost more writes.
+        narrowed = [replace(example, context=example.source)] if example.source else []
+        for judged in narrowed if narrowed and example.is_shared else [example, *narrowed]:
+            for other in self.task.swap_candidates(index, self.length):
+                if not gives_away(context := self.example(other).context, judged):
+                    return context
         raise UserError(
             f"The control `swapped` has no other context for example {index} of {self.task.name}: "
             f"each of the first {min(count, CANDIDATES)} holds the passage with its answer.",

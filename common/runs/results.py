@@ -26,6 +26,7 @@ SCORING = 1
 MODEL_IDENTITY = "identity"  # a setting: see `Method.identity`
 SEQUENCES = "sequences"  # a setting: perplexity spreads so many over the text
 COUNTED = ("cut", "encoder_cut", "overflowed")  # facts of a sample, which its row sums
+STATE_BYTES = "state_bytes"  # a fact of a sample, of which its row has the largest
 
 Row = dict[str, Any]
 
@@ -100,6 +101,8 @@ class Results:
             for fact in COUNTED
             if any(fact in sample for sample in samples)
         } | ({"skipped": skipped} if skipped else {})
+        if samples and all(STATE_BYTES in sample for sample in samples):
+            counts[STATE_BYTES] = max(sample[STATE_BYTES] for sample in samples)
         scores: dict[str, list[Any]] = {}
         for metric, score in (pair for sample in samples for pair in sample["scores"].items()):
             scores.setdefault(metric, []).append(score)

@@ -21,7 +21,7 @@ class TooShortError(UserError):
 class Question:
     text: str
     prefix: str  # the start of the answer, which the model continues
-    answers: tuple[str, ...]
+    answers: tuple[str, ...]  # empty if the context does not answer it
     # The text to train on, with any space before it. None: all the answers, one after another.
     target: str | None = field(default=None, repr=False)
 
@@ -45,6 +45,10 @@ class Example:
     shown: str | None = field(default=None, repr=False)  # the question in results, if not `asked`
     cut: bool | None = field(default=None, repr=False)  # whether the task shortened the context
     echoed: str | None = field(default=None, repr=False)  # what `body` is, if not the context
+    is_shared: bool = field(default=False, repr=False)  # whether its neighbours have its context
+    source: str | None = field(default=None, repr=False)  # the paragraph that the question is about
+    # The context's texts, if a memory is to get them one after another.
+    texts: tuple[str, ...] = field(default=(), repr=False)
     # The whole prompt, where a benchmark's protocol defines it in tokens.
     tokens: tuple[int, ...] | None = field(default=None, repr=False)
 

@@ -17,6 +17,7 @@ from common.tasks.scripts import WORD
 
 ARTICLE = re.compile(r"\b(a|an|the)\b")
 ASCII_PUNCTUATION = str.maketrans("", "", string.punctuation)
+ASCII_TO_SPACES = str.maketrans(dict.fromkeys(string.punctuation, " "))
 PUNCTUATION = regex.compile(r"\p{P}")
 
 
@@ -26,6 +27,11 @@ def words_of(text: str) -> list[str]:
     words = WORD.findall(PUNCTUATION.sub("", plain))
     # An answer such as "A" would otherwise equal an empty prediction.
     return ARTICLE.sub(" ", " ".join(words)).split() or words
+
+
+def split_words(text: str) -> list[str]:
+    """Like `words_of`, but punctuation ends a word: `Paris-based` has the word `paris`."""
+    return words_of(PUNCTUATION.sub(" ", text.translate(ASCII_TO_SPACES)))
 
 
 def squads_words(text: str) -> list[str]:

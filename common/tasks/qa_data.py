@@ -33,9 +33,11 @@ class QaData:
 
     @cached_property
     def tests(self) -> list[QaRow]:
-        """The rows to score: every held-out row that has an answer."""
+        """The rows to score: every held-out row that has an answer, or is marked as having none."""
         rows = self._tested.usable(needs_spans=False)
-        if self.keys.validation_share and not self.keys.validation_path:
+        if self.keys.validation_path:
+            rows = self._held_validation
+        elif self.keys.validation_share:
             rows = [row for row in rows if row.context in self._held]
         if self.rules.filters_held_out:
             return rows
@@ -51,7 +53,13 @@ class QaData:
     @property
     def skipped(self) -> int:
         """How many rows of the tested files lack a context, a question or an answer."""
-        return sum(map(len, self._tested.skipped.values()))
+        lacking = sum(map(len, self._tested.skipped.values()))
+        if not self.keys.validation_path:
+            return lacking
+        return lacking + len(self._validation.scored) - len(self._held_validation)
+
+    def titles(self, training: bool) -> dict[str, str]:
+        return (self._table if training else self._tested).titles
 
     def held_contexts(self) -> list[str]:
         return _contexts(self._validation.answered if self.keys.validation_path else self.held_out)
@@ -109,6 +117,12 @@ class QaData:
     @cached_property
     def _validation(self) -> QaTable:
         return self._read("data.validation_path", str(self.keys.validation_path), "validation")
+
+    @cached_property
+    def _held_validation(self) -> list[QaRow]:
+        """A context whose questions are all unanswerable has not been kept from training."""
+        held = set(self.held_contexts())
+        return [row for row in self._validation.scored if row.context in held]
 
     @property
     def _tested(self) -> QaTable:

@@ -6,7 +6,7 @@ import sys
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -14,10 +14,11 @@ from typing import Any, NamedTuple
 from common.config.values import Values
 from common.data.documents import kind_of, read_objects, whole_characters
 from common.data.hub import load_split
-from common.data.rows import Rows, header_advice, matching_columns
+from common.data.rows import Cell, Rows, header_advice, matching_columns
 from common.data.rules import RULES, DataRules
 from common.data.shards import find_files
 from common.errors import UserError
+from common.tasks.answers import spelled_out
 from common.tasks.language import language_of
 
 HUB_ID = re.compile(r"\w[\w.-]*/[\w.-]+")
@@ -34,7 +35,7 @@ OTHER_NAMES = {
 class QaRow(NamedTuple):
     context: str
     question: str
-    answers: tuple[str, ...]  # alternatives. Those that occur in the context come first.
+    answers: tuple[str, ...]  # alternatives, first those in the context. Empty if unanswerable.
 
 
 class Columns(NamedTuple):
@@ -52,23 +53,32 @@ class QaTable:
     """The rows of one location.
 
     Args:
-        answered: every row that has a context, a question and an answer, and so can be scored.
+        answered: every row that has a context, a question and an answer, in the order of the files.
         with_spans: those whose answer occurs in the context, and so can be trained on.
+        scored: the `answered` rows, and those that are marked as having no answer.
+        titles: by context, its article's `title`, if the rows have that column.
         skipped: the locations of the unusable rows, by reason.
         spanless: the locations of the rows that are `answered` and not `with_spans`.
+        unanswerable: the locations of the rows that are `scored` and not `answered`.
     """
 
     name: str
-    answered: list[QaRow]
-    with_spans: list[QaRow]
-    skipped: dict[str, list[str]]
-    spanless: list[str]
+    answered: list[QaRow] = field(default_factory=list)
+    with_spans: list[QaRow] = field(default_factory=list)
+    scored: list[QaRow] = field(default_factory=list)
+    titles: dict[str, str] = field(default_factory=dict)
+    skipped: dict[str, list[str]] = field(default_factory=lambda: defaultdict(list))
+    spanless: list[str] = field(default_factory=list)
+    unanswerable: list[str] = field(default_factory=list)
 
     def usable(self, needs_spans: bool) -> list[QaRow]:
         """Return the rows to train on or to score, and say how many others there are."""
-        rows = self.with_spans if needs_spans else self.answered
-        spanless = {"an answer that is not in the context": self.spanless} if needs_spans else {}
-        reasons = (self.skipped | spanless).items()
+        rows = self.with_spans if needs_spans else self.scored
+        untrainable = {
+            "an answer that is not in the context": self.spanless,
+            "a question that is marked as unanswerable": self.unanswerable,
+        }
+        reasons = (self.skipped | (untrainable if needs_spans else {})).items()
         counts = [f"{len(at):,} with {why} (the first at {at[0]})" for why, at in reasons if at]
         if not rows:
             raise UserError(
@@ -96,7 +106,7 @@ def read_table(
         subset: of a dataset on the Hub.
         split: of a dataset on the Hub, or of a folder that has splits.
     """
-    table = QaTable(f"{key}={location}", [], [], defaultdict(list), [])
+    table = QaTable(f"{key}={location}")
     language = language_of(rules)
     for where, row in flattened(_rows(key, location, columns, subset, split, rules)):
         context, question = (_text(row, role, columns, where) for role in ("context", "question"))
@@ -106,17 +116,38 @@ def read_table(
             given += language.answers_in(row.get("answer_aliases"), context, what)
         answers = [_clean(_short(answer, "answers", where)) for answer in given]
         is_span = {a: bool(language.occurrences(a, context)) for a in answers if a}
-        parts = {"context": context, "question": question, "answer": is_span}
+        is_unanswerable = not is_span and _is_marked_unanswerable(row, value)
+        parts = {"context": context, "question": question, "answer": is_span or is_unanswerable}
         if lacking := [name for name, part in parts.items() if not part]:
             table.skipped[f"no {lacking[0]}"].append(where)
             continue
         spans_first = sorted(is_span, key=lambda answer: not is_span[answer])
-        table.answered.append(QaRow(context, question, tuple(spans_first)))
+        table.scored.append(QaRow(context, question, tuple(spans_first)))
+        if title := _optional(row, "title"):
+            table.titles.setdefault(context, str(title).strip().casefold())
+        if is_unanswerable:
+            table.unanswerable.append(where)
+            continue
+        table.answered.append(table.scored[-1])
         if any(is_span.values()):
             table.with_spans.append(table.answered[-1])
         else:
             table.spanless.append(where)
     return table
+
+
+def _is_marked_unanswerable(row: Values, answers: object) -> bool:
+    """SQuAD v2's files have a flag, and its copy on the Hub has no texts. A blank is no mark."""
+    if isinstance(answers, Cell):
+        answers = spelled_out(answers, "The answers")
+    is_flagged = str(_optional(row, "is_impossible")).strip().lower() in ("true", "1", "1.0")
+    return is_flagged or (isinstance(answers, dict) and answers.get("text") == [])
+
+
+def _optional(row: Values, column: str) -> object:
+    """A missing column is no error here, so its name may also be written in words."""
+    spellings = dict.fromkeys([column, column.replace("_", " ")])
+    return next((row[name] for each in spellings for name in matching_columns(row, each)), None)
 
 
 def is_on_hub(location: str) -> bool:

@@ -10,6 +10,7 @@ from common.base.files import rereadable
 from common.data.documents import READERS, kind_of, read_objects, read_text, whole_characters
 from common.data.rows import Wanted, header_advice
 from common.errors import UserError, require_text
+from common.tasks.example import Question
 from common.tasks.qa_rows import LONGEST, OTHER_NAMES, flattened
 from common.tasks.wording import WORDINGS, needle_wording
 
@@ -37,6 +38,25 @@ def require_question(question: str, where: str = "The question") -> str:
             "Write long text to the memory, and keep the question short.",
         )
     return require_text("question", question)
+
+
+def as_trained(
+    question: str, prefix: str, prefixes: tuple[str, str], data: Mapping[str, Any]
+) -> Question:
+    """Return a user's question and the start of its answer, worded as in a model's training.
+
+    Args:
+        prefixes: what that training put before each question, and before each answer.
+        data: its `data` keys.
+    """
+    require_text("question", require_question(question) + prefix)
+    before_question, before_answer = prefixes
+    prefix = prefix or before_answer or answer_start(question, data)
+    if not question.startswith(before_question):
+        question = f"{before_question} {question}"
+    if not prefix.startswith(before_answer):
+        prefix = f"{before_answer} {prefix}".rstrip()
+    return Question(question, prefix, ())
 
 
 def answer_start(question: str, data: Mapping[str, Any]) -> str:

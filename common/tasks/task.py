@@ -19,6 +19,7 @@ from common.tasks.example import Example
 from common.tasks.prompts import Prompts
 
 TOKENIZING_BYTES = 200  # per token, at the least
+CANDIDATES = 64  # the contexts among which the control `swapped` looks for another
 
 T = TypeVar("T")
 Settings = TypeVar("Settings", bound=Section)
@@ -48,6 +49,7 @@ class Request:
     stand_ins: str = Evaluation.model_fields["stand_ins"].default
     shots: int | None = None
     questions: list[int] = field(default_factory=list)
+    questions_per_document: int = 1
 
     data: Values = field(default_factory=dict)
     context: int = 4096
@@ -155,6 +157,17 @@ class Task:
     def score(self, example: Example, prediction: str) -> dict[str, float]:
         """Return each metric of one answer. The default is RULER's `match`, and `strict`."""
         return example.score(prediction)
+
+    def further_scores(self, sample: Values) -> dict[str, float]:
+        """Return the metrics that follow from a stored sample, and that only some may have."""
+        return {}
+
+    def swap_candidates(self, index: int, length: int | None) -> Iterable[int]:
+        """Return the test examples whose context `swapped` may use, the best first.
+
+        A neighbour's context has been written anyway.
+        """
+        return (other for other in (index ^ 1, *range(CANDIDATES)) if other < self.count)
 
     def default_length(self, context: int) -> int | None:
         """Return the length to use for a model that was trained at `context`."""

@@ -159,6 +159,9 @@ class QaSettings(QaRows, Validation):
     train_rows: Count | None = None
     """Train on only this many rows, so that later epochs reuse cached activations. Null uses all
     rows."""
+    absent_share: Fraction = 0.0
+    """The fraction of the training and validation questions that are replaced by
+    [one that the context does not answer](own-text.md#declining), with the target `unknown`."""
     question_prefix: Text = "Question:"
     """The text placed before each question, both in training and when the trained model is
     asked."""

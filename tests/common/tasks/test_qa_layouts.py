@@ -17,6 +17,7 @@ from common.tasks.language import Language
 from common.tasks.overlap import best_f1, exact_match, words_of
 from common.tasks.prompts import Prompts
 from common.tasks.qa import Qa
+from common.tasks.qa_documents import MOST_MISSES
 from common.tasks.qa_rows import Columns, QaRow
 from common.tasks.questions import read_questions
 from common.tasks.quotes import Quotes
@@ -182,12 +183,11 @@ def test_an_example_reads_only_the_contexts_that_it_uses(tmp_path):
 
         __iter__ = None
 
-    groups, contexts = task._pool(False)
-    watched = Watched(contexts)
-    task._pool = lambda _: (groups, watched)
+    pool = task._pool(False)
+    pool.contexts = watched = Watched(pool.contexts)
     parts = task.example(Split("test"), 0, 200).context.split("\n\n")
     assert len(set(parts)) == len(parts) > 5
-    assert watched.reads <= len(parts) + qa.MOST_MISSES
+    assert watched.reads <= len(parts) + MOST_MISSES
 
 
 def test_each_sentence_is_compared_with_the_question_once():
