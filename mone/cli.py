@@ -59,8 +59,10 @@ PROGRAM = Program(
         "ask": Verb(
             AskConfig,
             "mone.verbs.write_ask:ask",
-            "answer questions from a memory file",
+            "answer questions about a text, or from a memory file",
             (
+                'run=runs/m context=book.txt question="Who ...?"',
+                'run=runs/m context=book.txt question="Who ...?" method=bm25',
                 'run=runs/m memory_file=book.safetensors question="Who ...?"',
                 "run=runs/m memory_file=book.safetensors questions=questions.txt",
             ),

@@ -1,28 +1,28 @@
-"""The methods that need a MoNe run: its memory, that memory's controls, and its adapters."""
+"""Answering from a MoNe run's memory, that memory's controls, and the choice of a method."""
 
 import warnings
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from itertools import chain
-
-from torch import Tensor
 
 from common.base.checksums import checksum
 from common.base.rotary import depends_on_length
 from common.errors import UserError
-from common.eval.decoding import Decoder, batches_of
+from common.eval.command import build_method
+from common.eval.decoding import batches_of
 from common.eval.language_model import LanguageModel
-from common.eval.method import OVERFLOWED, Answers, InContext, Method, Server, TextModel
+from common.eval.method import OVERFLOWED, Answers, InContext, Method, Server
 from common.runs.results import Row
 from common.tasks.example import Example
+from mone import baselines
+from mone.baselines import bytes_of, require_reader
 from mone.model.backbone import window_of
-from mone.model.reader import Reader
+from mone.model.reader import OverflowedError, Reader
 from mone.model.state import Memory
+from mone.schema.methods import Answering
 
-
-def require_reader(model: TextModel, what: str) -> Reader:
-    if not isinstance(model, Reader):
-        raise UserError(f"{what} needs a run of `mone train`.", "Give one to `mone eval`.")
-    return model
+Texts = tuple[str, ...]  # of one memory, which gets them one after another
+SPARE_MEMORIES = 4  # `swapped` comes back to the same few of the shared documents
 
 
 class FromMemory(Method[Reader]):
@@ -39,7 +39,7 @@ class FromMemory(Method[Reader]):
     def __init__(self, reader: Reader, name: str, context: str | None = None) -> None:
         super().__init__(require_reader(reader, f"method={name}"), name)
         self.unwritten, self.context = reader.unwritten(), context
-        self._last_batch: dict[str, Memory | None] = {}  # memories by their context
+        self._recent: dict[Texts, Memory | None] = {}  # the last one used comes last
         self.swaps = name == "swapped"
 
     def with_controls(self) -> list[Method[Reader]]:
@@ -57,10 +57,13 @@ class FromMemory(Method[Reader]):
     ) -> Answers:
         if self.context:
             raise UserError("This task has its own contexts.", "Leave out method.context.")
-        own = [example.context for example in examples]
-        of_controls = {"unwritten": [""] * len(examples), "swapped": list(others)}
+        own = [example.texts or (example.context,) for example in examples]
+        of_controls: dict[str, list[Texts]] = {
+            "unwritten": [("",)] * len(examples),
+            "swapped": [(other,) for other in others],
+        }
         contexts = [of_controls.get(name, own) for name in self.names]
-        memories = self._write(chain(*contexts))
+        memories = self._write(chain(*contexts), any(e.is_shared for e in examples))
         answers = [
             self._ask([memories[c] for c in each], examples, max_new_tokens) for each in contexts
         ]
@@ -88,6 +91,9 @@ class FromMemory(Method[Reader]):
             model, tokenizer, self.prompts, window, method=self.name, settings=settings
         )
 
+    def state_bytes(self, example: Example, tokens: int) -> int | None:
+        return bytes_of(self.unwritten.state)
+
     def tokens_held(self, length: int) -> int:
         return 8 * self.reader.model.settings.segment
 
@@ -99,21 +105,34 @@ class FromMemory(Method[Reader]):
             memory, question.text, max_new_tokens, question.prefix
         )
 
-    def _write(self, contexts: Iterable[str]) -> dict[str, Memory | None]:
+    def _write(self, contexts: Iterable[Texts], are_shared: bool) -> dict[Texts, Memory | None]:
         """Return each context's memory, or None if it overflows."""
         wanted, reader = dict.fromkeys(contexts), self.reader
-        written = {text: self._last_batch[text] for text in wanted if text in self._last_batch}
-        written |= {text: self.unwritten for text in wanted if not text.strip()}
-        # A batch may end between two examples that swap their contexts.
-        self._last_batch = written if self.swaps else {}
-        texts = [text for text in wanted if text not in written]
+        written = {texts: self._recent[texts] for texts in wanted if texts in self._recent}
+        written |= {texts: self.unwritten for texts in wanted if not texts[0].strip()}
+        spare = [item for item in self._recent.items() if item[0] not in wanted]
+        self._recent = dict(spare[-SPARE_MEMORIES:] if are_shared and self.swaps else [])
+        del spare
+        new = [texts for texts in wanted if texts not in written]
         # One context keeps a CPU busy, and a batch would only add padding.
         alone = reader.device.type == "cpu" or depends_on_length(reader.model.backbone.config)
-        for batch in [[text] for text in texts] if alone else [texts]:
-            written.update(zip(batch, reader.write_many(batch), strict=True))
+        for batch in [[texts] for texts in new] if alone else [new]:
+            memories = reader.write_many([texts[0] for texts in batch])
+            written.update(zip(batch, map(self._with_later, memories, batch), strict=True))
         if not all(written.values()):
             warnings.warn("A memory overflowed. Such examples count as wrong.", stacklevel=1)
+        # A batch may end between two examples that share or swap their contexts.
+        if are_shared or self.swaps:
+            self._recent |= written
         return written
+
+    def _with_later(self, memory: Memory | None, texts: Texts) -> Memory | None:
+        """Add all but the first of the texts, each as a further `mone write` would."""
+        with suppress(OverflowedError):
+            for text in texts[1:]:
+                memory = memory and self.reader.write(text, memory)
+            return memory
+        return None
 
     def _ask(
         self, memories: list[Memory | None], examples: Sequence[Example], max_new_tokens: int
@@ -129,20 +148,33 @@ class FromMemory(Method[Reader]):
         return answers
 
 
-class Adapted(InContext[Reader]):
-    """In context, with adapters that were trained as MoNe's are."""
+METHODS: dict[str, type] = {
+    "mone": FromMemory,
+    "icl": baselines.Cached,
+    "lora": baselines.Adapted,
+    "streaming": baselines.Streaming,
+    "keydiff": baselines.KeyDiff,
+}
+ADAPTED: dict[str, type] = {
+    "icl": baselines.Adapted,
+    "rag": baselines.AdaptedRetrieval,
+    "bm25": baselines.AdaptedBm25,
+    "streaming": baselines.AdaptedStreaming,
+    "keydiff": baselines.AdaptedKeyDiff,
+}
 
-    def __init__(self, reader: Reader, name: str) -> None:
-        super().__init__(require_reader(reader, f"method={name}"), name)
-        if reader.model.memories:
-            raise UserError(
-                "method=lora needs adapters that were trained in context, and this run's were not.",
-                "Give a run of `mone train method=lora`.",
-            )
 
-    @property
-    def decoder(self) -> Decoder:
-        return self.reader.decoder_with([])
-
-    def weights(self) -> list[Tensor]:
-        return Method.weights(self)
+def open_method(keys: Answering, reader: Reader) -> Method:
+    """With `adapters`, its name ends in `-lora`, and `icl` is `lora`."""
+    if not keys.adapters or keys.method.target == "lora":
+        method = build_method(keys.method, reader, "", **METHODS)
+    elif keys.method.target in ADAPTED:
+        method = build_method(keys.method, reader, "lora", **ADAPTED)
+    else:
+        raise UserError(
+            f"method={keys.method.name} does not take adapters=true.",
+            f"Leave it out, or choose one of {', '.join(ADAPTED)}.",
+        )
+    if isinstance(method, InContext):
+        method.chat = keys.chat
+    return method

@@ -26,8 +26,9 @@ from common.tasks.longbench import LongBench
 from common.tasks.needles import RulerTask
 from common.tasks.recall_qa import RecallQa
 from common.tasks.task import Request
+from mone.baselines import Adapted
 from mone.cli import main as mone_main
-from mone.methods import Adapted, FromMemory
+from mone.methods import FromMemory
 from tests.helpers import write_jsonl
 from tests.small_models import FAMILIES, save_model, small_tokenizer
 

@@ -22,7 +22,18 @@ class Plain(MethodKeys, when=("icl", "echo")):
     pass
 
 
-class Rag(MethodKeys, when="rag"):
+class FromChunks(MethodKeys):
+    chunk: Count = 128
+    """The chunk size, in tokens of the model that answers."""
+    k: Some[Count] = Field(default=[1, 4, 8])
+    """The numbers of chunks to retrieve. Each is reported separately, as in `rag@4`."""
+
+
+class Bm25(FromChunks, when="bm25"):
+    pass
+
+
+class Rag(FromChunks, when="rag"):
     encoder: Location = "BAAI/bge-large-en-v1.5"
     """The retrieval encoder's Hub id or folder."""
     pooling: Literal["cls", "mean"] | None = None
@@ -31,7 +42,3 @@ class Rag(MethodKeys, when="rag"):
     """The text placed before a question for the encoder. Null uses its own."""
     passage_prefix: Text | None = None
     """The text placed before a chunk for the encoder. Null uses its own."""
-    chunk: Count = 128
-    """The chunk size, in tokens of the model that answers."""
-    k: Some[Count] = Field(default=[1, 4, 8])
-    """The numbers of chunks to retrieve. Each is reported separately, as `rag@k`."""

@@ -20,6 +20,7 @@ from common.config.section import Section
 from common.config.values import Values
 from common.data.shards import find_files
 from common.errors import UserError
+from common.eval.bm25 import Bm25
 from common.eval.encoder import ADVICE
 from common.eval.evaluation import Cell, Summary
 from common.eval.harness import commonsense
@@ -71,7 +72,7 @@ EVALUATIONS: dict[str, Evaluation] = {
     "interference": interference,
     "mqar": mqar,
 }
-METHODS = {"icl": InContext, "echo": Echo, "rag": Retrieval}
+METHODS = {"icl": InContext, "echo": Echo, "rag": Retrieval, "bm25": Bm25}
 
 
 def find_evaluation(config: EvalConfig, **own: Evaluation) -> tuple[Evaluation, Request]:
@@ -95,8 +96,12 @@ def require_paths(config: EvalConfig, evaluation: Evaluation, data: Values) -> N
     paths = [("eval.data_dir", config.eval.data_dir), *(("eval.tasks", x) for x in definitions)]
     for key, path in paths:
         require_path(key, path)
-    if isinstance(config.method, Rag):
-        require_findable("encoder", config.method.encoder, ADVICE)
+    require_encoder(config.method)
+
+
+def require_encoder(method: MethodKeys) -> None:
+    if isinstance(method, Rag):
+        require_findable("encoder", method.encoder, ADVICE)
 
 
 def require_path(key: str, path: str | None) -> None:

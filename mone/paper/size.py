@@ -17,10 +17,17 @@ def training_size(config: TrainConfig) -> Size:
 
 
 def answering_flops(config: TrainConfig, method: str, length: int) -> float:
-    """RAG's encoder is counted as a backbone that reads the context in chunks of 128 tokens."""
+    """RAG's encoder is counted as a backbone that reads the context in chunks of 128 tokens.
+
+    So is an evicted cache, whose attention is small.
+    """
     if method == "echo":
         return 0
-    counter = counter_of(config)
+    counter, kind = counter_of(config), method.partition("-")[0]
+    if kind == "bm25":
+        return 2 * counter.count("total", "icl", 128) * RETRIEVED / 128
+    if kind in ("streaming", "keydiff"):
+        return 2 * counter.count("total", "icl", 128) * length / 128
     if method == "rag":
         return 2 * counter.count("total", "icl", 128) * (length + RETRIEVED) / 128
     return 2 * counter.count("total", "icl" if method in ("icl", "lora") else "mone", length)

@@ -8,6 +8,7 @@ from pydantic import Field
 from common.config import evaluation
 from common.config.data import QaKeys, RulerKeys
 from common.config.fields import Count, Length, Limit, Location, Needed, Some
+from mone.schema.methods import Answering
 
 
 class Serving(evaluation.Evaluation, when="serving"):
@@ -24,15 +25,12 @@ class EvalData(RulerKeys, QaKeys):
     """The length to evaluate at if `eval.lengths` is null. Null uses the run's training context."""
 
 
-class EvalConfig(evaluation.EvalConfig):
+class EvalConfig(Answering, evaluation.EvalConfig):
     yaml_file = "mone/eval.yaml"
 
     run: Annotated[Location, Needed("the out= of a `mone train`")]
     """A finished run, an export, a checkpoint, or a folder of them."""
     data: EvalData
-    chat: bool = True
-    """Whether the plain backbone of `method=icl` and `method=rag` gets its chat template, if it has
-    one. The trained methods always get the prompts of their training."""
     precision: Literal["auto", "bf16-mixed"] = "auto"
     """The evaluation precision. `auto` uses bfloat16 on a GPU that supports it, and float32 on a
     CPU. `bf16-mixed` is two to three times as fast on a CPU with bfloat16 units, and far slower on

@@ -1,6 +1,6 @@
 """The keys of `mone write`, `mone ask`, `mone inspect` and `mone reproduce`."""
 
-from typing import Annotated, Self
+from typing import Annotated, ClassVar, Self
 
 from pydantic import Field, field_validator, model_validator
 
@@ -20,6 +20,7 @@ from common.config.fields import (
 )
 from common.config.verbs import FreeText, Overrides
 from common.errors import UserError, require_text
+from mone.schema.methods import Answering, FromMemory
 
 
 class ReaderConfig(CommandConfig):
@@ -46,9 +47,15 @@ class InspectConfig(ReaderConfig):
     """The HTML file to create or replace."""
 
 
-class AskConfig(ReaderConfig):
-    memory_file: Annotated[Location, Needed("a file from `mone write`")]
-    """The memory file to answer from."""
+class AskConfig(Answering, ReaderConfig):
+    yaml_file = "mone/ask.yaml"
+    options: ClassVar = {"method": ("mone", "icl", "lora", "rag", "bm25", "streaming", "keydiff")}
+
+    context: Location | None = None
+    """A text file to answer from. With `memory_file`, it is added to that memory for this command
+    alone."""
+    memory_file: Location | None = None
+    """A file from `mone write` to answer from."""
     question: FreeText | None = None
     """The question. Give either this or `questions`."""
     questions: Location | None = None
@@ -71,6 +78,27 @@ class AskConfig(ReaderConfig):
             raise UserError(
                 "There is no question." if self.question is None else "Questions are given twice.",
                 'Give either question="..." or questions=<file>.',
+            )
+        return self
+
+    @model_validator(mode="after")
+    def _has_a_text_for_its_method(self) -> Self:
+        method = self.method
+        if method.name in ("unwritten", "swapped", "echo"):
+            cause = f"method={method.name} is a control of `mone eval`."
+            raise UserError(cause, f"Choose from {', '.join(self.options['method'])}.")
+        if not isinstance(method, FromMemory):
+            if self.memory_file or not self.context:
+                cause = f"method={method.name} answers from a text, and not from a memory."
+                raise UserError(cause, "Give context=<a text file>, and no memory_file=.")
+        elif method.context:
+            raise UserError("method.context is for `mone eval`.", "Give the file as context=.")
+        elif self.adapters:
+            raise UserError("method=mone does not take adapters=true.", "Leave it out.")
+        elif not (self.context or self.memory_file):
+            raise UserError(
+                "There is nothing to answer from.",
+                "Give context=<a text file>, or memory_file=<a file from `mone write`>.",
             )
         return self
 
@@ -123,11 +151,20 @@ class Scale(verbs.Scale):
     questions_lora: Several[Name] = Field(["adapter_lr_share=0.02"])
     """Additional overrides for the `questions` study's `lora` baseline. Its plain adapters need a
     far lower learning rate than MoNe's calibrated ones."""
+    questions_rag: Overrides
+    """Additional overrides for the `questions` study's `method=rag`, in place of `mone.rag`."""
     questions_path: Location | None = "rajpurkar/squad"
     """The test data of the `questions` study, as files or a Hub id. Null uses the rows held out
     from training."""
     questions_lengths: Several[Count] = Field([512, 1024, 2048, 4096, 8192, 16384, 32768])
     """The document lengths of the `questions` study, in tokens."""
+    questions_per_document: Count = 25
+    """The maximum number of the `questions` study's questions that share a document."""
+    questions_further_lengths: Several[Count] = Field([2048])
+    """The document lengths at which the `questions` study also scores declining, and a second
+    text."""
+    questions_cache_factors: Several[Count] = Field([4, 16])
+    """The sizes of the `questions` study's larger evicted caches, as multiples of the memory's."""
     questions_longbench: Several[Name] = Field(
         ["narrativeqa", "qasper", "multifieldqa_en", "hotpotqa", "2wikimqa", "musique"]
     )

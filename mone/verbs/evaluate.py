@@ -13,7 +13,6 @@ from common.errors import UserError
 from common.eval.command import (
     OF_ROWS,
     Evaluation,
-    build_method,
     cells_by_part,
     changes_in,
     find_evaluation,
@@ -24,7 +23,6 @@ from common.eval.command import (
     trained_parts,
 )
 from common.eval.evaluation import evaluate, open_results
-from common.eval.method import InContext
 from common.eval.ranks import Ranks
 from common.runs.folder import RunFolder
 from common.tasks.haystack import HAYSTACKS
@@ -32,7 +30,7 @@ from common.tasks.qa import Qa
 from common.tasks.qa_rows import is_on_hub
 from common.tasks.task import require_read
 from common.tasks.trained import with_data_read
-from mone.methods import Adapted, FromMemory
+from mone.methods import open_method
 from mone.model.backbone import round_to_bfloat16
 from mone.model.loading import load, open_parts
 from mone.schema import methods
@@ -70,9 +68,7 @@ def command(config: EvalConfig) -> None:
     if is_mixed:
         round_to_bfloat16(reader.model.backbone)
     with torch.autocast(ranks.device.type if is_mixed else "cpu", torch.bfloat16, enabled=is_mixed):
-        method = build_method(config.method, reader, mone=FromMemory, lora=Adapted)
-        if isinstance(method, InContext):
-            method.chat = config.chat
+        method = open_method(config, reader)
         evaluate(cells_by_part(evaluation, method, requests), results, ranks)
 
 

@@ -15,7 +15,7 @@ from common.runs.results import Row
 from common.tasks.example import Example
 from common.tasks.needles import RulerTask
 from common.tasks.task import Request
-from mone.methods import require_reader
+from mone.baselines import require_reader
 
 
 class Serving(Measurement):

@@ -10,8 +10,8 @@ from common.eval.method import InContext
 from common.eval.retrieval import Retrieval
 from common.runs.folder import RunFolder
 from common.tasks.building import build_task_source
+from mone.baselines import Adapted
 from mone.cli import main
-from mone.methods import Adapted
 from tests.helpers import downloaded
 from tests.sources import example_of
 

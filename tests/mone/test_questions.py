@@ -15,10 +15,12 @@ from common.base.loss import IGNORED
 from common.data.batches import NO_TOKEN
 from common.data.tokenizer import Tokenizer
 from common.errors import UserError
+from common.eval.method import InContext
 from common.runs.results import Results
-from common.tasks.example import Question
+from common.tasks.example import Example, Question
 from common.tasks.needles import RulerTask
 from common.tasks.prompts import Prompts
+from common.tasks.qa import Qa
 from common.tasks.questions import answer_start
 from common.tasks.task import Request, Split
 from common.tasks.wording import WORDINGS
@@ -30,8 +32,9 @@ from mone.training.losses.distillation import distillation_loss
 from mone.training.losses.forward import ForwardPass
 from mone.training.questions import Asked, ask_apart
 from mone.verbs import write_ask
+from tests.common.tasks.test_declining import articles
 from tests.common.tasks.test_qa import towns
-from tests.helpers import history, random_ids
+from tests.helpers import history, random_ids, snapshot
 from tests.mone.test_model import trained
 from tests.small_models import save_model, small_tokenizer
 from tests.test_reproduce import points
@@ -111,7 +114,7 @@ def test_questions_are_scored_with_controls_and_on_the_card(run, rows, tmp_path,
     asked = ("eval=qa", f"data.path={rows}", tasks, "eval.samples=2", "data.context=128")
     mone_command("eval", f"run={run}", *asked, "eval.controls=true")
     scored = {(row["task"], row["method"], row["metric"]) for row in Results(run).rows()}
-    assert len(scored) == 2 * 3 * 2 and ("qa_document", "swapped", "exact_match") in scored
+    assert len(scored) == 2 * 3 * 3 and ("qa_document", "swapped", "exact_match") in scored
     mone_command("export", f"run={run}", f"out={tmp_path / 'export'}")
     card = (path := tmp_path / "export/README.md").read_text()
     assert "qa_sentence, f1 (test set " in card and "a hash of its data" in card
@@ -173,6 +176,38 @@ def test_many_questions_get_the_answers_that_each_gets_alone(run, tmp_path, mone
     assert "no question" in mone_command("ask", *keys, status=2).err
 
 
+def test_a_text_is_written_and_asked_in_one_command(run, tmp_path, mone_command):
+    reader, page, file = mone.load(run), tmp_path / "page.txt", tmp_path / "first.safetensors"
+    page.write_text(PAGE)
+    (first := reader.write("It rains. " * 9)).save(file)
+    before = snapshot(tmp_path)
+    keys = ("ask", f"run={run}", f"context={page}", f"question={QUESTIONS[0]}", "max_new_tokens=9")
+    alone, added = (reader.ask(reader.write(PAGE, x), QUESTIONS[0], 9) for x in (None, first))
+    assert mone_command(*keys).out == f"{alone}\n"
+    assert mone_command(*keys, f"memory_file={file}").out == f"{added}\n"
+    assert snapshot(tmp_path) == before
+
+
+def test_a_baseline_answers_a_text_as_it_does_in_an_evaluation(run, recipe, tmp_path, mone_command):
+    (page := tmp_path / "page.txt").write_text(PAGE)
+    (tmp_path / "questions.txt").write_text("\n".join(QUESTIONS), "utf-8")
+    keys = ("ask", f"run={run}", f"context={page}", f"questions={tmp_path / 'questions.txt'}")
+    keys += ("max_new_tokens=5", "chat=false")
+    examples = [Example(PAGE, (Question(f"Question: {q}", "Answer:", ()),)) for q in QUESTIONS]
+    expected = [each["icl"] for each in InContext(mone.load(run), "icl").answer(examples, 5)]
+    encoder = next(key for key in recipe if "backbone" in key).replace("backbone.name", "encoder")
+    # Each of these keeps the whole of so short a text.
+    for method in ("icl", "bm25", f"rag method.{encoder}", "keydiff method.factor=99"):
+        lines = mone_command(*keys, *f"method={method}".split()).out.splitlines()
+        assert [json.loads(line)["answer"] for line in lines] == expected
+    assert (
+        "mone train method=lora"
+        in mone_command(*keys, "method=bm25", "adapters=true", status=2).err
+    )
+    page.write_text(PAGE * 99)
+    assert "window is 2,048" in mone_command(*keys, "method=icl", status=2).err
+
+
 def test_answers_are_printed_as_they_come(run, tmp_path, mone_command, monkeypatch):
     mone.load(run).write(PAGE).save(tmp_path / "page.safetensors")
     (tmp_path / "questions.txt").write_text("Question\n" + "Who?\n" * 40)
@@ -217,6 +252,14 @@ def test_two_writers_of_one_memory_file_keep_both_texts(run, tmp_path, monkeypat
         ("ask memory_file=nope question=Who?", "nope is missing"),
         ("ask memory_file=nope questions=none.txt", "none.txt cannot be read"),
         ("ask memory_file=nope questions=long.txt", "line 2 has more than 262,144 characters"),
+        ("ask question=Who?", "nothing to answer from"),
+        ("ask context=none.txt question=Who?", "none.txt cannot be read"),
+        ("ask context=blank.txt question=Who? method=icl", "is empty"),
+        ("ask context=long.txt question=Who? method=rag method.encoder=./nope", "nope"),
+        ("ask context=long.txt memory_file=nope question=Who? method=icl", "not from a memory"),
+        ("ask context=long.txt question=Who? method=swapped", "is a control"),
+        ("ask context=long.txt question=Who? adapters=true", "does not take adapters"),
+        ("ask method.context=long.txt question=Who?", "Give the file as context="),
         ("write context=none.txt out=new", "none.txt cannot be read"),
         ("write context=blank.txt out=new", "is empty"),
         ("write context=long.txt memory_file=nope out=new", "nope is missing"),
@@ -270,17 +313,35 @@ def test_lm_eval_scores_the_model_with_its_memory(run, tmp_path, mone_command):
     assert rounded["value"] == pytest.approx(by_method["unwritten"], rel=0.1)
 
 
-def test_the_study_scores_every_method_at_every_context(recipe, rows, tmp_path, mone_command):
+@pytest.mark.slow
+def test_the_study_scores_every_method_at_every_context(
+    recipe, tmp_path, mone_command, monkeypatch
+):
+    monkeypatch.setattr(Qa, "max_new_tokens", 3)
+    rows, out = articles(tmp_path / "rows.jsonl"), tmp_path / "study"
     small = [key for key in recipe if key.startswith(("recipe", "memory", "init", "backbone"))]
     backbone = next(key for key in small if key.startswith("backbone.name=")).partition("=")[2]
     keys = (f"mone.questions_recipe={json.dumps(small)}", f"mone.questions_path={rows}")
     keys += (f"data.path={rows}", f"method.encoder={backbone}", "mone.questions_longbench=[]")
-    keys += ("trainer.accelerator=cpu", f"out={tmp_path}")
+    keys += ("data.absent_share=0.3", "trainer.accelerator=cpu", f"out={out}")
     mone_command("reproduce", "questions", "scale=smoke", *keys)
-    for name in ("questions", "questions-length"):
-        scores = points(tmp_path, name, metric="f1")
-        methods = {row["method"] for row in scores if row["value"] != "missing"}
-        assert methods == {"mone", "icl", "rag@4", "lora", "unwritten", "swapped"}
+    trained = {"mone", "unwritten", "swapped", "lora", "bm25-lora@4", "rag-lora@4"}
+    trained |= {"streaming-lora", "keydiff-lora"}
+    for name in ("", "-length", "-state", "-declining", "-second-text"):
+        scores = points(out, f"questions{name}")
+        untrained = set() if name in ("-declining", "-second-text") else {"icl", "rag@4"}
+        assert {row["method"] for row in scores} == trained | untrained
+        assert "missing" not in {row["value"] for row in scores}
+    sizes = {
+        method: [float(row["state"]) for row in points(out, "questions-state", method=method)]
+        for method in ("mone", "streaming-lora", "keydiff-lora")
+    }
+    (memory,) = sizes["mone"]
+    assert (
+        sizes["streaming-lora"]
+        == sizes["keydiff-lora"]
+        == pytest.approx([memory, 4 * memory], 0.01)
+    )
 
 
 def test_a_mixture_trains_with_distillation(recipe, rows, tmp_path, mone_command):

@@ -11,7 +11,8 @@ from common.eval.retrieval import Retrieval
 from common.runs.folder import RunFolder
 from common.runs.results import Results
 from common.tasks.building import build_task_source
-from mone.methods import Adapted, FromMemory
+from mone.baselines import Adapted
+from mone.methods import FromMemory
 from mone.paper.studies import break_even
 from tests.sources import example_of
 

@@ -17,8 +17,12 @@ mone:
   blocks: [4]
   serving_lengths: [136]
   serving_repeats: 1
-  # This study alone downloads its backbone and SQuAD, unless backbone.name and data.path are given.
+  # This study alone downloads its backbone, its encoder and SQuAD, unless backbone.name,
+  # method.encoder and data.path are given.
   questions_recipe: [recipe=cpu-squad, init.samples=4]
   questions_path: null
+  questions_rag: [method.encoder=intfloat/e5-small-v2]
   questions_lengths: [256]
+  questions_further_lengths: [256]
+  questions_cache_factors: [4]
   questions_longbench: [qasper]

@@ -24,7 +24,8 @@ from common.tasks.qa import Qa
 from common.tasks.quotes import Quotes
 from common.tasks.recall_qa import RecallQa
 from common.tasks.task import Request
-from mone.methods import Adapted, FromMemory
+from mone.baselines import Adapted
+from mone.methods import FromMemory
 from mone.model.backbone import attach, load_backbone
 from mone.model.reader import Reader
 from mone.schema.model import MemoryKeys

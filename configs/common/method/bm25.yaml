@@ -1,0 +1,2 @@
+_target_: bm25
+name: bm25

@@ -1,0 +1,4 @@
+# `mone ask`
+defaults:
+  - _self_
+  - method: mone

@@ -1,0 +1,2 @@
+_target_: keydiff
+name: keydiff

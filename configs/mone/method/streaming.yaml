@@ -1,0 +1,2 @@
+_target_: streaming
+name: streaming
