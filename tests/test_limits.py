@@ -28,6 +28,7 @@ COMMANDS = [
     (mone_main, "mone bench", "bench recipe=tiny"),
     (mone_main, "mone cost", "cost recipe=tiny"),
     (mone_main, "mone eval", "eval run=absent eval=serving"),
+    (mone_main, "mone eval", "eval run=absent eval=qa method=keydiff"),
     (mone_main, "mone ask", "ask run=absent"),
 ]
 

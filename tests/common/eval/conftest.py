@@ -32,4 +32,8 @@ def encoder(tmp_path_factory):
 @pytest.fixture
 def short_answers(monkeypatch):
     generate = Decoder.generate
-    monkeypatch.setattr(Decoder, "generate", lambda self, rows, _: generate(self, rows, 3))
+
+    def shortened(self, rows, _, cache=None):
+        return generate(self, rows, 3, cache)
+
+    monkeypatch.setattr(Decoder, "generate", shortened)

@@ -4,12 +4,15 @@ import json
 import shutil
 from functools import cache
 from importlib import import_module
+from itertools import product
 
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
 from common.data.tokenizer import Tokenizer
+from common.errors import UserError
+from common.eval.bm25 import Bm25
 from common.eval.command import cells_of
 from common.eval.harness import commonsense
 from common.eval.language_model import LanguageModel
@@ -24,7 +27,7 @@ from common.tasks.qa import Qa
 from common.tasks.quotes import Quotes
 from common.tasks.recall_qa import RecallQa
 from common.tasks.task import Request
-from mone.baselines import Adapted
+from mone.baselines import Adapted, KeyDiff
 from mone.methods import FromMemory
 from mone.model.backbone import attach, load_backbone
 from mone.model.reader import Reader
@@ -83,7 +86,11 @@ def method_named(name, folder, encoder):
         return FromMemory(reader_of(folder, True), "mone").with_controls()[0]
     if name in ("lora", "backbone"):
         return (Adapted if name == "lora" else InContext)(reader_of(folder, False), name)
+    if name == "keydiff":
+        return KeyDiff(reader_of(folder, False), name, bytes=2**13, factor=1, block=64)
     model = LanguageModel.from_hub(str(folder), CPU, chat=False)
+    if name == "bm25":
+        return Bm25(model, name, chunk=32, k=[2])
     if name == "rag":
         return Retrieval(model, name, str(encoder), None, None, None, chunk=32, k=[2])
     return (Echo if name == "echo" else InContext)(model, name)
@@ -114,8 +121,13 @@ def assert_invariant(evaluation, method, **keys):
         assert_same(cell.score([0, 1, 2]), alone)
 
 
-@pytest.mark.parametrize("rope", ROPES)
-@pytest.mark.parametrize("name", ["icl", "rag", "echo", "backbone", "controls", "lora"])
+@pytest.mark.parametrize(
+    ("name", "rope"),
+    [
+        *product(["icl", "rag", "echo", "backbone", "controls", "lora"], ROPES),
+        *product(["bm25", "keydiff"], ["default"]),
+    ],
+)
 def test_an_answer_depends_on_no_other_example(name, rope, backbones, encoder, qa_file, text):
     method = method_named(name, backbones / rope, encoder)
     assert_invariant(Qa, method, data={"path": str(qa_file)})
@@ -125,6 +137,11 @@ def test_an_answer_depends_on_no_other_example(name, rope, backbones, encoder, q
     )
     assert_invariant(LongBench, method, tasks=["hotpotqa"], lengths=[500])
     assert_invariant(RecallQa, method, tasks=["swde"], lengths=[300])
+
+
+def test_eviction_refuses_positions_that_depend_on_the_length(backbones):
+    with pytest.raises(UserError, match="same rotary positions"):
+        method_named("keydiff", backbones / "dynamic", None)
 
 
 @pytest.mark.parametrize(
