@@ -6,13 +6,15 @@ from typing import TYPE_CHECKING
 from common.base import lazy
 from common.base.versions import __version__
 
-_OF_MODELS = ["ProteusCache", "ProteusConfig", "ProteusForCausalLM", "ProteusModel", "load"]
+_OF_MODELS = ["ProteusCache", "ProteusConfig", "ProteusForCausalLM", "ProteusModel"]
+_OF_MODELS += ["attach", "load"]
 _HOMES = {
     "Schedule": "common.base.schedule",
     "block_mask": "proteus.schedule",
     **dict.fromkeys(["ProteusForCausalLM", "ProteusModel"], "proteus.model"),
     "ProteusCache": "proteus.cache",
     "ProteusConfig": "proteus.config",
+    "attach": "proteus.pretrained.attaching",
     "load": "proteus.loading",
     "run": "proteus.cli",
     "results": "common.report.frame",
@@ -24,6 +26,7 @@ __all__ = [
     "ProteusModel",
     "Schedule",
     "__version__",
+    "attach",
     "block_mask",
     "load",
     "ops",
@@ -40,6 +43,7 @@ if TYPE_CHECKING:
     from proteus.config import ProteusConfig
     from proteus.loading import load
     from proteus.model import ProteusForCausalLM, ProteusModel
+    from proteus.pretrained.attaching import attach
     from proteus.schedule import block_mask
 else:
 
@@ -52,5 +56,4 @@ else:
         return __all__
 
 
-# Importing it registers the model with transformers' Auto classes.
-lazy.import_with_transformers("proteus.model")
+lazy.import_with_transformers("proteus.auto")

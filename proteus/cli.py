@@ -24,6 +24,7 @@ PROGRAM = Program(
                 "model=titans size=tiny schedule.blocks=16 data=local data.path=corpus/ out=runs/a",
                 "-m schedule.blocks=1,4,16 seed=0,1,2 out=runs/blocks",
                 "recipe=paper out=runs/paper",
+                "hf=Qwen/Qwen3.5-0.8B schedule.blocks=16 data=local data.path=corpus/",
             ),
             sweeps=True,
         ),

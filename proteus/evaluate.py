@@ -24,9 +24,12 @@ from common.eval.ranks import Ranks
 from common.runs.folder import RunFolder, run_of_checkpoint
 from common.tasks.prompts import Prompts
 from common.tasks.trained import OTHER_DATA, source_of_run, with_data_read
-from proteus.loading import load, load_tokenizer
+from proteus.loading import load, load_tokenizer, stretch_horizon
 from proteus.open_share import open_share
+from proteus.pretrained.attaching import attach
+from proteus.pretrained.saving import recorded
 from proteus.schema.evaluation import EvalConfig
+from proteus.schema.pretrained import Attachment
 from proteus.schema.training import TrainConfig
 from proteus.tokenizer import tokenizer_of_run
 
@@ -54,7 +57,7 @@ def command(config: EvalConfig) -> None:
             model = _our_model(str(config.run), Prompts(tokenizer, chat), ranks.device)
         if run and run.record():
             model.held_out, model.trained_on = partial(_corpus, run), trained
-        _stretch(model, config.schedule.horizon)
+        _apply_schedule(model, config.schedule)
         requests = {name: replace(own, context=model.context) for name, own in requests.items()}
         method = build_method(config.method, model, model.method.removeprefix("icl"))
         evaluate(cells_by_part(evaluation, method, requests), results, ranks)
@@ -64,17 +67,23 @@ def _our_model(path: str, prompts: Prompts, device: torch.device) -> LanguageMod
     model, tokenizer = load(path)
     # Special tokens that a benchmark's text spells out stay text, as in training.
     tokenizer.split_special_tokens = True
+    if attached := recorded(model.config):
+        context = attached.get("context") or attached["schedule"]["horizon"]
+        return LanguageModel(model.to(device), tokenizer, prompts, context)
     context = model.config.max_position_embeddings
     return LanguageModel(model.to(device), tokenizer, prompts, context, exact_cache=True)
 
 
-def _stretch(opened: LanguageModel, horizon: int | None) -> None:
-    if horizon is None:
-        return
-    if not hasattr(opened.model, "stretch_horizon"):
-        raise UserError("This model has no schedule.", "Leave out schedule.horizon.")
-    opened.model.stretch_horizon(horizon)
-    opened.method = f"horizon@{horizon}"
+def _apply_schedule(opened: LanguageModel, keys: Attachment) -> None:
+    """A schedule is part of a model's config, and so of the identity that stored scores have."""
+    if keys.blocks is not None:
+        saved = recorded(opened.model.config).get("schedule", {})
+        settings = {"horizon": saved.get("horizon", opened.context)} | keys.given()
+        attach(opened.model, **settings)
+        opened.settings |= settings
+    elif keys.horizon is not None:
+        stretch_horizon(opened.model, keys.horizon)
+        opened.method = f"horizon@{keys.horizon}"
 
 
 def _corpus(run: RunFolder) -> tuple[Source, str]:

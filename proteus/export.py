@@ -1,10 +1,12 @@
 """`proteus export`: a folder for transformers, its pipelines and lm-evaluation-harness."""
 
 from pathlib import Path
+from typing import Any
 
 from common.base.atomic import new_folder
 from common.base.checksums import add_checksums
 from common.base.markdown import escaped, table_lines, table_rows
+from common.base.schedule import Schedule
 from common.config.data import Data
 from common.config.values import Values
 from common.config.verbs import ExportConfig
@@ -12,7 +14,8 @@ from common.runs.cards import earlier_trainings, header_of, read_card, run_of, w
 from common.runs.checkpoints import read_checkpoint
 from common.runs.folder import run_of_checkpoint
 from proteus.loading import load, model_folder
-from proteus.model import ProteusForCausalLM
+from proteus.pretrained.attaching import FAMILIES, masking_of
+from proteus.pretrained.saving import recorded
 
 HEADER = {"library_name": "transformers", "pipeline_tag": "text-generation", "tags": ["proteus"]}
 CARD = """\
@@ -58,22 +61,23 @@ def export(run: str | Path, out: str | Path) -> Path:
     return Path(out)
 
 
-def _model_card(model: ProteusForCausalLM, source: Path, header: Values) -> str:
-    config, schedule = model.config, model.model.schedule
-    mixers = " + ".join(config.mixers)
-    name = "hope" if config.periods else escaped(mixers)
-    unit = "training steps" if config.periods else "positions"
-    blocks = f"{schedule.blocks} blocks, {escaped(schedule.name)}, over {schedule.horizon:,} {unit}"
-    blocks += f", along the {schedule.axis}" * (schedule.axis != "keys")
-    blocks += ", renormalized" * schedule.renormalize
+def _model_card(model: Any, source: Path, header: Values) -> str:
+    config = model.config
+    if masking := masking_of(model):
+        name, schedule, unit = FAMILIES[config.model_type][0], masking.schedule, "positions"
+        context = recorded(config).get("context") or schedule.horizon
+    else:
+        name = "hope" if config.periods else escaped(" + ".join(config.mixers))
+        schedule, context = model.model.schedule, config.max_position_embeddings
+        unit = "training steps" if config.periods else "positions"
     facts = {
         "Parameters": f"{model.num_parameters():,}",
         "Layers x width": f"{config.num_hidden_layers} x {config.hidden_size}",
-        "Schedule": blocks if schedule.blocks > 1 else "none: a base model",
-        "Training context": f"{config.max_position_embeddings:,} tokens",
+        "Schedule": _describe(schedule, unit),
+        "Training context": f"{context:,} tokens",
         "Vocabulary": f"{config.vocab_size:,} tokens",
     }
-    if config.attention_window:
+    if not masking and config.attention_window:
         facts["Attention window"] = f"{config.attention_window:,} tokens"
     facts |= _training_facts(source)
     purpose = _purpose(facts.get("Data source"))
@@ -86,11 +90,21 @@ def _model_card(model: ProteusForCausalLM, source: Path, header: Values) -> str:
             facts["Trained on"] = f"{counts[-1]:,} tokens, after its earlier training"
         if len({str(each.get("data")) for each in header["trainings"]}) > 1:
             purpose = "What it does depends on its earlier training too."
+    if masking:
+        purpose = f"It continues the training of a pretrained {name}, whose licence applies to it."
     return CARD.format(
         title=f"{name} with Proteus" if schedule.blocks > 1 else name,
         purpose=purpose,
         table=table_lines([list(fact) for fact in facts.items()]),
     )
+
+
+def _describe(schedule: Schedule, unit: str) -> str:
+    if schedule.blocks == 1:
+        return "none: a base model"
+    text = f"{schedule.blocks} blocks, {escaped(schedule.name)}, over {schedule.horizon:,} {unit}"
+    text += f", along the {schedule.axis}" * (schedule.axis != "keys")
+    return text + ", renormalized" * schedule.renormalize
 
 
 def _training_facts(source: Path) -> dict[str, str]:

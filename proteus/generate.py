@@ -4,7 +4,7 @@ import torch
 
 from common.base.device import changing_shapes, choose_device, require_memory
 from common.config.values import Values
-from proteus.loading import load
+from proteus.loading import load, stretch_horizon
 from proteus.schema.verbs import GenerateConfig
 
 BEAM_BYTES = 48  # per beam and new token: beam search allocates its buffers before it starts
@@ -17,7 +17,7 @@ def command(config: GenerateConfig) -> None:
 
     model, tokenizer = load(config.run)
     if config.schedule.horizon is not None:
-        model.stretch_horizon(config.schedule.horizon)
+        stretch_horizon(model, config.schedule.horizon)
     inputs = tokenizer(config.prompt, return_tensors="pt").to(device)
     torch.manual_seed(config.seed)
     with changing_shapes():

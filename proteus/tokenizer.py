@@ -7,6 +7,7 @@ from common.errors import UserError
 from common.runs.folder import RunFolder
 from common.runs.resuming import Parent
 from common.tasks.building import build_source
+from proteus.pretrained.base import base_tokenizer
 from proteus.schema.training import TrainConfig, Vocabulary
 
 VOCABULARY = "vocabulary.json"
@@ -14,6 +15,8 @@ VOCABULARY = "vocabulary.json"
 
 def tokenizer_of(config: TrainConfig) -> Tokenizer:
     """Return the tokenizer to train with. A BPE vocabulary is the run's, its parent's, or new."""
+    if config.hf:
+        return base_tokenizer(config)
     if not (size := _size_to_train(config.tokenizer)):
         return _named(config.tokenizer)
     parent = Parent.of(config)
@@ -26,6 +29,8 @@ def tokenizer_of(config: TrainConfig) -> Tokenizer:
 
 def tokenizer_of_run(run: RunFolder, config: TrainConfig) -> Tokenizer:
     """Return the tokenizer that a run started with, even if its folder has moved."""
+    if config.hf:
+        return Tokenizer.saved_in(run.backbone)
     if _size_to_train(config.tokenizer):
         return read_vocabulary(run.path / VOCABULARY)
     return _named(config.tokenizer)

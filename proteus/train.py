@@ -2,7 +2,7 @@
 
 import sys
 from types import SimpleNamespace
-from typing import cast
+from typing import Any, cast
 
 import torch
 
@@ -22,6 +22,10 @@ from proteus.hope import GatedAdamW
 from proteus.loading import load, load_tokenizer
 from proteus.model import ProteusForCausalLM
 from proteus.ops.kernels import FUSED
+from proteus.pretrained.base import base_config, keep_base
+from proteus.pretrained.loading import empty_hybrid, load_hybrid
+from proteus.pretrained.saving import recorded
+from proteus.pretrained.trainable import Continued
 from proteus.schema.parents import ARCHITECTURE
 from proteus.schema.training import TrainConfig
 from proteus.tokenizer import keep_vocabulary, tokenizer_of
@@ -32,7 +36,8 @@ VOCABULARIES = {"meta-llama/Llama-2-7b-hf": 32000, "openai-community/gpt2": 5025
 
 def command(config: TrainConfig) -> None:
     model, schedule = config.model, config.schedule
-    if not RunFolder(config.out).record():  # an existing run must still accept its own config
+    # An existing run must still accept its own config.
+    if not config.hf and not RunFolder(config.out).record():
         require_used(model)
     if config.data.keeps_context_apart:
         raise UserError(
@@ -47,6 +52,9 @@ def command(config: TrainConfig) -> None:
         print(
             "With schedule.blocks=1 this is the base model, whatever the schedule.", file=sys.stderr
         )
+    if config.hf:
+        run_command(HfHooks(config))
+        return
     if not config.dry_run:  # before the model is tried, which for thousands of layers takes minutes
         weights = model.num_hidden_layers * (48 * model.hidden_size**2 + 100_000)
         require_memory(weights, torch.device("cpu"), "This model", "Choose a smaller model.")
@@ -83,7 +91,12 @@ class Hooks(ModelHooks[TrainConfig, ProteusForCausalLM]):
         """The context and the schedule may differ. Learned openings carry over if they fit."""
         with torch.device("cpu"), torch.random.fork_rng([]):
             theirs = load(parent.path)[0]
-        parent.require_fit(_facts(theirs, load_tokenizer(parent.path)), _facts(model, tokenizer))
+        if not isinstance(theirs, ProteusForCausalLM):
+            raise UserError(f"{parent} is a model with Proteus attached.", "Give it as hf=.")
+        their_tokenizer = load_tokenizer(parent.path)
+        if theirs.config.vocab_size > their_tokenizer.vocab_size:  # rows that pad the embedding
+            theirs.resize_token_embeddings(their_tokenizer.vocab_size)
+        parent.require_fit(_facts(theirs, their_tokenizer), _facts(model, tokenizer))
         parent.require_fit(_shapes(theirs), _shapes(model))
         if model.device.type == "meta":
             return
@@ -105,21 +118,67 @@ class Hooks(ModelHooks[TrainConfig, ProteusForCausalLM]):
         return None
 
 
+class HfHooks(ModelHooks[TrainConfig, Continued]):
+    """Continued pretraining of the model of `hf`, with Proteus attached."""
+
+    def load_tokenizer(self) -> Tokenizer:
+        return tokenizer_of(self.config)
+
+    def build_model(self, tokenizer: Tokenizer) -> Continued:
+        """Without a parent, it loads the pretrained weights, also if a checkpoint replaces them.
+
+        Only rank 0 knows whether the checkpoints are intact, and no rank may start at random.
+        """
+        config, settings = self.config, base_config(self.config)
+        if torch.get_default_device().type == "meta" or Parent.of(config):
+            return Continued(empty_hybrid(settings), config, tokenizer.end_id)
+        return Continued(load_hybrid(str(config.hf), settings), config, tokenizer.end_id)
+
+    def flops(self) -> float:
+        return 3 * self.config.samples * forward_flops(self.config, self.config.data.context)
+
+    def make_inputs(self, tokenizer: Tokenizer) -> None:
+        config = self.config
+        saved = recorded(base_config(config)).get("schedule", {"blocks": 1})
+        is_kept = saved.items() <= config.schedule.to_dict().items()
+        if saved["blocks"] > 1 and not is_kept and not Parent.of(config):
+            print(
+                f"{config.hf} was saved with {saved['blocks']} blocks over {saved['horizon']:,} "
+                "positions, and this run replaces that schedule. init_from= would keep it.",
+                file=sys.stderr,
+            )
+        keep_base(config, tokenizer)
+
+    def take_weights(self, model: Continued, parent: Parent, tokenizer: Tokenizer) -> None:
+        with torch.device("cpu"), torch.random.fork_rng([]):
+            theirs = load(parent.path)[0]
+        parent.require_fit(_shapes(theirs), _shapes(model.model))
+        if model.model.device.type != "meta":
+            model.model.load_state_dict(theirs.state_dict())
+            model.model.generation_config = theirs.generation_config
+
+
+def hooks_of(config: TrainConfig) -> ModelHooks[TrainConfig, Any]:
+    return HfHooks(config) if config.hf else Hooks(config)
+
+
 def sized_tokenizer(config: TrainConfig) -> Tokenizer:
     """Return enough of a tokenizer to build a model, with no download for those we know."""
-    if size := VOCABULARIES.get(config.tokenizer.name) or config.tokenizer.vocab_size:
+    size = VOCABULARIES.get(config.tokenizer.name) or config.tokenizer.vocab_size
+    if size := base_config(config).vocab_size if config.hf else size:
         return cast(Tokenizer, SimpleNamespace(vocab_size=size, end_id=0))
     return Tokenizer(config.tokenizer.name)
 
 
 def build_model(config: TrainConfig, tokenizer: Tokenizer) -> ProteusForCausalLM:
     """Build the model of a config, for a loop of one's own on one device."""
-    return parallelize(Hooks(config).build_model(tokenizer), config.activation_checkpointing)
+    return parallelize(hooks_of(config).build_model(tokenizer), config.activation_checkpointing)
 
 
 def forward_flops(config: TrainConfig, length: int) -> float:
     """Return the FLOPs of one forward pass over `length` tokens."""
-    return length * shape_of(Hooks(config), sized_tokenizer(config)).flops_per_token(length) / 3
+    shape = shape_of(hooks_of(config), sized_tokenizer(config))
+    return length * shape.flops_per_token(length) / 3
 
 
 def _facts(model: ProteusForCausalLM, tokenizer: Tokenizer) -> Values:
@@ -127,7 +186,7 @@ def _facts(model: ProteusForCausalLM, tokenizer: Tokenizer) -> Values:
     return facts | {"model.periods": len(model.config.periods or ()), **tokenizer_facts(tokenizer)}
 
 
-def _shapes(model: ProteusForCausalLM) -> Values:
+def _shapes(model: torch.nn.Module) -> Values:
     return {
         key: list(tensor.shape)
         for key, tensor in model.state_dict().items()

@@ -99,3 +99,56 @@ def save_encoder(folder, pooling="mean", prompts=None):
     }.items():
         (folder / name).write_text(json.dumps(value))
     return folder
+
+
+# The head widths are those of the released models. All else is as small as can be.
+_QWEN = {"linear_key_head_dim": 128, "linear_value_head_dim": 128, "head_dim": 16}
+_QWEN |= {"linear_num_key_heads": 1, "linear_num_value_heads": 2}
+_EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 8}
+_EXPERTS |= {"shared_expert_intermediate_size": 8}
+_OLMO = {"linear_key_head_dim": 96, "linear_value_head_dim": 192}
+_OLMO |= {"linear_num_key_heads": 2, "linear_num_value_heads": 2}
+HYBRIDS = {
+    "qwen3_next": _QWEN | _EXPERTS,
+    "qwen3_5_text": _QWEN,
+    "qwen3_5_moe_text": _QWEN | _EXPERTS,
+    "olmo_hybrid": _OLMO,
+}
+
+
+def hybrid(kind, vocab_size=256, **settings):
+    """Return a random model with gated-delta layers around an attention layer."""
+    torch.manual_seed(0)
+    shape = {"hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 3}
+    shape |= {"layer_types": ["linear_attention", "full_attention", "linear_attention"]}
+    shape |= {"num_attention_heads": 2, "num_key_value_heads": 2, "initializer_range": 0.3}
+    shape |= {"bos_token_id": None, "eos_token_id": None, "pad_token_id": 0}
+    settings = shape | HYBRIDS[kind] | {"vocab_size": vocab_size} | settings
+    config = transformers.AutoConfig.for_model(kind, **settings)
+    model = transformers.AutoModelForCausalLM.from_config(config).eval()
+    for name, parameter in model.named_parameters():
+        if name.endswith(("A_log", "dt_bias")):  # at the usual start, a memory forgets at once
+            parameter.data.uniform_(-3, -1)
+    return model
+
+
+def with_vision_tower(text):
+    """Return a Qwen3.5 as it is released, around the causal language model `text`."""
+    vision = {"depth": 1, "hidden_size": 8, "intermediate_size": 8, "num_heads": 1}
+    vision |= {"out_hidden_size": 16, "patch_size": 2, "num_position_embeddings": 4}
+    kind = text.config.model_type.removesuffix("_text")
+    config = transformers.AutoConfig.for_model(
+        kind, text_config=text.config.to_dict(), vision_config=vision
+    )
+    whole = transformers.AutoModelForImageTextToText.from_config(config).eval()
+    whole.lm_head = text.lm_head
+    whole.model.language_model.load_state_dict(text.model.state_dict())
+    return whole
+
+
+def save_hybrid(folder, kind="qwen3_5_text", **settings):
+    """Save `hybrid` with a tokenizer. As in the released models, some embeddings are spare."""
+    tokenizer = small_tokenizer("byte_level", start=False)
+    hybrid(kind, len(tokenizer) + 7, **settings).save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return folder

@@ -9,6 +9,7 @@ import shutil
 import pytest
 
 from common.errors import UserError
+from examples import small_qwen
 from tests.helpers import (
     PAGES,
     PROGRAMS,
@@ -19,6 +20,7 @@ from tests.helpers import (
     downloaded,
     write_jsonl,
 )
+from tests.proteus.pretrained.fla_reference import save_checkpoint
 from tests.small_models import save_model, small_tokenizer
 from tests.validation import validate
 
@@ -33,7 +35,7 @@ STEPS = "trainer.max_steps=4 trainer.val_check_interval=4 data.validation_sample
 # What a command gets after its own arguments, if it matches. A later value of a key wins.
 SMALLER = {
     r" train ": f"{STEPS} trainer.accelerator=cpu",
-    r"^proteus train (?!.*_from=)": "model.hidden_size=64 model.num_hidden_layers=2",
+    r"^proteus train (?!.*(_from|hf)=)": "model.hidden_size=64 model.num_hidden_layers=2",
     r"^proteus train (?!.*(data=|data\.path|data@))": "data=local data.path=corpus/validation",
     r"^proteus train ": "data.batch_size=2 data.micro_batch_size=2",
     r"keep_every=400": "checkpoint.keep_every=2 trainer.max_steps=8",
@@ -50,7 +52,10 @@ SMALLER = {
     r" eval ": "eval.samples=2",
     r" eval .*eval.lengths=\[?(4096|32768|131072|512,|256,)": "eval.lengths=1024",
     r"eval=serving": "eval.lengths=136 eval.questions=[1,2]",
-    r" hf=": "hf=my-llama",
+    r" hf=distilbert": "hf=my-llama",
+    r" hf=Qwen": "hf=small-qwen",
+    r"^proteus train .*(hf=|init_from=my)": "data.context=64",
+    r"^proteus eval .*hf=Qwen": "eval.lengths=64",
     r"method=rag": "method.encoder=my-llama",
     r"^proteus eval .*eval=(commonsense|longbench)": "eval.stand_ins=always",
     r"^mone eval .*eval=(commonsense|recall_qa)": "eval.stand_ins=always",
@@ -98,6 +103,8 @@ def users_files(tmp_path_factory):
     (folder / "tasks/mine.yaml").write_text(TASK)
     tokenizer = small_tokenizer("byte_level", start=False)
     save_model(folder / "my-llama", tokenizer, num_hidden_layers=20, max_position_embeddings=8192)
+    small_qwen.write(folder / "small-qwen")
+    save_checkpoint(folder / "my-gated-deltanet", tokenizer)
     for name in ("docs", "examples", "pretrained"):
         (folder / name).symlink_to(ROOT / name)
     return folder
@@ -117,7 +124,7 @@ def test_the_commands_of_a_page_are_valid_as_written(page, tmp_path, monkeypatch
     for name in ("examples", "pretrained"):
         (tmp_path / name).symlink_to(ROOT / name)
     for command in commands_of(page):
-        if not re.search(r" (init|resume)_from=runs", " ".join(command)):  # they need that run
+        if not re.search(r" (init|resume)_from=(runs|my)", " ".join(command)):  # they need that run
             validate(command)
 
 

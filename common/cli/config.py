@@ -48,17 +48,19 @@ class Composer(Generic[Config]):
         """Return every key with its value. An unknown key is refused, but no value is checked."""
         literal, overrides = split_literal(arguments, literal_keys(self.schema))
         _refuse_hydras_own(overrides)
+        given = [*map(key_of, overrides), *(key for key in literal if literal[key] is not None)]
         if self.saved is not None:
             composed = self._compose_saved(Path(self.saved).expanduser(), overrides)
         elif self.schema.trains and (parent := parent_of(literal)):
             is_branch = bool(literal.get("resume_from"))
             composed = compose_child(self.files, parent, overrides, is_branch)
         else:
-            composed = self.files.compose(overrides)
+            composed = self.files.compose([*self.schema.implied_groups(given), *overrides])
         for key, value in literal.items():
             if not self._takes(key, composed):
                 raise unknown_key(self.schema, key, composed)
             assign(composed, key, escaped(value))
+        composed = self.schema.settled(composed, given)
         values = self.files.resolve(composed)
         for key in self.schema.unknown_keys(values):
             # A key of the user's own is in use if another is interpolated from it.

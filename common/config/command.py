@@ -1,6 +1,6 @@
 """The base class of a subcommand's config."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import ClassVar
 
@@ -36,6 +36,20 @@ class CommandConfig(Section):
     def instead_of(cls, key: str, values: Values) -> UserError | None:
         """Return a specific error for an unknown key, or None to suggest the nearest key."""
         return None
+
+    @classmethod
+    def implied_groups(cls, given: Collection[str]) -> list[str]:
+        """Return the options, such as `recipe=a`, that the keys of a new command choose."""
+        return []
+
+    @classmethod
+    def settled(cls, values: Values, given: Collection[str]) -> Values:
+        """Return the composed keys, with any section that another key replaces.
+
+        Args:
+            given: the keys and groups that the command itself sets.
+        """
+        return values
 
     @classmethod
     def passes_on(cls, key: str) -> bool:

@@ -134,8 +134,9 @@ def _span(numbers: list[int]) -> str:
 
 
 def _model_name(name: str) -> str:
-    """A Hub id stays whole."""
-    return name if re.fullmatch(r"\w[\w.-]*/[\w.-]+", name) else _last_part(name)
+    """A Hub id stays whole, and a run's model/ is named after the run."""
+    is_hub_id = re.fullmatch(r"\w[\w.-]*/[\w.-]+", name)
+    return name if is_hub_id else _last_part(name.removesuffix("/model"))
 
 
 def _last_part(path: str) -> str:

@@ -14,7 +14,7 @@ from common.base.plugins import call, find_subclass
 from common.base.schedule import Schedule
 from common.errors import UserError
 from proteus.config import ProteusConfig
-from proteus.layers import rules
+from proteus.layers import fla, rules
 from proteus.layers.attention import Attention, WindowAttention
 from proteus.layers.feedforward import MLP
 from proteus.layers.mag import TitansMAGMixer
@@ -33,6 +33,9 @@ MIXERS: dict[str, type[Mixer]] = {
     "deltanet": rules.DeltaNetMixer,
     "gated_deltanet": rules.GatedDeltaNetMixer,
     "kda": rules.KDAMixer,
+    "fla_deltanet": fla.FlaDeltaNetMixer,
+    "fla_gated_deltanet": fla.FlaGatedDeltaNetMixer,
+    "fla_comba": fla.FlaCombaMixer,
     "attention": Attention,
     "window": WindowAttention,
 }

@@ -9,7 +9,7 @@ from common.config import evaluation
 from common.config.data import OtherText, RulerKeys
 from common.config.fields import Location
 from common.errors import UserError
-from proteus.schema.model import Stretch
+from proteus.schema.pretrained import Attachment
 
 
 class EvalData(RulerKeys, OtherText):
@@ -24,7 +24,7 @@ class EvalConfig(evaluation.EvalConfig):
     chat: bool | None = None
     """Use the tokenizer's chat template, if it has one. Null uses it with `hf`, and for a run that
     was trained with it."""
-    schedule: Stretch
+    schedule: Attachment
     data: EvalData
 
     @staticmethod
@@ -39,4 +39,12 @@ class EvalConfig(evaluation.EvalConfig):
         if self.hf is not None and self.out is None:
             cause = "A model given with hf= has no folder for its results."
             raise UserError(cause, "Add out=runs/b.")
+        if keys := self.schedule.given().keys() - {"horizon"}:
+            if self.hf is None:
+                raise UserError(
+                    f"schedule.{min(keys)} attaches Proteus to a model given with hf=.",
+                    "Leave it out: a run is scored with the schedule that it was trained with.",
+                )
+            if "blocks" not in keys:
+                raise UserError(f"schedule.{min(keys)} needs blocks.", "Add schedule.blocks=16.")
         return self

@@ -6,7 +6,9 @@ from common.base.files import read_json, read_yaml
 from common.config.catalog import CONFIGS, options_in
 from common.config.values import Values
 from common.runs import upgrade
+from proteus.schema.fla import is_fla, translated
 from proteus.schema.model import Model
+from proteus.schema.pretrained import RECIPE, attached_keys, attached_record
 
 # The keys that determine the weights' shapes and meaning, and so cannot change.
 ARCHITECTURE = (
@@ -32,6 +34,8 @@ def kept_keys(parent: Values, ours: Values) -> Values:
     fixed = [f"model.{key}" for key in ("name", *ARCHITECTURE)]
     kept = {k: v for k, v in parent.items() if k.startswith(("model.", "schedule."))}
     kept = {key: value for key, value in kept.items() if key not in fixed}
+    if parent.get("hf"):
+        kept["hf"] = parent["hf"]
     context = parent["data.context"]
     followed = parent["trainer.max_steps"] if parent.get("model.periods") else context
     if kept["schedule.horizon"] == followed:  # it goes on following that key
@@ -45,9 +49,22 @@ def kept_keys(parent: Values, ours: Values) -> Values:
 def exported_keys(folder: Path) -> tuple[list[str], Values]:
     """Return the groups and the keys that an export records, or nothing for another folder."""
     saved = read_json(folder / "config.json") if (folder / "config.json").is_file() else {}
+    if attached_record(saved):
+        return [RECIPE], attached_keys(folder, saved)
+    if is_fla(saved):
+        keys = _own_keys(folder, translated(saved, folder / "config.json"))
+        return [RECIPE], keys | {"tokenizer": {"name": str(folder)}}
     if saved.get("model_type") != "proteus":
         return [], {}
-    saved = upgrade.proteus_model(saved)
+    keys = _own_keys(folder, upgrade.proteus_model(saved))
+    model, shipped = keys["model"], CONFIGS / "proteus"
+    groups = [f"size={size}" for size in options_in(shipped, "size") if _has_size(model, size)]
+    groups += [f"model={model['name']}"] * (model["name"] in options_in(shipped, "model"))
+    return groups, keys
+
+
+def _own_keys(folder: Path, saved: Values) -> Values:
+    """Return the keys of a training for the `config.json` of one of our own models."""
     model = {key: saved.get(key, field.default) for key, field in Model.model_fields.items()}
     model |= saved.get("mixer_options") or {}
     mixer = model["mixer"]
@@ -64,13 +81,7 @@ def exported_keys(folder: Path) -> tuple[list[str], Values]:
     }
     if saved.get("periods"):  # Hope's horizon counts steps
         keys["trainer.max_steps"] = keys["schedule"]["horizon"]
-    groups = [
-        f"size={size}" for size in options_in(CONFIGS / "proteus", "size") if _has_size(model, size)
-    ]
-    groups += [f"model={model['name']}"] * (
-        model["name"] in options_in(CONFIGS / "proteus", "model")
-    )
-    return groups, keys
+    return keys
 
 
 def _has_size(model: Values, size: str) -> bool:

@@ -25,13 +25,16 @@ REFUSED = {("hope", "learned"), *(("transformer", s) for s in SCHEDULES if s != 
 OTHER_MIXERS = {"titans_v1": ("titans", "model.mixer=titans_v1")}
 OTHER_MIXERS |= {"window": ("transformer", "model.mixer=window")}
 NAMES = [name for name in (*MODELS, *OTHER_MIXERS) if name not in ("titans_mag", "window")]
+IMPORTED = ("fla_deltanet", "fla_gated_deltanet", "fla_comba")
+OTHER_MIXERS |= {name: ("comba", f"model.mixer={name}") for name in IMPORTED}
 ALL = [f"{m}-{s}" for m in NAMES for s in SCHEDULES if (m, s) not in REFUSED]
-ALL += ["titans_mag-learned"]
+ALL += ["titans_mag-learned", "fla_comba-learned"]
 # A mixer meets a schedule in its forward pass. The slower tools get each of both once.
 EACH = [f"{name}-uniform" for name in NAMES if name not in ("swla", "retnet", "deltanet")]
 EACH += ["swla-learned", "retnet-power", "deltanet-constant", "titans-learned"]
 EACH += [
-    pytest.param(f"{name}-uniform", marks=pytest.mark.slow) for name in ("titans_mag", "window")
+    pytest.param(f"{name}-uniform", marks=pytest.mark.slow)
+    for name in ("titans_mag", "window", *IMPORTED)
 ]
 IDS = random_ids(2, 24)  # the second and third blocks open at 11 and 21
 GREEDY = {"max_new_tokens": 3, "eos_token_id": None, "pad_token_id": 0}

@@ -1,0 +1,1 @@
+"""Proteus on models that were pretrained elsewhere."""
