@@ -18,7 +18,8 @@ OWN_WEIGHT, SIZE_WEIGHT = 2e-3, 5e-4
 LOUD_WEIGHT = 0.1  # for an own entry that rivals the ordinary ones
 # A text's first token becomes the attention sink, unless an early layer's entry disturbs it.
 FIRST_WEIGHT = 1.0
-EARLY, EARLY_MARGIN = 1 / 8, 9.0  # the fraction of the layers that form it, and their margin
+# A read is normalized, so the more it recalls, the less is left of its constant and of this key.
+STRENGTHS = (0.3, 1.0)
 
 
 def quiet_key(
@@ -37,10 +38,8 @@ def quiet_key(
         reach: the greatest distance between a token and an entry.
     """
     queries, totals = _typical_queries(attention, text, rotary)
-    first_queries, first_totals = _first_queries(attention, firsts)
-    frozen = attention.frozen
-    is_early = frozen.layer_idx < int(EARLY * frozen.config.num_hidden_layers)
-    first_margin = EARLY_MARGIN if is_early else OWN_MARGIN
+    first_queries, first_totals = _queries_at(attention, firsts, rotary, torch.zeros(1).long())
+    strengths = torch.tensor(STRENGTHS).view(-1, 1, 1)
     distances = torch.linspace(1, reach, min(reach, DISTANCES)).round()
     angles = distances[:, None] * frequencies.tile(2)  # [distances, K]
     key = torch.zeros(len(queries), 1, 1, queries.shape[-1], requires_grad=True)
@@ -54,8 +53,8 @@ def quiet_key(
         total = F.softplus(earlier).mean() + OWN_WEIGHT * (own + OWN_MARGIN).square().mean()
         total = total + SIZE_WEIGHT * (key * queries.std()).square().mean()
         total = total + LOUD_WEIGHT * (own + 1).relu().square().mean()
-        first = (first_queries * key[:, 0]).sum(-1) - first_totals
-        total = total + FIRST_WEIGHT * (first + first_margin).relu().square().mean()
+        first = strengths * (first_queries * key[:, 0]).sum(-1) - first_totals
+        total = total + FIRST_WEIGHT * (first + OWN_MARGIN).relu().square().mean()
         total.backward()
         return total.detach()
 
@@ -69,23 +68,23 @@ def quiet_key(
 def _typical_queries(
     attention: MemoryAttention, text: Tensor, rotary: Rotary
 ) -> tuple[Tensor, Tensor]:
-    """Return scaled queries by key head [groups, N, K], and their logits' log-sum-exp."""
-    frozen, length = attention.frozen, text.shape[1]
+    length = text.shape[1]
     x = text[: max(1, TOKENS // length)]
-    q = attention.heads(frozen.q_proj(x), "q_norm") * frozen.scaling
-    k = rotate(attention.heads(frozen.k_proj(x), "k_norm"), *rotary)
     # More of the early positions, where the attention sink and a question stand.
     places = (length * torch.linspace(0, 1, QUERIES // len(x)) ** 2).long().clamp(max=length - 1)
+    return _queries_at(attention, x, rotary, places)
+
+
+def _queries_at(
+    attention: MemoryAttention, x: Tensor, rotary: Rotary, places: Tensor
+) -> tuple[Tensor, Tensor]:
+    """Return scaled queries by key head [groups, N, K], and their logits' log-sum-exp."""
+    frozen, length = attention.frozen, x.shape[1]
+    cos, sin = (each[:, :length] for each in rotary)
+    q = attention.heads(frozen.q_proj(x), "q_norm") * frozen.scaling
+    k = rotate(attention.heads(frozen.k_proj(x), "k_norm"), cos, sin)
     grouped = (k.shape[1], -1)
-    logits = rotate(q, *rotary)[:, :, places].unflatten(1, grouped) @ k[:, :, None].mT
+    logits = rotate(q, cos, sin)[:, :, places].unflatten(1, grouped) @ k[:, :, None].mT
     totals = logits.masked_fill(torch.arange(length) > places[:, None], -torch.inf).logsumexp(-1)
     queries = q[:, :, places].unflatten(1, grouped)
     return queries.transpose(0, 1).flatten(1, 3), totals.transpose(0, 1).flatten(1)
-
-
-def _first_queries(attention: MemoryAttention, firsts: Tensor) -> tuple[Tensor, Tensor]:
-    """Like `_typical_queries`, for tokens that can attend to themselves alone."""
-    frozen, x = attention.frozen, firsts.transpose(0, 1)
-    k = attention.heads(frozen.k_proj(x), "k_norm")[0]
-    q = attention.heads(frozen.q_proj(x), "q_norm")[0].unflatten(0, (len(k), -1)) * frozen.scaling
-    return q.flatten(1, 2), (q * k[:, None]).sum(-1).flatten(1)
