@@ -21,7 +21,7 @@ from mone.tiny.copies import find_backbone
 from mone.training.activations import ActivationCache, require_cacheable
 from mone.training.answers import AnswerFinder
 from mone.training.init.constants import set_constants
-from mone.training.init.initialize import require_initializable
+from mone.training.init.initialize import freeze_fitted, require_initializable
 from mone.training.trainable import TrainableMoNe
 
 
@@ -52,6 +52,7 @@ def build_model(config: TrainConfig, tokenizer: Tokenizer) -> TrainableMoNe:
     model = attach(backbone, settings, with_memory=config.has_memory)
     set_constants(model, config.init)
     require_initializable(model, config)
+    freeze_fitted(model, config)
     fingerprint = None if shape_only else weights_fingerprint(backbone)
     if config.activation_cache_gb and model.memories:
         require_cacheable(model, config.calibration.lookback)

@@ -9,11 +9,12 @@ from common.runs.resuming import Parent
 from common.train.hardware import choose_accelerator
 from mone.model.fast import FastMoNe
 from mone.schema.training import TrainConfig
+from mone.training.init.answers.start import fitted_layers, start_from_answers
 from mone.training.init.calibrated.calibrate import calibrate, require_calibratable
-from mone.training.init.derived import derive
 from mone.training.init.examples import Examples
-from mone.training.init.induction import Sizes
+from mone.training.init.induction import start_from_backbone
 
+SMALLEST_RANK = 8  # two for the switch, and some for each head's addresses
 NARROWEST = 4  # channels of a head: a rotary pair for the reads' constant, and one for addresses
 
 
@@ -29,11 +30,23 @@ def require_initializable(model: FastMoNe, config: TrainConfig) -> None:
             f"{NARROWEST}.",
             "Use fewer memory.heads.",
         )
+    elif config.init.name == "answers" and config.memory.rank < SMALLEST_RANK:
+        raise UserError(
+            f"init.name=answers needs a memory.rank of at least {SMALLEST_RANK}.",
+            "Use a larger one, or init.name=backbone.",
+        )
     elif config.init.name == "answers" and config.memory.heads == 1:
         raise UserError(
             "init.name=answers stores nothing in the first head, and memory.heads is 1.",
             "Use more memory.heads, or init.name=backbone.",
         )
+
+
+def freeze_fitted(model: FastMoNe, config: TrainConfig) -> None:
+    """What `init.name=answers` fits is so finely scaled that one step of AdamW would undo it."""
+    if model.memories and config.init.name == "answers":
+        for index in fitted_layers(model, config.init):
+            model.memories[index].requires_grad_(False).entries.requires_grad_()
 
 
 def initialize(model: FastMoNe, examples: Examples, config: TrainConfig, inputs: list[str]) -> None:
@@ -49,6 +62,10 @@ def initialize(model: FastMoNe, examples: Examples, config: TrainConfig, inputs:
     is_mixed = (
         trainer.precision == "bf16-mixed" and choose_accelerator(trainer.accelerator) == "cpu"
     )
-    sizes = Sizes.of(config.init, adapter_lr=config.optimizer.lr * config.adapter_lr_share)
+    init, bar = config.init, trainer.enable_progress_bar
     with torch.autocast("cpu", enabled=is_mixed):
-        derive(model, examples, config.init, sizes, trainer.enable_progress_bar)
+        if init.name == "answers":
+            adapter_lr = config.optimizer.lr * config.adapter_lr_share
+            start_from_answers(model, examples, init, adapter_lr, bar)
+        else:
+            start_from_backbone(model, examples, init, bar)

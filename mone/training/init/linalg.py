@@ -1,9 +1,15 @@
 """The linear algebra that the initializations share."""
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
+from mone.model.adapters import Adapters
+
 RIDGE = 1e-2  # of the mean eigenvalue
+NEWTON_STEPS, FULL_STEPS = 12, 4  # the later ones go half way, or they would circle
+MISS_WEIGHT = 3.0  # of another that is too high, beside a wanted one
+SPREAD_WEIGHT = 3e-3  # of the others' variance, so that a rare one seldom strays far
 
 
 def inverse_root(moment: Tensor, ridge: float = RIDGE) -> Tensor:
@@ -13,3 +19,54 @@ def inverse_root(moment: Tensor, ridge: float = RIDGE) -> Tensor:
 
 def orthogonal(rows: int, columns: int) -> Tensor:
     return nn.init.orthogonal_(torch.empty(rows, columns, dtype=torch.float64))
+
+
+def rms(x: Tensor) -> float:
+    return float(x.square().mean().sqrt())
+
+
+def centred(code: Tensor, x: Tensor) -> Tensor:
+    """Give the linear map `code` a mean of zero on x [N, hidden].
+
+    An adapter has no bias to subtract the mean with, so the input's best constant stands in.
+    """
+    x = x.double()
+    root = inverse_root(x.T @ x / len(x), 1e-3)
+    return code - (code @ x.mean(0)).outer(root @ root @ x.mean(0))
+
+
+def classifier(wanted: Tensor, others: Tensor) -> Tensor:
+    """Return the affine map [hidden + 1] that gives `wanted` 1, and `others` -1 or less."""
+    wanted, others = (F.pad(x.float(), (0, 1), value=1.0) for x in (wanted, others))
+    fixed = wanted.T @ wanted + SPREAD_WEIGHT * len(wanted) * others.T.cov(correction=0)
+    missed, weight = others, 1.0
+    weights = wanted.new_zeros(wanted.shape[1])
+    for step in range(NEWTON_STEPS):  # least squares, over the others that are still too high
+        root = inverse_root((fixed + weight * missed.T @ missed).double(), 1e-5)
+        best = root @ root @ (wanted.sum(0) - weight * missed.sum(0)).double()
+        weights = weights.lerp(best.to(weights), 1.0 if step < FULL_STEPS else 0.5)
+        missed, weight = others[others @ weights > -1], MISS_WEIGHT
+    return weights
+
+
+def set_adapter(adapters: Adapters, name: str, down: Tensor, up: Tensor) -> None:
+    """Make an adapter `up` @ `down`. Any further rank keeps LoRA's usual initialization."""
+    rank = min(len(down), adapters.down[name].out_features)
+    adapters.down[name].weight[:rank] = down[:rank]
+    adapters.up[name].weight[:, :rank] = up[:, :rank] / adapters.scale
+
+
+def principal_components(covariance: Tensor, most: int) -> tuple[Tensor, Tensor]:
+    """Return at most `most` principal directions and their deviations, the largest last."""
+    variances, directions = torch.linalg.eigh(covariance)
+    floor = 1e-6 * float(variances[-1])
+    return directions[:, -most:], variances[-most:].clamp(min=floor).sqrt()
+
+
+def canonical_codes(written: Tensor, asking: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Return the maps [hidden, hidden] under which both [N, hidden] correlate, and how strongly."""
+    written, asking = (x.double() - x.double().mean(0) for x in (written, asking))
+    of_written, of_asking = (inverse_root(x.T.cov()) for x in (written, asking))
+    cross = of_written @ written.T @ asking @ of_asking / len(written)
+    left, correlations, right = torch.linalg.svd(cross)
+    return left.T @ of_written, right @ of_asking, correlations

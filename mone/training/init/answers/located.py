@@ -1,0 +1,236 @@
+"""The memories' inputs around the answers of training examples, for `init.name=answers`."""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+from common.base.loss import IGNORED
+from common.base.terminal import progress_bar
+from common.data.batches import NO_TOKEN
+from common.data.source import Sample
+from common.errors import UserError
+from mone.model.attention import Rotary
+from mone.model.fast import FastMoNe
+from mone.training.answers import AnswerFinder, Places
+from mone.training.init.examples import Examples
+from mone.training.questions import split_questions
+
+# About so many context tokens are kept: of one example, and of all examples and layers.
+KEPT_PER_EXAMPLE, KEPT_IN_ALL = 512, 2**20
+OCCURRENCES = 2  # that are kept of each token, where the answer recurs
+RARE = 6  # A token is always kept so many times, since it is rare ones that look like answers.
+# In a long context an answer stands alone in its segment, far from the instruction and from other
+# answers. So in this fraction of the examples, it is read after only a few of the preceding tokens.
+EXCERPTS, LEADS = 0.7, (16, 64)
+SHORTEST_WINDOW = 128  # of an excerpt in which an answer recurs
+
+
+class Answer(NamedTuple):
+    """One layer's normed inputs around the answer to one question."""
+
+    written: Tensor  # [M, hidden], at the answer's tokens in the context, and at some filler
+    asking: Tensor  # [A, hidden], at the tokens that predict the answer's
+    tokens: Tensor  # [M]
+    counts: Tensor  # [M]: how many of the context's tokens each stands for
+    is_answer: Tensor  # bool [M]
+    sources: Tensor  # [A]: for each of `asking`, its token's index in `written`
+    recurs: bool  # whether the context has the answer several times
+
+    def filler(self) -> Tensor:
+        """Return the inputs at tokens that are surely not worth writing, [N, hidden]."""
+        if not self.recurs:
+            return self.written[~self.is_answer]
+        # A word that is rarer than the answer's may be of the same kind.
+        return self.written[~self.is_answer & (self.counts > self.counts[self.is_answer].median())]
+
+    def only(self, kept: Tensor) -> "Answer":
+        """Return it with those written tokens that are `kept`, bool [M]."""
+        return self._replace(
+            written=self.written[kept],
+            tokens=self.tokens[kept],
+            counts=self.counts[kept],
+            is_answer=self.is_answer[kept],
+            sources=(kept.cumsum(0) - 1)[self.sources],
+        )
+
+
+class Questions(NamedTuple):
+    """One layer's normed inputs on whole questions and their answers, padded on the right."""
+
+    x: Tensor  # [B, T, hidden]
+    rotary: Rotary
+    is_real: Tensor  # bool [B, T]
+    is_target: Tensor  # the token predicts one of the answer
+    is_located: Tensor  # and the context has that one
+    recurs: list[bool]  # of each row, as in `Answer`
+    stream_size: float  # the typical length of the residual stream there
+
+
+def read_questions(
+    model: FastMoNe, layers: list[int], examples: Examples, total: int
+) -> dict[int, Questions]:
+    """Return, by layer, the first question of each of the first `total` examples."""
+    rows, recurs = [], []
+    for number in range(total):
+        tokens, targets, context = map(torch.tensor, examples[number])
+        places = _places(examples.finder, context, targets)
+        recurs.append(_recurs(places))
+        is_located = torch.isin(torch.arange(len(tokens)), places.columns)
+        length = len(split_questions(tokens, targets != IGNORED)[0])
+        rows.append(torch.stack([tokens, targets != IGNORED, is_located], 1)[:length])
+    tokens, is_target, is_located = pad_sequence(rows, True, NO_TOKEN).unbind(2)
+    positions = torch.arange(tokens.shape[1])[None]
+    streams = model.run_layers(tokens, positions, {}, layers[-1])
+    return {
+        index: Questions(
+            x=model.normed(index, streams[index]).float(),
+            rotary=model.backbone.model.rotary_emb(streams[index].float(), positions),
+            is_real=tokens != NO_TOKEN,
+            is_target=is_target == 1,
+            is_located=is_located == 1,
+            recurs=recurs,
+            stream_size=float(streams[index][is_target == 1].norm(dim=-1).median()),
+        )
+        for index in layers
+    }
+
+
+def locate_answers(
+    model: FastMoNe, layers: list[int], examples: Examples, total: int, bar: bool
+) -> dict[int, list[Answer]]:
+    """Return, by layer, the answers of the first `total` examples."""
+    most_kept = min(KEPT_PER_EXAMPLE, max(1, KEPT_IN_ALL // (total * len(layers))))
+    answers: dict[int, list[Answer]] = {index: [] for index in layers}
+    met = torch.zeros(model.backbone.model.embed_tokens.num_embeddings)
+    for number in progress_bar(
+        "Locating answers", iterable=range(total), unit="example", leave=False, disable=not bar
+    ):
+        for index, answer in _answers_of(
+            model, layers, examples.finder, examples[number], most_kept, met
+        ):
+            answers[index].append(answer)
+    if sum(len(answer.sources) for answer in answers[layers[0]]) < 2:
+        raise UserError(
+            f"None of {total} training examples has its answer in its context.",
+            "init.name=answers needs such answers. Set init.name=backbone.",
+        )
+    return answers
+
+
+def _answers_of(
+    model: FastMoNe,
+    layers: list[int],
+    finder: AnswerFinder,
+    sample: Sample,
+    most_kept: int,
+    met: Tensor,
+) -> Iterator[tuple[int, Answer]]:
+    """`met` counts how often each token of the vocabulary has been read, and is updated."""
+    tokens, targets, context = map(torch.tensor, sample)
+    places = _places(finder, context, targets)
+    if not len(places.columns):
+        return
+    questions = split_questions(tokens, targets != IGNORED)
+    ends = torch.tensor([len(question) for question in questions]).cumsum(0)
+    numbers = torch.bucketize(places.columns, ends, right=True)
+    by_question = [numbers == number for number in numbers.unique()]
+    recurs = _recurs(places)
+    sources, texts = places.middle(), torch.arange(len(context)).split(model.settings.segment)
+    is_excerpt = bool(torch.rand(()) < EXCERPTS)
+    if is_apart := is_excerpt and not recurs:
+        texts = tuple(_excerpt(sources[ours], model.settings.segment) for ours in by_question)
+    elif is_excerpt and (window := _window(places, model.settings.segment)):
+        sources, texts = window
+    written = _inputs(model, layers, [context[text] for text in texts])
+    asking = _inputs(model, layers, questions)
+    at = torch.cat(texts)
+    is_answer = places.in_context(1)[0, at]
+    # Excerpts can overlap. An answer is only taken from its own, which has what leads up to it.
+    text_numbers = torch.repeat_interleave(torch.tensor([len(text) for text in texts]))
+    # A token of no answer goes with any one of them.
+    owners = torch.randint(len(by_question), at.shape).where(~is_answer, -1)
+    is_rare = met[context[at]] < RARE
+    met += context[at].bincount(minlength=len(met))
+    for number, ours in enumerate(by_question):
+        is_our_text = (text_numbers == number) | (not is_apart)
+        is_ours = (places.found[ours].any(0)[at] & is_our_text) | (owners == number)
+        is_source = torch.isin(at, sources[ours]) & is_our_text
+        if recurs:
+            counts = _thinned(context[at], is_source, context) * is_ours
+        else:
+            is_drawn = is_rare | (torch.rand(len(at)) < most_kept / len(at))
+            counts = (is_source | (is_ours & is_drawn)).float()
+        kept = counts > 0
+        for index in layers:
+            answer = Answer(
+                written=written[index][kept],
+                asking=asking[index][places.columns[ours]],
+                tokens=context[at[kept]],
+                counts=counts[kept],
+                is_answer=is_answer[kept],
+                sources=(at[kept] == sources[ours, None]).byte().argmax(1),
+                recurs=recurs,
+            )
+            yield index, answer
+
+
+def _recurs(places: Places) -> bool:
+    return len(places.columns) > 0 and bool(places.found.sum(1).median() > 1)
+
+
+def _places(finder: AnswerFinder, context: Tensor, targets: Tensor) -> Places:
+    """Locate the targets. The end of a single answer has the place of the token that follows it."""
+    places = finder(context[None], targets[None])
+    if _recurs(places):
+        return places
+    is_target = F.pad(targets != IGNORED, (0, 2))
+    after = places.columns + 1
+    is_last = is_target[after] & ~is_target[after + 1] & ~torch.isin(after, places.columns)
+    following = F.pad(places.found[:, :-1], (1, 0))
+    is_last &= following.any(1)
+    columns, order = torch.cat([places.columns, after[is_last]]).sort()
+    found = torch.cat([places.found, following[is_last]])[order]
+    return Places(torch.zeros_like(columns), columns, found)
+
+
+def _thinned(tokens: Tensor, needed: Tensor, context: Tensor) -> Tensor:
+    """Keep a few occurrences of each token [N]. Return how many of `context` each stands for."""
+    distinct, kind, totals = tokens.unique(return_inverse=True, return_counts=True)
+    order = (2 * kind + torch.rand(len(kind)).double()).argsort()  # by token, and then at random
+    occurrence = order.argsort() - (totals.cumsum(0) - totals)[kind]
+    kept = needed | (occurrence < OCCURRENCES)
+    return kept * (context.bincount()[distinct] / kind[kept].bincount())[kind]
+
+
+def _window(places: Places, longest: int) -> tuple[Tensor, tuple[Tensor]] | None:
+    """Return a place for each token of a recurring answer, and a short text that has them all."""
+    start = _lead()
+    later = places.found & (torch.arange(places.found.shape[1]) >= start + LEADS[0])
+    sources = later.byte().argmax(1)
+    end = min(max(int(sources.max()) + 1, start + SHORTEST_WINDOW), later.shape[1])
+    if not later.any(1).all() or end - start > longest:
+        return None
+    return sources, (torch.arange(start, end),)
+
+
+def _excerpt(answer: Tensor, longest: int) -> Tensor:
+    """Return the places of an answer and its lead: at most `longest`, if the answer fits."""
+    first, end = int(answer.min()), int(answer.max()) + 1
+    return torch.arange(min(first, max(0, first - _lead(), end - longest)), end)
+
+
+def _lead() -> int:
+    return int(torch.randint(*LEADS, ()))
+
+
+def _inputs(model: FastMoNe, layers: list[int], texts: Sequence[Tensor]) -> dict[int, Tensor]:
+    """Run each text through the bare backbone. Return the memories' inputs, joined: [N, hidden]."""
+    tokens = pad_sequence(list(texts), batch_first=True, padding_value=NO_TOKEN)
+    positions = torch.arange(tokens.shape[1])[None]
+    real = tokens != NO_TOKEN
+    streams = model.run_cached(tokens, positions, {}, layers[-1], writing=True)
+    return {index: model.normed(index, streams[index][real]) for index in layers}
