@@ -33,7 +33,7 @@ def write_layers(
     if len(memories) == 1:
         state, rates = _write_layer(memories[0], states[0], inputs[0], batch)
         return [state], [rates]
-    parameters = [dict(memory.named_parameters()) for memory in memories]
+    parameters = [memory.state_dict(keep_vars=True) for memory in memories]
     unused = FOR_READING + ("start",) * (memories[0].settings.blocks == 1)
     stacked = {
         f"memory.{name}": torch.stack([own[name] for own in parameters])

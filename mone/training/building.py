@@ -67,6 +67,8 @@ def build_model(config: TrainConfig, tokenizer: Tokenizer) -> TrainableMoNe:
         "source": config.data.target,  # for the model card; it is never imported
         "data": config.data.arguments() | {"chat": source.chat},
     }
+    if config.init.name == "answers":  # which a run that continues this model must leave frozen
+        description["fitted_layers"] = config.init.layers
     finder = AnswerFinder(tokenizer, source.answers_are_spans)
     prompts = trained_prompts(tokenizer, source.chat) if config.loss.distillation else None
     return TrainableMoNe(model, config, description, finder, prompts)

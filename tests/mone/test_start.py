@@ -10,7 +10,7 @@ from common.data.batches import Batches
 from common.tasks.building import build_task_source
 from common.train.runaway import SUSPECT
 from mone.model.segments import TokenFeatures
-from mone.training.init import derived
+from mone.training.init import layers
 from mone.verbs.train import Hooks
 from tests.common.tasks.test_held_out import MARK, PARAGRAPHS, save_rows
 from tests.helpers import SMOLLM2, composer, downloaded
@@ -97,7 +97,7 @@ def test_the_default_recipe_leaves_the_backbone_undisturbed(backbone, tmp_path):
 
 @pytest.mark.parametrize("recipe", OTHERS)
 def test_a_recipe_starts(recipe, tmp_path, monkeypatch):
-    monkeypatch.setattr(derived, "TOKENS", 2048)
+    monkeypatch.setattr(layers, "TOKENS", 2048)
     (rows := tmp_path / "questions.jsonl").write_text("".join(questions(400)))
     data = f"data.path={rows}" if "squad" in recipe else "data.haystack=manual"
     keys = (f"recipe={recipe}", data, "init.samples=4", "data.questions=1")
@@ -129,7 +129,7 @@ def test_the_first_of_eight_segments_is_still_in_the_memory(kind, rate, is_kept,
 
 
 def test_fitted_reads_are_as_strong_after_a_long_text_as_after_a_short_one(tmp_path, monkeypatch):
-    monkeypatch.setattr(derived, "TOKENS", 1024)
+    monkeypatch.setattr(layers, "TOKENS", 1024)
     keys = ("recipe=cpu-ruler", "data.haystack=manual", "init.samples=8", "memory.layers=[2]")
     trainable, (_, words, _), _ = started(tmp_path, downloaded(SMOLLM2), *keys)
     model, memory = trainable.model, trainable.model.memories[2]
@@ -162,7 +162,7 @@ def test_the_initialization_sees_no_text_that_another_part_holds_out(tmp_path, m
         for index in range(60):
             seen.update(MARK.findall(decode(examples[index].context.tolist())))
 
-    monkeypatch.setattr("mone.training.init.initialize.derive", note)
+    monkeypatch.setattr("mone.training.init.initialize.start_from_backbone", note)
     started(
         tmp_path, tmp_path, "data=mix", *parts, *paths, f"data.sources.b.validation_path={held}"
     )

@@ -44,9 +44,16 @@ def require_initializable(model: FastMoNe, config: TrainConfig) -> None:
 
 def freeze_fitted(model: FastMoNe, config: TrainConfig) -> None:
     """What `init.name=answers` fits is so finely scaled that one step of AdamW would undo it."""
-    if model.memories and config.init.name == "answers":
-        for index in fitted_layers(model, config.init):
-            model.memories[index].requires_grad_(False).entries.requires_grad_()
+    if not model.memories or config.init.name != "answers":
+        return
+    for index in fitted_layers(model, config.init):
+        memory = model.memories[index]
+        for path, weight in list(memory.named_parameters()):
+            if not path.startswith("entries."):
+                # A buffer, since checkpoints leave frozen parameters out.
+                owner, _, name = path.rpartition(".")
+                delattr(memory.get_submodule(owner), name)
+                memory.get_submodule(owner).register_buffer(name, weight.detach())
 
 
 def initialize(model: FastMoNe, examples: Examples, config: TrainConfig, inputs: list[str]) -> None:

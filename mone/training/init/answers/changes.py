@@ -65,7 +65,7 @@ def _whitened(maps: list[tuple[slice, Tensor]], change: Tensor) -> Tensor:
 
 def _as_change(module: nn.Module, name: str, scaled: Callable[[Tensor], Tensor]) -> Tensor:
     parametrize.register_parametrization(module, name, Change(getattr(module, name), scaled))
-    return module.get_parameter(f"parametrizations.{name}.original").requires_grad_()
+    return module.get_buffer(f"parametrizations.{name}.original").requires_grad_()
 
 
 def _typical_size(weight: Tensor) -> Tensor:
