@@ -20,7 +20,7 @@ from common.errors import RunFailedError, UserError, require_text
 from common.eval.decoding import Decoder, batches_of
 from common.runs.results import Row
 from common.tasks.prompts import Prompts
-from common.tasks.questions import answer_start, require_question
+from common.tasks.questions import as_trained, require_question
 from mone.model.attached import Attached
 from mone.model.backbone import window_of
 from mone.model.fast import FastMoNe
@@ -255,13 +255,9 @@ class Reader:
         return replace(memory, state=state)
 
     def _prompt(self, question: str, prefix: str) -> list[int]:
-        require_text("question", require_question(question) + prefix)
-        prefix = prefix or self.answer_prefix or answer_start(question, self.trained_on)
-        if not question.startswith(self.question_prefix):
-            question = f"{self.question_prefix} {question}"
-        if not prefix.startswith(self.answer_prefix):
-            prefix = f"{self.answer_prefix} {prefix}".rstrip()
-        return self.require_short(self.prompts.question(question, prefix))
+        prefixes = self.question_prefix, self.answer_prefix
+        asked = as_trained(question, prefix, prefixes, self.trained_on)
+        return self.require_short(self.prompts.question(asked.text, asked.prefix))
 
     def require_short(self, prompt: list[int]) -> list[int]:
         """Return a question's tokens, unless they exceed the backbone's window."""
