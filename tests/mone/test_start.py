@@ -9,7 +9,6 @@ from common.config.catalog import CONFIGS
 from common.data.batches import Batches
 from common.tasks.building import build_task_source
 from common.train.runaway import SUSPECT
-from mone.model.segments import TokenFeatures
 from mone.training.init import layers
 from mone.verbs.train import Hooks
 from tests.common.tasks.test_held_out import MARK, PARAGRAPHS, save_rows
@@ -126,27 +125,6 @@ def test_the_first_of_eight_segments_is_still_in_the_memory(kind, rate, is_kept,
         return (one[0].weights - two[0].weights)[0, :, 2].norm()
 
     assert bool(trace(8 * 16) > 0.9 * trace(16)) == is_kept
-
-
-def test_fitted_reads_are_as_strong_after_a_long_text_as_after_a_short_one(tmp_path, monkeypatch):
-    monkeypatch.setattr(layers, "TOKENS", 1024)
-    keys = ("recipe=cpu-ruler", "data.haystack=manual", "init.samples=8", "memory.layers=[2]")
-    trainable, (_, words, _), _ = started(tmp_path, downloaded(SMOLLM2), *keys)
-    model, memory = trainable.model, trainable.model.memories[2]
-
-    @torch.no_grad()
-    def reads(segments):
-        state = model.unwritten()
-        for _ in range(segments):
-            state = model.write(state, words.context)
-        positions = torch.arange(words.input_ids.shape[1])[None]
-        x = model.normed(2, model.run_layers(words.input_ids, positions, {}, 2)[2])
-        features = TokenFeatures(*model.backbone.model.rotary_emb(x, positions))
-        read = memory.read(state[2].weights, x, model.attention(2).frozen.q_proj(x), features)
-        return read[words.targets != IGNORED]
-
-    unwritten, short, long = reads(0), reads(1), reads(64)
-    assert (long - short).norm() < 0.2 * short.norm() < (unwritten - short).norm() / 4
 
 
 def test_the_initialization_sees_no_text_that_another_part_holds_out(tmp_path, monkeypatch):

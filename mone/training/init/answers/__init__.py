@@ -1,6 +1,8 @@
 """`init.name=answers`: a memory that is fitted to the answers of training examples.
 
-    located     the layer's inputs at the answers, in their contexts and where they are predicted
+    start       the steps below, in order
+    located     the layer's inputs at the answers, in `excerpts` of their contexts
+    asked       its inputs on whole questions
     codes       what is stored of a token
     roles       which heads store which tokens: the write rates and the token gates
     addresses   keys, queries and hidden units, in closed form

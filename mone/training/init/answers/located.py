@@ -1,10 +1,9 @@
-"""The memories' inputs around the answers of training examples, for `init.name=answers`."""
+"""The memories' inputs around the answers of training examples."""
 
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
@@ -13,20 +12,16 @@ from common.base.terminal import progress_bar
 from common.data.batches import NO_TOKEN
 from common.data.source import Sample
 from common.errors import UserError
-from mone.model.attention import Rotary
 from mone.model.fast import FastMoNe
-from mone.training.answers import AnswerFinder, Places
+from mone.training.answers import AnswerFinder
+from mone.training.init.answers.excerpts import locate, recurs_in, texts_to_read
 from mone.training.init.examples import Examples
 from mone.training.questions import split_questions
 
 # About so many context tokens are kept: of one example, and of all examples and layers.
 KEPT_PER_EXAMPLE, KEPT_IN_ALL = 512, 2**20
 OCCURRENCES = 2  # that are kept of each token, where the answer recurs
-RARE = 6  # A token is always kept so many times, since it is rare ones that look like answers.
-# In a long context an answer stands alone in its segment, far from the instruction and from other
-# answers. So in this fraction of the examples, it is read after only a few of the preceding tokens.
-EXCERPTS, LEADS = 0.7, (16, 64)
-SHORTEST_WINDOW = 128  # of an excerpt in which an answer recurs
+RARE = 6  # times that a token is kept in any case, since it is rare ones that look like answers
 
 
 class Answer(NamedTuple):
@@ -56,47 +51,6 @@ class Answer(NamedTuple):
             is_answer=self.is_answer[kept],
             sources=(kept.cumsum(0) - 1)[self.sources],
         )
-
-
-class Questions(NamedTuple):
-    """One layer's normed inputs on whole questions and their answers, padded on the right."""
-
-    x: Tensor  # [B, T, hidden]
-    rotary: Rotary
-    is_real: Tensor  # bool [B, T]
-    is_target: Tensor  # the token predicts one of the answer
-    is_located: Tensor  # and the context has that one
-    recurs: list[bool]  # of each row, as in `Answer`
-    stream_size: float  # the typical length of the residual stream there
-
-
-def read_questions(
-    model: FastMoNe, layers: list[int], examples: Examples, total: int
-) -> dict[int, Questions]:
-    """Return, by layer, the first question of each of the first `total` examples."""
-    rows, recurs = [], []
-    for number in range(total):
-        tokens, targets, context = map(torch.tensor, examples[number])
-        places = _places(examples.finder, context, targets)
-        recurs.append(_recurs(places))
-        is_located = torch.isin(torch.arange(len(tokens)), places.columns)
-        length = len(split_questions(tokens, targets != IGNORED)[0])
-        rows.append(torch.stack([tokens, targets != IGNORED, is_located], 1)[:length])
-    tokens, is_target, is_located = pad_sequence(rows, True, NO_TOKEN).unbind(2)
-    positions = torch.arange(tokens.shape[1])[None]
-    streams = model.run_layers(tokens, positions, {}, layers[-1])
-    return {
-        index: Questions(
-            x=model.normed(index, streams[index]).float(),
-            rotary=model.backbone.model.rotary_emb(streams[index].float(), positions),
-            is_real=tokens != NO_TOKEN,
-            is_target=is_target == 1,
-            is_located=is_located == 1,
-            recurs=recurs,
-            stream_size=float(streams[index][is_target == 1].norm(dim=-1).median()),
-        )
-        for index in layers
-    }
 
 
 def locate_answers(
@@ -131,20 +85,15 @@ def _answers_of(
 ) -> Iterator[tuple[int, Answer]]:
     """`met` counts how often each token of the vocabulary has been read, and is updated."""
     tokens, targets, context = map(torch.tensor, sample)
-    places = _places(finder, context, targets)
+    places = locate(finder, context, targets)
     if not len(places.columns):
         return
     questions = split_questions(tokens, targets != IGNORED)
     ends = torch.tensor([len(question) for question in questions]).cumsum(0)
     numbers = torch.bucketize(places.columns, ends, right=True)
     by_question = [numbers == number for number in numbers.unique()]
-    recurs = _recurs(places)
-    sources, texts = places.middle(), torch.arange(len(context)).split(model.settings.segment)
-    is_excerpt = bool(torch.rand(()) < EXCERPTS)
-    if is_apart := is_excerpt and not recurs:
-        texts = tuple(_excerpt(sources[ours], model.settings.segment) for ours in by_question)
-    elif is_excerpt and (window := _window(places, model.settings.segment)):
-        sources, texts = window
+    recurs = recurs_in(places)
+    texts, sources, is_apart = texts_to_read(places, by_question, model.settings.segment)
     written = _inputs(model, layers, [context[text] for text in texts])
     asking = _inputs(model, layers, questions)
     at = torch.cat(texts)
@@ -178,25 +127,6 @@ def _answers_of(
             yield index, answer
 
 
-def _recurs(places: Places) -> bool:
-    return len(places.columns) > 0 and bool(places.found.sum(1).median() > 1)
-
-
-def _places(finder: AnswerFinder, context: Tensor, targets: Tensor) -> Places:
-    """Locate the targets. The end of a single answer has the place of the token that follows it."""
-    places = finder(context[None], targets[None])
-    if _recurs(places):
-        return places
-    is_target = F.pad(targets != IGNORED, (0, 2))
-    after = places.columns + 1
-    is_last = is_target[after] & ~is_target[after + 1] & ~torch.isin(after, places.columns)
-    following = F.pad(places.found[:, :-1], (1, 0))
-    is_last &= following.any(1)
-    columns, order = torch.cat([places.columns, after[is_last]]).sort()
-    found = torch.cat([places.found, following[is_last]])[order]
-    return Places(torch.zeros_like(columns), columns, found)
-
-
 def _thinned(tokens: Tensor, needed: Tensor, context: Tensor) -> Tensor:
     """Keep a few occurrences of each token [N]. Return how many of `context` each stands for."""
     distinct, kind, totals = tokens.unique(return_inverse=True, return_counts=True)
@@ -204,27 +134,6 @@ def _thinned(tokens: Tensor, needed: Tensor, context: Tensor) -> Tensor:
     occurrence = order.argsort() - (totals.cumsum(0) - totals)[kind]
     kept = needed | (occurrence < OCCURRENCES)
     return kept * (context.bincount()[distinct] / kind[kept].bincount())[kind]
-
-
-def _window(places: Places, longest: int) -> tuple[Tensor, tuple[Tensor]] | None:
-    """Return a place for each token of a recurring answer, and a short text that has them all."""
-    start = _lead()
-    later = places.found & (torch.arange(places.found.shape[1]) >= start + LEADS[0])
-    sources = later.byte().argmax(1)
-    end = min(max(int(sources.max()) + 1, start + SHORTEST_WINDOW), later.shape[1])
-    if not later.any(1).all() or end - start > longest:
-        return None
-    return sources, (torch.arange(start, end),)
-
-
-def _excerpt(answer: Tensor, longest: int) -> Tensor:
-    """Return the places of an answer and its lead: at most `longest`, if the answer fits."""
-    first, end = int(answer.min()), int(answer.max()) + 1
-    return torch.arange(min(first, max(0, first - _lead(), end - longest)), end)
-
-
-def _lead() -> int:
-    return int(torch.randint(*LEADS, ()))
 
 
 def _inputs(model: FastMoNe, layers: list[int], texts: Sequence[Tensor]) -> dict[int, Tensor]:

@@ -51,8 +51,8 @@ class Role(NamedTuple):
 
 def roles_for(answers: list[Answer], heads: int) -> list[Role]:
     """Divide the storing heads, if there are several and some answers are more than an opening."""
-    longest = max((len(each.sources) for each in answers if not each.recurs), default=0)
-    openings = OPENINGS[: heads - STORING.start - 1] if longest > OPENINGS[-1].stop else ()
+    long = sum(len(each.sources) > OPENINGS[-1].stop for each in answers if not each.recurs)
+    openings = OPENINGS[: heads - STORING.start - 1] if long > 1 else ()
     roles = [
         Role(slice(head, head + 1), tokens.start, tokens.stop)
         for head, tokens in enumerate(openings, STORING.start)
@@ -85,14 +85,14 @@ def classify_tokens(
         stored, skipped = _written(role, answers)
         rate = RATE_LOGIT * classifier(stored, torch.cat([filler, skipped]))
         weight[role.heads, 2], bias[role.heads, 2] = rate[:-1], rate[-1]
-        # However few of the heads are read, they give a whole code.
-        output_gate = memory.gate.view(heads, -1)[role.heads]
         if memory.token_gate is not None:
             is_taken = torch.cat([role.takes(each) for each in answers])
             others = torch.cat([filler, unasked, asking[~is_taken]])
             gate = GATE_LOGIT * classifier(asking[is_taken], others)
             memory.token_gate.weight[role.heads] = gate[:-1]
             memory.token_gate.bias[role.heads] = gate[-1]
+            # However few of the heads are read, they give a whole code.
+            output_gate = memory.gate.view(heads, -1)[role.heads]
             output_gate *= (heads - STORING.start) / len(output_gate) / OPEN_GATE
 
 

@@ -1,14 +1,16 @@
 """The steps of `init.name=answers`, and which layer gets which answers."""
 
 import torch
+import torch.nn.functional as F
 
 from common.errors import UserError
 from mone.model.fast import FastMoNe
 from mone.schema.model import Init
 from mone.training.init.answers.addresses import start_addresses
+from mone.training.init.answers.asked import Questions, read_questions
 from mone.training.init.answers.codes import token_code
 from mone.training.init.answers.fitting import fit_to_answers
-from mone.training.init.answers.located import Answer, Questions, locate_answers, read_questions
+from mone.training.init.answers.located import Answer, locate_answers
 from mone.training.init.answers.roles import STORING, classify_tokens, roles_for, share_ranks
 from mone.training.init.answers.switch import add_switch
 from mone.training.init.entries import ReadOut, start_entries
@@ -77,17 +79,19 @@ def _fit(
     step: float,
 ) -> None:
     memory, frozen = layer.memory, layer.attention.frozen
-    heads, _, dim, _ = memory.start.zero_().shape
+    heads, _, dim, _ = memory.start.shape
+    memory.start.zero_()
     answers = [each for each in everything if each.recurs in kinds]
     filler = torch.cat([each.filler() for each in everything]).float()
     is_ours = torch.tensor([recurs in kinds for recurs in questions.recurs])[:, None]
     constants = add_switch(layer, filler, questions, is_loud=questions.is_target & is_ours)
-    rank = max(1, memory.settings.rank - SPARE_RANKS)
-    width = min(rank, (heads - STORING.start) * ((dim - 1) // 2))
+    rank = memory.settings.rank - SPARE_RANKS
+    storing = heads - STORING.start
+    width = min(rank, storing * ((dim - 1) // 2))
     book = token_code(frozen, model.backbone.lm_head.weight, answers, width)
-    recover = start_values(memory, frozen, layer.seen, book.encode, STORING.start)
-    recover = recover / recover.norm(dim=1, keepdim=True) / init.gate
-    recover = recover / ((heads - STORING.start) * dim / 2) ** 0.5  # a lone write's code is 1 long
+    recover = F.normalize(start_values(memory, frozen, layer.seen, book.encode, STORING.start))
+    # The read of a lone write then has a code of length 1.
+    recover = recover / init.gate / (storing * dim / 2) ** 0.5
     roles = roles_for(answers, heads)
     addressed = share_ranks(roles, answers, rank)
     unasked = questions.x[questions.is_real & ~(questions.is_located & is_ours)]

@@ -11,7 +11,7 @@ import math
 import torch
 from torch import Tensor
 
-from mone.training.init.answers.located import Questions
+from mone.training.init.answers.asked import Questions
 from mone.training.init.entries import Constant, constant_read
 from mone.training.init.entry_keys import loud_key, quiet_key
 from mone.training.init.induction import dominant_size, slow_channels
