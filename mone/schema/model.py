@@ -180,6 +180,10 @@ class Init(Section):
     gate: Positive = 0.1
     """The initial output gate."""
 
+    def fitted(self, memory_layers: list[int]) -> list[int]:
+        """Return those of the memory layers in which only the entries train."""
+        return memory_layers[-self.layers :] if self.name == "answers" else []
+
 
 class Calibration(Section):
     """The [aids](mone.md#calibration) of `init.name=calibrated`."""

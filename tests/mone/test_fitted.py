@@ -71,11 +71,8 @@ def test_the_classifier_keeps_spread_out_others_below_zero():
     wanted, others = 0.1 * torch.randn(200, 8), torch.randn(5000, 8)
     others[:, 0] = -1 - 10 * torch.rand(5000) ** 4  # plain least squares would follow this tail
     weights = classifier(wanted, others)
-    assert (
-        (wanted @ weights[:-1] + weights[-1]).min()
-        > 0
-        > (others @ weights[:-1] + weights[-1]).max()
-    )
+    of_wanted, of_others = (x @ weights[:-1] + weights[-1] for x in (wanted, others))
+    assert of_wanted.min() > 0 > of_others.max()
 
 
 def test_fitted_reads_are_as_strong_after_a_long_text_and_other_text_is_left_alone(

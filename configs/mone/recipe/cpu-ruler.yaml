@@ -6,7 +6,6 @@ defaults:
 
 activation_checkpointing: false
 separate_questions: true
-adapter_lr_share: 1.0
 
 memory:
   layers: [3, 4]  # whose inputs still show a needle's key. A context passes through four layers.

@@ -9,7 +9,7 @@ from common.runs.resuming import Parent
 from common.train.hardware import choose_accelerator
 from mone.model.fast import FastMoNe
 from mone.schema.training import TrainConfig
-from mone.training.init.answers.start import fitted_layers, start_from_answers
+from mone.training.init.answers.start import start_from_answers
 from mone.training.init.calibrated.calibrate import calibrate, require_calibratable
 from mone.training.init.examples import Examples
 from mone.training.init.induction import start_from_backbone
@@ -44,9 +44,7 @@ def require_initializable(model: FastMoNe, config: TrainConfig) -> None:
 
 def freeze_fitted(model: FastMoNe, config: TrainConfig) -> None:
     """What `init.name=answers` fits is so finely scaled that one step of AdamW would undo it."""
-    if not model.memories or config.init.name != "answers":
-        return
-    for index in fitted_layers(model, config.init):
+    for index in config.init.fitted(list(model.memories.indices())):
         memory = model.memories[index]
         for path, weight in list(memory.named_parameters()):
             if not path.startswith("entries."):
@@ -72,7 +70,6 @@ def initialize(model: FastMoNe, examples: Examples, config: TrainConfig, inputs:
     init, bar = config.init, trainer.enable_progress_bar
     with torch.autocast("cpu", enabled=is_mixed):
         if init.name == "answers":
-            adapter_lr = config.optimizer.lr * config.adapter_lr_share
-            start_from_answers(model, examples, init, adapter_lr, bar)
+            start_from_answers(model, examples, init, config.optimizer.lr, bar)
         else:
             start_from_backbone(model, examples, init, bar)

@@ -28,29 +28,25 @@ SPARE_RANKS = 2  # for the switch's two constants
 
 @torch.no_grad()
 def start_from_answers(
-    model: FastMoNe, examples: Examples, init: Init, adapter_lr: float, bar: bool
+    model: FastMoNe, examples: Examples, init: Init, lr: float, bar: bool
 ) -> None:
     """Fit the memories of `model`, on the CPU.
 
     Args:
-        adapter_lr: the learning rate at which the entries will train.
+        lr: the learning rate at which the entries will train.
         bar: show the progress.
     """
-    fitted = fitted_layers(model, init)
+    fitted = init.fitted(model.layers)
     located = locate_answers(model, fitted, examples, init.samples, bar)
     asked = read_questions(model, fitted, examples, min(init.samples, QUESTIONS))
     kinds = _kinds_by_layer(fitted, {each.recurs for each in located[fitted[0]]})
-    step = max(adapter_lr, SMALLEST_STEP)
+    step = max(lr, SMALLEST_STEP)
     for layer in layers_on_text(model, examples, bar):
         with torch.autocast("cpu", enabled=False):
             if (index := layer.number) in fitted:
                 _fit(model, layer, located.pop(index), asked.pop(index), kinds[index], init, step)
             else:
                 start_layer(model, layer, init)
-
-
-def fitted_layers(model: FastMoNe, init: Init) -> list[int]:
-    return model.layers[-init.layers :]
 
 
 def _kinds_by_layer(layers: list[int], kinds: set[bool]) -> dict[int, set[bool]]:
