@@ -163,26 +163,20 @@ class MemoryKeys(Section):
 
 
 class Init(Section):
-    name: Literal["backbone", "answers", "calibrated", "random"] = "backbone"
+    name: Literal["backbone", "answers", "fitted", "calibrated", "random"] = "backbone"
     """The [initialization](mone.md#initialization) of the trained weights. `backbone` derives them
-    from the backbone's activations, and `answers` fits the addresses to the training answers.
+    from the backbone's activations, and `answers` also fits the addresses to the training answers.
+    `fitted` [finishes that fit](mone.md#a-fitted-memory), and leaves only the entries to training.
     `calibrated` [computes a read-out too](mone.md#calibration). All but `random` need
     `memory.own_adapters=true`."""
     samples: Annotated[Count, Limit(10**6)] = 256
-    """The number of training examples that `answers` and `calibrated` use."""
-    layers: Annotated[int, Field(ge=1, le=2)] = 1
-    """The number of last memory layers that `answers` fits. With 2, answers that recur in their
-    context, as FWE's do, get the second one to themselves."""
+    """The number of training examples that `answers`, `fitted` and `calibrated` use."""
     rate: Positive = 0.002
-    """The initial write rate. `init.name=answers` fits the rates instead."""
+    """The initial write rate. `answers` and `fitted` fit the rates instead."""
     momentum: Annotated[float, Field(gt=0, le=0.999)] = 0.5
     """The initial momentum of the fast weights."""
     gate: Positive = 0.1
     """The initial output gate."""
-
-    def fitted(self, memory_layers: list[int]) -> list[int]:
-        """Return those of the memory layers in which only the entries train."""
-        return memory_layers[-self.layers :] if self.name == "answers" else []
 
 
 class Calibration(Section):

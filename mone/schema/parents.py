@@ -17,8 +17,8 @@ TINY_SHAPE = {
 def kept_keys(parent: Values, ours: Values) -> Values:
     """Return the parent's keys that set how its weights are used."""
     kept = {key: value for key, value in parent.items() if key.startswith("memory.")}
-    if parent.get("init.name") == "answers":  # whose weights no optimizer may move
-        return kept | {"init.name": "answers", "init.layers": parent.get("init.layers", 1)}
+    if parent.get("init.name") == "fitted":  # whose weights no optimizer may move
+        return kept | {"init.name": "fitted"}
     # The parent's weights replace the initial ones, which not every layout can derive.
     is_derivable = parent.get("memory.own_adapters") and not parent.get("memory.key_lags")
     return kept if is_derivable else kept | {"init.name": "random"}
@@ -33,8 +33,8 @@ def exported_keys(folder: Path) -> tuple[list[str], Values]:
     groups = ["method=lora"] * (saved["method"] == "lora")
     data = {"_target_": saved["source"]} | saved["data"]
     keys = {"memory": saved["memory"], "backbone.name": saved["backbone"], "data": data}
-    if layers := saved.get("fitted_layers"):
-        keys |= {"init.name": "answers", "init.layers": layers}
+    if saved.get("init") == "fitted":
+        keys["init.name"] = "fitted"
     if saved["backbone"] == TINY:
         home = folder if (folder / "backbone").is_dir() else folder.parent
         shape = read_json(home / "backbone/config.json")

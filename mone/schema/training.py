@@ -30,8 +30,7 @@ class TrainConfig(training.TrainingConfig):
     )
 
     adapter_lr_share: NonNegative = 0.05
-    """The adapters' learning rate, as a multiple of `optimizer.lr`. It is 1 in the layers that
-    `init.name=answers` fits."""
+    """The adapters' learning rate, as a multiple of `optimizer.lr`."""
     same_final_lr: bool = True
     """End the adapters' learning rate where that of the other weights ends, as the paper does.
     False scales their final rate by `adapter_lr_share` too."""

@@ -20,8 +20,9 @@ from mone.tiny.architecture import tiny_model, tiny_tokenizer
 from mone.tiny.copies import find_backbone
 from mone.training.activations import ActivationCache, require_cacheable
 from mone.training.answers import AnswerFinder
+from mone.training.init.answers.fitted import freeze
 from mone.training.init.constants import set_constants
-from mone.training.init.initialize import freeze_fitted, require_initializable
+from mone.training.init.initialize import require_initializable
 from mone.training.trainable import TrainableMoNe
 
 
@@ -52,7 +53,9 @@ def build_model(config: TrainConfig, tokenizer: Tokenizer) -> TrainableMoNe:
     model = attach(backbone, settings, with_memory=config.has_memory)
     set_constants(model, config.init)
     require_initializable(model, config)
-    freeze_fitted(model, config)
+    if config.init.name == "fitted":
+        for index in model.memories.indices():
+            freeze(model.memories[index])
     fingerprint = None if shape_only else weights_fingerprint(backbone)
     if config.activation_cache_gb and model.memories:
         require_cacheable(model, config.calibration.lookback)
@@ -67,8 +70,8 @@ def build_model(config: TrainConfig, tokenizer: Tokenizer) -> TrainableMoNe:
         "source": config.data.target,  # for the model card; it is never imported
         "data": config.data.arguments() | {"chat": source.chat},
     }
-    if config.init.name == "answers":  # which a run that continues this model must leave frozen
-        description["fitted_layers"] = config.init.layers
+    if config.init.name == "fitted":  # a run that continues this model must leave it frozen too
+        description["init"] = config.init.name
     finder = AnswerFinder(tokenizer, source.answers_are_spans)
     prompts = trained_prompts(tokenizer, source.chat) if config.loss.distillation else None
     return TrainableMoNe(model, config, description, finder, prompts)

@@ -123,14 +123,8 @@ class TrainableMoNe(Trainable):
     def parameter_groups(self) -> list[dict[str, Any]]:
         """The initial fast weights get no weight decay, as they set the norm of each row."""
         trained = [(n, p) for n, p in self.model.named_parameters() if p.requires_grad]
-        # A fitted layer has nothing else to train, so its adapters take the full rate.
-        fitted = tuple(f"memories.{index}." for index in self.config.init.fitted(self.model.layers))
-
-        def is_slow(name: str) -> bool:
-            return (".down." in name or ".up." in name) and not name.startswith(fitted)
-
-        adapters = [p for name, p in trained if is_slow(name)]
-        own = [p for name, p in trained if not is_slow(name)]
+        adapters = [p for name, p in trained if ".down." in name or ".up." in name]
+        own = [p for name, p in trained if ".down." not in name and ".up." not in name]
         groups: list[dict[str, Any]] = [
             {
                 "params": adapters,

@@ -1,13 +1,12 @@
-"""`init.name=answers`: what is located, what the fitted memory does, and what training leaves."""
+"""`init.name=fitted`: what is located, what the fitted memory does, and what training leaves."""
 
 from types import SimpleNamespace
 
 import pytest
 import torch
-from safetensors.torch import load_file
 
 from common.base.loss import IGNORED
-from common.runs.folder import RunFolder
+from mone.model.loading import open_parts
 from mone.model.segments import TokenFeatures
 from mone.training.answers import AnswerFinder
 from mone.training.init import layers
@@ -20,6 +19,7 @@ from tests.mone.test_start import started
 END = 99
 # A token's input shows itself and its position in the text that the backbone read.
 POSITIONS = SimpleNamespace(
+    layers=[0],
     settings=SimpleNamespace(segment=512),
     backbone=SimpleNamespace(model=SimpleNamespace(embed_tokens=torch.nn.Embedding(100, 1))),
     run_cached=lambda tokens, positions, *_, **__: {
@@ -47,7 +47,7 @@ def test_an_answer_is_taken_with_its_lead_and_its_end_where_excerpts_overlap(mon
     monkeypatch.setattr(excerpts, "EXCERPTS", 1.0)
     torch.manual_seed(0)
     context = [50] * 100 + [1, 2, 3, 60] + [50] * 16 + [4, 5, 6, 61] + [50] * 9
-    answers = locate_answers(POSITIONS, [0], OneExample(context, [4, 5, 6], [1, 2, 3]), 40, False)
+    answers = locate_answers(POSITIONS, OneExample(context, [4, 5, 6], [1, 2, 3]), 40, False)
     for answer, expected in zip(answers[0], [[4, 5, 6, 61], [1, 2, 3, 60]] * 40, strict=True):
         tokens, positions = answer.written[answer.sources].T
         assert tokens.tolist() == answer.tokens[answer.is_answer].tolist() == expected
@@ -59,7 +59,7 @@ def test_the_few_kept_occurrences_of_a_word_weigh_as_much_as_all_of_them():
     counts = {20: 200, 30: 90, 31: 40, 32: 20}
     context = torch.tensor([token for token, count in counts.items() for _ in range(count)])
     examples = OneExample(context[torch.randperm(len(context))].tolist(), [30, 31])
-    for answer in locate_answers(POSITIONS, [0], examples, 8, False)[0]:
+    for answer in locate_answers(POSITIONS, examples, 8, False)[0]:
         assert answer.recurs and len(answer.written) <= 12
         kept = {token: answer.counts[answer.tokens == token].sum().item() for token in counts}
         assert kept == pytest.approx(counts)
@@ -75,12 +75,12 @@ def test_the_classifier_keeps_spread_out_others_below_zero():
     assert of_wanted.min() > 0 > of_others.max()
 
 
-def test_fitted_reads_are_as_strong_after_a_long_text_and_other_text_is_left_alone(
+def test_fitted_reads_are_as_strong_after_a_long_text_and_speak_only_in_an_answer(
     tmp_path, monkeypatch
 ):
     monkeypatch.setattr(layers, "TOKENS", 1024)
     keys = ("recipe=cpu-ruler", "data.haystack=manual", "init.samples=16", "memory.layers=[2]")
-    trainable, (needles, words, _), source = started(tmp_path, downloaded(SMOLLM2), *keys)
+    trainable, (needles, words, _), _ = started(tmp_path, downloaded(SMOLLM2), *keys)
     model, memory = trainable.model, trainable.model.memories[2]
 
     @torch.no_grad()
@@ -106,24 +106,23 @@ def test_fitted_reads_are_as_strong_after_a_long_text_and_other_text_is_left_alo
 
     unwritten, short, long = reads(0), reads(1), reads(32)
     assert (long - short).norm() < 0.2 * short.norm() < (unwritten - short).norm() / 2
-    prose = torch.tensor(source.validation_sample(0).context[-64:])[None]
     first = int((needles.targets[0] != IGNORED).nonzero()[0])
-    answer = disturbance(needles.input_ids[:, first - 56 : first + 8])[-7:]
-    assert disturbance(prose).median() < 0.01 and answer.median() > 0.2
+    by_token = disturbance(needles.input_ids[:, first - 56 : first + 8])
+    assert by_token[:56].median() < 0.01 and by_token[-7:].median() > 0.2
 
 
-def test_training_and_a_run_that_continues_it_move_only_the_entries_of_a_fitted_layer(
-    mone_run, tmp_path, mone_command
+def test_a_fitted_memory_survives_a_checkpoint_and_only_its_entries_go_on_training(
+    quick, tmp_path, mone_command
 ):
-    mone_command("export", f"run={mone_run}", f"out={tmp_path / 'export'}")
-    before = load_file(RunFolder(mone_run).model / "model.safetensors")
-    for name, parent in (("run", mone_run), ("export", tmp_path / "export")):
-        out = tmp_path / f"after-{name}"
-        keys = ("trainer.max_steps=2", "data.batch_size=2", "data.micro_batch_size=2")
-        mone_command(
-            "train", f"init_from={parent}", *keys, "data.validation_samples=2", f"out={out}"
-        )
-        after = load_file(RunFolder(out).model / "model.safetensors")
+    run, export = tmp_path / "run", tmp_path / "export"
+    mone_command(*quick, "init.name=fitted", "memory.layers=1", f"out={run}")
+    mone_command("export", f"run={run}", f"out={export}")
+    before = open_parts(run).tensors
+    assert open_parts(next((run / "checkpoints").glob("*.ckpt"))).tensors.keys() == before.keys()
+    sizes = ("data.batch_size=2", "data.micro_batch_size=2", "data.validation_samples=2")
+    for parent in (run, export):
+        out = tmp_path / f"after-{parent.name}"
+        mone_command("train", f"init_from={parent}", "trainer.max_steps=2", *sizes, f"out={out}")
+        after = open_parts(out).tensors
         moved = {key for key in before if not torch.equal(before[key], after[key])}
-        assert "memories.0.start" in moved
-        assert {key.split(".")[2] for key in moved if key.startswith("memories.1.")} == {"entries"}
+        assert {key.split(".")[2] for key in moved} == {"entries"}

@@ -6,14 +6,14 @@ defaults:
 
 activation_checkpointing: false
 separate_questions: true
+adapter_lr_share: 1.0  # the entries' adapters are all that trains
 
 memory:
   layers: [3, 4]  # whose inputs still show a needle's key. A context passes through four layers.
 
 init:
-  name: answers
+  name: fitted
   samples: 12000
-  layers: 2
   momentum: 0.1  # so that a needle in the last segment weighs as much as an earlier one
 
 data:

@@ -48,40 +48,56 @@ INNER_RATE = 4e-3  # the rate of W_in and W_gate, as a fraction of W_out's
 CODE_SIZE = 0.05  # of what the memory's own adapters project down to
 UP_SIZE = 0.01  # of the upper factors of the entries' adapters
 
+# The inputs [N, hidden] at tokens that are to be recalled, and at the tokens that predict them.
+Pairs = tuple[Tensor, Tensor]
+
 
 @torch.no_grad()
 def start_from_backbone(model: FastMoNe, examples: Examples, init: Init, bar: bool) -> None:
     """Initialize every memory of `model`, on the CPU. `bar` shows the progress."""
     for layer in layers_on_text(model, examples, bar):
         with torch.autocast("cpu", enabled=False):
-            start_layer(model, layer, init)
+            _start_layer(layer, init, loudness_of(model, layer.number))
 
 
-def start_layer(model: FastMoNe, layer: Layer, init: Init) -> None:
-    _, memory, attention, seen = layer
-    frozen = attention.frozen
+def loudness_of(model: FastMoNe, index: int) -> float:
+    """Later layers amplify what an early one adds, and the memories' disturbances add up."""
+    return (index + 1) / len(model.backbone.model.layers) / len(model.layers) ** 0.5
+
+
+def _start_layer(layer: Layer, init: Init, loudness: float) -> None:
+    memory, frozen, text = layer.memory, layer.attention.frozen, layer.seen.text
     heads, _, dim, _ = memory.start.shape
-    slow = slow_channels(memory, seen.frequencies)
-    constant, channels = slow[:2], slow[2:]
-    _start_addresses(memory, frozen, seen, channels)
-    _give_queries_a_constant(memory, frozen, seen, constant)
     width = min(memory.settings.rank, heads * ((dim - 1) // 2))
-    encode, decode = _principal_code(frozen, seen.text, width)
-    recover = start_values(memory, frozen, seen, encode)
-    _start_fast_weights(memory, frozen, seen, channels, int(constant[0]))
-    memory.rate.bias.view(-1, 3)[:, :2] = inverse_softplus(INNER_RATE * init.rate)
+    encode, decode = _principal_code(frozen, text, width)
+    # The first token of a row is an attention sink, and unlike any other.
+    neighbours = text[:, 2:].flatten(0, 1), text[:, 1:-1].flatten(0, 1)
+    recover = start_memory(layer, neighbours, encode, init)
     quiet = Constant(constant_read(memory, heads), quiet_key(layer))
-    # Later layers amplify what an early one adds, and the memories' disturbances add up.
-    loudness = (layer.number + 1) / len(model.backbone.model.layers) / len(model.layers) ** 0.5
     # A read of 1 gives a code of size 1.
     read_out = ReadOut(recover * CONSTANT / init.gate, decode, loudness, UP_SIZE, UP_SIZE)
     start_entries(memory, frozen, [quiet], read_out)
 
 
-def _neighbours(seen: Activations) -> tuple[Tensor, Tensor]:
-    """Return the inputs [N, hidden] at tokens that are to be recalled, and at those before them."""
-    # The first token of a row is an attention sink, and unlike any other.
-    return seen.text[:, 2:].flatten(0, 1), seen.text[:, 1:-1].flatten(0, 1)
+def start_memory(
+    layer: Layer,
+    pairs: Pairs,
+    encode: Tensor,
+    init: Init,
+    code_size: float = CODE_SIZE,
+    idle_heads: int = 0,
+) -> Tensor:
+    """Set all but the entries. Return the map from an ungated read to its code, [rank, hidden]."""
+    _, memory, attention, seen = layer
+    frozen = attention.frozen
+    slow = slow_channels(memory, seen.frequencies)
+    constant, channels = slow[:2], slow[2:]
+    _start_addresses(layer, pairs, channels, code_size)
+    _give_queries_a_constant(memory, frozen, seen, constant)
+    recover = start_values(memory, frozen, seen, encode, code_size, idle_heads)
+    _start_fast_weights(layer, pairs, channels, int(constant[0]))
+    memory.rate.bias.view(-1, 3)[:, :2] = inverse_softplus(INNER_RATE * init.rate)
+    return recover
 
 
 def _principal_code(frozen: Attention, text: Tensor, most: int) -> tuple[Tensor, Tensor]:
@@ -108,22 +124,20 @@ def slow_channels(memory: LayerMemory, frequencies: Tensor) -> Tensor:
     return torch.stack([pairs, pairs + half], 1).flatten()
 
 
-def _start_addresses(
-    memory: LayerMemory, frozen: Attention, seen: Activations, channels: Tensor
-) -> None:
-    """Keys and queries are the canonical correlations between neighbouring tokens."""
+def _start_addresses(layer: Layer, pairs: Pairs, channels: Tensor, code_size: float) -> None:
+    """Keys and queries are the canonical correlations of `pairs`."""
+    memory, frozen, seen = layer.memory, layer.attention.frozen, layer.seen
     heads, _, dim, _ = memory.start.shape
-    sides = _neighbours(seen)
-    *codes, correlations = canonical_codes(*sides)
+    *codes, correlations = canonical_codes(*pairs)
     rank = min(memory.settings.rank, len(correlations))
     spread = torch.zeros(heads, dim, rank, dtype=torch.float64)
     for head in spread:  # each sees the code through a rotation of its own
         head[channels] = orthogonal(len(channels), rank) * correlations[:rank] ** 2
     spread = F.normalize(spread.flatten(0, 1), dim=1)
-    for side, whole, x in zip("kq", codes, sides, strict=True):
+    for side, whole, x in zip("kq", codes, pairs, strict=True):
         name, code = f"{side}_proj", whole[:rank]
         size = dominant_size(frozen, name, seen)
-        set_adapter(memory.own, name, CODE_SIZE * code, size / CODE_SIZE * spread)
+        set_adapter(memory.own, name, code_size * code, size / code_size * spread)
         # Half a deviation above zero, the SiLU passes most of the code.
         shift = size * (spread.norm(dim=1) / 2 - spread @ code @ x.double().mean(0))
         getattr(memory, f"{side}_shift").copy_(shift)
@@ -140,7 +154,12 @@ def _give_queries_a_constant(
 
 
 def start_values(
-    memory: LayerMemory, frozen: Attention, seen: Activations, encode: Tensor, idle_heads: int = 0
+    memory: LayerMemory,
+    frozen: Attention,
+    seen: Activations,
+    encode: Tensor,
+    code_size: float = CODE_SIZE,
+    idle_heads: int = 0,
 ) -> Tensor:
     """Spread the code over the heads that are not idle. Return the map back, [rank, hidden]."""
     heads, _, dim, _ = memory.start.shape
@@ -151,16 +170,15 @@ def start_values(
     padding = (0, 0, 1, dim - 1 - 2 * half, idle_heads, 0)
     pairs = F.pad(torch.cat([halves, -halves], 1), padding).flatten(0, 1)
     size = dominant_size(frozen, "v_proj", seen)
-    set_adapter(memory.own, "v_proj", CODE_SIZE * encode, size / CODE_SIZE * pairs)
+    set_adapter(memory.own, "v_proj", code_size * encode, size / code_size * pairs)
     return pairs.T / repeats / math.sqrt(2)
 
 
-def _start_fast_weights(
-    memory: LayerMemory, frozen: Attention, seen: Activations, channels: Tensor, constant: int
-) -> None:
+def _start_fast_weights(layer: Layer, pairs: Pairs, channels: Tensor, constant: int) -> None:
     """Unit 0 carries the constant, the next few hold the norms, and the others are written."""
+    memory, frozen, seen = layer.memory, layer.attention.frozen, layer.seen
     dim = memory.start.shape[-1]
-    written, asking = _neighbours(seen)
+    written, asking = pairs
     keys = memory.keys(written, frozen.k_proj(written), anywhere(written, seen.rotary))
     queries = memory.queries(asking, frozen.q_proj(asking), anywhere(asking, seen.rotary))
     values = F.silu(memory.own.added_to(torch.zeros(()), "v_proj", written))

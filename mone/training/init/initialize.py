@@ -14,15 +14,16 @@ from mone.training.init.calibrated.calibrate import calibrate, require_calibrata
 from mone.training.init.examples import Examples
 from mone.training.init.induction import start_from_backbone
 
-SMALLEST_RANK = 8  # two for the switch, and some for each head's addresses
+FROM_ANSWERS = ("answers", "fitted")
+RANKS_PER_HEAD = 2  # of the adapters, for its addresses or for the switch
 NARROWEST = 4  # channels of a head: a rotary pair for the reads' constant, and one for addresses
 
 
 def require_initializable(model: FastMoNe, config: TrainConfig) -> None:
     """Refuse a model that `initialize` cannot handle. Its shape is enough for this."""
-    if not model.memories or config.init.name == "random":
+    if not model.memories or (name := config.init.name) == "random":
         return
-    if config.init.name == "calibrated":
+    if name == "calibrated":
         require_calibratable(model, config)
     elif (dim := model.memories[model.layers[0]].start.shape[-1]) < NARROWEST:
         raise UserError(
@@ -30,28 +31,21 @@ def require_initializable(model: FastMoNe, config: TrainConfig) -> None:
             f"{NARROWEST}.",
             "Use fewer memory.heads.",
         )
-    elif config.init.name == "answers" and config.memory.rank < SMALLEST_RANK:
+    elif name in FROM_ANSWERS and config.memory.heads == 1:
         raise UserError(
-            f"init.name=answers needs a memory.rank of at least {SMALLEST_RANK}.",
-            "Use a larger one, or init.name=backbone.",
-        )
-    elif config.init.name == "answers" and config.memory.heads == 1:
-        raise UserError(
-            "init.name=answers stores nothing in the first head, and memory.heads is 1.",
+            f"init.name={name} stores nothing in the first head, and memory.heads is 1.",
             "Use more memory.heads, or init.name=backbone.",
         )
-
-
-def freeze_fitted(model: FastMoNe, config: TrainConfig) -> None:
-    """What `init.name=answers` fits is so finely scaled that one step of AdamW would undo it."""
-    for index in config.init.fitted(list(model.memories.indices())):
-        memory = model.memories[index]
-        for path, weight in list(memory.named_parameters()):
-            if not path.startswith("entries."):
-                # A buffer, since checkpoints leave frozen parameters out.
-                owner, _, name = path.rpartition(".")
-                delattr(memory.get_submodule(owner), name)
-                memory.get_submodule(owner).register_buffer(name, weight.detach())
+    elif name == "fitted" and config.memory.rank < (least := RANKS_PER_HEAD * config.memory.heads):
+        raise UserError(
+            f"init.name=fitted needs a memory.rank of at least {least}.",
+            "Use a larger one, or fewer memory.heads.",
+        )
+    elif name == "fitted" and len(model.layers) > 2:
+        raise UserError(
+            f"init.name=fitted fits one or two memory layers, and there are {len(model.layers)}.",
+            "Choose early ones, such as memory.layers=[3].",
+        )
 
 
 def initialize(model: FastMoNe, examples: Examples, config: TrainConfig, inputs: list[str]) -> None:
@@ -69,7 +63,8 @@ def initialize(model: FastMoNe, examples: Examples, config: TrainConfig, inputs:
     )
     init, bar = config.init, trainer.enable_progress_bar
     with torch.autocast("cpu", enabled=is_mixed):
-        if init.name == "answers":
-            start_from_answers(model, examples, init, config.optimizer.lr, bar)
+        if init.name in FROM_ANSWERS:
+            adapter_lr = config.optimizer.lr * config.adapter_lr_share
+            start_from_answers(model, examples, init, adapter_lr, bar)
         else:
             start_from_backbone(model, examples, init, bar)

@@ -27,9 +27,7 @@ class Questions(NamedTuple):
     stream_size: float  # the typical length of the residual stream there
 
 
-def read_questions(
-    model: FastMoNe, layers: list[int], examples: Examples, total: int
-) -> dict[int, Questions]:
+def read_questions(model: FastMoNe, examples: Examples, total: int) -> dict[int, Questions]:
     """Return, by layer, the first question of each of the first `total` examples."""
     rows, recurs = [], []
     for number in range(total):
@@ -41,7 +39,7 @@ def read_questions(
         rows.append(torch.stack([tokens, targets != IGNORED, is_located], 1)[:length])
     tokens, is_target, is_located = pad_sequence(rows, True, NO_TOKEN).unbind(2)
     positions = torch.arange(tokens.shape[1])[None]
-    streams = model.run_layers(tokens, positions, {}, layers[-1])
+    streams = model.run_layers(tokens, positions, {}, model.layers[-1])
     return {
         index: Questions(
             x=model.normed(index, streams[index]).float(),
@@ -52,5 +50,5 @@ def read_questions(
             recurs=recurs,
             stream_size=float(streams[index][is_target == 1].norm(dim=-1).median()),
         )
-        for index in layers
+        for index in model.layers
     }

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
+from operator import attrgetter
 
 import torch
 import torch.nn.functional as F
@@ -65,7 +66,7 @@ def _whitened(maps: list[tuple[slice, Tensor]], change: Tensor) -> Tensor:
 
 def _as_change(module: nn.Module, name: str, scaled: Callable[[Tensor], Tensor]) -> Tensor:
     parametrize.register_parametrization(module, name, Change(getattr(module, name), scaled))
-    return module.get_buffer(f"parametrizations.{name}.original").requires_grad_()
+    return attrgetter(f"parametrizations.{name}.original")(module).requires_grad_()
 
 
 def _typical_size(weight: Tensor) -> Tensor:

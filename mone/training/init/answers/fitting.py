@@ -5,7 +5,7 @@ Reads are normalized, so that an entry is as strong after one write as after tho
 
 import math
 import random
-from copy import deepcopy
+from copy import copy, deepcopy
 
 import torch
 import torch.nn.functional as F
@@ -25,32 +25,14 @@ GROUPS, GROUP, RECURRING = 8, 4, 8
 MARGIN = 4.0  # of a token that is all that a query recalls, over the log of the others' number
 STEP_SIZE, DECAY = 0.02, 0.1
 ANSWERS_PER_STEP, MOST_STEPS = 2, 6000  # few answers get few steps, or they would be memorized
-TYPICAL = 256  # the tokens on which the size of a read is measured
-# Of the read of one write. It is well above the norm's epsilon, in which filler's writes vanish.
-ONE_READ = 0.03
-
-
-@torch.no_grad()
-def fit_to_answers(
-    layer: Layer, answers: list[Answer], addressed: list[Addressed], book: Codebook, recover: Tensor
-) -> None:
-    """`recover` [rank, hidden] maps a read to its code."""
-    # On a copy, since a parametrization reorders a module's parameters.
-    trial = Trial(layer._replace(memory=deepcopy(layer.memory)), book, recover)
-    answers = [
-        each.only(each.is_answer | (trial.rates(each.written) > 1).any(0)) for each in answers
-    ]
-    _descend(trial, answers, addressed)
-    for each in addressed:
-        sizes = F.pad(trial.read_sizes(each), (STORING.start, 0))[each.heads]
-        trial.memory.start[each.heads, 1] *= (ONE_READ / sizes).sqrt()[:, None, None]
-    layer.memory.load_state_dict(trial.memory.state_dict())
+TYPICAL = 256  # the tokens on which the size of a write or a read is measured
 
 
 class Trial:
     """A memory whose reads are decoded directly, so that no later layer has to run."""
 
     def __init__(self, layer: Layer, book: Codebook, recover: Tensor) -> None:
+        """`recover` [rank, hidden] maps a read to its code."""
         self.memory, self.book = layer.memory, book
         self.frozen, self.rotary = layer.attention.frozen, layer.seen.rotary
         gated = (recover.float() * self.memory.gate).unflatten(1, (self.memory.settings.heads, -1))
@@ -77,6 +59,9 @@ class Trial:
         logits = (MARGIN + math.log(len(self.book.words))) * reads @ self.decode @ self.book.words.T
         wanted = torch.cat([answer.tokens[answer.sources] for answer in answers])
         return F.cross_entropy(logits, torch.searchsorted(self.book.tokens, wanted))
+
+    def write_size(self, addressed: Addressed) -> Tensor:
+        return self._keys(addressed.written[:TYPICAL]).norm()
 
     def read_sizes(self, addressed: Addressed) -> Tensor:
         """Return how much each storing head reads of a token that was written once, [H]."""
@@ -107,10 +92,21 @@ class Trial:
         return values[:, STORING].transpose(0, 1)
 
     def _hidden(self, addresses: Tensor) -> Tensor:
-        """[N, heads, D] -> the storing heads' hidden units, without the inactive one."""
+        """[N, heads, D] -> the storing heads' hidden units, without the unwritten first."""
         addresses = addresses[:, STORING].transpose(0, 1)
         w_in, w_gate = self.memory.start[STORING, :2, 1:].unbind(1)
         return F.silu(addresses @ w_in.mT) * (addresses @ w_gate.mT)
+
+
+def fit_to_answers(trial: Trial, answers: list[Answer], addressed: list[Addressed]) -> None:
+    """Fit the trial's memory."""
+    written = [
+        each.only(each.is_answer | (trial.rates(each.written) > 1).any(0)) for each in answers
+    ]
+    spare = copy(trial)
+    spare.memory = deepcopy(trial.memory)  # since a parametrization reorders a module's parameters
+    _descend(spare, written, addressed)
+    trial.memory.load_state_dict(spare.memory.state_dict())
 
 
 def _descend(trial: Trial, answers: list[Answer], addressed: list[Addressed]) -> None:

@@ -54,20 +54,18 @@ class Answer(NamedTuple):
 
 
 def locate_answers(
-    model: FastMoNe, layers: list[int], examples: Examples, total: int, bar: bool
+    model: FastMoNe, examples: Examples, total: int, bar: bool
 ) -> dict[int, list[Answer]]:
     """Return, by layer, the answers of the first `total` examples."""
-    most_kept = min(KEPT_PER_EXAMPLE, max(1, KEPT_IN_ALL // (total * len(layers))))
-    answers: dict[int, list[Answer]] = {index: [] for index in layers}
+    most_kept = min(KEPT_PER_EXAMPLE, max(1, KEPT_IN_ALL // (total * len(model.layers))))
+    answers: dict[int, list[Answer]] = {index: [] for index in model.layers}
     met = torch.zeros(model.backbone.model.embed_tokens.num_embeddings)
     for number in progress_bar(
         "Locating answers", iterable=range(total), unit="example", leave=False, disable=not bar
     ):
-        for index, answer in _answers_of(
-            model, layers, examples.finder, examples[number], most_kept, met
-        ):
+        for index, answer in _answers_of(model, examples.finder, examples[number], most_kept, met):
             answers[index].append(answer)
-    if sum(len(answer.sources) for answer in answers[layers[0]]) < 2:
+    if sum(len(answer.sources) for answer in answers[model.layers[0]]) < 2:
         raise UserError(
             f"None of {total} training examples has its answer in its context.",
             "init.name=answers needs such answers. Set init.name=backbone.",
@@ -77,7 +75,6 @@ def locate_answers(
 
 def _answers_of(
     model: FastMoNe,
-    layers: list[int],
     finder: AnswerFinder,
     sample: Sample,
     most_kept: int,
@@ -94,8 +91,8 @@ def _answers_of(
     by_question = [numbers == number for number in numbers.unique()]
     recurs = recurs_in(places)
     texts, sources, is_apart = texts_to_read(places, by_question, model.settings.segment)
-    written = _inputs(model, layers, [context[text] for text in texts])
-    asking = _inputs(model, layers, questions)
+    written = _inputs(model, [context[text] for text in texts])
+    asking = _inputs(model, questions)
     at = torch.cat(texts)
     is_answer = places.in_context(1)[0, at]
     # Excerpts can overlap. An answer is only taken from its own, which has what leads up to it.
@@ -114,7 +111,7 @@ def _answers_of(
             is_drawn = is_rare | (torch.rand(len(at)) < most_kept / len(at))
             counts = (is_source | (is_ours & is_drawn)).float()
         kept = counts > 0
-        for index in layers:
+        for index in model.layers:
             answer = Answer(
                 written=written[index][kept],
                 asking=asking[index][places.columns[ours]],
@@ -136,10 +133,10 @@ def _thinned(tokens: Tensor, needed: Tensor, context: Tensor) -> Tensor:
     return kept * (context.bincount()[distinct] / kind[kept].bincount())[kind]
 
 
-def _inputs(model: FastMoNe, layers: list[int], texts: Sequence[Tensor]) -> dict[int, Tensor]:
+def _inputs(model: FastMoNe, texts: Sequence[Tensor]) -> dict[int, Tensor]:
     """Run each text through the bare backbone. Return the memories' inputs, joined: [N, hidden]."""
     tokens = pad_sequence(list(texts), batch_first=True, padding_value=NO_TOKEN)
     positions = torch.arange(tokens.shape[1])[None]
     real = tokens != NO_TOKEN
-    streams = model.run_cached(tokens, positions, {}, layers[-1], writing=True)
-    return {index: model.normed(index, streams[index][real]) for index in layers}
+    streams = model.run_cached(tokens, positions, {}, model.layers[-1], writing=True)
+    return {index: model.normed(index, streams[index][real]) for index in model.layers}

@@ -16,7 +16,7 @@ from mone.model.memory import LayerMemory
 from mone.training.init.answers.located import Answer
 from mone.training.init.linalg import classifier
 
-STORING = slice(1, None)  # the first head is the switch
+STORING = slice(1, None)  # the first head gives the entries their key
 OPENINGS = (range(0, 1), range(1, 3))  # the tokens of an answer that have heads of their own
 RATE_LOGIT = 16.0  # of an answer. Filler gets at most its negative, which is a rate of 1e-7.
 SHUT = -40.0  # the logit of the other rates
@@ -49,6 +49,10 @@ class Role(NamedTuple):
         return Addressed(self.heads, ranks, torch.cat(written).float(), torch.cat(asking).float())
 
 
+def one_role(heads: int) -> list[Role]:
+    return [Role(slice(STORING.start, heads), 0, math.inf)]
+
+
 def roles_for(answers: list[Answer], heads: int) -> list[Role]:
     """Divide the storing heads, if there are several and some answers are more than an opening."""
     long = sum(len(each.sources) > OPENINGS[-1].stop for each in answers if not each.recurs)
@@ -73,27 +77,34 @@ def share_ranks(roles: list[Role], answers: list[Answer], rank: int) -> list[Add
     ]
 
 
-def classify_tokens(
-    memory: LayerMemory, roles: list[Role], answers: list[Answer], filler: Tensor, unasked: Tensor
+def set_rates(
+    memory: LayerMemory, roles: list[Role], answers: list[Answer], filler: Tensor
 ) -> None:
-    """Set the write rates and the token gates. `filler` and `unasked` are [N, hidden]."""
-    heads = memory.settings.heads
-    asking = torch.cat([each.asking for each in answers]).float()
-    weight = memory.rate.weight.view(heads, 3, -1)
-    bias = memory.rate.bias.fill_(SHUT).view(heads, 3)
+    """Have each head write its own tokens alone, and to W_out alone. `filler` is [N, hidden]."""
+    weight = memory.rate.weight.view(memory.settings.heads, 3, -1)
+    bias = memory.rate.bias.fill_(SHUT).view(-1, 3)
     for role in roles:
         stored, skipped = _written(role, answers)
         rate = RATE_LOGIT * classifier(stored, torch.cat([filler, skipped]))
         weight[role.heads, 2], bias[role.heads, 2] = rate[:-1], rate[-1]
-        if memory.token_gate is not None:
-            is_taken = torch.cat([role.takes(each) for each in answers])
-            others = torch.cat([filler, unasked, asking[~is_taken]])
-            gate = GATE_LOGIT * classifier(asking[is_taken], others)
-            memory.token_gate.weight[role.heads] = gate[:-1]
-            memory.token_gate.bias[role.heads] = gate[-1]
-            # However few of the heads are read, they give a whole code.
-            output_gate = memory.gate.view(heads, -1)[role.heads]
-            output_gate *= (heads - STORING.start) / len(output_gate) / OPEN_GATE
+
+
+def set_gates(
+    memory: LayerMemory, roles: list[Role], answers: list[Answer], unasked: Tensor
+) -> None:
+    """Have each head read where its own tokens are predicted, and not at `unasked` [N, hidden]."""
+    if memory.token_gate is None:
+        return
+    heads = memory.settings.heads
+    asking = torch.cat([each.asking for each in answers]).float()
+    for role in roles:
+        is_taken = torch.cat([role.takes(each) for each in answers])
+        gate = GATE_LOGIT * classifier(asking[is_taken], torch.cat([unasked, asking[~is_taken]]))
+        memory.token_gate.weight[role.heads] = gate[:-1]
+        memory.token_gate.bias[role.heads] = gate[-1]
+        # However few of the heads are read, they give a whole code.
+        output_gate = memory.gate.view(heads, -1)[role.heads]
+        output_gate *= (heads - STORING.start) / len(output_gate) / OPEN_GATE
 
 
 def _written(role: Role, answers: list[Answer]) -> tuple[Tensor, Tensor]:
