@@ -109,7 +109,8 @@ def set_gates(
 
 def _written(role: Role, answers: list[Answer]) -> tuple[Tensor, Tensor]:
     """Return the inputs at the answers' tokens that a role stores, and at those it does not."""
-    stored, skipped = [], []
+    stored: list[Tensor] = []
+    skipped: list[Tensor] = []
     for answer in answers:
         takes = role.takes(answer)
         if answer.recurs:  # at all of its occurrences
