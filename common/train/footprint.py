@@ -37,7 +37,10 @@ class Footprint(NamedTuple):
 
     def describe(self, device: torch.device) -> str:
         parts = {**self._asdict(), "total": sum(self)}
-        lines = [f"  {name:<12}{size / 1e9:8.2f} GB" for name, size in parts.items()]
+        sizes = {name: f"{size / 1e9:8.2f} GB" for name, size in parts.items()}
+        if not self.activations:
+            sizes["activations"] = "    not estimated, and left out of the total"
+        lines = [f"  {name:<12}{size}" for name, size in sizes.items()]
         if capacity := memory_of(device):
             lines.append(f"This machine's {device.type} has {capacity / 1e9:.0f} GB.")
         return "\n".join(["Estimated memory per device:", *lines])
