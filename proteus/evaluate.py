@@ -54,7 +54,8 @@ def command(config: EvalConfig) -> None:
         else:
             was_chat = bool(task_keys(trained, target).get("chat"))
             chat = was_chat if config.chat is None else config.chat
-            model = _our_model(str(config.run), Prompts(tokenizer, chat), ranks.device)
+            prompts = Prompts(tokenizer, chat, tokenizer.start)
+            model = _our_model(str(config.run), prompts, ranks.device)
         if run and run.record():
             model.held_out, model.trained_on = partial(_corpus, run), trained
         _apply_schedule(model, config.schedule)
@@ -80,7 +81,7 @@ def _apply_schedule(opened: LanguageModel, keys: Attachment) -> None:
         saved = recorded(opened.model.config).get("schedule", {})
         settings = {"horizon": saved.get("horizon", opened.context)} | keys.given()
         attach(opened.model, **settings)
-        opened.settings |= settings
+        opened.settings |= {f"schedule.{key}": value for key, value in settings.items()}
     elif keys.horizon is not None:
         stretch_horizon(opened.model, keys.horizon)
         opened.method = f"horizon@{keys.horizon}"

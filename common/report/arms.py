@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple, TypeGuard
 
 from common.config.values import Values
-from common.report.runs import Run, differing_keys
+from common.report.runs import Run, compared_by_keys, differing_keys
 from common.report.words import setting
 
 
@@ -25,14 +25,14 @@ def arm_keys(runs: Sequence[Run], ignoring: Sequence[str] = ()) -> list[str]:
 def arms_of(runs: Sequence[Run], keys: Sequence[str] | None = None) -> list[Arm]:
     """Return the arms in the order of their settings, each with its runs in the order of seeds.
 
-    A folder with results and no config is an arm of its own.
+    A folder with results and no keys to compare is an arm of its own.
     """
-    trained = sorted((run for run in runs if run.record), key=lambda r: order([r.keys.get("seed")]))
-    keys, groups = arm_keys(trained) if keys is None else keys, defaultdict(list)
-    for run in trained:
+    known = sorted(compared_by_keys(runs), key=lambda run: order([run.keys.get("seed")]))
+    keys, groups = arm_keys(known) if keys is None else keys, defaultdict(list)
+    for run in known:
         groups[tuple(run.keys.get(key) for key in keys)].append(run)
     arms = [Arm(dict(zip(keys, g, strict=True)), groups[g]) for g in sorted(groups, key=order)]
-    return arms + [Arm({"folder": run.name}, [run]) for run in runs if not run.record]
+    return arms + [Arm({"folder": run.name}, [run]) for run in runs if run not in known]
 
 
 def is_number(value: object) -> TypeGuard[float]:

@@ -9,6 +9,7 @@ from common.report.arms import Arm, arm_keys, arms_of, is_number
 from common.report.exhibit import Best, Exhibit, Plot, seed_mean, seeds_of
 from common.report.measures import LOSS, Measures
 from common.report.runs import Run, across, differing_keys
+from common.report.scale import model_name
 from common.report.scores import OF_THE_MODEL
 from common.report.words import BLOCKS, capitalized, in_sentence, label_words
 from common.runs.results import Row
@@ -96,10 +97,9 @@ def against_base(
         shared = Arm({key: arm.settings[key] for key in others}, arm.runs)
         name = ", ".join(f"{key}={value}" for key, value in shared.settings.items())
         exhibit.names[name] = shared.name
-        labels = {
-            "runs": name or arm.runs[0].keys.get("model.name"),
-            "blocks": arm.settings[BLOCKS],
-        }
+        first = arm.runs[0]
+        own = model_name(first.keys["hf"]) if first.is_only_scored else first.keys.get("model.name")
+        labels = {"runs": name or own, "blocks": arm.settings[BLOCKS]}
         for measure in measures.names:
             if measure == LOSS or any(measure in measures.rows[run] for run in arm.runs):
                 values = _compared(measures, pairs, measure)
@@ -137,7 +137,7 @@ def _compared(
 def _over_examples(*sides: tuple[Run, Row]) -> tuple[Estimate, float] | None:
     """Pair by id, if the two were given the same examples."""
     (_, first), (_, second) = sides
-    unknown = dict.fromkeys(OF_THE_MODEL)
+    unknown = dict.fromkeys([*OF_THE_MODEL, BLOCKS, *LAYOUT])
     if first["settings"] | unknown != second["settings"] | unknown:
         return None
     metric = first["metric"]

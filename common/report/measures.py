@@ -44,7 +44,8 @@ class Measures:
                     by = "" if is_only_method(run, method) else method
                     name = f"{task_label(row)} {row['metric']}{length}{by and f', {by}'}"
                     self.rows[run][name], self._examples[name] = row, (row, by)
-        self.names = distinct([LOSS, *self._examples])
+        has_loss = not any(run.is_only_scored for run in runs)
+        self.names = distinct([LOSS] * has_loss + [*self._examples])
         self._unlike = {name for name in self._examples if not self._has_one_test_set(name)}
 
     def _has_one_test_set(self, name: str) -> bool:

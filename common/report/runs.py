@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -11,6 +12,7 @@ from common.config.values import Values
 from common.errors import UserError
 from common.eval.intervals import Estimate
 from common.report.exhibit import seed_mean
+from common.report.words import BLOCKS
 from common.runs.folder import RunFolder
 from common.runs.results import Results, Row
 from common.runs.status import State, statuses
@@ -23,6 +25,7 @@ class Run:
 
     Attributes:
         keys: what shaped its training, by dotted name. Lists are JSON, so that all can be hashed.
+            A model that was only scored with a schedule has the keys of that evaluation.
         state: what `status` says of it, or else what its record says.
     """
 
@@ -34,6 +37,8 @@ class Run:
         self.data = Data.parse(self.config["data"], "data.") if self.config.get("data") else None
         retired = self.folder.retired_keys() if self.record else {}
         self.keys: Values = {k: _text(v) for k, v in (flatten(self.config) | retired).items()}
+        if not self.record:
+            self.keys = _scored_with(self.rows, path.name)
         self.metrics = self.folder.metrics()
         self.links: list[str] = []  # its other names
 
@@ -45,6 +50,10 @@ class Run:
     def backbone(self) -> str | None:
         """The name of the frozen model, unless the run trained one from scratch."""
         return self.keys.get("backbone.name")
+
+    @property
+    def is_only_scored(self) -> bool:
+        return bool(self.keys) and not self.record
 
     @property
     def is_done(self) -> bool:
@@ -64,6 +73,28 @@ class Run:
         """Return the newest row that has these values."""
         wanted = {"task": task, "metric": metric} | others
         return next((row for row in reversed(self.rows) if wanted.items() <= row.items()), None)
+
+
+def _scored_with(rows: list[Row], folder_name: str) -> Values:
+    """Return the model and the schedule, if all rows share them, and what else was swept."""
+    found = [
+        {k: v for k, v in row.get("settings", {}).items() if k == "hf" or k.startswith("schedule.")}
+        for row in rows
+    ]
+    if not found or BLOCKS not in found[0] or any(keys != found[0] for keys in found):
+        return {}
+    swept = re.findall(r"([\w.]+)=(.*?)(?=,[\w.]+=|$)", folder_name)
+    return dict(swept) | found[0]
+
+
+def compared_by_keys(runs: Sequence[Run]) -> list[Run]:
+    """Return the trained runs, or if there are none, the models that were only scored."""
+    if trained := [run for run in runs if run.record]:
+        return trained
+    scored = [run for run in runs if run.is_only_scored]
+    # Two with the same keys differ in something unknown, and must not pass for two seeds.
+    are_distinct = len({frozenset(run.keys.items()) for run in scored}) == len(scored)
+    return scored if are_distinct else []
 
 
 def figure(row: Row | None) -> Estimate | None:

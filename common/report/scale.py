@@ -33,7 +33,7 @@ def describe_scale(runs: list[Run], names: Mapping[str, str]) -> str:
     trained = [run for run in runs if run.record and run.metrics]
     settings = (row.get("settings", {}) for run in runs if not run.record for row in run.rows)
     models = [_model(run, names) for run in trained]
-    models += [f"{_model_name(own['hf'])}, not trained here" for own in settings if own.get("hf")]
+    models += [f"{model_name(own['hf'])}, not trained here" for own in settings if own.get("hf")]
     models = distinct(filter(None, models))
     heading = "Models" if len(models) > 1 else "Model"
     named = f"{heading}: {'; '.join(models)}." if models else ""
@@ -43,10 +43,10 @@ def describe_scale(runs: list[Run], names: Mapping[str, str]) -> str:
 def _model(run: Run, names: Mapping[str, str]) -> str:
     if run.backbone:
         method = run.keys.get("method.name", "adapters")
-        backbone = "the tiny backbone" if run.backbone == "tiny" else _model_name(run.backbone)
+        backbone = "the tiny backbone" if run.backbone == "tiny" else model_name(run.backbone)
         return f"{names.get(method, method)} on {backbone}, which is frozen"
     if pretrained := run.keys.get("hf"):
-        return _model_name(pretrained)
+        return model_name(pretrained)
     name = run.keys.get("model.name", "")
     return names.get(name, name)
 
@@ -90,8 +90,8 @@ def tokenizer(run: Run) -> str:
     if name := run.keys.get("tokenizer.name"):
         if name == "bpe" and (size := run.keys.get("tokenizer.vocab_size")):
             return f"BPE of {size:,} tokens, trained on the corpus"
-        return "byte-level" if name == "bytes" else _model_name(name)
-    return f"same as the backbone ({_model_name(run.backbone)})" if run.backbone else ""
+        return "byte-level" if name == "bytes" else model_name(name)
+    return f"same as the backbone ({model_name(run.backbone)})" if run.backbone else ""
 
 
 def share_their_text(runs: Sequence[Run]) -> bool:
@@ -133,7 +133,7 @@ def _span(numbers: list[int]) -> str:
     return " to ".join(distinct(map(short, (min(numbers), max(numbers)))))
 
 
-def _model_name(name: str) -> str:
+def model_name(name: str) -> str:
     """A Hub id stays whole, and a run's model/ is named after the run."""
     is_hub_id = re.fullmatch(r"\w[\w.-]*/[\w.-]+", name)
     return name if is_hub_id else _last_part(name.removesuffix("/model"))

@@ -18,7 +18,7 @@ from common.report.exhibit import Exhibit
 from common.report.formats import as_csv, as_html, as_markdown
 from common.report.latex import as_latex, figure_as_latex
 from common.report.plots import images
-from common.report.runs import Run, find_runs, one_per_seed
+from common.report.runs import Run, compared_by_keys, find_runs, one_per_seed
 from common.report.scale import describe_scale
 from common.report.selection import Selection
 from common.report.words import METHODS
@@ -99,14 +99,15 @@ def _general(
     shown, keys = (tuning.runs, [*tuning.keys, tuning.key]) if tuning else (counted, None)
     untrained = [run for run in runs if not run.record]
     curves = [scores.loss_curves(shown, keys), scores.by_length([*shown, *untrained], keys)]
+    compared = counted or compared_by_keys(runs)
     # If the number of blocks is the tuned key, the baseline is one of the candidates.
     if tuning and comparisons.BLOCKS not in tuning.tied:
         paired = comparisons.against_base(shown, wording.method, tuning.tied, names)
         tuned = [paired, *curves]
     else:
-        paired = comparisons.against_base(counted, wording.method, names=names)
+        paired = comparisons.against_base(compared, wording.method, names=names)
         tuned = curves
-    exhibits = [*comparisons.sweeps(counted, names), paired, *curves, scores.overview(trained)]
+    exhibits = [*comparisons.sweeps(compared, names), paired, *curves, scores.overview(trained)]
     exhibits += [scores.scores(runs), *scores.needle_maps(runs), scores.predictions(runs)]
     for exhibit in exhibits:
         exhibit.scale = f"{describe_scale(runs, names)} {exhibit.caveat}".strip()

@@ -15,7 +15,7 @@ from common.report.best import Tuning
 from common.report.captions import plot_key
 from common.report.exhibit import Exhibit
 from common.report.panels import Panels
-from common.report.runs import Run, find_runs
+from common.report.runs import Run, compared_by_keys, find_runs
 from common.report.scale import describe_scale
 from common.report.selection import Selection
 from common.reproduce.plan import Plan
@@ -66,6 +66,24 @@ def fake_run(folder, blocks, seed, loss, scores=(), prediction="x", **keys):
             for i, score in enumerate(scores)
         ]
         Results(folder).add("needle", "icl", length, samples, {"model": folder.name})
+
+
+def test_models_that_were_only_scored_pair_within_their_other_swept_keys(tmp_path):
+    def scored(name, blocks, score):
+        settings = {"hf": "org/model", "schedule.blocks": blocks}
+        samples = [{"id": 0, "scores": {"match": score}}]
+        Results(tmp_path / name).add("needle", "icl", 64, samples, settings)
+        return Run(tmp_path / name, name)
+
+    runs = [
+        scored(f"chat={chat},schedule.blocks={blocks}", blocks, float(chat == (blocks == 1)))
+        for chat, blocks in itertools.product((False, True), (1, 4))
+    ]
+    points = comparisons.against_base(compared_by_keys(runs)).points
+    gaps = {p.labels["runs"]: p.value.value for p in points if p.labels["figure"] == "difference"}
+    assert gaps == {"chat=False": 1, "chat=True": -1}
+    assert not compared_by_keys([scored("a", 4, 0.0), scored("b", 4, 1.0)])
+    assert not scored("a", 1, 0.0).keys  # it now holds two schedules
 
 
 def test_names_and_predictions_stay_text(tmp_path, proteus_command):

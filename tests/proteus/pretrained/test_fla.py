@@ -1,15 +1,18 @@
 """Checkpoints of flash-linear-attention, against the logits of its own models."""
 
 import json
+import math
 
 import pytest
 import torch
 from safetensors.torch import save_file
+from torch.nn.functional import cross_entropy
 from torch.testing import assert_close
 
 import proteus
 from common.errors import UserError
 from common.runs.results import Results
+from tests.helpers import documents, write_jsonl
 from tests.proteus.pretrained.fla_reference import CASES, FIXTURE, IDS, drawn, save_checkpoint
 from tests.small_models import small_tokenizer
 
@@ -86,6 +89,19 @@ def test_an_option_that_is_not_reproduced_is_refused_by_name(checkpoint, key, va
 def test_weights_that_do_not_fit_are_refused(checkpoint, changes, message):
     with pytest.raises(UserError, match=message):
         proteus.load(checkpoint(GATED, **changes))
+
+
+def test_it_is_scored_after_its_start_token(proteus_command, tokenizer, tmp_path):
+    folder, texts = save_checkpoint(tmp_path / "fla", tokenizer), documents(1, words=20)
+    text = write_jsonl(tmp_path / "text.jsonl", texts)
+    proteus_command(
+        "eval", f"run={folder}", f"data.path={text}", "eval.samples=1", "eval.lengths=8"
+    )
+    ids = torch.tensor(tokenizer.encode(texts[0])[:9])
+    assert ids[0] == tokenizer.bos_token_id
+    expected = cross_entropy(proteus.load(folder)[0](ids[None, :-1]).logits[0], ids[1:])
+    (row,) = (row for row in Results(folder).rows() if row["metric"] == "perplexity")
+    assert math.log(row["value"]) == pytest.approx(expected.item(), abs=1e-4)
 
 
 def test_it_is_scored_and_trained_on_with_blocks(proteus_command, tokenizer, corpus, tmp_path):

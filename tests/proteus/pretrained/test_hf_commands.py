@@ -1,5 +1,6 @@
 """`train hf=` and `eval hf=`, and the other commands on what they write."""
 
+import csv
 import json
 import math
 import shutil
@@ -12,6 +13,7 @@ from transformers import AutoModelForCausalLM
 
 import proteus
 from common.base.loss import IGNORED
+from common.report.runs import Run
 from common.runs.folder import RunFolder
 from common.runs.results import Results
 from proteus.cli import main
@@ -160,6 +162,23 @@ def test_stored_scores_depend_on_the_attached_schedule(
     assert saved != score(run / "model", "schedule.blocks=1")
 
 
+def test_a_sweep_without_training_is_paired_with_its_baseline(
+    proteus_command, base, corpus, tmp_path
+):
+    text = (f"data.path={corpus}", "eval.lengths=64", "eval.samples=2")
+    jobs = ("schedule.blocks=1", "schedule.blocks=8")
+    for job in jobs:  # as `-m` runs them, but with no new processes
+        proteus_command("eval", f"hf={base}", job, *text, f"out={tmp_path / job}")
+    proteus_command("report", tmp_path, "metrics=bits_per_byte")
+    runs = (Run(tmp_path / job, job) for job in jobs)
+    plain, masked = (run.row("perplexity", "bits_per_byte")["value"] for run in runs)
+    with (tmp_path / "report/paired.csv").open() as file:
+        rows = {row["figure"]: row for row in csv.DictReader(file)}
+    assert float(rows["difference"]["value"]) == pytest.approx(masked - plain, rel=1e-4)
+    assert masked != plain and rows["p"]["value"] and rows["p"]["runs"] == "my-qwen"
+    assert "val/loss" not in (tmp_path / "report/sweep-schedule.blocks.csv").read_text()
+
+
 def test_experts_are_trained_with_their_balancing_loss():
     model = Continued(hybrid("qwen3_next"), train_config("hf=a", "data.context=40"), end_id=0)
     targets = torch.cat([IDS[:, 1:], torch.tensor([[IGNORED]])], 1)
@@ -197,7 +216,8 @@ def test_a_dry_run_reads_no_weights(proteus_command, train, base, tmp_path):
     shutil.copytree(base, tmp_path / "a", ignore=shutil.ignore_patterns("*.safetensors"))
     command = (*train, f"hf={tmp_path / 'a'}", f"out={tmp_path / 'out'}")
     count = AutoModelForCausalLM.from_pretrained(base).num_parameters()
-    assert f"{count:,} parameters" in proteus_command(*command, "dry_run=true").out
+    said = proteus_command(*command, "dry_run=true").out
+    assert f"{count:,} parameters" in said and "not estimated" in said
     assert "cannot be loaded" in proteus_command(*command, status=2).err
 
 
