@@ -44,4 +44,5 @@ def take_weights(trainable: TrainableMoNe, parent: Parent, tokenizer: Tokenizer)
 
 def _facts(saved: Description, tokenizer: Tokenizer) -> Values:
     facts = {f"memory.{key}": saved["memory"][key] for key in ARCHITECTURE}
+    facts["init.name"] = saved.get("init", "not fitted")  # only a fitted memory is frozen
     return {"method": saved["method"], **tokenizer_facts(tokenizer), **facts}

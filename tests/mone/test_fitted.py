@@ -126,3 +126,6 @@ def test_a_fitted_memory_survives_a_checkpoint_and_only_its_entries_go_on_traini
         after = open_parts(out).tensors
         moved = {key for key in before if not torch.equal(before[key], after[key])}
         assert {key.split(".")[2] for key in moved} == {"entries"}
+    unfrozen = ("init.name=backbone", f"out={tmp_path / 'unfrozen'}")
+    error = mone_command("train", f"init_from={run}", *unfrozen, status=2).err
+    assert "init.name: fitted there, not fitted here" in error

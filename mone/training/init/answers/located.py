@@ -68,7 +68,7 @@ def locate_answers(
     if sum(len(answer.sources) for answer in answers[model.layers[0]]) < 2:
         raise UserError(
             f"None of {total} training examples has its answer in its context.",
-            "init.name=answers needs such answers. Set init.name=backbone.",
+            "This initialization needs such answers. Set init.name=backbone.",
         )
     return answers
 

@@ -61,6 +61,7 @@ def roles_for(answers: list[Answer], heads: int) -> list[Role]:
         Role(slice(head, head + 1), tokens.start, tokens.stop)
         for head, tokens in enumerate(openings, STORING.start)
     ]
+    # The other heads begin at the last opening's end or before, so two may share a token.
     return [*roles, Role(slice(STORING.start + len(roles), heads), len(roles), math.inf)]
 
 

@@ -11,6 +11,7 @@ import math
 import torch
 from torch import Tensor
 
+from common.errors import UserError
 from mone.training.init.answers.asked import Questions
 from mone.training.init.entries import Constant, constant_read
 from mone.training.init.entry_keys import loud_key, quiet_key
@@ -26,6 +27,11 @@ def add_switch(
     layer: Layer, filler: Tensor, questions: Questions, is_loud: Tensor
 ) -> list[Constant]:
     """Set the first head, and return its constants. `is_loud` [B, T] is for `questions`."""
+    if not is_loud.any():
+        raise UserError(
+            f"None of the first {len(is_loud)} examples asks for layer {layer.number}'s answers.",
+            "Give each kind of task a larger share of the data, or use one memory layer.",
+        )
     memory, x = layer.memory, questions.x
     silent = Constant(constant_read(memory, heads=1), quiet_key(layer, SILENT_MARGIN))
     ordinary = torch.cat([filler, x[questions.is_real & ~is_loud]])
