@@ -126,9 +126,11 @@ def test_the_first_block_of_the_start_values_can_be_written(quick, tmp_path, mon
     assert (after - before).abs().amax((1, 2)).min() > 1e-3
 
 
-def test_training_in_mixed_precision_follows_float32(quick, mone_run, tmp_path, mone_command):
-    mone_command(*quick, "trainer.precision=bf16-mixed", f"out={tmp_path}")
-    ours, expected = (RunFolder(run).metrics()[-1]["val/loss"] for run in (tmp_path, mone_run))
+def test_training_in_mixed_precision_follows_float32(quick, tmp_path, mone_command):
+    runs = [tmp_path / "bf16-mixed", tmp_path / "32"]
+    for run in runs:  # a fit to eight examples would turn rounding into another model
+        mone_command(*quick, "init.name=backbone", f"trainer.precision={run.name}", f"out={run}")
+    ours, expected = (RunFolder(run).metrics()[-1]["val/loss"] for run in runs)
     assert ours == pytest.approx(expected, rel=0.05) and ours != expected
 
 

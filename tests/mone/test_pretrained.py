@@ -45,11 +45,10 @@ def test_a_bare_question_gets_the_number_and_no_more():
     assert reader.ask(memory, questions, 12) == ["4821936"] * 2
 
 
-def test_the_first_commands_of_the_manual_print_what_it_says(tmp_path, monkeypatch, mone_command):
+def test_the_first_command_of_the_manual_prints_what_it_says(tmp_path, monkeypatch, mone_command):
     page = ROOT / "docs/own-text.md"
     for name in ("pretrained", "docs"):
         (tmp_path / name).symlink_to(ROOT / name)
     monkeypatch.chdir(tmp_path)
-    write, ask = (command[1:] for command in commands_of(page)[:2])
-    mone_command(*write)
+    _, *ask = commands_of(page)[0]
     assert f"prints `{mone_command(*ask).out.strip()}`" in page.read_text("utf-8")
