@@ -75,9 +75,10 @@ def paired(
 ) -> tuple[Estimate, float]:
     """Return `second` minus `first` on the same examples, and the p-value of no difference.
 
-    Both come from a paired bootstrap, except that 0/1 scores get McNemar's p-value.
+    The interval is a paired bootstrap's. The p-value is a permutation test's, which for 0/1 scores
+    is McNemar's.
     """
-    from scipy.stats import binomtest
+    from scipy.stats import binomtest, permutation_test
 
     both = np.stack([np.asarray(first, float), np.asarray(second, float)], 1)  # [n, 2, ...]
 
@@ -85,13 +86,21 @@ def paired(
         figures = means if both.ndim == 2 else _statistic(metric, means)
         return figures[..., 1] - figures[..., 0]
 
+    def if_swapped(signs: NDArray[np.float64], axis: int) -> NDArray[np.float64]:
+        """Return the difference with the two scores of each example whose sign is -1 swapped."""
+        half_gaps = (both - both[:, ::-1]) / 2
+        return difference(both.mean((0, 1)) + np.tensordot(signs, half_gaps, 1) / len(both))
+
     resampled = difference(_resampled_means(both))
     if both.ndim == 2 and np.isin(both, (0, 1)).all():
         wins, losses = int((both[:, 1] > both[:, 0]).sum()), int((both[:, 1] < both[:, 0]).sum())
         p = binomtest(wins, wins + losses).pvalue if wins + losses else 1.0
+    elif len(both) > 1:
+        options = {"n_resamples": RESAMPLES, "batch": 100, "permutation_type": "samples"}
+        signs = np.ones(len(both))
+        p = permutation_test((signs,), if_swapped, rng=np.random.default_rng(0), **options).pvalue
     else:
-        rarer = min((resampled <= 0).sum(), (resampled >= 0).sum())
-        p = min(1.0, 2 * (rarer + 1) / (RESAMPLES + 1)) if len(both) > 1 else 1.0
+        p = 1.0
     return _around(float(difference(both.mean(0))), resampled, len(both)), float(p)
 
 

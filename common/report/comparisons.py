@@ -76,7 +76,7 @@ def against_base(
         note += " With several seeds, p is from a paired t-test, uncorrected for multiple tests."
     if any(len(arm.runs) == 1 for arm in arms):
         note += (
-            " With one seed, p is from McNemar's test or a paired bootstrap over the examples, and "
+            " With one seed, p is from McNemar's test or a permutation test over the examples, and "
             "says nothing about the variance between runs."
         )
     plot = Plot("blocks", ("runs",), "measure", "difference from baseline", "dots", zero_line=True)

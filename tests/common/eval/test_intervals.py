@@ -1,3 +1,4 @@
+import itertools
 import math
 
 import numpy as np
@@ -58,3 +59,19 @@ def test_and_so_does_the_interval_over_examples(kind):
 def test_errors_of_an_average_add_in_quadrature():
     mean = mean_of([Estimate(0.5, 0.2, 0.8, 10), Estimate(0.7, 0.3, 1.1, 10)])
     assert mean == pytest.approx((0.6, 0.35, 0.85, 20))
+
+
+@pytest.mark.parametrize("n", [2, 3, 7])
+def test_a_p_value_counts_every_way_to_swap_the_pairs(n):
+    random = np.random.default_rng(n)
+    first = np.stack([random.uniform(50, 90, n), random.integers(20, 40, n)], 1)
+    second = first + [5, 0] * random.uniform(-0.5, 1, (n, 1))
+
+    def gap(swapped):
+        a, b = (np.where(np.array(swapped)[:, None] == s, first, second).sum(0) for s in (0, 1))
+        return abs(np.exp(b[0] / b[1]) - np.exp(a[0] / a[1]))
+
+    gaps = [gap(swapped) for swapped in itertools.product((0, 1), repeat=n)]
+    expected = np.mean(np.array(gaps) >= gaps[0] - 1e-12)
+    assert paired("perplexity", first, second)[1] == pytest.approx(expected)
+    assert paired("f1", [0.25] * n, [0.5] * n)[1] == pytest.approx(2 / 2**n)
