@@ -91,7 +91,8 @@ def _model_card(model: Any, source: Path, header: Values) -> str:
         if len({str(each.get("data")) for each in header["trainings"]}) > 1:
             purpose = "What it does depends on its earlier training too."
     if masking:
-        purpose = f"It continues the training of a pretrained {name}, whose licence applies to it."
+        base = escaped(str(header.get("base_model", f"a pretrained {name}")))
+        purpose = f"It continues the training of {base}, whose licence applies to it."
     return CARD.format(
         title=f"{name} with Proteus" if schedule.blocks > 1 else name,
         purpose=purpose,

@@ -93,8 +93,9 @@ def load_tokenizer(name: str | Path) -> Any:
     return tokenizer
 
 
-def load_config(name: str | Path) -> Any:
-    return _load(AutoConfig, _located(name), True, ())
+def load_config(name: str | Path, extras: tuple[str, ...] = ()) -> Any:
+    """If the config has to be downloaded, so are those of the files `extras` that exist."""
+    return _load(AutoConfig, _located(name), True, extras)
 
 
 def load_model(kind: Any, name: str | Path, unused: tuple[str, ...] = (), **options: Any) -> Any:

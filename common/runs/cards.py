@@ -25,7 +25,8 @@ from common.runs.checkpoints import read_checkpoint
 from common.runs.folder import RunFolder, run_of_checkpoint
 
 CARD_FILE = "README.md"
-TERMS = ("license", "license_name", "license_link", "datasets")
+TERMS = ("license", "license_name", "license_link", "datasets", "base_model")
+TERMS_FILES = (CARD_FILE, "LICENSE", "NOTICE")  # what to fetch of a model on the Hub
 NOTICES = re.compile(r"(LICEN[CS]E|NOTICE)(\.txt|\.md)?")
 
 
@@ -48,7 +49,7 @@ def header_of(source: Path) -> Values:
         return _read_header(source)
     own = {"data": _data_name(run), "tokens": _tokens(run, source)}
     if not (parent := run.record().get("parent")):
-        return {"trainings": [own]}
+        return _read_header(run.backbone) | {"trainings": [own]}
     earlier = parent.get("origin") or _origin_if_still_there(parent)
     # A branch counts its parent's tokens among its own.
     trainings = earlier["trainings"][: -1 if parent["key"] == "resume_from" else None]
@@ -76,9 +77,23 @@ def write_card(folder: Path, header: Values, text: str, source: Path) -> None:
     """Write the card into `folder`, with the licence files of the folder `source`."""
     if licence := header.get("license_name") or header.get("license"):
         text += f"\n## Licence\n\nThese weights inherit the licence {escaped(str(licence))}.\n"
+    _write_with_notices(folder, header, text, source)
+
+
+def keep_terms(base: Path, hub_id: str | None, folder: Path) -> None:
+    """Write to a run's backbone/ what its exports inherit from the pretrained model in `base`."""
+    header = header_of(base)
+    terms = {key: header[key] for key in TERMS if key in header}
+    if "trainings" not in header:  # another's card names the base of the base
+        terms.pop("base_model", None)
+    _write_with_notices(folder, terms | ({"base_model": hub_id} if hub_id else {}), "", base)
+
+
+def _write_with_notices(folder: Path, header: Values, text: str, source: Path) -> None:
     head = yaml.safe_dump(header, sort_keys=False, allow_unicode=True)
     (folder / CARD_FILE).write_text(f"---\n{head}---\n\n{text}", encoding="utf-8")
-    for file in source.glob("*"):
+    run = run_of_checkpoint(source) or run_of(source)
+    for file in (*(run.backbone.glob("*") if run else ()), *source.glob("*")):
         if NOTICES.fullmatch(file.name) and file.is_file():
             shutil.copyfile(file, folder / file.name)
 

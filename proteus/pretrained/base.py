@@ -1,6 +1,6 @@
-"""The config and tokenizer of a training's `hf` model.
+"""The config, tokenizer and licence of a training's `hf` model.
 
-A run keeps a copy of both in its backbone/, so its checkpoints open without the original.
+A run keeps a copy of them in its backbone/, so its checkpoints open without the original.
 """
 
 from pathlib import Path
@@ -8,9 +8,10 @@ from pathlib import Path
 from transformers import PreTrainedConfig
 
 from common.base.atomic import written_aside
-from common.base.pretrained import load_tokenizer, loading
+from common.base.pretrained import folder_of, load_tokenizer, loading
 from common.data.tokenizer import Tokenizer
 from common.errors import UserError
+from common.runs.cards import keep_terms
 from common.runs.folder import RunFolder
 from common.runs.resuming import Parent
 from proteus.pretrained.loading import IF_BROKEN, IF_MISSING, hybrid_config
@@ -45,6 +46,9 @@ def keep_base(config: TrainConfig, tokenizer: Tokenizer) -> None:
         with written_aside(run.backbone) as folder:
             settings.save_pretrained(folder)
             tokenizer.save(folder)
+            name = str(_kept_copy(config) or config.hf)
+            if base := folder_of(name):
+                keep_terms(base, None if Path(name).expanduser().is_dir() else name, folder)
 
 
 def _kept_copy(config: TrainConfig) -> Path | None:

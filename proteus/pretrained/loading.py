@@ -9,6 +9,7 @@ from transformers.initialization import no_init_weights
 from common.base.files import read_json
 from common.base.pretrained import folder_of, load_config, load_model, loading, require_findable
 from common.errors import UserError
+from common.runs.cards import TERMS_FILES
 from proteus.pretrained.attaching import require_attachable
 from proteus.pretrained.auto import AttachedConfig
 from proteus.schema.fla import is_fla
@@ -27,7 +28,7 @@ def hybrid_config(name: str | Path) -> PreTrainedConfig:
             "Give its folder as init_from=.",
         )
     with loading("model", name, IF_MISSING, IF_BROKEN):
-        config = load_config(name)
+        config = load_config(name, extras=TERMS_FILES)
     config = config.original() if isinstance(config, AttachedConfig) else config
     require_attachable(config, str(name))
     if getattr(config, "quantization_config", None):

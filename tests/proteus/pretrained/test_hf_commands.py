@@ -260,3 +260,26 @@ def test_two_devices_train_as_one(train, run, strategy, tmp_path):
     devices = (f"trainer={strategy}", "trainer.devices=2", "activation_checkpointing=true")
     python("-m", "proteus", *train, "schedule.blocks=8", *devices, f"out={tmp_path}")
     assert_close(logits(tmp_path), logits(run), atol=5e-3, rtol=0)
+
+
+def test_an_export_names_its_base_model_and_carries_its_licence(
+    proteus_command, micro, base, tmp_path, monkeypatch
+):
+    cached = tmp_path / "hub/models--acme--qwen"
+    snapshot = shutil.copytree(base, cached / "snapshots" / ("a" * 40))
+    (cached / "refs").mkdir()
+    (cached / "refs/main").write_text("a" * 40)
+    (snapshot / "README.md").write_text("---\nlicense: apache-2.0\nbase_model: acme/older\n---\n")
+    (snapshot / "LICENSE").write_text("The terms.")
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "hub"))
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    hf = "acme/qwen"
+    for name in ("child", "grandchild"):
+        run, export = tmp_path / name, tmp_path / f"{name}-export"
+        proteus_command(*micro, "trainer.max_steps=1", f"hf={hf}", f"out={run}")
+        proteus_command("export", f"run={run}", f"out={export}")
+        card = (export / "README.md").read_text()
+        assert "license: apache-2.0" in card and "base_model: acme/qwen" in card
+        assert "the training of acme/qwen" in card
+        assert (export / "LICENSE").read_text() == "The terms."
+        hf = run / "model"
