@@ -20,6 +20,8 @@ logging.getLogger("transformers.generation.stopping_criteria").setLevel(logging.
 
 # With padding, attention takes a dense mask. For two prompts of 128K tokens that is about 100 GB.
 LARGEST_MASK = 2**27  # elements
+# A CPU pays for each token of padding, and a further batch costs it about as much as this many.
+MOST_CPU_PADDING = 1024
 
 
 @dataclass(frozen=True)
@@ -71,14 +73,18 @@ def batches_of(model: Any, prompts: list[list[int]]) -> list[list[int]]:
         return [[row] for row in range(len(prompts))]
     batches: list[list[int]] = []
     for row in sorted(range(len(prompts)), key=lambda row: -len(prompts[row])):
-        width = len(prompts[batches[-1][0]]) if batches else 0
-        if batches and (
-            len(prompts[row]) == width or (len(batches[-1]) + 1) * width**2 <= LARGEST_MASK
-        ):
+        if batches and _go_together([len(prompts[i]) for i in (*batches[-1], row)], model.device):
             batches[-1].append(row)
         else:
             batches.append([row])
     return [sorted(rows) for rows in batches]
+
+
+def _go_together(lengths: list[int], device: torch.device) -> bool:
+    padding = max(lengths) * len(lengths) - sum(lengths)
+    if device.type == "cpu" and padding > MOST_CPU_PADDING:
+        return False
+    return not padding or len(lengths) * max(lengths) ** 2 <= LARGEST_MASK
 
 
 @torch.inference_mode()

@@ -29,6 +29,7 @@ class Cell:
         score: the examples' indices -> for each example, a sample with `scores` per output.
         summarize: an output's samples -> the metrics that no single example has a score for.
         skipped: how many rows of the task's data could not be used.
+        sort_key: an example's index -> its place in the order of scoring. By default, the index.
     """
 
     task: str
@@ -39,6 +40,7 @@ class Cell:
     score: Callable[[list[int]], list[list[Row]]]
     summarize: Callable[[list[Row]], dict[str, Estimate]] = field(default=lambda _: {})
     skipped: int = 0
+    sort_key: Callable[[int], tuple[int, str]] | None = None
 
 
 @dataclass(frozen=True)
@@ -88,6 +90,7 @@ def _evaluate_cell(cell: Cell, results: Results, ranks: Ranks, rank: int, size: 
     outputs = cell.outputs if rank == 0 else []
     saved = [results.saved(cell.task, *output, cell.settings) for output in outputs]
     missing = ranks.from_first([i for i in range(cell.count) if any(i not in s for s in saved)])
+    missing.sort(key=cell.sort_key)
     batch = min(cell.batch, max(1, -(-len(missing) // size)))
     batches = [missing[i : i + batch] for i in range(0, len(missing), batch)][rank::size]
     scored: list[list[Row]] = [[] for _ in cell.outputs]

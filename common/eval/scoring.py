@@ -41,6 +41,8 @@ def task_cells(kind: type[Task], method: Method, request: Request) -> list[Cell]
                 score=scorer.score,
                 summarize=scorer.summarize,
                 skipped=task.skipped,
+                # `swapped` takes a neighbour's context, which its batch writes anyway.
+                sort_key=None if method.swaps else task.sort_key,
             )
         )
     return cells

@@ -153,6 +153,11 @@ class Qa(Task):
             if other < len(firsts) and firsts[other] < rows:
                 yield firsts[other]
 
+    def sort_key(self, index: int) -> tuple[int, str]:
+        """A batch's contexts then need little padding, and a memory writes each of them once."""
+        context = "" if self.name in DOCUMENTS else self._asked(self.test_split, index).context
+        return -len(context), context
+
     def score(self, example: Example, prediction: str) -> dict[str, float]:
         return declining.score_or_decline(example.question.answers, _first_line(prediction))
 

@@ -169,6 +169,10 @@ class Task:
         """
         return (other for other in (index ^ 1, *range(CANDIDATES)) if other < self.count)
 
+    def sort_key(self, index: int) -> tuple[int, str]:
+        """Return a key by which test examples that are cheaper to answer together are adjacent."""
+        return 0, ""
+
     def default_length(self, context: int) -> int | None:
         """Return the length to use for a model that was trained at `context`."""
         return context

@@ -109,3 +109,24 @@ def test_the_harness_gives_one_start_token(task, tmp_path):
     (cell,) = commonsense(model, Request(tasks=[task], samples=1, stand_ins="always"))
     cell.score([0])
     assert inputs and all(row[0] == 1 and row.count(1) == 1 for row in inputs)
+
+
+def test_a_cpu_pads_little(reader):
+    prompts = [[1] * length for length in (900, 100, 890, 110, 120, 880)]
+    assert decoding.batches_of(reader.model.backbone, prompts) == [[0, 2, 4, 5], [1, 3]]
+
+
+def test_a_context_is_written_once_for_all_its_questions(
+    mone_command, mone_run, tmp_path, monkeypatch
+):
+    rows = [
+        {"context": f"The number is {n}.", "question": question, "answers": str(n)}
+        for n in range(6)
+        for question in ("Which?", "What?")
+    ]
+    (tmp_path / "a.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    written, write = [], Reader.write_many
+    monkeypatch.setattr(Reader, "write_many", lambda r, t: written.extend(t) or write(r, t))
+    keys = (f"data.path={tmp_path / 'a.jsonl'}", "eval.batch_size=2", f"out={tmp_path / 'out'}")
+    assert "n=12" in mone_command("eval", f"run={mone_run}", "eval=qa", *keys).out
+    assert sorted(written) == sorted({row["context"] for row in rows})
