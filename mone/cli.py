@@ -109,10 +109,11 @@ PROGRAM = Program(
         "status": STATUS,
         "report": Verb(
             ReportConfig,
-            "mone.paper:report",
+            "mone.verbs.report:command",
             "write tables and plots of every run below a folder to its report/",
             ("runs/segments", "runs/segments best_over=optimizer.lr"),
             takes_names=True,
+            uses_models=False,
         ),
         "reproduce": Verb(
             ReproduceConfig,

@@ -85,10 +85,11 @@ PROGRAM = Program(
         "status": STATUS,
         "report": Verb(
             ReportConfig,
-            "proteus.paper:report",
+            "proteus.report:command",
             "write tables and plots of every run below a folder to its report/",
             ("runs/blocks", "runs/blocks best_over=optimizer.lr"),
             takes_names=True,
+            uses_models=False,
         ),
         "reproduce": Verb(
             ReproduceConfig,

@@ -1,7 +1,7 @@
 """The activations of a training step, from what one real block keeps for its backward pass."""
 
 from collections.abc import Callable
-from functools import partial
+from functools import lru_cache, partial
 
 import torch
 
@@ -40,6 +40,21 @@ def sample_block(
 def activation_bytes(model: ProteusForCausalLM, batch: int, context: int, mixed: bool) -> int:
     """Estimate the activation memory of a training step, with all blocks open."""
     config, tokens = model.config, batch * context
+    short, long = _kept_by_block(model, mixed)
+    padded = tokens + round(MOST_PADDING * tokens) * config.reset_documents
+    per_block = short + (long - short) * (padded - PROBES[0]) // (PROBES[1] - PROBES[0])
+    residual = 4 * tokens * config.hidden_size
+    recomputed = model.is_activation_checkpointing
+    stack = config.num_hidden_layers * (residual if recomputed else per_block)
+    # The peak comes as the backward pass begins: in the loss, or in the last block.
+    logits = 3 * 4 * min(tokens * config.vocab_size, LOGITS_AT_ONCE)
+    return stack + 3 * residual + max(logits, per_block * recomputed + per_block // 4)
+
+
+@lru_cache(maxsize=2)  # `auto` tries several batch sizes, with and without checkpointing
+def _kept_by_block(model: ProteusForCausalLM, mixed: bool) -> list[int]:
+    """Return the bytes that a block keeps, for each length in `PROBES`."""
+    config = model.config
     # A GPU kernel cannot run here.
     config.kernel = "auto" if config.kernel in FUSED else config.kernel
     runs = [sample_block(model, torch.device("cpu"), i) for i in range(len(config.mixers))]
@@ -49,12 +64,4 @@ def activation_bytes(model: ProteusForCausalLM, batch: int, context: int, mixed:
         with torch.autocast("cpu", torch.bfloat16, enabled=mixed):
             return sum(kept_bytes(partial(run, length)) for run in runs) // len(runs)
 
-    short, long = map(kept, PROBES)
-    padded = tokens + round(MOST_PADDING * tokens) * config.reset_documents
-    per_block = short + (long - short) * (padded - PROBES[0]) // (PROBES[1] - PROBES[0])
-    residual = 4 * tokens * config.hidden_size
-    recomputed = model.is_activation_checkpointing
-    stack = config.num_hidden_layers * (residual if recomputed else per_block)
-    # The peak comes as the backward pass begins: in the loss, or in the last block.
-    logits = 3 * 4 * min(tokens * config.vocab_size, LOGITS_AT_ONCE)
-    return stack + 3 * residual + max(logits, per_block * recomputed + per_block // 4)
+    return list(map(kept, PROBES))

@@ -1,3 +1,4 @@
+import gc
 import os
 from typing import NamedTuple
 
@@ -29,6 +30,7 @@ def _isolated(tmp_path_factory, pytestconfig):
     os.environ["HF_MODULES_CACHE"] = str(folder / "modules")
     os.environ["OMP_NUM_THREADS"] = "1"
     torch.set_num_threads(1)
+    gc.freeze()  # or each full collection goes through all that the libraries have imported
 
 
 @pytest.fixture

@@ -1,13 +1,18 @@
 """Where, and in what precision, a trained model runs."""
 
+import ctypes
 import os
+import platform
+import socket
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
+from typing import Any
 
 import torch
+from torch.overrides import TorchFunctionMode
 
-from common.errors import UserError, first_line
+from common.errors import RunFailedError, UserError, first_line
 
 DEVICE_FILES = Path("/dev")
 
@@ -39,6 +44,29 @@ def choose_device(name: str) -> torch.device:
         raise UserError(
             f"device={name} is not available: {first_line(error)}.", "Use device=cpu."
         ) from None
+
+
+def keep_freed_memory() -> None:
+    """Otherwise glibc returns each activation's memory to the OS, and page-faults it in again."""
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_threshold = -1, -3
+        ctypes.CDLL(None).mallopt(trim_threshold, 2**30)
+        ctypes.CDLL(None).mallopt(mmap_threshold, 2**25)
+
+
+@contextmanager
+def shapes_only() -> Iterator[None]:
+    """Build modules on the meta device, without the initialization that torch would simulate."""
+    with torch.device("meta"), _WithoutInit():
+        yield
+
+
+class _WithoutInit(TorchFunctionMode):
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if getattr(func, "__module__", None) == "torch.nn.init" and kwargs["tensor"].is_meta:
+            return kwargs["tensor"]
+        return func(*args, **kwargs)
 
 
 def memory_of(device: torch.device) -> int | None:
@@ -95,3 +123,19 @@ def changing_shapes() -> Iterator[None]:
         yield
     finally:
         torch.backends.cuda.enable_cudnn_sdp(was_enabled)
+
+
+@contextmanager
+def naming_lost_ranks() -> Iterator[None]:
+    """Explain a collective that failed. gloo raises a plain `RuntimeError` for one."""
+    try:
+        yield
+    except RuntimeError as error:
+        if not isinstance(error, torch.distributed.DistError) and "gloo/" not in str(error):
+            raise
+        said = first_line(error).rpartition("] ")[2].partition(". ")[0]
+        raise RunFailedError(
+            f"{socket.gethostname()} lost contact with another of the job's processes: {said}. "
+            "That process has died, its node is cut off, or it is busy for longer than "
+            "trainer.timeout_minutes. Run the same command to resume."
+        ) from None

@@ -1,9 +1,6 @@
 """Who starts a job's processes: torchrun, SLURM's srun, or Lightning itself."""
 
 import os
-import socket
-from collections.abc import Iterator
-from contextlib import contextmanager
 from datetime import timedelta
 from typing import Any, TypeVar
 
@@ -16,7 +13,7 @@ from lightning.fabric.plugins.environments import (
 )
 
 from common.base.terminal import quantity
-from common.errors import RunFailedError, UserError, first_line
+from common.errors import UserError
 
 T = TypeVar("T")
 
@@ -56,22 +53,6 @@ def from_first_rank(value: T) -> T:
     if torch.distributed.is_initialized():
         torch.distributed.broadcast_object_list(values)
     return values[0]
-
-
-@contextmanager
-def naming_lost_ranks() -> Iterator[None]:
-    """Explain a collective that failed. gloo raises a plain `RuntimeError` for one."""
-    try:
-        yield
-    except RuntimeError as error:
-        if not isinstance(error, torch.distributed.DistError) and "gloo/" not in str(error):
-            raise
-        said = first_line(error).rpartition("] ")[2].partition(". ")[0]
-        raise RunFailedError(
-            f"{socket.gethostname()} lost contact with another of the job's processes: {said}. "
-            "That process has died, its node is cut off, or it is busy for longer than "
-            "trainer.timeout_minutes. Run the same command to resume."
-        ) from None
 
 
 def require_launched(wanted: int, nodes: int = 1, distributed: bool = False) -> None:

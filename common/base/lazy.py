@@ -3,8 +3,10 @@
 A command can then print its help, or refuse a wrong key, in a fraction of a second.
 """
 
+import gc
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from importlib import import_module
 from importlib.abc import MetaPathFinder
 from importlib.machinery import ModuleSpec
@@ -15,6 +17,26 @@ from typing import Any
 from common.base.versions import transformers_fault
 
 
+@contextmanager
+def importing(for_good: bool = False) -> Iterator[None]:
+    """Pause the garbage collector, which otherwise takes over a third of the time to import torch.
+
+    Args:
+        for_good: also hide all objects so far from later collections, such as the one at exit.
+            This is for a command's own process, since a caller's objects might never be freed.
+    """
+    was_enabled, modules = gc.isenabled(), len(sys.modules)
+    gc.disable()
+    try:
+        yield
+    finally:
+        if for_good and len(sys.modules) > modules:
+            gc.freeze()
+        if was_enabled:
+            gc.enable()
+
+
+@importing()
 def attribute(package: str, name: str, homes: Mapping[str, str], of_models: list[str]) -> Any:
     """Serve as a package's `__getattr__`, which also imports its submodules.
 
@@ -58,7 +80,8 @@ class _AfterTransformers(MetaPathFinder):
         if self in sys.meta_path and not self.unfinished and sys.modules.get("transformers"):
             sys.meta_path.remove(self)
             if transformers_fault() is None:
-                import_module(self.module)
+                with importing():
+                    import_module(self.module)
 
     def _watched(self, execute: Callable[[ModuleType], None]) -> Callable[[ModuleType], None]:
         def watched(module: ModuleType) -> None:

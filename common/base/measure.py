@@ -2,13 +2,12 @@
 
 import time
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 from torch.utils.flop_counter import FlopCounterMode
 
 
@@ -63,30 +62,68 @@ def kept_bytes(function: Callable[[], object]) -> int:
 
 def multiply_adds(function: Callable[[], object]) -> int:
     """Count the multiply-adds of matmuls, with attention as a full square. Meta tensors work."""
-    with sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:
+    counter = FlopCounterMode(display=False)
+    with sdpa_kernel(SDPBackend.MATH), _LiveTensors(), counter:  # the second, for its speed
         function()
     return counter.get_total_flops() // 2
 
 
 class _LiveTensors(TorchDispatchMode):
+    """torch infers a meta tensor's shape in Python, so each kind of call is made only once."""
+
     def __init__(self) -> None:
         super().__init__()
         self.now = self.peak = 0
+        self._layouts: dict[Hashable, tuple[torch.Size, tuple[int, ...], torch.dtype]] = {}
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = func(*args, **kwargs or {})
-        given = _storages((args, kwargs))
-        for key, storage in _storages(result).items():
-            if key not in given:
-                self.now += storage.nbytes()
-                weakref.finalize(storage, self._free, storage.nbytes())
-        self.peak = max(self.peak, self.now)
+        kwargs = kwargs or {}
+        if func.is_view:
+            return func(*args, **kwargs)
+        inputs = _tensors([args, *kwargs.values()])
+        is_meta = inputs and all(x.is_meta for x in inputs)
+        call = (func, _described([args, *kwargs.items()])) if is_meta else None
+        if call in self._layouts:
+            shape, strides, dtype = self._layouts[call]
+            result = torch.empty_strided(shape, strides, dtype=dtype, device="meta")
+            self._allocate(result.untyped_storage())
+            return result
+        result = func(*args, **kwargs)
+        given = _storages(inputs)
+        new = [x for key, x in _storages(_tensors([result])).items() if key not in given]
+        for storage in new:
+            self._allocate(storage)
+        if call and new and isinstance(result, torch.Tensor) and result.is_meta:
+            self._layouts[call] = result.shape, result.stride(), result.dtype
         return result
+
+    def _allocate(self, storage: torch.UntypedStorage) -> None:
+        self.now += storage.nbytes()
+        self.peak = max(self.peak, self.now)
+        weakref.finalize(storage, self._free, storage.nbytes())
 
     def _free(self, size: int) -> None:
         self.now -= size
 
 
-def _storages(values: object) -> dict[int, torch.UntypedStorage]:
-    found = (x.untyped_storage() for x in tree_leaves(values) if isinstance(x, torch.Tensor))
-    return {id(storage): storage for storage in found}
+def _tensors(values: Sequence[object]) -> list[torch.Tensor]:
+    found = []
+    for value in values:
+        if isinstance(value, torch.Tensor):
+            found.append(value)
+        elif isinstance(value, list | tuple):
+            found += _tensors(value)
+    return found
+
+
+def _described(value: Any) -> tuple[object, ...]:
+    """Return all that an op on meta tensors can know of an argument."""
+    if isinstance(value, torch.Tensor):
+        return value.shape, value.stride(), value.dtype
+    if isinstance(value, list | tuple):
+        return tuple(map(_described, value))
+    return type(value), value  # 1 equals 1.0, and may give another dtype
+
+
+def _storages(tensors: list[torch.Tensor]) -> dict[int, torch.UntypedStorage]:
+    return {id(storage): storage for storage in (x.untyped_storage() for x in tensors)}

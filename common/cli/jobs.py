@@ -1,6 +1,5 @@
 """Running the jobs of a sweep or a reproduction. One that fails does not stop the others."""
 
-import pkgutil
 import sys
 import traceback
 from collections.abc import Iterator, Sequence
@@ -12,7 +11,7 @@ from typing import NamedTuple
 from common.cli.config import Composer
 from common.cli.sweeps import require_alike
 from common.cli.verb import Verb
-from common.cli.worker import STOPPED, Outcome, run_in_worker
+from common.cli.worker import STOPPED, Outcome, can_fork, run_in_worker
 from common.config.command import CommandConfig
 from common.config.training import TrainingConfig
 from common.errors import SIGNALLED, RunFailedError, RunStoppedError, UserError, first_line
@@ -39,7 +38,7 @@ class Launcher:
     Args:
         config_dir, saved: the command's `--config-dir` and `--config`.
         cluster: its `hydra/launcher` overrides.
-        inline: run single-device jobs in this process, which saves their import time.
+        inline: run single-device jobs in this process, and not each in one of its own.
     """
 
     program: str
@@ -48,10 +47,13 @@ class Launcher:
     saved: str | None = None
     cluster: Sequence[str] = ()
     inline: bool = False
-    _configs: dict[Job, CommandConfig] = field(default_factory=dict)
+    _composers: dict[str, Composer] = field(default_factory=dict, init=False)
+    _configs: dict[Job, CommandConfig] = field(default_factory=dict, init=False)
 
     def composer(self, verb: str) -> Composer:
-        return Composer(self.verbs[verb].config, self.config_dir, self.saved)
+        if verb not in self._composers:
+            self._composers[verb] = Composer(self.verbs[verb].config, self.config_dir, self.saved)
+        return self._composers[verb]
 
     def config(self, job: Job) -> CommandConfig:
         """Return a job's validated config."""
@@ -74,7 +76,7 @@ class Launcher:
         """Run the jobs, note the failures in `out`, and raise at the end if there were any.
 
         Args:
-            inline: run single-device jobs in this process, which saves their import time.
+            inline: run single-device jobs in this process, and not each in one of its own.
         """
         if out is None:
             return self._run_all(jobs, out, inline)
@@ -133,12 +135,15 @@ class Launcher:
             return self._run_here(job, inline)
 
     def _run_here(self, job: Job, inline: bool) -> Outcome:
-        if not ((inline or self.inline) and self.config(job).is_on_one_device):
-            sys.stdout.flush()
+        sys.stdout.flush()
+        if not self.config(job).is_on_one_device:
             return run_in_worker(self._command(job))
+        function = self.verbs[job.verb].load(in_own_process=not self.inline)
+        if not (inline or self.inline):
+            return run_in_worker(self._command(job), fork=can_fork())
         SIGNALLED.clear()
         try:
-            pkgutil.resolve_name(self.verbs[job.verb].function)(self.config(job))
+            function(self.config(job))
         except RunStoppedError:
             return Outcome(STOPPED)
         except (UserError, RunFailedError) as error:

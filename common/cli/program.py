@@ -1,7 +1,6 @@
 """A program with subcommands. It parses the arguments and returns the exit status."""
 
 import argparse
-import pkgutil
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -12,7 +11,6 @@ from typing import NoReturn
 from common.base.atomic import NO_ROOM, error_number, writing
 from common.base.files import rereadable
 from common.base.terminal import show
-from common.base.versions import require_transformers
 from common.cli.arguments import is_for_launcher, is_setting, key_of
 from common.cli.config import Composer
 from common.cli.folders import jobs_below
@@ -109,16 +107,16 @@ class Program:
         is_folder, jobs = split != jobs, split
         if cluster and not (options.multirun or is_folder):
             raise UserError("A launcher can only run a sweep.", "Add -m.")
+        function = verb.load(in_own_process=not inline)
         if options.multirun:
             launcher.check(jobs)
-        _set_up_transformers()
         config = launcher.config(jobs[0])
         if isinstance(config, TrainingConfig) and config.dry_run:
             out = None  # a dry run lists no job, and clears no failure
         if options.multirun or is_folder or (inline and not config.is_on_one_device):
             launcher.run(jobs, out, inline=is_folder)
         else:
-            pkgutil.resolve_name(verb.function)(config)
+            function(config)
         return launcher.folders(jobs)
 
     def _run_with_names(self, command: Job, launcher: Launcher, show_config: bool) -> list[Path]:
@@ -135,9 +133,7 @@ class Program:
         if show_config:
             print(config_text(composer.compose(own)), end="")
             return []
-        if verb.uses_models:
-            _set_up_transformers()
-        return pkgutil.resolve_name(verb.function)(config, command.arguments, launcher)
+        return verb.load(in_own_process=not launcher.inline)(config, command.arguments, launcher)
 
     def _require_known(self, settings: list[str]) -> None:
         """Refuse a key that no subcommand has, before the slow imports."""
@@ -173,14 +169,6 @@ def _full_disk() -> Iterator[None]:
             raise
         with writing(getattr(error, "filename", None) or "A file"):
             raise
-
-
-def _set_up_transformers() -> None:
-    require_transformers()
-    from transformers.utils.logging import set_tqdm_hook
-
-    # Hide transformers' progress bars for loading and saving weights, which are quick.
-    set_tqdm_hook(lambda bar, args, options: bar(*args, **options | {"disable": True}))
 
 
 def _for_each_run(launcher: Launcher, job: Job) -> list[Job]:

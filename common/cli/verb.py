@@ -1,7 +1,12 @@
 """The description of a subcommand."""
 
+import pkgutil
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
+from common.base import lazy
+from common.base.versions import require_transformers
 from common.config.command import CommandConfig
 
 
@@ -26,6 +31,25 @@ class Verb:
     takes_names: bool = False
     with_names: type[CommandConfig] | None = None
     uses_models: bool = True
+
+    def load(self, in_own_process: bool) -> Callable[..., Any]:
+        """Import and return its function."""
+        with lazy.importing(for_good=in_own_process):
+            if self.uses_models:
+                _set_up_models(in_own_process)
+            return pkgutil.resolve_name(self.function)
+
+
+def _set_up_models(in_own_process: bool) -> None:
+    require_transformers()
+    from transformers.utils.logging import set_tqdm_hook
+
+    from common.base.device import keep_freed_memory
+
+    if in_own_process:
+        keep_freed_memory()
+    # Hide transformers' progress bars for loading and saving weights, which are quick.
+    set_tqdm_hook(lambda bar, args, options: bar(*args, **options | {"disable": True}))
 
 
 STATUS = Verb(

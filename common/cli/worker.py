@@ -1,14 +1,16 @@
 """Running one job in a process of its own."""
 
 import ctypes
+import multiprocessing
 import os
+import runpy
 import signal
 import subprocess
 import sys
 import tempfile
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from common.errors import STOP_SIGNALS
 
@@ -33,13 +35,25 @@ class Outcome(NamedTuple):
         return f"Exit status {self.status}."
 
 
-def run_in_worker(command: list[str]) -> Outcome:
+def can_fork() -> bool:
+    """Whether a copy of this process can run a job. A GPU's driver does not survive a fork."""
+    import torch
+
+    if sys.platform != "linux" or torch.accelerator.is_available():
+        return False
+    return hasattr(ctypes.CDLL(None), "omp_pause_resource_all")
+
+
+def run_in_worker(command: list[str], fork: bool = False) -> Outcome:
     """Run a command, forwarding stop signals to it and leaving no process behind.
 
     After a signal, this waits for the command to save. It counts as stopped unless it finished.
     The command has no `-m`, since Lightning starts further ranks by running it again.
+
+    Args:
+        fork: run `python -m module ...` in a copy of this process, which has the imports already.
     """
-    running: list[subprocess.Popen[bytes]] = []
+    running: list[subprocess.Popen[bytes] | _Fork] = []
     signals: list[int] = []
 
     def forward(number: int, _: Any) -> None:
@@ -52,8 +66,11 @@ def run_in_worker(command: list[str]) -> Outcome:
         error_file = Path(folder, "error")
         try:
             environment = os.environ | {ERROR_FILE: str(error_file)}
-            tie = _die_with_parent if sys.platform == "linux" else None
-            running.append(subprocess.Popen(command, env=environment, preexec_fn=tie))
+            if fork:
+                running.append(_Fork(command, environment))
+            else:
+                tie = _die_with_parent if sys.platform == "linux" else None
+                running.append(subprocess.Popen(command, env=environment, preexec_fn=tie))
             if signals:
                 running[0].terminate()
             status = running[0].wait()
@@ -72,6 +89,41 @@ def tell_parent(error: BaseException) -> None:
     if file := os.environ.get(ERROR_FILE):
         with suppress(OSError):  # the disk may be full, and the cause has been printed
             Path(file).write_text(str(error), "utf-8", errors="backslashreplace")
+
+
+class _Fork:
+    """Like `subprocess.Popen`, for a command that is `python -m module ...`."""
+
+    def __init__(self, command: list[str], environment: dict[str, str]) -> None:
+        # A fork copies no threads, and OpenMP would wait for those of its pool for ever.
+        soft_pause = 1
+        ctypes.CDLL(None).omp_pause_resource_all(soft_pause)
+        context = multiprocessing.get_context("fork")
+        self._process = context.Process(target=self._run, args=(command[2:], environment))
+        # Until the copy has reset them, its handlers are this process's, and would lose a signal.
+        before = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
+        try:
+            self._process.start()
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
+    def terminate(self) -> None:
+        self._process.terminate()
+
+    def wait(self) -> int:
+        self._process.join()
+        return cast(int, self._process.exitcode)
+
+    @staticmethod
+    def _run(argv: list[str], environment: dict[str, str]) -> None:
+        _die_with_parent()
+        for stop in STOP_SIGNALS:
+            signal.signal(stop, signal.SIG_DFL)
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
+        os.environ.update(environment)
+        sys.argv = argv
+        runpy.run_module(argv[0], run_name="__main__", alter_sys=True)
 
 
 def _die_with_parent() -> None:

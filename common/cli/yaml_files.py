@@ -4,6 +4,8 @@ import re
 import sys
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
+from copy import deepcopy
+from functools import lru_cache
 from pathlib import Path
 from typing import Any, cast
 
@@ -11,7 +13,7 @@ import hydra
 import yaml
 from hydra.core.config_store import ConfigStore
 from hydra.core.override_parser.overrides_parser import OverridesParser
-from hydra.core.override_parser.types import Quote, QuotedString
+from hydra.core.override_parser.types import Override, Quote, QuotedString
 from hydra.errors import HydraException, MissingConfigException, OverrideParseException
 from omegaconf import MISSING, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
@@ -41,6 +43,8 @@ class YamlFiles:
         self.schema = schema
         self.folders = schema.folders()
         self.groups = schema.groups()
+        self._declared = {key.name for key in schema.all_keys()} - self.groups.keys()
+        self._by_groups: dict[tuple[str, ...], Values] = {}
         if config_dir is not None:
             self._add_folder(config_dir)
 
@@ -57,15 +61,40 @@ class YamlFiles:
 
     def compose(self, overrides: Sequence[str], start: Values | None = None) -> Values:
         """Return the unresolved keys of the chosen groups, or of `start`, with the overrides."""
+        groups = tuple(each for each in overrides if each.partition("=")[0] in self.groups)
+        others = [each for each in overrides if each not in groups]
+        # Hydra takes a tenth of a second, and a sweep's jobs mostly differ in plain values alone.
+        if start is None and all(each.partition("=")[0] in self._declared for each in others):
+            if groups not in self._by_groups:
+                self._by_groups[groups] = self._with_hydra(groups)
+            composed = deepcopy(self._by_groups[groups])
+            if all(self._set_plain(composed, each) for each in others):
+                return composed
+        return self._with_hydra(overrides, start)
+
+    def _set_plain(self, composed: Values, override: str) -> bool:
+        """Apply an override, unless it sweeps or concerns a whole section. Say whether it did."""
+        *sections, name = override.partition("=")[0].split(".")
+        for section in sections:
+            if not isinstance(composed := composed.setdefault(section, {}), dict):
+                return False
+        with self._explaining():
+            parsed = _parsed(override)
+        value = parsed.value()
+        if parsed.is_sweep_override() or dict in (type(value), type(composed.get(name))):
+            return False
+        composed[name] = deepcopy(value)
+        return True
+
+    def _with_hydra(self, overrides: Sequence[str], start: Values | None = None) -> Values:
         if start is None and self.schema.yaml_file:
             name = Path(self.schema.yaml_file).stem
         else:
             ConfigStore.instance().store(name := "start", start or {})
         # A key with a default has no line in the YAML, so Hydra would ask for a `+`.
-        declared = {key.name for key in self.schema.all_keys()} - self.groups.keys()
         added = [
-            f"++{override}" if declared_name(override.partition("=")[0]) in declared else override
-            for override in overrides
+            f"++{each}" if declared_name(each.partition("=")[0]) in self._declared else each
+            for each in overrides
         ]
         own, *others = self.folders
         paths = ",".join(QuotedString(f"file://{x}", Quote.single).with_quotes() for x in others)
@@ -84,7 +113,7 @@ class YamlFiles:
     def swept(self, override: str) -> list[str] | None:
         """Return an override for each value that `override` sweeps over, if it is a sweep."""
         with self._explaining():
-            (parsed,) = OverridesParser.create().parse_overrides([override])
+            parsed = _parsed(override)
             if not parsed.is_sweep_override():
                 return None
             values = dict.fromkeys(parsed.sweep_string_iterator())
@@ -153,6 +182,11 @@ class YamlFiles:
             groups = [override for override in overrides if override.partition("=")[0] in others]
             return unknown_key(self.schema, found[1], self.compose(groups, start))
         return UserError(f"The config cannot be composed: {parse_fault(error)}.", "See --help.")
+
+
+@lru_cache(maxsize=1024)
+def _parsed(override: str) -> Override:
+    return OverridesParser.create().parse_overrides([override])[0]
 
 
 def escaped(value: Any) -> Any:

@@ -58,8 +58,9 @@ class Tokenizer:
         self.backend.no_truncation()
         self.backend.no_padding()
         self.backend.encode_special_tokens = True
-        self.end_id: int = self.backend.get_vocab()[self.end_token]
-        self.vocab_size: int = max(self.backend.get_vocab().values()) + 1
+        vocabulary = self.backend.get_vocab()
+        self.end_id: int = vocabulary[self.end_token]
+        self.vocab_size: int = max(vocabulary.values()) + 1
         self.dtype = np.dtype("<u2" if self.vocab_size <= 2**16 else "<u4")
         definition = json.dumps([json.loads(self.backend.to_str()), self.end_id], sort_keys=True)
         self.fingerprint = hashlib.sha256(definition.encode()).hexdigest()

@@ -5,7 +5,7 @@ from typing import Any, TypeVar
 
 import torch
 
-from common.base.device import choose_device, require_usable_gpus
+from common.base.device import choose_device, naming_lost_ranks, require_usable_gpus
 from common.config.training import Devices
 from common.errors import UserError, first_line
 
@@ -53,11 +53,15 @@ class Ranks:
         return self.fabric.global_rank, self.fabric.world_size
 
     def from_first(self, value: T) -> T:
-        return value if self.fabric is None else self.fabric.broadcast(value)
+        if self.fabric is None:
+            return value
+        with naming_lost_ranks():
+            return self.fabric.broadcast(value)
 
     def gather(self, value: T) -> list[T]:
         if self.fabric is None:
             return [value]
         gathered = [value] * self.fabric.world_size
-        torch.distributed.all_gather_object(gathered, value)
+        with naming_lost_ranks():
+            torch.distributed.all_gather_object(gathered, value)
         return gathered

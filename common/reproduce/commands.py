@@ -1,11 +1,11 @@
-"""`reproduce` and `report`."""
+"""`reproduce`, and the report of its folder."""
 
 import sys
 from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 
-from common.cli.arguments import is_setting, key_of
+from common.cli.arguments import key_of
 from common.cli.jobs import Job, Launcher
 from common.config.evaluation import EvalConfig
 from common.config.verbs import ReportConfig, ReproduceConfig, Scale
@@ -26,21 +26,10 @@ from common.runs.failures import read_failures
 from common.tasks.benchmarks import BENCHMARKS, load_rows
 
 
-def report(
-    paper: Paper, config: ReportConfig, arguments: Sequence[str], launcher: Launcher
-) -> list[Path]:
-    folders = [argument for argument in arguments if not is_setting(argument)]
-    if len(folders) != 1:
-        example = f"Run `{paper.program} report runs/a [best_over=optimizer.lr]`."
-        raise UserError("A report takes one folder.", example)
-    return [_write_report(paper, Path(folders[0]).expanduser(), config)]
-
-
-def _write_report(paper: Paper, root: Path, config: ReportConfig) -> Path:
+def report(paper: Paper, root: Path, config: ReportConfig) -> None:
     choice = stored_choice(root) if has_begun(root) else None
     remark = choice.describe(paper.program) if choice else ""
     print(write_report(root, partial(exhibits_of, paper, root), config, paper.wording, remark))
-    return root / "report"
 
 
 def reproduce(
@@ -63,9 +52,9 @@ def reproduce(
     try:
         jobs = _run_in_rounds(plan, request.plan, launcher, config.inline)
     except (UserError, RunFailedError):
-        _write_report(paper, out, ReportConfig.parse({}))
+        report(paper, out, ReportConfig.parse({}))
         raise
-    _write_report(paper, out, ReportConfig.parse({}))
+    report(paper, out, ReportConfig.parse({}))
     return launcher.folders(jobs)
 
 

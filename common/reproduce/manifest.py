@@ -15,6 +15,7 @@ from common.cli.arguments import key_of
 from common.config.values import Values
 from common.config.verbs import Scale
 from common.errors import UserError
+from common.report.command import MANIFEST
 from common.report.exhibit import Exhibit
 from common.report.scale import describe_scale
 from common.reproduce.budget import Choice
@@ -23,7 +24,7 @@ from common.runs import upgrade
 from common.runs.folder import RunFolder
 from common.runs.stored import is_free
 
-MANIFEST, MANIFEST_FORMAT = "reproduce.json", 1
+MANIFEST_FORMAT = 1
 SCALES = {
     "smoke": "Scale: smoke, a check of the pipeline whose results mean nothing.",
     "laptop": "Scale: laptop, far below the paper's.",

@@ -156,7 +156,7 @@ def _train(name: str, keys: Values, launcher: Launcher) -> None:
     try:
         with tempfile.TemporaryDirectory() as folder:
             write_text(saved := Path(folder, "config.yaml"), config_text(keys))
-            launcher = replace(launcher, saved=str(saved), _configs={})
+            launcher = replace(launcher, saved=str(saved))
             launcher.run([Job(name, "train", ())], out=None, inline=True)
     except RunStoppedError:
         raise RunStoppedError(f"Stopped. {KEPT}") from None

@@ -15,7 +15,7 @@ from common.train.hardware import devices_per_node
 from common.train.hooks import Config, Model, ModelHooks
 from common.train.loop import train
 from common.train.rates import find_rate
-from common.train.sizing import Sizer, shape_of
+from common.train.sizing import Sizer
 from common.train.trainer import build_trainer
 
 ON_ONE_DEVICE = {"devices": 1, "num_nodes": 1, "strategy": "auto"}
@@ -44,16 +44,16 @@ def _dry_run(hooks: ModelHooks[Config, Model]) -> list[str]:
         world_size=world_size,
     )
     tokenizer = hooks.load_tokenizer()
-    shape = shape_of(hooks, tokenizer)
-    start = find_start(config, Checkpoints(RunFolder(config.out).checkpoints))
-    if start.weights_from and isinstance(tokenizer, Tokenizer):  # else only its size is known
-        hooks.take_weights(shape, start.weights_from, tokenizer)
-
     wants_gpu = keys.accelerator in ("cuda", "gpu")
     mixed = local.precision.startswith("bf16") or (keys.precision == "auto" and wants_gpu)
     gpu = config.assumed_gpu
     capacity = None if keys.accelerator == "cpu" else MEMORY[gpu] * 10**9
     sizer = Sizer(hooks, tokenizer, batches, capacity, mixed)
+    shape = sizer.shape()
+    start = find_start(config, Checkpoints(RunFolder(config.out).checkpoints))
+    if start.weights_from and isinstance(tokenizer, Tokenizer):  # else only its size is known
+        hooks.take_weights(shape, start.weights_from, tokenizer)
+
     sizing = sizer.choose()
     batches = replace(batches, micro_batch_limit=sizing.micro_batch_size)
 

@@ -1,6 +1,5 @@
 """What this machine has, and how to get the most from it."""
 
-import ctypes
 import os
 import platform
 from typing import Any
@@ -8,7 +7,7 @@ from typing import Any
 import torch
 from lightning.fabric.utilities.throughput import get_available_flops
 
-from common.base.device import has_bfloat16, require_usable_gpus
+from common.base.device import has_bfloat16, keep_freed_memory, require_usable_gpus
 from common.base.terminal import quantity
 from common.config.training import Devices
 from common.errors import UserError
@@ -17,11 +16,7 @@ from common.errors import UserError
 def tune_process() -> None:
     """Call before any tensor work, since threads inherit the handling of denormals."""
     torch.set_flush_denormal(True)
-    if platform.libc_ver()[0] == "glibc":
-        # Otherwise each step returns its activations' memory to the OS and page-faults it in again.
-        trim_threshold, mmap_threshold = -1, -3
-        ctypes.CDLL(None).mallopt(trim_threshold, 2**30)
-        ctypes.CDLL(None).mallopt(mmap_threshold, 2**25)
+    keep_freed_memory()
 
 
 def choose_accelerator(accelerator: str) -> str:

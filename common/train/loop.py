@@ -16,8 +16,8 @@ import torch
 
 from common.base.atomic import error_number, keep_others, written_aside
 from common.base.checksums import add_checksums, has_damaged_weights
-from common.base.device import gpu_memory
-from common.base.launch import has_outside_launcher, naming_lost_ranks
+from common.base.device import gpu_memory, naming_lost_ranks
+from common.base.launch import has_outside_launcher
 from common.data.batches import Batches
 from common.errors import RunFailedError, RunStoppedError, first_line
 from common.runs import resuming

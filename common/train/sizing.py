@@ -2,12 +2,11 @@
 
 from bisect import bisect_left
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache
 from typing import Generic, NamedTuple
 
-import torch
-
+from common.base.device import shapes_only
 from common.config.training import TrainingConfig
 from common.data.batches import Batches
 from common.data.tokenizer import Tokenizer
@@ -32,7 +31,7 @@ def shape_of(
     hooks: ModelHooks[Config, Model], tokenizer: Tokenizer, checkpointing: bool = False
 ) -> Model:
     """Return the model on the meta device."""
-    with torch.device("meta"):
+    with shapes_only():
         model = hooks.build_model(tokenizer)
     return parallelize(model, checkpointing)
 
@@ -46,6 +45,7 @@ class Sizer(Generic[Config, Model]):
     batches: Batches
     capacity: int | None  # a GPU's memory in bytes, or None for a CPU
     mixed: bool  # it trains under autocast to bfloat16
+    _shapes: dict[bool, Model] = field(default_factory=dict)
 
     @property
     def shards(self) -> int:
@@ -56,8 +56,13 @@ class Sizer(Generic[Config, Model]):
         """The number of sequences per device and step."""
         return self.batches.batch_size // self.batches.world_size
 
+    def shape(self, checkpointing: bool = False) -> Model:
+        if checkpointing not in self._shapes:
+            self._shapes[checkpointing] = shape_of(self.hooks, self.tokenizer, checkpointing)
+        return self._shapes[checkpointing]
+
     def footprint(self, sizing: Sizing) -> Footprint:
-        shape = shape_of(self.hooks, self.tokenizer, sizing.activation_checkpointing)
+        shape = self.shape(sizing.activation_checkpointing)
         activations = self.hooks.activation_bytes(shape, sizing.micro_batch_size, self.mixed)
         accumulates = sizing.micro_batch_size < self.sequences
         defers = accumulates and can_defer_reduction(shape, self.capacity)
@@ -68,7 +73,7 @@ class Sizer(Generic[Config, Model]):
             footprint = self.footprint(sizing)
             return sum(footprint) if footprint.activations else None
 
-        filling = shape_of(self.hooks, self.tokenizer).filling_batch()
+        filling = self.shape().filling_batch()
         return choose_sizing(self.hooks.config, self.sequences, self.capacity, needed, filling)
 
 

@@ -1,8 +1,7 @@
-"""`mone reproduce`, `report`, `prepare` and `pilot`."""
+"""`mone reproduce`, `prepare` and `pilot`, and the report of a reproduction."""
 
 from functools import partial
 
-from common.report.writing import Wording
 from common.reproduce import commands
 from common.reproduce.pilot import run_pilot
 from common.reproduce.plan import Paper
@@ -14,6 +13,7 @@ from mone.paper.questions import questions
 from mone.paper.size import answering_flops, training_size
 from mone.schema.verbs import Scale
 from mone.training.building import load_tokenizer
+from mone.verbs.report import WORDING
 
 PAPER = Paper(
     program="mone",
@@ -26,7 +26,7 @@ PAPER = Paper(
     load_tokenizer=load_tokenizer,
     build_source=build_task_source,
     model_downloads=model_downloads,
-    wording=Wording(names={"mone": "MoNe"}),
+    wording=WORDING,
     by_name_only=("questions",),
 )
 

@@ -1,5 +1,6 @@
 """MoNe as the common training loop sees it."""
 
+import math
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -168,11 +169,22 @@ class TrainableMoNe(Trainable):
 def activation_bytes(trainable: TrainableMoNe, batch: int, context: int, mixed: bool) -> int:
     """Run the longest example on the meta device: in float32, and with unfused attention."""
     model = trainable.model
-    tokens = torch.zeros(batch, context, dtype=torch.long, device="meta")
+    segment = model.settings.segment
 
-    def step() -> None:
+    def step(tokens: Tensor) -> None:
         state = model.write(model.unwritten(batch), tokens) if model.memories else None
         model.hidden_states(tokens[:, :64] if state else tokens, state).sum().backward()
 
+    def peak(length: int) -> int:
+        model.zero_grad()
+        tokens = torch.zeros(batch, length, dtype=torch.long, device="meta")
+        return peak_bytes(lambda: step(tokens), tokens.device)
+
+    if model.memories and model.settings.read_while_writing and context > 5 * segment:
+        # These segments run one by one, which is slow, and after the first each adds the same.
+        two, three = peak(2 * segment), peak(3 * segment)
+        whole = two + (three - two) * (math.ceil(context / segment) - 2)
+    else:
+        whole = peak(context)
     gradients = sum(tensor.nbytes for tensor in model.trained_tensors().values())
-    return max(0, peak_bytes(step, tokens.device) - gradients)
+    return max(0, whole - gradients)

@@ -10,7 +10,7 @@ from functools import cache, cached_property, partial
 
 import torch
 
-from common.base.device import choose_device, has_bfloat16
+from common.base.device import choose_device, has_bfloat16, shapes_only
 from common.base.measure import describe_timing, multiply_adds, peak_bytes, seconds
 from common.data.tokenizer import Tokenizer
 from common.eval.decoding import greedy
@@ -58,13 +58,17 @@ class Counter:
     def _answering(self, context: int, attachments: Attachments) -> int:
         tokens, backbone = self._tokens(context + self.question + self.answer), self.model.backbone
         positions = torch.arange(tokens.shape[1], device=tokens.device)[None]
-        depth = len(backbone.model.layers)
+        layers = len(backbone.model.layers)
 
-        def run() -> None:
+        def run(depth: int) -> None:
             hidden = self.model.run_layers(tokens, positions, attachments, depth)[depth]
             backbone.lm_head(hidden[:, -self.answer :])
 
-        return multiply_adds(run)
+        if attachments:
+            return multiply_adds(partial(run, layers))
+        # The backbone's own layers are all alike, and counting is slow.
+        none, one = (multiply_adds(partial(run, depth)) for depth in (0, 1))
+        return none + layers * (one - none)
 
     def _tokens(self, count: int) -> torch.Tensor:
         return torch.zeros(1, count, dtype=torch.long, device=self.model.backbone.device)
@@ -111,7 +115,7 @@ class Meter:
 
 
 def shape_of(config: TrainConfig) -> FastMoNe:
-    with torch.device("meta"):
+    with shapes_only():
         return untrained_model(config)
 
 

@@ -1,9 +1,8 @@
-"""`proteus reproduce`, `report`, `prepare` and `pilot`."""
+"""`proteus reproduce`, `prepare` and `pilot`, and the report of a reproduction."""
 
 from functools import partial
 
 from common.config.data import RulerSettings
-from common.report.writing import Wording
 from common.reproduce import commands
 from common.reproduce.pilot import run_pilot
 from common.reproduce.plan import Paper
@@ -12,21 +11,9 @@ from common.tasks.building import build_source
 from proteus.paper import studies, targets
 from proteus.paper.needs import check_kernels, model_downloads
 from proteus.paper.size import answering_flops, smaller, training_size
+from proteus.report import WORDING
 from proteus.schema.verbs import Scale
 from proteus.tokenizer import tokenizer_of
-
-MODELS = {
-    "comba": "Comba",
-    "deltanet": "DeltaNet",
-    "gated_deltanet": "Gated DeltaNet",
-    "hope": "Hope-Attention",
-    "kda": "KDA",
-    "retnet": "RetNet",
-    "swla": "SWLA",
-    "titans": "Titans",
-    "titans_mag": "Titans (MAG)",
-    "transformer": "Transformer++",
-}
 
 PAPER = Paper(
     program="proteus",
@@ -39,7 +26,7 @@ PAPER = Paper(
     load_tokenizer=tokenizer_of,
     build_source=build_source,
     model_downloads=model_downloads,
-    wording=Wording("Proteus", MODELS),
+    wording=WORDING,
     by_name_only=("optimizers", "resets"),
     smaller=smaller,
     check_kernels=check_kernels,

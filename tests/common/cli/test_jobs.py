@@ -60,7 +60,8 @@ def test_a_warned_job_has_saved_before_it_is_requeued(tmp_path, monkeypatch):
 def test_the_only_job_of_a_sweep_is_named_with_its_cause(
     micro, tmp_path, monkeypatch, proteus_command
 ):
-    monkeypatch.setattr("common.cli.jobs.run_in_worker", lambda _: Outcome(2, "Too many.\nFewer."))
+    refused = Mock(return_value=Outcome(2, "Too many.\nFewer."))
+    monkeypatch.setattr("common.cli.jobs.run_in_worker", refused)
     said = proteus_command(*micro, "-m", f"out={tmp_path}", status=2).err
     assert "Job train failed with exit status 2. Too many. Fewer." in said
     assert find_runs(tmp_path)[1] == {tmp_path.name: "Too many. Fewer."}

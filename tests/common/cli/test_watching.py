@@ -46,6 +46,6 @@ def test_a_reproduction_is_seen_in_each_phase(tmp_path, monkeypatch, proteus_com
 
 @pytest.mark.parametrize("dry_run", [False, True])
 def test_a_dry_run_lists_no_job(dry_run, micro, tmp_path, monkeypatch, proteus_command):
-    monkeypatch.setattr("common.cli.jobs.run_in_worker", lambda *_: Outcome(0))
+    monkeypatch.setattr("common.cli.jobs.run_in_worker", lambda *_, fork: Outcome(0))
     proteus_command(*micro, "-m", "seed=0,1", f"dry_run={dry_run}", f"out={tmp_path}")
     assert len(statuses(tmp_path)) == (0 if dry_run else 2)

@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 import torch
 
+from common.eval.ranks import Ranks
 from common.runs.folder import RunFolder
 from common.runs.results import Results
 from common.train.loop import Training
@@ -177,6 +178,19 @@ def test_a_rank_whose_peer_is_killed_names_the_cause(micro, tmp_path):
     ranks[1].kill()
     said = finish(ranks[:1], log, 1)
     assert "lost contact" in RunFolder(out).record()["error"] and "Traceback" not in said
+
+
+def test_an_evaluation_whose_peer_is_killed_names_the_cause(finished_run, tmp_path):
+    arguments = ("eval", f"run={finished_run}", "eval=perplexity", f"out={tmp_path}")
+    arguments += ("trainer=ddp", "trainer.devices=2")
+    ranks = start_ranks("proteus", arguments, log := tmp_path / "log", before=_lose_rank_1)
+    said = finish(ranks[:1], log, 1)
+    assert "lost contact" in said and "Traceback" not in said
+
+
+def _lose_rank_1():
+    if os.environ["SLURM_PROCID"] == "1":
+        Ranks.gather = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
 
 
 @pytest.mark.parametrize("warning", [signal.SIGUSR1, signal.SIGUSR2])
