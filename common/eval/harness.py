@@ -85,7 +85,7 @@ def _score(
     with redirect_stderr(io.StringIO()):  # its bars would start again with each of our batches
         wrapped = as_harness_model(model, window, batch)
         try:
-            tasks: Any = {"tasks": {task: _definition(task, [rows[i] for i in indices])}}
+            tasks: Any = {"tasks": {task: task_definition(task, [rows[i] for i in indices])}}
             result: Any = evaluate(wrapped, tasks, bootstrap_iters=0)
         except (AssertionError, LookupError, ValueError, TypeError) as error:
             raise UserError(
@@ -97,7 +97,7 @@ def _score(
     return [[_sample(sample, wrapped, is_rolling=bool(window))] for sample in logged]
 
 
-def _definition(task: str, rows: list[Row]) -> "ConfigurableTask":
+def task_definition(task: str, rows: list[Row]) -> "ConfigurableTask":
     from datasets import Dataset
     from lm_eval.api.task import ConfigurableTask
     from lm_eval.tasks._yaml_loader import load_yaml
