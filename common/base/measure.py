@@ -63,13 +63,17 @@ def kept_bytes(function: Callable[[], object]) -> int:
 def multiply_adds(function: Callable[[], object]) -> int:
     """Count the multiply-adds of matmuls, with attention as a full square. Meta tensors work."""
     counter = FlopCounterMode(display=False)
-    with sdpa_kernel(SDPBackend.MATH), _LiveTensors(), counter:  # the second, for its speed
+    remembering_shapes = _LiveTensors()
+    with sdpa_kernel(SDPBackend.MATH), remembering_shapes, counter:
         function()
     return counter.get_total_flops() // 2
 
 
 class _LiveTensors(TorchDispatchMode):
-    """torch infers a meta tensor's shape in Python, so each kind of call is made only once."""
+    """Counts the bytes that are alive.
+
+    On meta tensors it makes each distinct call only once, as torch's shape inference is slow.
+    """
 
     def __init__(self) -> None:
         super().__init__()
@@ -78,7 +82,8 @@ class _LiveTensors(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if func.is_view:
+        # In inference mode, ops that may copy, such as `reshape`, arrive here as views too.
+        if func.is_view and not torch.is_inference_mode_enabled():
             return func(*args, **kwargs)
         inputs = _tensors([args, *kwargs.values()])
         is_meta = inputs and all(x.is_meta for x in inputs)

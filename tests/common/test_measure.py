@@ -18,6 +18,14 @@ def test_meta_tensors_take_what_real_ones_do_also_when_a_call_repeats():
     assert peak("meta") == peak("cpu") == 3 * (120 + 240 + 480 + 40)
 
 
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_a_view_takes_nothing_unless_it_has_to_copy(mode):
+    with mode():
+        x = torch.ones(6, 10)
+        assert peak_bytes(lambda: x.reshape(-1), x.device) == 0
+        assert peak_bytes(lambda: x.T.reshape(-1), x.device) == x.nbytes
+
+
 @pytest.mark.parametrize("checkpointing", [False, True])
 def test_the_activations_of_many_segments_follow_from_those_of_three(checkpointing):
     hooks = Hooks(Composer(TrainConfig).load(["recipe=tiny", "dry_run=true"]))

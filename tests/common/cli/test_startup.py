@@ -7,6 +7,8 @@ import signal
 import pytest
 import torch
 
+import mone.cli
+import proteus.cli
 from common.base import lazy
 from common.cli.worker import can_fork
 from common.cli.yaml_files import YamlFiles
@@ -16,7 +18,7 @@ from common.train.loop import Training
 from mone.schema.training import TrainConfig as MoneConfig
 from proteus.cli import main
 from proteus.schema.training import TrainConfig
-from tests.helpers import python, weights
+from tests.helpers import ROOT, python, weights
 
 forks = pytest.mark.skipif(not can_fork(), reason="each job starts a new process here")
 
@@ -92,3 +94,13 @@ def test_a_job_can_use_threads_after_its_sweep_has(micro, tmp_path, proteus_comm
     finally:
         torch.set_num_threads(1)
     assert RunFolder(tmp_path).is_finished()
+
+
+def test_the_benchmark_times_every_subcommand(monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "scripts")
+    from verb_cases import Inputs, cases
+
+    lines = [case.ours for case in cases(1, Inputs()).values() if isinstance(case.ours, str)]
+    programs = (proteus.cli.PROGRAM, mone.cli.PROGRAM)
+    verbs = {(program.name, verb) for program in programs for verb in program.verbs}
+    assert {tuple(line.split()[:2]) for line in lines} == verbs
