@@ -21,7 +21,6 @@ from transformers.utils.deprecation import deprecate_kwarg
 
 from common.base.loss import Score, score_targets
 from common.base.plugins import trusting_saved_names
-from common.base.schedule import Schedule
 from common.config.values import Values
 from common.errors import UserError
 from common.train.model import Trainable
@@ -30,13 +29,13 @@ from proteus.cache import ProteusCache
 from proteus.config import ProteusConfig
 from proteus.hope import chain_groups, open_units
 from proteus.layers.block import Block, matched_mlp_width
+from proteus.layers.decoding import fused_token
 from proteus.layers.mixer import Tokens
 from proteus.layers.openings import LearnedOpenings
 from proteus.layers.packing import Samples, find_documents, find_samples
 from proteus.layers.parts import Projection, RMSNorm, start_std
-from proteus.layers.recurrent import RecurrentMixer
+from proteus.layers.scheduling import build_schedule, build_tables
 from proteus.ops.kernels import FUSED
-from proteus.ops.layout import PLAIN
 from proteus.remote_code import AUTO_MAP, write_remote_code
 
 MULTIPROCESSORS = 132  # of an H100
@@ -104,35 +103,8 @@ class ProteusModel(ProteusPreTrainedModel):
         self.embed_tokens = nn.Embedding(config.vocab_size, config.hidden_size)
         self.layers: Any = nn.ModuleList(Block(config, i) for i in range(config.num_hidden_layers))
         self.norm = RMSNorm(config.hidden_size, config.rms_norm_eps)
-        self.schedule = self.build_schedule(config.schedule or {})
+        self.schedule = build_schedule(config.schedule or {}, config, self.layers)
         self.post_init()
-
-    def build_schedule(self, settings: Values) -> Schedule:
-        """Return the schedule of `settings`, unless it does not fit this model."""
-        schedule = Schedule(**settings)
-        mixers = [layer.mixer for layer in self.layers]
-        if schedule.name == "learned" and not any(isinstance(m, RecurrentMixer) for m in mixers):
-            raise UserError(
-                "schedule=learned needs a recurrent memory.", "Choose another model or schedule."
-            )
-        widths = {width for m in mixers if (width := m.block_width(schedule)) is not None}
-        if not widths and (schedule.axis, schedule.renormalize) != PLAIN:
-            raise UserError(
-                "schedule.axis and schedule.renormalize need a recurrent memory.",
-                "Leave them out, or choose another model.",
-            )
-        if self.config.periods and widths:
-            raise UserError("model.periods needs softmax attention.", "Use model=hope.")
-        widths = {self.layers[0].mlps[0].width} if self.config.periods else widths
-        for width in sorted(widths):
-            schedule.openings(width)
-        is_given = schedule.blocks > 1 or schedule.name != "uniform" or settings.get("start")
-        if is_given and not widths:
-            raise UserError(
-                "A transformer has no memory for a schedule to open.",
-                "Leave out the schedule, or choose another model.",
-            )
-        return schedule
 
     @deprecate_kwarg("past_key_values", "5.40.0", new_name="cache")
     def forward(
@@ -169,19 +141,23 @@ class ProteusModel(ProteusPreTrainedModel):
         if cache is None and not samples and self._wants_cache(use_cache, return_dict):
             cache = ProteusCache()
         tokens = self._locate(x, real, cache)
-        for layer in self.layers:  # building a table inside a compiled block would recompile it
-            if (width := layer.mixer.block_width(self.schedule)) is not None:
-                self.schedule.table(width, x.device)
-        states = list(cache.states) if cache and cache.states else [None] * len(self.layers)
+        layers = list(self.layers)
+        states = list(cache.states) if cache and cache.states else [None] * len(layers)
+        fused = fused_token(self.config, x, tokens) if cache and cache.states else None
+        if fused is None:
+            build_tables(self.schedule, layers, x.device)
         asked = self._setting("output_hidden_states", output_hidden_states)
-        kept = hidden_state_indices(asked, len(self.layers) + 1)
+        kept = hidden_state_indices(asked, len(layers) + 1)
         hidden_states = []
-        for index, layer in enumerate(self.layers):
+        for index, layer in enumerate(layers):
             hidden_states.append(x if index in kept else None)
-            x, state = layer(x, tokens, states[index], samples)
+            if fused:
+                x, state = fused.through(layer, x, states[index])
+            else:
+                x, state = layer(x, tokens, states[index], samples)
             states[index] = state if cache else None
         x = self.norm(x)
-        hidden_states.append(x if len(self.layers) in kept else None)
+        hidden_states.append(x if len(layers) in kept else None)
         if cache:
             cache.states = states
             cache.position = tokens.position[:, -1].expand(len(x)).clone()
@@ -293,7 +269,7 @@ class ProteusForCausalLM(ProteusPreTrainedModel, GenerationMixin, Trainable):
                 "Leave out schedule.horizon.",
             )
         settings = (self.config.schedule or {}) | {"horizon": horizon}
-        self.model.schedule = self.model.build_schedule(settings)
+        self.model.schedule = build_schedule(settings, self.config, self.model.layers)
         self.config.schedule = settings
 
     # The methods of `Trainable`.

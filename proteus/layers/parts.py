@@ -1,17 +1,19 @@
 """Small modules. Each sets its own start values, as transformers initialises module by module."""
 
 import math
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.nn.modules.module import _global_forward_hooks, _global_forward_pre_hooks
 from transformers.initialization import copy_
 
 from proteus.config import ProteusConfig
 from proteus.ops.cpp import step
-
-# With at most this many weights, a matrix library's set-up takes longer than one token's product.
-SMALL = 2**16
+from proteus.ops.cpp.step import Unfit
 
 
 def start_std(config: ProteusConfig) -> float:
@@ -96,8 +98,9 @@ class RMSNorm(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         weight = self.weight
-        if x.shape[-1:] == weight.shape and step.takes(x, weight):
-            return step.rms_norm(x, weight, self.eps)
+        if step.takes(x):
+            with suppress(Unfit):
+                return step.rms_norm(x, weight, self.eps)
         wide = at_least_float32(x)
         return F.rms_norm(wide, x.shape[-1:], weight.to(wide.dtype), self.eps).to(x.dtype)
 
@@ -128,9 +131,9 @@ class CausalConv(nn.Conv1d):
         batch, length, channels = x.shape
         past = x.new_zeros(batch, self.kernel_size[0] - 1, channels) if past is None else past
         weight = self.weight
-        fits = past.shape == (batch, weight.shape[2] - 1, channels) and channels == weight.shape[0]
-        if fits and step.takes(x, past, weight):
-            return step.convolve(x, past, weight)
+        if step.takes(x):
+            with suppress(Unfit):
+                return step.convolve(x, past, weight)
         x = torch.cat([past, x], 1)
         if x.is_cpu and x.dtype == torch.bfloat16:  # whose backward pass is 3x as slow there
             with torch.autocast("cpu", enabled=False):
@@ -140,9 +143,31 @@ class CausalConv(nn.Conv1d):
         return y, x[:, length:].clone()
 
 
+def gates(
+    x: Tensor, shares: Sequence[nn.Module] = (), decays: Sequence[nn.Module] = ()
+) -> list[Tensor]:
+    """Return the sigmoid of each `Gate` in `shares`, then the log-sigmoid of each in `decays`."""
+    if step.takes(x):
+        with suppress(Unfit):
+            parameters = [unchanged(gate, Gate)._parameters for gate in (*shares, *decays)]
+            pairs = [(own.get("weight"), own.get("bias")) for own in parameters]
+            return step.gates(x, pairs, first_log=len(shares))
+    return [gate(x).sigmoid() for gate in shares] + [F.logsigmoid(gate(x)) for gate in decays]
+
+
+def unchanged(module: Any, kind: type) -> Any:
+    """Return `module` if a kernel may take its place: calling it runs `kind.forward` alone."""
+    own = module.__dict__
+    is_hooked = own["_forward_hooks"] or own["_forward_pre_hooks"] or "forward" in own
+    if type(module) is not kind or is_hooked or _global_forward_hooks or _global_forward_pre_hooks:
+        raise Unfit
+    return module
+
+
 def _linear(x: Tensor, weight: Tensor) -> Tensor:
-    if step.takes(x, weight) and x.shape == (1, 1, weight.shape[1]) and weight.numel() <= SMALL:
-        return step.linear(x, weight)
+    if step.takes(x) and x.shape[0] == 1 and weight.numel() <= step.SMALL:
+        with suppress(Unfit):
+            return step.linear(x, weight)
     return F.linear(x, weight)
 
 

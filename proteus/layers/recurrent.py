@@ -1,6 +1,7 @@
 """The layer around a memory rule."""
 
 from abc import abstractmethod
+from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -130,8 +131,9 @@ class RecurrentMixer(Mixer):
     def _activated(self, qkv: Tensor) -> list[Tensor]:
         """[B, T, all widths] -> q and k of length 1, and v, as [B, T, H, ...]."""
         heads = self.widths[0] // self.key_dim
-        if qkv.shape[-1] == sum(self.widths) and step.takes(qkv):
-            return step.activate(qkv, heads, self.key_dim, UNIT_EPS)
+        if step.takes(qkv):
+            with suppress(step.Unfit):
+                return step.activate(qkv, heads, self.key_dim, self.widths[2] // heads, UNIT_EPS)
         q, k, v = (part.unflatten(-1, (heads, -1)) for part in F.silu(qkv).split(self.widths, -1))
         return [_unit(q), _unit(k), v]
 

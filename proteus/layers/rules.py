@@ -3,14 +3,13 @@
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from common.base.schedule import Schedule
 from common.errors import UserError
 from proteus.config import ProteusConfig
 from proteus.layers.mixer import Mixer
-from proteus.layers.parts import Gate, Projection
+from proteus.layers.parts import Gate, Projection, gates
 from proteus.layers.recurrent import RecurrentMixer
 from proteus.ops.comba import Comba
 from proteus.ops.deltanet import DeltaNet, GatedDeltaNet
@@ -47,8 +46,8 @@ class SWLAMixer(RecurrentMixer):
         self.key_lifetime = window - 1
 
     def recur(self, x: Tensor, q: Tensor, k: Tensor, v: Tensor, **run: Any) -> tuple[Tensor, Any]:
-        window = torch.stack([gate(x) for gate in self.window], -1).sigmoid()
-        log_decay = F.logsigmoid(self.decay(x))
+        *weights, log_decay = gates(x, [*self.window], [self.decay])
+        window = torch.stack(weights, -1)
         return SWLA().scheduled(q=q, k=k, v=v, log_decay=log_decay, window=window, **run)
 
     def mixing_flops(self, context: int) -> float:
@@ -68,7 +67,8 @@ class _DeltaMixer(RecurrentMixer):
 
 class DeltaNetMixer(_DeltaMixer):
     def recur(self, x: Tensor, q: Tensor, k: Tensor, v: Tensor, **run: Any) -> tuple[Tensor, Any]:
-        return DeltaNet().scheduled(q=q, k=k, v=v, beta=self.beta(x).sigmoid(), **run)
+        (beta,) = gates(x, [self.beta])
+        return DeltaNet().scheduled(q=q, k=k, v=v, beta=beta, **run)
 
 
 class GatedDeltaNetMixer(_DeltaMixer):
@@ -77,7 +77,7 @@ class GatedDeltaNetMixer(_DeltaMixer):
         self.decay = Gate(config, DECAY_START)
 
     def recur(self, x: Tensor, q: Tensor, k: Tensor, v: Tensor, **run: Any) -> tuple[Tensor, Any]:
-        log_decay, beta = F.logsigmoid(self.decay(x)), self.beta(x).sigmoid()
+        beta, log_decay = gates(x, [self.beta], [self.decay])
         return GatedDeltaNet().scheduled(q=q, k=k, v=v, log_decay=log_decay, beta=beta, **run)
 
 
@@ -89,8 +89,8 @@ class KDAMixer(_DeltaMixer):
         self.decay = Gate(config, DECAY_START, inputs=config.head_dim, per_head=self.key_dim)
 
     def recur(self, x: Tensor, q: Tensor, k: Tensor, v: Tensor, **run: Any) -> tuple[Tensor, Any]:
-        log_decay = F.logsigmoid(self.decay(self.decay_proj(x))).view(k.shape)
-        beta = self.beta(x).sigmoid()
+        log_decay = gates(self.decay_proj(x), decays=[self.decay])[0].view_as(k)
+        (beta,) = gates(x, [self.beta])
         return KDA().scheduled(q=q, k=k, v=v, log_decay=log_decay, beta=beta, **run)
 
 
@@ -107,7 +107,7 @@ class CombaMixer(_DeltaMixer):
 
     def recur(self, x: Tensor, q: Tensor, k: Tensor, v: Tensor, **run: Any) -> tuple[Tensor, Any]:
         q, p = q - self.correction[:, None] * k, self.feedback.sigmoid()[:, None] * k
-        log_decay, beta = F.logsigmoid(self.decay(x)), self.beta(x).sigmoid()
+        beta, log_decay = gates(x, [self.beta], [self.decay])
         return Comba().scheduled(q=q, k=k, v=v, p=p, log_decay=log_decay, beta=beta, **run)
 
 
@@ -140,8 +140,8 @@ class TitansMixer(RecurrentMixer):
 
     def inputs(self, x: Tensor, v: Tensor) -> dict[str, Tensor]:
         """Return the rule's values and gates."""
-        gates = {"rate": self.rate(x).sigmoid(), "momentum": self.momentum(x).sigmoid()}
-        return {"v": VALUE_GAIN * v, **gates, "log_decay": F.logsigmoid(self.decay(x))}
+        rate, momentum, log_decay = gates(x, [self.rate, self.momentum], [self.decay])
+        return {"v": VALUE_GAIN * v, "rate": rate, "momentum": momentum, "log_decay": log_decay}
 
     def recur(self, x: Tensor, q: Tensor, k: Tensor, v: Tensor, **run: Any) -> tuple[Tensor, Any]:
         run |= self.inputs(x, v)
@@ -184,7 +184,6 @@ class TitansV1Mixer(TitansMixer):
         return TitansV1(self.w1, self.w2, self.chunk)
 
     def inputs(self, x: Tensor, v: Tensor) -> dict[str, Tensor]:
+        rate, momentum, log_decay = gates(x, [self.rate, self.momentum], [self.decay])
         # A chunk's steps add up and momentum multiplies them, so both are capped.
-        rate, momentum = 0.05 * self.rate(x).sigmoid(), 0.9 * self.momentum(x).sigmoid()
-        log_decay = F.logsigmoid(self.decay(x))
-        return {"v": v, "rate": rate, "momentum": momentum, "log_decay": log_decay}
+        return {"v": v, "rate": 0.05 * rate, "momentum": 0.9 * momentum, "log_decay": log_decay}

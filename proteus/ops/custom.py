@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.autograd.forward_ad import unpack_dual
 
 from common.errors import UserError
+from proteus.ops.cpp.step import is_traced
 
 
 def custom_op(
@@ -87,7 +88,9 @@ def custom_op(
         ):
             raise UserError("This kernel has no forward-mode derivative.", "Use kernel=reference.")
         keep = torch.is_grad_enabled() and any(x.requires_grad for x in given)
-        output, state, *_ = forward_op(keep, *arguments)
+        # With nothing to record, the dispatcher would only add its time.
+        is_direct = not (keep or is_traced()) and all(type(x) is Tensor for x in given)
+        output, state, *_ = (forward if is_direct else forward_op)(keep, *arguments)
         return output, state
 
     return run

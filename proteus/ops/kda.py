@@ -1,11 +1,14 @@
 """Kimi Delta Attention (arXiv 2510.26692): gated DeltaNet with a decay for each key coordinate."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
 from common.errors import UserError
 from proteus.ops import fla
 from proteus.ops.chunks import join_chunks, split_chunks
+from proteus.ops.cpp import step
 from proteus.ops.draw import Draw
 from proteus.ops.layout import PLAIN, BlockLayout
 from proteus.ops.matrix import UnitLowerInverse, carry_delta, chunk_size, mask_keys, outer, read
@@ -14,6 +17,7 @@ from proteus.ops.matrix_fused import FlaMatrixRule
 
 class KDA(FlaMatrixRule):
     gates = ("beta",)
+    has_cpp_step = True
     fla_kernel = staticmethod(fla.gated_delta)
 
     def step(
@@ -56,6 +60,11 @@ class KDA(FlaMatrixRule):
             state, kept[..., None], solve @ v, solve @ p, keys_at_end.mT
         )
         return join_chunks(within @ corrections + q @ starts, batch, length), state
+
+    def cpp_step(self, state: Tensor, mask: Tensor | None, **inputs: Any) -> tuple[Tensor, Tensor]:
+        return step.matrix(
+            state, mask, p=inputs["k"], decays_error=True, decays_keys=True, **inputs
+        )
 
     def check(self, inputs: dict[str, Tensor], state: Tensor | None) -> None:
         if (given := inputs["log_decay"].shape) != inputs["k"].shape:

@@ -12,9 +12,10 @@ import torch
 from torch import Tensor
 
 from common.errors import UserError, first_line
-from proteus.ops.cpp.step import is_unobserved
+from proteus.ops.cpp import REALS
+from proteus.ops.cpp.step import Unfit, is_unobserved
 from proteus.ops.draw import Draw
-from proteus.ops.state import state_tensors
+from proteus.ops.state import map_state, state_tensors
 
 if TYPE_CHECKING:
     from proteus.ops.rule import Rule
@@ -69,16 +70,25 @@ def self_checks(work: Callable[[], object]) -> dict[str, str | None]:
     }
 
 
+def wants_fused_step(rule: "Rule", kernel: str) -> bool:
+    return rule.has_cpp_step and kernel in ("auto", "cpp") and is_unobserved()
+
+
 def has_fused_step(rule: "Rule", kernel: str, inputs: dict[str, Tensor]) -> bool:
-    """Whether `rule.cpp_step` can take this token."""
-    v = inputs["v"]
-    if not (is_unobserved() and kernel in ("auto", "cpp") and "cpp" in rule.fused):
+    """Whether to offer `rule.cpp_step` these inputs, which need not have been checked."""
+    if not wants_fused_step(rule, kernel):
         return False
-    if type(v) is not Tensor or not v.is_cpu:
+    for x in inputs.values():
+        if type(x) is not Tensor:
+            return False
+    v = inputs.get("v")
+    if v is None or not v.is_cpu or v.dtype not in REALS:
         return False
-    key = type(rule), torch.promote_types(v.dtype, torch.float32)
+    if v.ndim != 4 or v.is_nested or v.shape[1] != 1:
+        return False
+    key = type(rule), v.dtype
     if key not in _sound_steps:
-        _sound_steps[key] = hasattr(rule, "cpp_step") and _step_agrees(rule, key[1])
+        _sound_steps[key] = _step_agrees(rule, v.dtype)
     return _sound_steps[key]
 
 
@@ -88,14 +98,14 @@ def _step_agrees(rule: "Rule", dtype: torch.dtype) -> bool:
         example = rule.example(Draw(1, CHECKED_STEPS, 2, 5, torch.Generator().manual_seed(0)))
         inputs, weights = ({name: x.to(dtype) for name, x in part.items()} for part in example)
         twin = _with_weights(rule, weights)
-        state, outputs = twin.start(inputs), []
+        state, outputs = map_state(Tensor.contiguous, twin.start(inputs)), []
         mask = (torch.arange(twin.width(inputs)) > 0).expand(1, CHECKED_STEPS, -1)
         exact, _ = twin.run("reference", state, mask, inputs, dtype)
         for time in range(CHECKED_STEPS):
-            token = {name: x[:, time : time + 1] for name, x in inputs.items()}
+            token = {name: x[:, time : time + 1].contiguous() for name, x in inputs.items()}
             try:
                 output, state = twin.cpp_step(state, mask[:, :1], **token)
-            except (OSError, RuntimeError, TypeError):
+            except (OSError, RuntimeError, TypeError, Unfit):
                 return False
             outputs.append(output)
     return bool((torch.cat(outputs, 1) - exact).norm() <= 1e-5 * exact.norm())

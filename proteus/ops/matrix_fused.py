@@ -39,6 +39,7 @@ class FusedMatrixRule(FlaMatrixRule):
     """A rule that the C++ kernel `recur` implements too."""
 
     fused = ("cpp", "fla")
+    has_cpp_step = True
 
     def cpp(
         self, _: torch.dtype, state: Tensor, mask: Tensor | None, **inputs: Tensor
@@ -47,5 +48,5 @@ class FusedMatrixRule(FlaMatrixRule):
 
     def cpp_step(self, state: Tensor, mask: Tensor | None, **inputs: Any) -> tuple[Tensor, Tensor]:
         if "beta" in inputs and "p" not in inputs:  # DeltaNet, gated or not
-            inputs |= {"p": inputs["k"], "decays_error": True}
+            return step.matrix(state, mask, p=inputs["k"], decays_error=True, **inputs)
         return step.matrix(state, mask, **inputs)

@@ -9,8 +9,9 @@ from torch import Tensor
 
 from common.errors import UserError
 from proteus.ops.arguments import require_inputs, require_mask, require_only_opens, require_tensor
+from proteus.ops.cpp.step import Unfit
 from proteus.ops.draw import Draw
-from proteus.ops.kernels import FUSED, choose, has_fused_step, require_kernel
+from proteus.ops.kernels import FUSED, choose, has_fused_step, require_kernel, wants_fused_step
 from proteus.ops.layout import LAYOUTS, PLAIN, BlockLayout, keep_length, open_scale
 from proteus.ops.state import map_state, state_tensors
 
@@ -30,7 +31,9 @@ class Rule(ABC):
     # Its kernels, from `kernels.FUSED`. Each is a method of a dtype and `chunked`'s arguments.
     fused: tuple[str, ...] = ()
     # cpp_step(state, mask [B or 1, 1, width] or None, q [B, 1, H, K], ...): `step`, fused in C++.
+    # It raises `Unfit` for any arguments that it cannot take as they are.
     cpp_step: Callable[..., tuple[Tensor, Any]]
+    has_cpp_step = False
     # The inputs that are not upcast for the `fla` kernel, which would only cast them down again.
     fla_takes_as_given: tuple[str, ...] = ()
     # The inputs that must be [B, T, H].
@@ -100,6 +103,8 @@ class Rule(ABC):
         layout: BlockLayout = PLAIN,
         **inputs: Tensor,
     ) -> tuple[Tensor, Any]:
+        if result := self._decoded(mask, state, kernel, layout, inputs):
+            return result
         return self._call_untraced(mask, state, kernel, layout, inputs, False)
 
     def scheduled(
@@ -115,6 +120,8 @@ class Rule(ABC):
         For one token, or with no state, it needs no host-device sync, and `torch.compile`
         keeps the decode step or a fused kernel in its graph.
         """
+        if result := self._decoded(mask, state, kernel, layout, inputs):
+            return result
         v, from_start = inputs["v"], state is None
         is_traced = torch.compiler.is_dynamo_compiling() and (
             v.shape[1] == 1 or (from_start and choose(self, kernel, inputs, v.dtype) in FUSED)
@@ -122,6 +129,25 @@ class Rule(ABC):
         if is_traced:
             return self._call(mask, state, kernel, layout, inputs, from_start)
         return self._call_untraced(mask, state, kernel, layout, inputs, from_start)
+
+    def _decoded(
+        self,
+        mask: Tensor | None,
+        state: Any,
+        kernel: str,
+        layout: BlockLayout,
+        inputs: dict[str, Tensor],
+    ) -> tuple[Tensor, Any] | None:
+        """Return `cpp_step`'s result, if it takes the arguments as they are.
+
+        It looks at each of them itself, and `_call`'s checks would take longer than a small step.
+        """
+        if state is None or layout != PLAIN or not has_fused_step(self, kernel, inputs):
+            return None
+        try:
+            return self.cpp_step(state, mask, **inputs)
+        except Unfit:
+            return None
 
     def _call(
         self,
@@ -139,7 +165,7 @@ class Rule(ABC):
         if not (given.numel() and self.width(inputs)):
             kernel = "reference"
         elif given.shape[1] == 1:
-            kernel = "cpp_step" if has_fused_step(self, kernel, inputs) else "reference"
+            kernel = "cpp_step" if given.is_cpu and wants_fused_step(self, kernel) else "reference"
         else:
             kernel = choose(self, kernel, inputs, given.dtype)
         narrow = self.fla_takes_as_given if kernel == "fla" and layout == PLAIN else ()
@@ -176,7 +202,11 @@ class Rule(ABC):
     ) -> tuple[Tensor, Any]:
         """`given` is the dtype of the caller's values, which a fused kernel may compute in."""
         if kernel == "cpp_step":
-            return self.cpp_step(state, mask, **inputs)
+            state, mask = map_state(Tensor.contiguous, (state, mask))
+            inputs = {name: x.contiguous() for name, x in inputs.items()}
+            if result := self._decoded(mask, state, "cpp", PLAIN, inputs):
+                return result
+            kernel = "reference"
         with torch.autocast(inputs["v"].device.type, enabled=False):
             if kernel == "reference":
                 return self._token_by_token(state, mask, inputs)

@@ -26,6 +26,7 @@ class SWLAState(NamedTuple):
 
 class SWLA(Rule):
     fused = ("cpp", "fla")
+    has_cpp_step = True
     gates = ("log_decay",)
     layouts = LAYOUTS
 
@@ -92,9 +93,11 @@ class SWLA(Rule):
         log_decay: Tensor,
         window: Tensor,
     ) -> tuple[Tensor, SWLAState]:
-        keys, values = torch.cat([state.keys, k], 1), torch.cat([state.values, v], 1)
-        output, memory = step.matrix(state.memory, mask, q, keys, values, log_decay, window)
-        return output, SWLAState(memory, keys[:, 1:], values[:, 1:])
+        if not isinstance(state, SWLAState):
+            raise step.Unfit
+        past = state.keys, state.values
+        output, *after = step.matrix(state.memory, mask, q, k, v, log_decay, window, past=past)
+        return output, SWLAState(*after)
 
     def fla(
         self, dtype: torch.dtype, state: SWLAState, mask: Tensor | None, **inputs: Tensor

@@ -32,6 +32,7 @@ class TitansV1(Titans):
     """The optional input `scale` [B, T, H, D] multiplies the hidden units, as in `SoftTitans`."""
 
     fused = ()
+    has_cpp_step = False
     layouts = (PLAIN,)  # the norm ties all coordinates of the output together
 
     def __init__(self, w1: Tensor, w2: Tensor, chunk: int = 16) -> None:

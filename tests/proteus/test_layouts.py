@@ -7,6 +7,7 @@ from common.base.schedule import Schedule
 from common.errors import UserError
 from proteus import ProteusCache
 from proteus.layers.mixer import Tokens
+from proteus.layers.scheduling import build_schedule
 from proteus.ops.layout import LAYOUTS
 from tests.helpers import RECURRENT, micro_model, random_ids
 
@@ -21,7 +22,8 @@ def test_each_layout_is_another_model_and_decodes_as_it_reads(name):
     real = torch.arange(40) >= torch.tensor([[0], [3]])
     for layout in LAYOUTS:
         settings = model.config.schedule | layout._asdict()
-        model.model.schedule, cache = model.model.build_schedule(settings), ProteusCache()
+        model.model.schedule = build_schedule(settings, model.config, model.model.layers)
+        cache = ProteusCache()
         cuts = ((0, 9), (9, 10), (10, 11), (11, 12), (12, 40))
         pieces = torch.cat([model(ids[:, a:b], real[:, :b], cache).logits for a, b in cuts], 1)
         for row, tokens, kept in zip(pieces, ids, real, strict=True):

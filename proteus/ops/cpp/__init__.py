@@ -29,8 +29,10 @@ def library(name: str, dtype: torch.dtype, **sizes: int) -> Any:
     # The predefined macros identify the compiler and the CPU, so machines can share the cache.
     machine = _run([*command, "-dM", "-E", "-x", "c++", os.devnull])
     command += ["-ffp-contract=fast", "-fno-math-errno", "-shared", "-fPIC", "-pthread"]
+    if "__clang__" not in machine:  # GCC's OpenMP runtime is the one that torch has loaded
+        command += ["-fopenmp"]
     command += [f"-DREAL={REALS[dtype]}", *(f"-D{key}={size}" for key, size in sizes.items())]
-    sources = [(SOURCES / file).read_text() for file in (f"{name}.cpp", "tiles.h")]
+    sources = [(SOURCES / file).read_text() for file in (f"{name}.cpp", "tiles.h", "threads.h")]
     key = hashlib.sha256(repr([machine, command, sources]).encode()).hexdigest()[:32]
     kernels = cache_folder() / "kernels"
     # The file name includes a checksum, since loading a damaged library crashes the process.

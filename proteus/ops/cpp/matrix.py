@@ -3,7 +3,6 @@
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from proteus.ops.chunks import opening_tokens, zero_padded
@@ -27,7 +26,7 @@ def recur(
     """Run RetNet; with `beta`, gated DeltaNet; with `p` too, Comba."""
     keys, values = memory.shape[-2:]
     more_keys, more_values = padded(keys) - keys, padded(values) - values
-    openings = F.pad(opening_tokens(mask, len(k), keys, k.device), (0, more_keys))
+    openings = zero_padded(opening_tokens(mask, len(k), keys, k.device), more_keys)
     y, memory = _recurrence(
         zero_padded(memory, more_values, more_keys),
         *(zero_padded(x, more_keys) for x in (q, k)),
@@ -35,7 +34,7 @@ def recur(
         None if p is None else zero_padded(p, more_keys),
         log_decay.contiguous(),
         None if beta is None else beta.contiguous(),
-        openings.contiguous(),
+        openings,
     )
     return y[..., :values] if more_values else y, memory[..., :keys, :values]
 
@@ -74,17 +73,6 @@ _recurrence = custom_op(
 def _run(name: str, inputs: Any, openings: Tensor, state: Tensor, *others: Tensor | None) -> None:
     batch, heads, keys, values = state.shape
     kernel = getattr(library("matrix", state.dtype, K=keys, V=values), name)
-    lag, threads = int(inputs[3] is not None), min(batch * heads, torch.get_num_threads())
-    call(
-        kernel,
-        batch * heads,
-        heads,
-        inputs[0].shape[1],
-        SPAN,
-        lag,
-        threads,
-        *inputs,
-        openings,
-        state,
-        *others,
-    )
+    length, lag = inputs[0].shape[1], inputs[3] is not None
+    sizes = batch * heads, heads, length, SPAN, lag, torch.get_num_threads()
+    call(kernel, *sizes, *inputs, openings, state, *others)

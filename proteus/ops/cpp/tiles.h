@@ -1,12 +1,11 @@
 // Small matrices for a CPU's vector units. REAL is set when a kernel is compiled.
 #pragma once
 #include <algorithm>
-#include <atomic>
 #include <cmath>
 #include <cstdint>
 #include <cstring>
 #include <memory>
-#include <thread>
+#include <utility>
 #include <vector>
 #ifdef __linux__
 #include <sys/mman.h>
@@ -33,9 +32,31 @@ typedef Real Vector __attribute__((vector_size(VECTOR_BYTES), aligned(sizeof(Rea
 INLINE Vector& at(Real* x, int i) { return *reinterpret_cast<Vector*>(x + i); }
 INLINE const Vector& at(const Real* x, int i) { return *reinterpret_cast<const Vector*>(x + i); }
 
+constexpr int64_t ceiling(int64_t count, int64_t unit) { return (count + unit - 1) / unit; }
+
+// The lanes of a and b in turn, from the lane FROM on.
+template <int FROM, size_t... LANE>
+INLINE Vector zip(Vector a, Vector b, std::index_sequence<LANE...>) {
+  return Vector{(LANE % 2 ? b : a)[FROM + LANE / 2]...};
+}
+
+template <int FROM>
+INLINE Vector zip(Vector a, Vector b) { return zip<FROM>(a, b, std::make_index_sequence<LANES>()); }
+
 INLINE Real total(Vector x) {
-  Real sum = 0;
-  for (int lane = 0; lane < LANES; ++lane) sum += x[lane];
+  UNROLLED for (int width = LANES; width > 1; width /= 2) x = zip<0>(x, x) + zip<LANES / 2>(x, x);
+  return x[0];
+}
+
+// Several sums at once hide an addition's latency.
+INLINE Real dot(const Real* a, const Real* b, int64_t count) {
+  Vector sums[4] = {};
+  int64_t i = 0;
+  for (; i + 4 * LANES <= count; i += 4 * LANES)
+    UNROLLED for (int n = 0; n < 4; ++n) sums[n] += at(a + i, n * LANES) * at(b + i, n * LANES);
+  for (; i + LANES <= count; i += LANES) sums[0] += at(a + i, 0) * at(b + i, 0);
+  Real sum = total((sums[0] + sums[1]) + (sums[2] + sums[3]));
+  for (; i < count; ++i) sum += a[i] * b[i];
   return sum;
 }
 
@@ -107,9 +128,20 @@ __attribute__((noinline)) void across(int inner, const Real* a, const Real* b, R
 
 // out [N][M] = the transpose of x [M][N]; `from` and `to` are the row strides.
 template <int M, int N>
-INLINE void transpose(const Real* __restrict x, Real* __restrict out, int64_t from = N, int64_t to = M) {
-  for (int row = 0; row < M; ++row)
-    for (int column = 0; column < N; ++column) out[column * to + row] = x[row * from + column];
+__attribute__((noinline)) void transpose(const Real* x, Real* out, int64_t from = N, int64_t to = M) {
+  for (int top = 0; top < M; top += LANES)
+    for (int left = 0; left < N; left += LANES) {
+      Vector rows[LANES], zipped[LANES];
+      UNROLLED for (int n = 0; n < LANES; ++n) rows[n] = at(x + (top + n) * from, left);
+      UNROLLED for (int width = LANES; width > 1; width /= 2) {
+        UNROLLED for (int n = 0; n < LANES / 2; ++n) {
+          zipped[2 * n] = zip<0>(rows[n], rows[n + LANES / 2]);
+          zipped[2 * n + 1] = zip<LANES / 2>(rows[n], rows[n + LANES / 2]);
+        }
+        UNROLLED for (int n = 0; n < LANES; ++n) rows[n] = zipped[n];
+      }
+      UNROLLED for (int n = 0; n < LANES; ++n) at(out + (left + n) * to, top) = rows[n];
+    }
 }
 
 // For fresh memory that is about to be filled: 4 KB page faults would take as long as the kernel.
@@ -132,14 +164,3 @@ class Arena {
     return reinterpret_cast<Real*>((start + 63) & ~uintptr_t(63));
   }
 };
-
-// Calls work(next) in each thread, where next() gives an index that no other thread gets.
-template <class Work>
-void in_threads(int threads, Work work) {
-  std::atomic<int> counter{0};
-  auto run = [&] { work([&] { return counter++; }); };
-  std::vector<std::thread> others;
-  for (int thread = 1; thread < threads; ++thread) others.emplace_back(run);
-  run();
-  for (auto& other : others) other.join();
-}

@@ -3,7 +3,8 @@
 //
 // Activations are [unit or coordinate][token], so a vector runs over a chunk's tokens. Units
 // interact only through the error, so each pass handles them in tiles of U, one tile at a time.
-#include "tiles.h"
+// With two or more threads for each head, a team shares a head's tiles, and adds up its sums over units.
+#include "threads.h"
 
 struct Call {
   int64_t sequences, heads, chunks, span, units, threads;
@@ -15,8 +16,11 @@ struct Call {
 };
 
 constexpr int U = 16;
+constexpr int LARGEST_TEAM = 4;  // every member repeats the work on the tokens, and reads the others' sums
 constexpr int KEPT = 0, STEPS = C, CARRIED = STEPS + C * C, TO_WEIGHTS = CARRIED + C;
 constexpr int TO_VELOCITY = TO_WEIGHTS + C, COAST = TO_VELOCITY + C, SHARES = COAST + C;
+
+#define EACH_OWN_TILE(units) for (int top = team.rank * U; top < (units); top += team.size * U)
 
 using ByUnit = Real[U * C];
 using ByCoordinate = Real[K * C];
@@ -44,20 +48,21 @@ class alignas(64) Head {
   Tokens q, k, delta_y, d_y, d_error;
   ByCoordinate by_part[3], sums[3], scaled[2][2], d_k, d_delta_y;
   Square qk, scores, overlap, turned_scores, d_overlap, turned_d_overlap, d_scores, spare;
-  Real bound[C], mask_of[(C + 1) * C] = {};
+  Real d_shares[SHARES], bound[C], mask_of[(C + 1) * C] = {};
   const Real *shares = nullptr, *initial = nullptr;
   int64_t first_token = 0;
   int open = 0;               // no unit from here on is open
   std::vector<int> opens_at;  // the token at which each unit opens; C for a locked one
 
   const Call& call;
+  Team& team;
   const int D, layer;  // the state is w1, z1, w2, z2, each [D][K]
   const int64_t token_stride;
   const Real floor, error_weight;
 
  public:
-  explicit Head(const Call& call)
-      : opens_at(call.units), call(call), D(call.units), layer(D * K), token_stride(call.heads * K),
+  Head(const Call& call, Team& team)
+      : opens_at(call.units), call(call), team(team), D(call.units), layer(D * K), token_stride(call.heads * K),
         floor(call.constants[1]), error_weight(call.constants[2]) {
     for (int opening = 0; opening < C; ++opening)
       std::fill_n(mask_of + opening * (C + 1), C - opening, call.constants[0]);
@@ -65,17 +70,21 @@ class alignas(64) Head {
 
   template <class Next>
   void forward(Next next) {
+    Arena arena;
     std::vector<Tile> tiles(D / U);
+    Real* state = arena.take(4 * layer);
     for (int64_t sequence; (sequence = next()) < call.sequences;) {
-      Real* state = call.state + sequence * 4 * layer;
+      copy_own(call.state + sequence * 4 * layer, state);
       for (int chunk = 0; chunk < call.chunks; ++chunk) {
-        if (call.saved_states && chunk % call.span == 0) std::copy_n(state, 4 * layer, saved_state(sequence, chunk));
+        if (call.saved_states && chunk % call.span == 0) copy_own(state, saved_state(sequence, chunk));
         Real* saved = call.saved_steps ? saved_step(sequence, chunk) : nullptr;
         enter(sequence, chunk);
         find_error(state, tiles.data());
-        if (saved) std::copy_n(delta_y.columns, K * C, saved + D * C), std::copy_n(bound, C, saved + (D + K) * C);
+        if (saved && team.leads())
+          std::copy_n(delta_y.columns, K * C, saved + D * C), std::copy_n(bound, C, saved + (D + K) * C);
         read_and_update(state, tiles.data(), saved);
       }
+      copy_own(state, call.state + sequence * 4 * layer);
     }
   }
 
@@ -86,7 +95,10 @@ class alignas(64) Head {
     std::vector<TileGradient> d_tiles(D / U);
     std::vector<Real*> states;
     for (int n = 0; n < call.span; ++n) states.push_back(n ? arena.take(4 * layer) : nullptr);
-    for (int64_t sequence; (sequence = next()) < call.sequences;)
+    Real *d_state = arena.take(4 * layer), *d_initial = arena.take(layer);
+    for (int64_t sequence; (sequence = next()) < call.sequences;) {
+      copy_own(call.state + sequence * 4 * layer, d_state);
+      std::fill_n(d_initial, layer, 0);
       for (int first = (call.chunks - 1) / call.span * call.span; first >= 0; first -= call.span) {
         const int count = std::min(call.span, call.chunks - first);
         Real* const start = states[0] = saved_state(sequence, first);
@@ -96,7 +108,7 @@ class alignas(64) Head {
           for (int part = 0; part < 4 && open > before; ++part)  // units that have just opened
             std::copy_n(start + part * layer + before * K, (open - before) * K, states[n] + part * layer + before * K);
           scale_writes();
-          for (int top = 0; top < open; top += U) {
+          EACH_OWN_TILE(open) {
             Tile& tile = tiles[(n * D + top) / U];
             activate(states[n], top, tile), descend(states[n], top, tile);
             if (n + 1 < count) update(states[n], states[n + 1], top, tile);
@@ -104,18 +116,26 @@ class alignas(64) Head {
         }
         for (int n = count - 1; n >= 0; --n) {
           enter_again(sequence, first + n);
-          Real *d_state = call.state + sequence * 4 * layer, *d_initial = call.d_initial + sequence * layer;
           const Tile* own = &tiles[n * D / U];
           through_read_and_update(states[n], d_state, d_initial, own, d_tiles.data(), saved_step(sequence, first + n));
           through_error(states[n], d_state, own, d_tiles.data());
         }
       }
+      copy_own(d_state, call.state + sequence * 4 * layer);
+      copy_own(d_initial, call.d_initial + sequence * layer, 1);
+    }
   }
 
  private:
   Real* saved_state(int64_t sequence, int chunk) {
     const int64_t spans = (call.chunks + call.span - 1) / call.span;
     return call.saved_states + (sequence * spans + chunk / call.span) * 4 * layer;
+  }
+
+  // A member works on a copy, as its core's prefetches would take the adjacent tiles from the others.
+  void copy_own(const Real* from, Real* to, int parts = 4) {
+    for (int part = 0; part < parts; ++part)
+      EACH_OWN_TILE(D) std::copy_n(from + part * layer + top * K, U * K, to + part * layer + top * K);
   }
 
   Real* saved_step(int64_t sequence, int chunk) {
@@ -178,10 +198,14 @@ class alignas(64) Head {
 
   void find_error(const Real* state, Tile* tiles) {
     Real* error = delta_y.columns;
-    load(call.v, delta_y);
-    EACH(K, C) at(error, i) = at(k.columns, i) - at(error, i);
-    std::fill_n(bound, C, floor);
-    for (int top = 0; top < open; top += U) {
+    if (team.leads()) {
+      load(call.v, delta_y);
+      EACH(K, C) at(error, i) = at(k.columns, i) - at(error, i);
+    } else {
+      clear(error);
+    }
+    std::fill_n(bound, C, team.leads() ? floor : 0);
+    EACH_OWN_TILE(open) {
       Tile& tile = tiles[top / U];
       const Real* w2 = state + 2 * layer + top * K;
       activate(state, top, tile);
@@ -191,6 +215,7 @@ class alignas(64) Head {
       EACH(U, C)
       at(bound, column) += at(tile.active, i) * at(tile.active, i) + length[row] * at(tile.slope, i) * at(tile.slope, i);
     }
+    team.sum({{error, K * C}, {bound, C}});
     EACH(K, C) at(bound, column) += error_weight * at(error, i) * at(error, i);
     EACH(K, C) at(error, i) /= at(bound, column);
     transpose<K, C>(delta_y.columns, delta_y.rows);
@@ -209,7 +234,7 @@ class alignas(64) Head {
       at(by_part[0], i) = (1 - kept) * x, at(by_part[1], i) = kept * x, at(by_part[2], i) = at(shares, CARRIED + column) * x;
     }
     clear(sums[0]), clear(sums[1]);
-    for (int top = 0; top < open; top += U) {
+    EACH_OWN_TILE(open) {
       alignas(64) ByUnit read;
       Tile& tile = tiles[top / U];
       const Real* w1 = state + top * K;
@@ -226,10 +251,12 @@ class alignas(64) Head {
       update(state, state, top, tile);
     }
     EACH(C, C) at(overlap, i) *= at(shares, STEPS + i);
+    if (!team.leads()) clear(q.columns);
     EACH(K, C)
     at(q.columns, i) += at(shares, KEPT + column) * at(sums[0], i) + at(shares, CARRIED + column) * at(sums[1], i);
     times<C, C, true>(K, delta_y.columns, overlap, q.columns);
-    store(q.columns, call.output);
+    team.sum({{q.columns, K * C}});
+    if (team.rank == team.size - 1) store(q.columns, call.output);  // while the leader loads the next values
   }
 
   // scaled[layer][weights or velocity], as [C][K].
@@ -258,7 +285,7 @@ class alignas(64) Head {
   // With `through_error`, backpropagates `d_state` in place, from the end of the chunk to its start.
   void through_read_and_update(const Real* state, Real* d_state, Real* d_initial, const Tile* tiles,
                                TileGradient* d_tiles, const Real* q_hidden) {
-    Real* d_shares = call.d_shares + (shares - call.shares);
+    std::fill_n(d_shares, SHARES, 0);
     meet_queries(), load(call.output, d_y);
     across<C, C>(K, delta_y.columns, d_y.columns, spare);
     EACH(C, C) at(d_overlap, i) = at(shares, STEPS + i) * at(spare, i), at(d_scores, i) = Vector{};
@@ -267,7 +294,7 @@ class alignas(64) Head {
     for (int part = 0; part < 2; ++part) EACH(C, K) at(scaled[1][part], i) = part_share(part + 1, row) * at(d_y.rows, i);
     for (Real* x : {sums[0], sums[1], sums[2], d_k, d_delta_y}) clear(x);
 
-    for (int top = 0; top < open; top += U) {
+    EACH_OWN_TILE(open) {
       alignas(64) ByUnit read, d_q_hidden, of_weights, of_velocity, d_delta_hidden;
       const Tile& tile = tiles[top / U];
       TileGradient& d_tile = d_tiles[top / U];
@@ -296,9 +323,9 @@ class alignas(64) Head {
       across<K, C, true>(U, w1 + layer, d_q_hidden, sums[2]);
 
       // The update.
-      through_write(d_w1, d_shares, tile.delta_hidden, k.columns, d_delta_hidden, d_k);
-      through_write(d_w2, d_shares, tile.active, delta_y.columns, d_tile.active, d_delta_y);
-      through_carry(w0, w1, d_w1, d_shares);
+      through_write(d_w1, tile.delta_hidden, k.columns, d_delta_hidden, d_k);
+      through_write(d_w2, tile.active, delta_y.columns, d_tile.active, d_delta_y);
+      through_carry(w0, w1, d_w1);
       const Real lost = 1 - shares[KEPT + C - 1];
       product<K, C, 1>(U, C, d_q_hidden, by_part[0],
                        [=](int, int, int i, Vector x) { at(d_w0, i) += x + lost * at(d_w1, i); });
@@ -327,14 +354,18 @@ class alignas(64) Head {
       const Vector written = at(sums[1], i) - at(sums[0], i);
       at(d_shares, KEPT + column) += at(q.columns, i) * written;
       at(d_shares, CARRIED + column) += at(q.columns, i) * at(sums[2], i);
-      at(d_q, i) += at(d_y.columns, i) + at(shares, KEPT + column) * written + at(shares, CARRIED + column) * at(sums[2], i);
+      at(d_q, i) += at(shares, KEPT + column) * written + at(shares, CARRIED + column) * at(sums[2], i);
     }
     times<C, C, true>(K, k.columns, d_scores, d_q);
+    team.sum({{d_q, K * C}, {d_delta_y, K * C}, {d_shares, SHARES}});
+    if (!team.leads()) return;
+    EACH(K, C) at(d_q, i) += at(d_y.columns, i);
     store(d_q, call.d_q);
+    std::copy_n(d_shares, SHARES, call.d_shares + (shares - call.shares));
   }
 
   // For a tile of one layer: the gradients of the two factors of its writes.
-  void through_write(const Real* d_next, Real* d_shares, const Real* by_unit, const Real* by_coordinate,
+  void through_write(const Real* d_next, const Real* by_unit, const Real* by_coordinate,
                      Real* d_by_unit, Real* d_by_coordinate) {
     for (int part = 0; part < 2; ++part) {
       alignas(64) ByUnit met;
@@ -353,7 +384,7 @@ class alignas(64) Head {
   }
 
   // For a tile of both layers: the gradients of the scalars keep, carry and coast.
-  void through_carry(const Real* w0, const Real* w1, const Real* d_w1, Real* d_shares) {
+  void through_carry(const Real* w0, const Real* w1, const Real* d_w1) {
     const Real *z1 = w1 + layer, *w2 = z1 + layer, *z2 = w2 + layer;
     const Real *d_z1 = d_w1 + layer, *d_w2 = d_z1 + layer, *d_z2 = d_w2 + layer;
     Vector keep[2] = {}, carry[2] = {}, coast[2] = {};
@@ -385,10 +416,10 @@ class alignas(64) Head {
     EACH(1, C) at(d_squares, i) *= -2 / at(bound, i);
     EACH(K, C) {
       const Vector of_square = error_weight * at(d_squares, column) * at(bound, column) * at(delta_y.columns, i);
-      at(d_k, i) += at(d_error.columns, i) = at(d_delta_y, i) / at(bound, column) + of_square;
+      at(d_error.columns, i) = at(d_delta_y, i) / at(bound, column) + of_square;
     }
     transpose<K, C>(d_error.columns, d_error.rows);
-    for (int top = 0; top < open; top += U) {
+    EACH_OWN_TILE(open) {
       alignas(64) ByUnit d_hidden;
       const Tile& tile = tiles[top / U];
       const TileGradient& d_tile = d_tiles[top / U];
@@ -413,19 +444,29 @@ class alignas(64) Head {
       product<K, C, 1>(U, C, tile.active, d_error.rows,
                        [&](int row, int, int i, Vector x) { at(d_w2, i) += x + d_length[row] * at(w2, i); });
     }
+    team.sum({{d_k, K * C}});
+    if (team.rank < team.size - 1) return;
+    EACH(K, C) at(d_k, i) += at(d_error.columns, i);
     store(d_k, call.d_k);
     for (int t = 0; t < C; ++t) EACH(1, K) at(call.d_v + first_token + t * token_stride, i) = -at(d_error.rows, t * K + i);
   }
 };
 
 // A head's scratch space grows with K, so it is not put on a thread's stack.
+template <class Pass>
+void run(const Call& call, Pass pass) {
+  const int largest = std::clamp<int64_t>(call.units / (2 * U), 1, LARGEST_TEAM);
+  in_teams(call.threads, call.sequences, largest, 2 * K * C + SHARES,
+           [&](Team& team, auto next) { pass(*std::make_unique<Head>(call, team), next); });
+}
+
 extern "C" void forward(const Call* call) {
   const int64_t spans = (call->chunks + call->span - 1) / call->span;
   prefer_huge_pages(call->saved_states, call->sequences * spans * 4 * call->units * K);
   prefer_huge_pages(call->saved_steps, call->sequences * call->chunks * (call->units + K + 1) * C);
-  in_threads(call->threads, [=](auto next) { std::make_unique<Head>(*call)->forward(next); });
+  run(*call, [](Head& head, auto next) { head.forward(next); });
 }
 
 extern "C" void backward(const Call* call) {
-  in_threads(call->threads, [=](auto next) { std::make_unique<Head>(*call)->backward(next); });
+  run(*call, [](Head& head, auto next) { head.backward(next); });
 }

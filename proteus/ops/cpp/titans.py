@@ -37,6 +37,6 @@ def backward(
 def _run(name: str, problem: Problem, state: Tensor, *others: Tensor | None) -> None:
     (sequences, _, units, width), heads = state.shape, problem.q.shape[2]
     kernel = library("titans", state.dtype, K=width, C=problem.shares.shape[-1])
-    span, threads = min(SPAN, problem.chunks), min(sequences, torch.get_num_threads())
+    span, threads = min(SPAN, problem.chunks), torch.get_num_threads()
     sizes = (sequences, heads, problem.chunks, span, units, threads)
     call(getattr(kernel, name), *sizes, *problem[:-1], state, *others)

@@ -56,6 +56,7 @@ def max_rate(chunk: int) -> float:
 
 class Titans(Rule):
     fused: tuple[str, ...] = tuple(FUSED_CHUNKS)
+    has_cpp_step = True
     gates = ("rate", "momentum", "log_decay")
     layouts = LAYOUTS
 
@@ -246,13 +247,17 @@ class Titans(Rule):
     def cpp_step(
         self, state: TitansState, mask: Tensor | None, **inputs: Tensor
     ) -> tuple[Tensor, TitansState]:
-        w1 = self.w1.to(state.weights.dtype)
+        if not isinstance(state, TitansState):
+            raise step.Unfit
+        qkv = inputs["q"], inputs["k"], inputs["v"]
+        gates = inputs["rate"], inputs["momentum"], inputs["log_decay"]
+        w1 = self.w1 if self.w1.dtype is qkv[2].dtype else self.w1.to(qkv[2].dtype)
         limits = FLOOR, ERROR_WEIGHT, max_rate(self.chunk), MAX_MOMENTUM
-        token = (inputs[name] for name in ("q", "k", "v", *self.gates))
         constants = unit_scale(w1.shape[-1]), *limits
-        output, weights, velocity = step.titans(constants, mask, w1, *state[:3], *token)
-        offsets = [(offset + 1) % self.chunk for offset in state.offset.tolist()]
-        offset = torch.tensor(offsets, device="cpu")
+        output, weights, velocity, offset = step.titans(
+            constants, self.chunk, w1, state, mask, qkv, gates
+        )
+        offsets = offset.tolist()
         anchor = state.anchor if all(offsets) else weights
         if any(offsets) and not all(offsets):
             anchor = torch.where(offset.view(-1, 1, 1, 1, 1) == 0, weights, state.anchor)
@@ -319,6 +324,7 @@ class SoftTitans(Titans):
     """For training a learned schedule: the further input `scale` [B, T, H, D] multiplies h."""
 
     fused = ()  # no kernel has the gradient of `scale`
+    has_cpp_step = False
 
     @classmethod
     def example(cls, draw: Draw) -> tuple[dict[str, Tensor], dict[str, Tensor]]:

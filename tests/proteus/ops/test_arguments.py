@@ -57,13 +57,13 @@ def call(rule, arguments, kernel):
     return rule(**weights)(mask, state, kernel, **inputs)
 
 
-def changed_arguments(rule, rng):
+def changed_arguments(rule, rng, lengths):
     case = Case.draw(rule, 60, seed=rng.randrange(4))
-    seen, length = rng.choice([0, 0, 5, 16]), rng.choice([1, 2, 16, 33, 44])
+    seen, length = rng.choice([0, 0, 5, 16]), rng.choice(lengths)
     mask = rng.choice([None, case.mask(70), torch.stack([case.mask(40), case.mask(70)])])
     state = case.run(mask, tokens=slice(seen))[1] if seen else None
     tokens = slice(seen, seen + length)
-    inputs = {name: x[:, tokens] for name, x in case.inputs.items()}
+    inputs = {name: x[:, tokens].contiguous() for name, x in case.inputs.items()}
     mask = None if mask is None else mask[..., tokens, :]
     if mask is not None and rng.random() < 0.2:  # one that locks what the state has written
         mask = rng.choice([mask.flip(-1), torch.rand(mask.shape) < 0.9])
@@ -78,15 +78,17 @@ def changed_arguments(rule, rng):
 
 
 @pytest.mark.filterwarnings("ignore:.*(complex|imaginary)")
+@pytest.mark.parametrize("is_decoding", [False, True])
 @pytest.mark.parametrize("rule", RULES)
-def test_any_arguments_give_the_references_result_or_a_refusal(rule):
+def test_any_arguments_give_the_references_result_or_a_refusal(rule, is_decoding):
     rng, outcomes = random.Random(rule.__name__), Counter()
     torch.manual_seed(0)
     for _ in range(120):
-        arguments = changed_arguments(rule, rng)
+        arguments = changed_arguments(rule, rng, [1] if is_decoding else [1, 2, 16, 33, 44])
         for kernel in ("cpp" if rule in IN_CPP else "auto", "torch"):
             try:
-                actual = call(rule, arguments, kernel)
+                with torch.set_grad_enabled(not is_decoding):
+                    actual = call(rule, arguments, kernel)
             except UserError:
                 outcomes["refused"] += 1
                 continue

@@ -15,7 +15,7 @@ from proteus.layers.attention import flash_attention
 from proteus.ops import cpp, kernels
 from proteus.ops.comba import Comba
 from proteus.ops.titans.rule import Titans
-from proteus.workloads import OPS
+from proteus.workloads import OPS, Workload
 from tests.gpu.test_kernels import errors
 from tests.helpers import ROOT
 
@@ -41,6 +41,24 @@ def test_threads_change_no_bit(name):
         torch.set_num_threads(threads)
         found.append(errors(name, "cpp", "cpu", torch.float32, "torch", **size))
     assert found[0] == found[1] and max(found[0]) < 1e-4
+
+
+@pytest.mark.parametrize("name", ["comba", "gated_deltanet", "retnet"])
+def test_a_relay_of_more_threads_than_heads_changes_no_bit(name):
+    found = []
+    for threads in (3, 1):
+        torch.set_num_threads(threads)
+        found.append(Workload(length=700, heads=2, dim=16).results(name, "cpp"))
+    assert all(map(torch.equal, *found))
+
+
+@pytest.mark.parametrize(("threads", "heads"), [(2, 1), (3, 1), (5, 2)])
+def test_a_team_of_threads_on_each_of_titans_heads_equals_the_torch_form(threads, heads):
+    expected = Workload(160, heads, 32, dtype=torch.float64).results("titans", "torch")
+    torch.set_num_threads(threads)
+    actual = Workload(160, heads, 32, dtype=torch.float64).results("titans", "cpp")
+    torch.set_num_threads(1)
+    torch.testing.assert_close(actual, expected, rtol=0, atol=1e-9)
 
 
 def wrong_gradient(self, _, state, mask, v, **inputs):
