@@ -60,7 +60,9 @@ docs: .venv/.base
 	$(BIN)/python scripts/config_page.py
 
 bench: .venv/.bench
-	$(BIN)/python scripts/bench_ops.py; ops=$$?; $(BIN)/python scripts/bench_models.py && exit $$ops
+	missed=0; for part in ops models verbs; do \
+		$(BIN)/python scripts/bench_$$part.py || missed=1; \
+	done; exit $$missed
 
 install: .venv/.base $(if $(filter 1,$(CUDA)),.venv/.cuda)
 	@echo "Installed. Now run: source $(BIN)/activate"

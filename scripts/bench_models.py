@@ -5,7 +5,6 @@ Size `tiny` in float32; on a GPU, bfloat16. Exits 1 if a ratio is outside its bo
 
 import sys
 import tempfile
-import time
 from contextlib import redirect_stdout
 from functools import partial
 from typing import Any
@@ -16,7 +15,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from common.base.device import mixed_precision
-from common.base.measure import clock, peak_bytes, race, seconds
+from common.base.measure import clock, peak_bytes
 from common.bench import training_step
 from common.cli.config import Composer
 from common.config.catalog import CONFIGS, options_in
@@ -60,8 +59,7 @@ def blocks(races: Races) -> None:
 
 
 def resets(races: Races) -> None:
-    """Each pair of steps has new documents. A CPU is timed by the process's own CPU time."""
-    now = time.process_time if races.device.type == "cpu" else partial(clock, races.device)
+    """Each pair of steps has new documents."""
     pairs = 1 + 4 * races.options.rounds
     for name in options_in(CONFIGS / "proteus", "model"):
         keys = (f"model={name}", "data.context=8192", "data.micro_batch_size=1")
@@ -75,9 +73,7 @@ def resets(races: Races) -> None:
             text = torch.randint(256, tokens.shape, generator=generator)
             tokens.copy_(text.masked_fill(is_end, built[0][0].config.eos_token_id))
             for side, call in enumerate(steps):
-                start = now()
-                call()
-                pair[side] = now() - start
+                pair[side] = races.timer(call, races.device)
         races.costs(f"A `{name}` step with resets, against none", times[1:].mean(0).tolist(), 1.3)
 
 
@@ -96,6 +92,15 @@ def attention(races: Races) -> None:
 
     comba = step(races, "model=comba", "data.context=8192", "data.micro_batch_size=1")
     races.faster("A `comba` step at 8,192, against Llama's", races.seconds(comba, theirs), least=2)
+
+
+def cores(races: Races) -> None:
+    if not races.has_two_cores:
+        return
+    keys = ("model.num_heads=1", "data.context=4096", "data.micro_batch_size=1")
+    for name in ("titans", "comba", "gated_deltanet"):
+        times = races.on_two_cores_and_one(step(races, f"model={name}", *keys))
+        races.faster(f"A `{name}` step with one head, on two cores against one", times, 1.7)
 
 
 def loop(races: Races) -> None:
@@ -128,9 +133,7 @@ def decode(races: Races) -> None:
         model, _ = ours(races, f"model={name}")
         precision = partial(mixed_precision, races.device)
         calls, sizes = zip(*(decoding(model, at, precision) for at in (32768, 100)), strict=True)
-        late, early = (
-            1e3 * t / DECODED for t in race(calls, races.device, 10 * races.options.rounds)
-        )
+        late, early = (1e3 * t / DECODED for t in races.typical_pair(*calls))
         races.costs(f"Decoding `{name}` at position 32,768, against 100", (late, early), 1.1, "ms")
         races.costs("Its state", (sizes[0] / 1e3, sizes[1] / 1e3), 1, "KB")
 
@@ -149,10 +152,10 @@ def decode_against_llama(races: Races) -> None:
                 token = peer(token, cache=cache).logits.argmax(-1)
         cache.crop(-DECODED)
 
-    for name in ("titans", "comba", "swla", "gated_deltanet", "deltanet", "retnet"):
+    for name in ("titans", "comba", "swla", "gated_deltanet", "deltanet", "retnet", "kda"):
         call, _ = decoding(ours(races, f"model={name}", "schedule.blocks=16")[0], 100, precision)
         times = [1e3 * t / DECODED for t in races.typical_pair(call, theirs)]
-        races.faster(f"Decoding `{name}` at position 100, against Llama", times, least=1, unit="ms")
+        races.faster(f"Decoding `{name}` at position 100, against Llama", times, 1.5, "ms")
 
 
 def paper_mone(races: Races, **shape: int) -> FastMoNe:
@@ -183,7 +186,7 @@ def answering(races: Races) -> None:
     meter = Meter(paper_mone(races), 64, 16)
     (question,) = races.seconds(meter.task("answer", "mone", 512))
     mone, icl = (
-        seconds(meter.task("total", name, 16384), races.device) for name in ("mone", "icl")
+        races.timer(meter.task("total", name, 16384), races.device) for name in ("mone", "icl")
     )
     races.faster("MoNe writing 16,384 tokens and answering, against in context", (mone, icl), 2.3)
     races.faster("A further question, against a first one in context", (question, icl), 10)
@@ -205,7 +208,7 @@ def paper(races: Races) -> None:
 
 
 if __name__ == "__main__":
-    functions = [blocks, resets, attention, loop, decode, decode_against_llama]
+    functions = [blocks, resets, attention, cores, loop, decode, decode_against_llama]
     functions += [writing, answering, paper]
     everything = {function.__name__: function for function in functions}
     races = Races(__doc__, list(everything), rounds=3)

@@ -1,12 +1,22 @@
 """What the two benchmarks share: their options, and a table of ratios."""
 
 import argparse
+import os
 import sys
+import time
 from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 
 import torch
 
 from common.base.measure import race, seconds
+
+
+def cpu_seconds(function: Callable[[], object], _: torch.device) -> float:
+    """Return the process's CPU time, which leaves out what else runs on its core."""
+    start = time.process_time()
+    function()
+    return time.process_time() - start
 
 
 class Races:
@@ -19,13 +29,15 @@ class Races:
         self.options = parser.parse_args()
         self.device, self.missed = torch.device(self.options.device), False
         self.on_gpu = self.device.type == "cuda"
+        self.has_two_cores = not self.on_gpu and (os.cpu_count() or 1) > 1
+        self.timer = seconds if self.on_gpu or self.options.threads > 1 else cpu_seconds
         torch.set_flush_denormal(True)
         torch.set_num_threads(self.options.threads)
         torch.manual_seed(0)
         print("| What | Ours | Other | Ratio |\n|---|---|---|---|")
 
     def seconds(self, *functions: Callable[[], object]) -> list[float]:
-        return race(functions, self.device, self.options.rounds)
+        return race(functions, self.device, self.options.rounds, self.timer)
 
     def typical_pair(self, ours: Callable[[], object], other: Callable[[], object]) -> list[float]:
         """Return the round with the median ratio, of many.
@@ -36,9 +48,21 @@ class Races:
         ours(), other()  # to warm up
         rounds = []
         for _ in range(10 * self.options.rounds):  # each side goes first as often
-            times = [seconds(function, self.device) for function in (ours, other, other, ours)]
+            times = [self.timer(function, self.device) for function in (ours, other, other, ours)]
             rounds += [[times[0], times[1]], [times[3], times[2]]]
         return sorted(rounds, key=lambda pair: pair[0] / pair[1])[len(rounds) // 2]
+
+    def on_two_cores_and_one(self, function: Callable[[], object]) -> list[float]:
+        """These are times by the wall clock, so both cores must be idle."""
+
+        def with_threads(count: int) -> None:
+            torch.set_num_threads(count)
+            function()
+
+        sides = partial(with_threads, 2), partial(with_threads, 1)
+        times = race(sides, self.device, self.options.rounds)
+        torch.set_num_threads(self.options.threads)
+        return times
 
     def faster(
         self, what: str, pair: Iterable[float], least: float | None, unit: str = "s"

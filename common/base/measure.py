@@ -25,10 +25,13 @@ def seconds(function: Callable[[], object], device: torch.device) -> float:
 
 
 def race(
-    functions: Sequence[Callable[[], object]], device: torch.device, rounds: int
+    functions: Sequence[Callable[[], object]],
+    device: torch.device,
+    rounds: int,
+    timer: Callable[[Callable[[], object], torch.device], float] = seconds,
 ) -> list[float]:
     """Return each function's best time. They run in turn, after one warm-up round."""
-    times = [[seconds(function, device) for function in functions] for _ in range(1 + rounds)]
+    times = [[timer(function, device) for function in functions] for _ in range(1 + rounds)]
     return [min(own) for own in zip(*times[1:], strict=True)]
 
 
