@@ -23,6 +23,7 @@ from mone.schema.methods import Answering
 
 Texts = tuple[str, ...]  # of one memory, which gets them one after another
 SPARE_MEMORIES = 4  # `swapped` comes back to the same few of the shared documents
+CPU_TOKENS = 512  # in a step, they keep a CPU busy, and a larger batch would only add padding
 
 
 class FromMemory(Method[Reader]):
@@ -114,9 +115,7 @@ class FromMemory(Method[Reader]):
         self._recent = dict(spare[-SPARE_MEMORIES:] if are_shared and self.swaps else [])
         del spare
         new = [texts for texts in wanted if texts not in written]
-        # One context keeps a CPU busy, and a batch would only add padding.
-        alone = reader.device.type == "cpu" or depends_on_length(reader.model.backbone.config)
-        for batch in [[texts] for texts in new] if alone else [new]:
+        for batch in self._batches(new):
             memories = reader.write_many([texts[0] for texts in batch])
             written.update(zip(batch, map(self._with_later, memories, batch), strict=True))
         if not all(written.values()):
@@ -125,6 +124,18 @@ class FromMemory(Method[Reader]):
         if are_shared or self.swaps:
             self._recent |= written
         return written
+
+    def _batches(self, contexts: list[Texts]) -> list[list[Texts]]:
+        """Return the contexts that are written together."""
+        model = self.reader.model
+        if depends_on_length(model.backbone.config):
+            size = 1
+        elif self.reader.device.type == "cpu":
+            size = max(1, CPU_TOKENS // model.settings.segment)
+        else:
+            return [contexts]
+        ordered = sorted(contexts, key=lambda texts: len(texts[0]))
+        return [ordered[first : first + size] for first in range(0, len(ordered), size)]
 
     def _with_later(self, memory: Memory | None, texts: Texts) -> Memory | None:
         """Add all but the first of the texts, each as a further `mone write` would."""
