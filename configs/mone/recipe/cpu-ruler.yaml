@@ -10,6 +10,8 @@ adapter_lr_share: 1.0  # the entries' adapters are all that trains
 
 memory:
   layers: [3, 4]  # whose inputs still show a needle's key. A context passes through four layers.
+  rank: 192  # the width of the backbone's values
+  alpha: 192
 
 init:
   name: fitted
@@ -17,7 +19,7 @@ init:
   momentum: 0.1  # so that a needle in the last segment weighs as much as an earlier one
 
 data:
-  tasks: [niah_multikey_1, fwe, fwe, fwe]
+  tasks: [niah_multikey_1, fwe]
   context: 704  # one segment, plus the question and RULER's token budget for the answer
   min_context: 352
   length_step: 32
@@ -27,6 +29,6 @@ data:
   micro_batch_size: 1  # so that no padding is computed
   validation_samples: 24
 
-optimizer: {lr: 4.0e-3, warmup: 0.01}
-trainer: {max_steps: 500, val_check_interval: 100}
+optimizer: {lr: 2.0e-4, warmup: 0.1}
+trainer: {max_steps: 100, val_check_interval: 50}
 checkpoint: {every: 50}

@@ -67,13 +67,11 @@ def loudness_of(model: FastMoNe, index: int) -> float:
 
 def _start_layer(layer: Layer, init: Init, loudness: float) -> None:
     memory, frozen, text = layer.memory, layer.attention.frozen, layer.seen.text
-    heads, _, dim, _ = memory.start.shape
-    width = min(memory.settings.rank, heads * ((dim - 1) // 2))
-    encode, decode = _principal_code(frozen, text, width)
+    encode, decode = _principal_code(frozen, text, code_width(memory, memory.settings.rank))
     # The first token of a row is an attention sink, and unlike any other.
     neighbours = text[:, 2:].flatten(0, 1), text[:, 1:-1].flatten(0, 1)
     recover = start_memory(layer, neighbours, encode, init)
-    quiet = Constant(constant_read(memory, heads), quiet_key(layer))
+    quiet = Constant(constant_read(memory, memory.settings.heads), quiet_key(layer))
     # A read of 1 gives a code of size 1.
     read_out = ReadOut(recover * CONSTANT / init.gate, decode, loudness, UP_SIZE, UP_SIZE)
     start_entries(memory, frozen, [quiet], read_out)
@@ -151,6 +149,12 @@ def _give_queries_a_constant(
     size = dominant_size(frozen, "q_proj", seen)
     memory.q_shift.view(heads, dim)[:, pair[0]] = size * math.sqrt(dim) / 4
     memory.k_shift.view(heads, dim)[:, pair] = -10 * dominant_size(frozen, "k_proj", seen)
+
+
+def code_width(memory: LayerMemory, rank: int, idle_heads: int = 0) -> int:
+    """Return the most channels that `start_values` can store with that rank."""
+    heads, _, dim, _ = memory.start.shape
+    return min(rank, (heads - idle_heads) * ((dim - 1) // 2))
 
 
 def start_values(

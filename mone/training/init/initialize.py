@@ -9,12 +9,15 @@ from common.runs.resuming import Parent
 from common.train.hardware import choose_accelerator
 from mone.model.fast import FastMoNe
 from mone.schema.training import TrainConfig
-from mone.training.init.answers.start import start_from_answers
+from mone.training.init.answers.fitted import start_fitted
+from mone.training.init.answers.located import locate_answers
+from mone.training.init.answers.trainable import start_trainable
 from mone.training.init.calibrated.calibrate import calibrate, require_calibratable
 from mone.training.init.examples import Examples
 from mone.training.init.induction import start_from_backbone
 
-FROM_ANSWERS = ("answers", "fitted")
+FROM_ANSWERS = {"answers": start_trainable, "fitted": start_fitted}
+SMALLEST_STEP = 5e-5  # of the adapters in training, to which their factors are sized
 RANKS_PER_HEAD = 2  # of the adapters, for its addresses or for the switch
 NARROWEST = 4  # channels of a head: a rotary pair for the reads' constant, and one for addresses
 
@@ -62,9 +65,10 @@ def initialize(model: FastMoNe, examples: Examples, config: TrainConfig, inputs:
         trainer.precision == "bf16-mixed" and choose_accelerator(trainer.accelerator) == "cpu"
     )
     init, bar = config.init, trainer.enable_progress_bar
-    with torch.autocast("cpu", enabled=is_mixed):
+    with torch.no_grad(), torch.autocast("cpu", enabled=is_mixed):
         if init.name in FROM_ANSWERS:
-            adapter_lr = config.optimizer.lr * config.adapter_lr_share
-            start_from_answers(model, examples, init, adapter_lr, bar)
+            located = locate_answers(model, examples, init.samples, bar)
+            step = max(config.optimizer.lr * config.adapter_lr_share, SMALLEST_STEP)
+            FROM_ANSWERS[init.name](model, examples, located, init, step, bar)
         else:
             start_from_backbone(model, examples, init, bar)

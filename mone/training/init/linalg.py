@@ -7,9 +7,10 @@ from torch import Tensor, nn
 from mone.model.adapters import Adapters
 
 RIDGE = 1e-2  # of the mean eigenvalue
-NEWTON_STEPS, FULL_STEPS = 12, 4  # the later ones go half way, or they would circle
+NEWTON_STEPS, FULL_STEPS = 14, 4  # the later ones go half way, or they would circle
 MISS_WEIGHT = 3.0  # of another that is too high, beside a wanted one
 SPREAD_WEIGHT = 3e-3  # of the others' variance, so that a rare one seldom strays far
+TYPICAL, ROWS_AT_ONCE = 2**15, 2**12  # of the others: for that variance, and in float32
 
 
 def inverse_root(moment: Tensor, ridge: float = RIDGE) -> Tensor:
@@ -36,17 +37,25 @@ def centred(code: Tensor, x: Tensor) -> Tensor:
 
 
 def classifier(wanted: Tensor, others: Tensor) -> Tensor:
-    """Return the affine map [hidden + 1] that gives `wanted` 1, and `others` -1 or less."""
-    wanted, others = (F.pad(x.float(), (0, 1), value=1.0) for x in (wanted, others))
-    fixed = wanted.T @ wanted + SPREAD_WEIGHT * len(wanted) * others.T.cov(correction=0)
-    missed, weight = others, 1.0
+    """Return the affine map [hidden + 1] that gives `wanted` 1, and `others` -1 or less.
+
+    Only the hardest of `others` count, so they may be many, and of any floating type.
+    """
+    wanted, typical = _with_ones(wanted), _with_ones(others[:: 1 + len(others) // TYPICAL])
+    fixed = wanted.T @ wanted + SPREAD_WEIGHT * len(wanted) * typical.T.cov(correction=0)
+    missed, weight = typical, 1.0
     weights = wanted.new_zeros(wanted.shape[1])
     for step in range(NEWTON_STEPS):  # least squares, over the others that are still too high
         root = inverse_root((fixed + weight * missed.T @ missed).double(), 1e-5)
         best = root @ root @ (wanted.sum(0) - weight * missed.sum(0)).double()
         weights = weights.lerp(best.to(weights), 1.0 if step < FULL_STEPS else 0.5)
-        missed, weight = others[others @ weights > -1], MISS_WEIGHT
+        scores = torch.cat([x.float() @ weights[:-1] for x in others.split(ROWS_AT_ONCE)])
+        missed, weight = _with_ones(others[scores + weights[-1] > -1]), MISS_WEIGHT
     return weights
+
+
+def _with_ones(x: Tensor) -> Tensor:
+    return F.pad(x.float(), (0, 1), value=1.0)
 
 
 def set_adapter(adapters: Adapters, name: str, down: Tensor, up: Tensor) -> None:

@@ -29,12 +29,6 @@ class Inputs(NamedTuple):
     counts: Tensor  # [V]
 
 
-def code_width(memory: LayerMemory, rank: int) -> int:
-    """Return the most channels that a code can have in the storing heads."""
-    heads, _, dim, _ = memory.start.shape
-    return min(rank, (heads - STORING.start) * ((dim - 1) // 2))
-
-
 def unit_recover(memory: LayerMemory, recover: Tensor) -> Tensor:
     """Scale the map [rank, hidden] from a read to its code, so that a lone write's is 1 long."""
     heads, _, dim, _ = memory.start.shape

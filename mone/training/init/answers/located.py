@@ -18,8 +18,9 @@ from mone.training.init.answers.excerpts import locate, recurs_in, texts_to_read
 from mone.training.init.examples import Examples
 from mone.training.questions import split_questions
 
-# About so many context tokens are kept: of one example, and of all examples and layers.
-KEPT_PER_EXAMPLE, KEPT_IN_ALL = 512, 2**20
+# About so many context tokens are kept: of one example, and of all examples and layers. Write
+# rates that are fitted to less filler than a long context has let some of it through.
+KEPT_PER_EXAMPLE, KEPT_IN_ALL = 512, 2**22
 OCCURRENCES = 2  # that are kept of each token, where the answer recurs
 RARE = 6  # times that a token is kept in any case, since it is rare ones that look like answers
 
@@ -27,13 +28,15 @@ RARE = 6  # times that a token is kept in any case, since it is rare ones that l
 class Answer(NamedTuple):
     """One layer's normed inputs around the answer to one question."""
 
-    written: Tensor  # [M, hidden], at the answer's tokens in the context, and at some filler
+    written: Tensor  # bfloat16 [M, hidden], at the answer's tokens in the context, and at filler
     asking: Tensor  # [A, hidden], at the tokens that predict the answer's
     tokens: Tensor  # [M]
     counts: Tensor  # [M]: how many of the context's tokens each stands for
     is_answer: Tensor  # bool [M]
     sources: Tensor  # [A]: for each of `asking`, its token's index in `written`
     recurs: bool  # whether the context has the answer several times
+    prompt: Tensor  # the question's tokens
+    targets: Tensor  # all of the answer's, with those that the context lacks
 
     def filler(self) -> Tensor:
         """Return the inputs at tokens that are surely not worth writing, [N, hidden]."""
@@ -53,12 +56,13 @@ class Answer(NamedTuple):
         )
 
 
-def locate_answers(
-    model: FastMoNe, examples: Examples, total: int, bar: bool
-) -> dict[int, list[Answer]]:
+Located = dict[int, list[Answer]]  # by layer, each in the same order
+
+
+def locate_answers(model: FastMoNe, examples: Examples, total: int, bar: bool) -> Located:
     """Return, by layer, the answers of the first `total` examples."""
     most_kept = min(KEPT_PER_EXAMPLE, max(1, KEPT_IN_ALL // (total * len(model.layers))))
-    answers: dict[int, list[Answer]] = {index: [] for index in model.layers}
+    answers: Located = {index: [] for index in model.layers}
     met = torch.zeros(model.backbone.model.embed_tokens.num_embeddings)
     for number in progress_bar(
         "Locating answers", iterable=range(total), unit="example", leave=False, disable=not bar
@@ -70,7 +74,16 @@ def locate_answers(
             f"None of {total} training examples has its answer in its context.",
             "This initialization needs such answers. Set init.name=backbone.",
         )
-    return answers
+    return {index: _packed(answers.pop(index)) for index in model.layers}
+
+
+def _packed(answers: list[Answer]) -> list[Answer]:
+    """Make them views of a few tensors. So many small ones would slow down every allocation."""
+    fields = [
+        torch.cat(each).split([len(x) for x in each]) if isinstance(each[0], Tensor) else each
+        for each in zip(*answers, strict=True)
+    ]
+    return list(map(Answer._make, zip(*fields, strict=True)))
 
 
 def _answers_of(
@@ -86,8 +99,10 @@ def _answers_of(
     if not len(places.columns):
         return
     questions = split_questions(tokens, targets != IGNORED)
-    ends = torch.tensor([len(question) for question in questions]).cumsum(0)
-    numbers = torch.bucketize(places.columns, ends, right=True)
+    lengths = [len(question) for question in questions]
+    numbers = torch.bucketize(places.columns, torch.tensor(lengths).cumsum(0), right=True)
+    dialogues = list(map(_prompt_and_targets, questions, targets.split(lengths)))
+    dialogues = [dialogues[number] for number in numbers.unique()]
     by_question = [numbers == number for number in numbers.unique()]
     recurs = recurs_in(places)
     texts, sources, is_apart = texts_to_read(places, by_question, model.settings.segment)
@@ -113,15 +128,22 @@ def _answers_of(
         kept = counts > 0
         for index in model.layers:
             answer = Answer(
-                written=written[index][kept],
+                written=written[index][kept].bfloat16(),
                 asking=asking[index][places.columns[ours]],
                 tokens=context[at[kept]],
                 counts=counts[kept],
                 is_answer=is_answer[kept],
                 sources=(at[kept] == sources[ours, None]).byte().argmax(1),
                 recurs=recurs,
+                prompt=dialogues[number][0],
+                targets=dialogues[number][1],
             )
             yield index, answer
+
+
+def _prompt_and_targets(question: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+    is_target = targets != IGNORED
+    return question[: int(is_target.byte().argmax()) + 1], targets[is_target]
 
 
 def _thinned(tokens: Tensor, needed: Tensor, context: Tensor) -> Tensor:

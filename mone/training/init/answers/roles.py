@@ -97,7 +97,7 @@ def set_gates(
     if memory.token_gate is None:
         return
     heads = memory.settings.heads
-    asking = torch.cat([each.asking for each in answers]).float()
+    asking = torch.cat([each.asking for each in answers]).to(unasked)
     for role in roles:
         is_taken = torch.cat([role.takes(each) for each in answers])
         gate = GATE_LOGIT * classifier(asking[is_taken], torch.cat([unasked, asking[~is_taken]]))
@@ -120,4 +120,4 @@ def _written(role: Role, answers: list[Answer]) -> tuple[Tensor, Tensor]:
             stored.append(answer.written[answer.sources[takes]])
             skipped.append(answer.written[answer.sources[~takes]])
     nothing = answers[0].written[:0]
-    return torch.cat(stored).float(), torch.cat([nothing, *skipped]).float()
+    return torch.cat(stored), torch.cat([nothing, *skipped])

@@ -34,7 +34,7 @@ def add_switch(
         )
     memory, x = layer.memory, questions.x
     silent = Constant(constant_read(memory, heads=1), quiet_key(layer, SILENT_MARGIN))
-    ordinary = torch.cat([filler, x[questions.is_real & ~is_loud]])
+    ordinary = torch.cat([filler, x[questions.is_real & ~is_loud].to(filler)])
     _set_first_head(layer, is_answer=classifier(x[is_loud], ordinary))
     loud = Constant(
         read=constant_read(memory, heads=1, channel=1),
