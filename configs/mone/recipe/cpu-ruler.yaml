@@ -15,7 +15,7 @@ memory:
 
 init:
   name: fitted
-  samples: 12000
+  samples: 8000
   momentum: 0.1  # so that a needle in the last segment weighs as much as an earlier one
 
 data:

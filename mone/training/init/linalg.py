@@ -10,7 +10,7 @@ RIDGE = 1e-2  # of the mean eigenvalue
 NEWTON_STEPS, FULL_STEPS = 14, 4  # the later ones go half way, or they would circle
 MISS_WEIGHT = 3.0  # of another that is too high, beside a wanted one
 SPREAD_WEIGHT = 3e-3  # of the others' variance, so that a rare one seldom strays far
-TYPICAL, ROWS_AT_ONCE = 2**15, 2**12  # of the others: for that variance, and in float32
+TYPICAL, ROWS_AT_ONCE = 2**15, 2**12  # of the others: in a sample, and in float32
 
 
 def inverse_root(moment: Tensor, ridge: float = RIDGE) -> Tensor:
@@ -50,7 +50,9 @@ def classifier(wanted: Tensor, others: Tensor) -> Tensor:
         best = root @ root @ (wanted.sum(0) - weight * missed.sum(0)).double()
         weights = weights.lerp(best.to(weights), 1.0 if step < FULL_STEPS else 0.5)
         scores = torch.cat([x.float() @ weights[:-1] for x in others.split(ROWS_AT_ONCE)])
-        missed, weight = _with_ones(others[scores + weights[-1] > -1]), MISS_WEIGHT
+        too_high = (scores + weights[-1] > -1).nonzero()[:, 0]
+        stride = 1 + len(too_high) // TYPICAL
+        missed, weight = _with_ones(others[too_high[::stride]]), MISS_WEIGHT * stride
     return weights
 
 

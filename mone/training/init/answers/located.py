@@ -22,6 +22,7 @@ from mone.training.questions import split_questions
 # rates that are fitted to less filler than a long context has let some of it through.
 KEPT_PER_EXAMPLE, KEPT_IN_ALL = 512, 2**22
 OCCURRENCES = 2  # that are kept of each token, where the answer recurs
+PACKED = 128  # the examples whose answers share their tensors
 RARE = 6  # times that a token is kept in any case, since it is rare ones that look like answers
 
 
@@ -63,22 +64,27 @@ def locate_answers(model: FastMoNe, examples: Examples, total: int, bar: bool) -
     """Return, by layer, the answers of the first `total` examples."""
     most_kept = min(KEPT_PER_EXAMPLE, max(1, KEPT_IN_ALL // (total * len(model.layers))))
     answers: Located = {index: [] for index in model.layers}
+    fresh: Located = {index: [] for index in model.layers}
     met = torch.zeros(model.backbone.model.embed_tokens.num_embeddings)
     for number in progress_bar(
         "Locating answers", iterable=range(total), unit="example", leave=False, disable=not bar
     ):
         for index, answer in _answers_of(model, examples.finder, examples[number], most_kept, met):
-            answers[index].append(answer)
+            fresh[index].append(answer)
+        if (number + 1) % PACKED == 0 or number + 1 == total:
+            for index in model.layers:
+                answers[index] += _packed(fresh[index])
+                fresh[index].clear()
     if sum(len(answer.sources) for answer in answers[model.layers[0]]) < 2:
         raise UserError(
             f"None of {total} training examples has its answer in its context.",
             "This initialization needs such answers. Set init.name=backbone.",
         )
-    return {index: _packed(answers.pop(index)) for index in model.layers}
+    return answers
 
 
 def _packed(answers: list[Answer]) -> list[Answer]:
-    """Make them views of a few tensors. So many small ones would slow down every allocation."""
+    """Make them views of a few tensors. So many small ones would fragment the heap."""
     fields = [
         torch.cat(each).split([len(x) for x in each]) if isinstance(each[0], Tensor) else each
         for each in zip(*answers, strict=True)

@@ -26,7 +26,7 @@ from mone.training.init.answers.located import Located
 from mone.training.init.linalg import rms
 
 SINGLE, RECURRING = 4, 16  # the answers of a step. The single ones share a memory.
-ANSWERS_PER_STEP, MOST_STEPS, WARMUP = 32, 750, 10
+ANSWERS_PER_STEP, MOST_STEPS, WARMUP = 25, 750, 10
 STEP_SIZES = {"k_proj": 0.1, "v_proj": 0.7}  # relative to an adapter's upper factor
 
 
