@@ -85,7 +85,7 @@ class FromMemory(Method[Reader]):
         settings = self.reader.describe(self.prompts) | {"memory_of": reader.fingerprint}
         if self.context:
             memory = reader.write_file(self.context)
-            settings["context"] = checksum({str(i): x.weights for i, x in memory.state.items()}, {})
+            settings["context"] = checksum({str(i): x[0] for i, x in memory.state.items()}, {})
         model, tokenizer = reader.model_with(memory), reader.tokenizer.to_transformers()
         window = window_of(reader.model.backbone)
         return LanguageModel(
@@ -148,7 +148,7 @@ class FromMemory(Method[Reader]):
     def _ask(
         self, memories: list[Memory | None], examples: Sequence[Example], max_new_tokens: int
     ) -> list[str]:
-        prompts = [self.reader.require_short(self.prompts.alone(e)) for e in examples]
+        prompts = [self.reader.require_answerable(self.prompts.alone(e)) for e in examples]
         answers = [OVERFLOWED] * len(examples)
         for rows in batches_of(self.reader.model.backbone, prompts):
             decoder = self.reader.decoder_with([memories[row] or self.unwritten for row in rows])

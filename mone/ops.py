@@ -23,7 +23,7 @@ def read(weights: Tensor, q: Tensor) -> Tensor:
     """Return M(q), as [B, T, H, D]."""
     _require_shapes(q=q, weights=weights)
     dtype = torch.promote_types(q.dtype, torch.float32)
-    with _without_autocast(q):
+    with without_autocast(q):
         w_in, w_gate, w_out = weights.to(dtype).unbind(2)
         x = q.to(dtype).transpose(1, 2)
         return ((F.silu(x @ w_in.mT) * (x @ w_gate.mT)) @ w_out.mT).transpose(1, 2).to(q.dtype)
@@ -49,7 +49,7 @@ def write(
     """
     _require_shapes(k=k, v=v, rates=rates, momentum=momentum, weights=weights, velocity=velocity)
     dtype = torch.promote_types(k.dtype, torch.float32)
-    with _without_autocast(k):
+    with without_autocast(k):
         weights = weights.to(dtype)
         w_in, w_gate, w_out = weights.unbind(2)
         k, v, rates = (x.to(dtype).transpose(1, 2) for x in (k, v, rates))  # [B, H, T, ...]
@@ -88,7 +88,7 @@ def _require_shapes(**tensors: Tensor) -> None:
             raise UserError(f"The shapes disagree: {shapes}.", "See help(mone.ops).")
 
 
-def _without_autocast(x: Tensor) -> AbstractContextManager[object]:
+def without_autocast(x: Tensor) -> AbstractContextManager[object]:
     return nullcontext() if x.is_meta else torch.autocast(x.device.type, enabled=False)
 
 

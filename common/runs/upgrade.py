@@ -121,6 +121,7 @@ MISSING: dict[str, Values] = {
     "adapter_lr_share": {"same_final_lr": False, "distillation": 0.0, "separate_questions": False},
     "backbone.steps": {"backbone.circuit": True, "backbone.pairs": False},
     "memory": {
+        "memory.kind": "paper",
         "memory.overlap": 0,
         "memory.key_lags": None,
         "memory.blocks": 1,
@@ -235,6 +236,11 @@ def hashed_model(config: Values) -> Values:
     config = {key: value for key, value in config.items() if value or key != "reset_documents"}
     spelled = {now: stored for stored, now in MIXERS.items()}
     return config | {"format": 1, "mixer": spelled.get(config["mixer"], config["mixer"])}
+
+
+def hashed_memory(memory: Values) -> Values:
+    """Return the `memory` keys as the names of cached activations spell them."""
+    return {key: value for key, value in memory.items() if (key, value) != ("kind", "paper")}
 
 
 def mone_model(stored: Values) -> Values:

@@ -69,6 +69,7 @@ class Qa(Task):
         self.count, self.skipped = request.count(len(self.held_out)), self.data.skipped
         self.questions = 1 if name == "qa_sentence" else request.questions_per_example
         self.absent_share = self.data.keys.absent_share if request.for_training else 0.0
+        self.joined = self.data.keys.contexts if request.for_training else [1]
         self.per_document = request.questions_per_document
         self.has_unanswerable = not all(row.answers for row in self.held_out)
         self.settings = self._settings(request)
@@ -93,6 +94,8 @@ class Qa(Task):
         settings["prefixes"] = [keys.question_prefix, keys.answer_prefix]
         if self.absent_share:
             settings["absent_share"] = self.absent_share
+        if self.joined != [1]:
+            settings["contexts"] = self.joined
         if self.per_document > 1:
             settings["questions_per_document"] = self.per_document
         if self.name == "qa_absent" or self.absent_share or self.has_unanswerable:
@@ -124,6 +127,8 @@ class Qa(Task):
             drawn.cache_clear()
 
     def example(self, split: Split, index: int, length: int | None) -> Example:
+        if self.name == "qa_paragraph" and self.joined != [1]:
+            return self._several(split, index)
         asked = self._asked(split, index)
         if self.name not in DOCUMENTS:
             return Example(asked.context, asked.questions)
@@ -138,6 +143,24 @@ class Qa(Task):
         if second is None:
             return example
         return replace(example, context=text + BETWEEN + second, texts=(text, second))
+
+    def _several(self, split: Split, index: int) -> Example:
+        """Join the contexts of consecutive examples, so that each distracts from the others."""
+        rounds, turn = divmod(index, len(self.joined))
+        first = rounds * sum(self.joined) + sum(self.joined[:turn])
+        parts = [self._asked(split, first + number) for number in range(self.joined[turn])]
+        contexts, pool = dict.fromkeys(x.context for x in parts), self._pool(split.name == "train")
+        # Another part may answer what is absent from this one.
+        answerable = {
+            self._declined(row)
+            for part in parts
+            for row in part.absent
+            if not all(pool.is_unrelated(text, row) for text in contexts if text != part.context)
+        }
+        questions = tuple(x for part in parts for x in part.questions if x not in answerable)
+        if not questions:
+            return Example(parts[0].context, parts[0].questions)
+        return Example(BETWEEN.join(contexts), questions)
 
     def swap_candidates(self, index: int, length: int | None) -> Iterable[int]:
         """Of the examples that share a document, the first stands for all."""

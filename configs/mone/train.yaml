@@ -6,6 +6,7 @@ defaults:
   - trainer: single
   - logger: local
   - backbone: qwen2.5-0.5b
+  - memory: paper
   - recipe: null
 
 out: runs/${method.name}-segment${memory.segment}-seed${seed}

@@ -1,5 +1,6 @@
 """The backbone with its adapters and a memory, as one model of transformers."""
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -7,6 +8,8 @@ from torch import Tensor
 from transformers import Cache, DynamicCache, GenerationConfig, GenerationMixin, PreTrainedModel
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
+from common.errors import UserError
+from mone.model.answering import answer_tokens, with_answers
 from mone.model.network import MoNe, State
 
 
@@ -35,6 +38,7 @@ class Attached(PreTrainedModel, GenerationMixin):
         self.backbone = model.backbone
         self.attachments = model.attachments(state) if adapted else {}
         self.words = model.embeddings.words
+        self.answers = partial(answer_tokens, model, state) if state and model.slots else None
         self.first = first
         self.training = False
         self.generation_config = GenerationConfig()
@@ -49,7 +53,7 @@ class Attached(PreTrainedModel, GenerationMixin):
         text: Tensor | None = None,
         **options: Any,
     ) -> CausalLMOutputWithPast:
-        """`text` [B, N] is all tokens so far, where `cache` holds some: lagged heads look back."""
+        """`text` [B, N] is all tokens so far, where `cache` holds some, for what looks back."""
         if cache is None and options.get("use_cache"):
             cache = NarrowCache(config=self.config)
         if position_ids is None:
@@ -58,7 +62,9 @@ class Attached(PreTrainedModel, GenerationMixin):
         if self.attachments:
             words = self.words(input_ids if text is None else text, attention_mask)
             options |= {"attachments": self.attachments, "words": words}
-        return self.backbone(
+        if self.answers and text is None and cache is not None and cache.get_seq_length():
+            raise UserError("Slots read the whole question.", "With a cache, pass it as `text`.")
+        output = self.backbone(
             input_ids,
             attention_mask,
             position_ids=position_ids + self.first,
@@ -66,6 +72,12 @@ class Attached(PreTrainedModel, GenerationMixin):
             logits_to_keep=logits_to_keep,
             **options,
         )
+        if self.answers:
+            text = input_ids if text is None else text
+            real = torch.ones_like(text) if attention_mask is None else attention_mask
+            answers = self.answers(text, real.bool(), output.logits.shape[1])
+            output.logits = with_answers(output.logits, answers)
+        return output
 
     def generate(self, *args: Any, **options: Any) -> Any:
         has_cache = options.keys() & {"cache", "past_key_values", "cache_implementation"}

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from transformers import Cache
 
 from mone.model.adapters import AdaptedAttention, Adapters, Attention, Projections
-from mone.model.memory import LayerMemory
+from mone.model.kind import AttendedMemory, LayerState
 from mone.model.segments import TokenFeatures
 
 QUERIES_AT_ONCE = 64
@@ -26,8 +26,8 @@ class Attachment(NamedTuple):
     """What one layer uses in one forward pass."""
 
     adapters: Adapters
-    memory: LayerMemory | None = None
-    weights: Tensor | None = None  # the fast weights that `memory` reads
+    memory: AttendedMemory | None = None
+    state: LayerState = None  # which `memory` reads
     note: Note | None = None
 
 
@@ -65,7 +65,7 @@ class MemoryAttention(nn.Module):
                 cache=cache,
                 **kwargs,
             )
-        adapters, memory, weights, note = attachment
+        adapters, memory, state, note = attachment
         attention = AdaptedAttention(frozen, adapters)
         x = hidden_states
         q = attention.project("q_proj", x)
@@ -73,8 +73,8 @@ class MemoryAttention(nn.Module):
         v = attention.project("v_proj", x)
         if note is not None:
             note.projections = Projections(x, k, v)
-        if memory is not None and weights is not None:
-            recalled = memory.read(weights, x, q, TokenFeatures(*position_embeddings, words))
+        if memory is not None:
+            recalled = memory.recall(state, x, q, TokenFeatures(*position_embeddings, words))
             entry_k, entry_v = memory.entry(recalled.to(x.dtype), attention)
             # A memory entry has its token's position and mask, so it is cached as extra heads.
             k = torch.cat([k, entry_k], -1)

@@ -21,6 +21,7 @@ from mone.model.memory import FastWeights
 from mone.model.network import Attachments, MoNe, State, Streams
 from mone.model.segments import START, Place, Segment, TokenFeatures, together
 from mone.model.stacking import Batch, write_layers
+from mone.schema.model import PAPER
 
 T = TypeVar("T")
 # By layer: its attention's projections, or its residual stream if that attention has not run.
@@ -51,6 +52,8 @@ class FastMoNe(MoNe):
         self, state: State, context: Tensor, place: Place = START, traces: list[Trace] | None = None
     ) -> State:
         """Like `MoNe.write`. Each batch of segments adds its `Trace` to `traces`."""
+        if self.settings.kind != PAPER:
+            return super().write(state, context, place)
         segments = self.segments(context, place)
         size = 1 if self.settings.read_while_writing else len(segments)
         for first in range(0, len(segments), size):
@@ -115,7 +118,7 @@ class FastMoNe(MoNe):
     ) -> tuple[list[FastWeights], list[Tensor], list[Tensor]]:
         """Return each layer's new state, its normed input and its rates."""
         inputs = [self._completed(index, each, batch.features) for index, each in seen.items()]
-        states, rates = write_layers([self.memories[i] for i in seen], states, inputs, batch)
+        states, rates = write_layers(list(map(self.papers_memory, seen)), states, inputs, batch)
         return states, [each.x for each in inputs], rates
 
     def _completed(

@@ -12,6 +12,7 @@ from common.base.atomic import write_json
 from common.base.checksums import checksum
 from common.base.files import read_json, require_format
 from common.base.hashing import weights_fingerprint
+from common.base.plugins import require_trusted
 from common.base.versions import require_transformers
 from common.config.data import QaSettings, task_keys
 from common.config.values import Values
@@ -116,7 +117,8 @@ def load(
     parts = open_parts(run)
     saved, folder = parts.saved, parts.folder
     settings = MemoryKeys.parse(saved["memory"], "memory.")
-    if settings.model_extra:
+    require_trusted("memory", settings.kind)
+    if settings.model_extra and not settings.is_open:
         cause = f"{folder / DESCRIPTION} has the unknown key memory.{min(settings.model_extra)}."
         raise UserError(cause, "Upgrade proteus-mone.")
     name = backbone or (own_backbone(folder) if saved["backbone"] == TINY else saved["backbone"])

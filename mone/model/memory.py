@@ -19,8 +19,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from common.errors import UserError
 from mone import ops
 from mone.model.adapters import AdaptedAttention, Adapters, Attention, Projections
+from mone.model.kind import AttendedMemory
 from mone.model.segments import Segment, TokenFeatures
 from mone.schema.model import MemoryKeys
 
@@ -41,15 +43,18 @@ class Update(NamedTuple):
     momentum: Tensor  # [B, H]
 
 
-class LayerMemory(nn.Module):
+class LayerMemory(AttendedMemory):
     """The trained weights of one layer's memory. The fast weights are passed in and out."""
 
     def __init__(self, attention: Attention, settings: MemoryKeys) -> None:
-        super().__init__()
-        self.settings = settings
-        self.hidden = hidden = attention.q_proj.in_features
+        super().__init__(attention, settings)
         self.attention_head = attention.head_dim
-        heads = settings.heads
+        hidden, heads = self.hidden, settings.heads
+        if hidden % heads:
+            raise UserError(
+                f"memory.heads={heads} does not divide the backbone's width of {hidden}.",
+                "Choose a number that does.",
+            )
         dim = hidden // heads
         self.start = nn.Parameter(torch.randn(heads, 3, dim, dim) / math.sqrt(dim))  # unwritten
         self.q_scale = nn.Parameter(torch.ones(hidden))
@@ -113,6 +118,14 @@ class LayerMemory(nn.Module):
         )
         # A row whose text has ended has no rates and no momentum, so only its velocity would move.
         return FastWeights(weights, torch.where(segment.has_text, velocity, state.velocity))
+
+    def write_segment(
+        self, state: FastWeights, seen: Projections, features: TokenFeatures, segment: Segment
+    ) -> FastWeights:
+        return self.write(state, self.update(seen, features, segment.real), segment)
+
+    def recall(self, state: FastWeights, x: Tensor, q: Tensor, features: TokenFeatures) -> Tensor:
+        return self.read(state.weights, x, q, features)
 
     def read(self, weights: Tensor, x: Tensor, q: Tensor, features: TokenFeatures) -> Tensor:
         """Return what each token recalls, [B, T, hidden]."""

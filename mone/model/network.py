@@ -16,12 +16,15 @@ from torch import Tensor, nn
 from mone.model.adapters import PROJECTIONS, AdaptedAttention, Adapters, Projections
 from mone.model.attention import Attachment, MemoryAttention
 from mone.model.by_layer import ByLayer
-from mone.model.memory import FastWeights, LayerMemory
+from mone.model.kind import AttendedMemory, LayerState, MemoryKind
+from mone.model.kinds import build_memory
+from mone.model.memory import LayerMemory
 from mone.model.segments import START, Place, Segment, TokenFeatures, split
-from mone.model.variants import Embeddings, build_memory
+from mone.model.slots.memory import Slots
+from mone.model.variants import Embeddings
 from mone.schema.model import MemoryKeys
 
-State = dict[int, FastWeights]  # by layer
+State = dict[int, LayerState]  # by layer
 Streams = dict[int, Tensor]  # by layer: the residual stream that enters it, [B, T, hidden]
 Attachments = dict[int, Attachment]
 
@@ -52,9 +55,20 @@ class MoNe(nn.Module):
                 self.adapters[index].adapt(layers[index].self_attn, PROJECTIONS)
             layers[index].self_attn = MemoryAttention(layers[index].self_attn)
         # After all adapters, so that those start alike with and without a memory.
-        self.memories = ByLayer[LayerMemory]()
+        self.memories = ByLayer[MemoryKind]()
         for index in self.layers if with_memory else ():
             self.memories[index] = build_memory(self.attention(index).frozen, settings)
+
+    @property
+    def slots(self) -> Slots | None:
+        """The memory, if it is of the kind that answers by itself: see `answering`."""
+        return next((each for each in self.memories.values() if isinstance(each, Slots)), None)
+
+    def papers_memory(self, index: int) -> LayerMemory:
+        """Return a layer's memory, to code that only runs with `memory.kind=paper`."""
+        memory = self.memories[index]
+        assert isinstance(memory, LayerMemory)
+        return memory
 
     def unwritten(self, batch: int = 1) -> State:
         return {index: self.memories[index].unwritten(batch) for index in self.memories.indices()}
@@ -72,10 +86,11 @@ class MoNe(nn.Module):
         features = self.features_of(segment, streams[last])
         written = {}
         for index in self.layers:
-            memory = self.memories[index]
             x = self.normed(index, segment.without_overlap(streams[index]))
-            update = memory.update(self.projections(index, x, features), features, segment.real)
-            written[index] = memory.write(state[index], update, segment)
+            seen = self.projections(index, x, features)
+            written[index] = self.memories[index].write_segment(
+                state[index], seen, features, segment
+            )
         return written
 
     def hidden_states(self, tokens: Tensor, state: State | None, first: Tensor | int = 0) -> Tensor:
@@ -88,8 +103,9 @@ class MoNe(nn.Module):
     def attachments(self, state: State | None) -> Attachments:
         """Return what each layer's attention uses: its adapters, and its memory in `state`."""
         attachments = {index: Attachment(self.adapters[index]) for index in self.adapters.indices()}
-        for index, (weights, _) in (state or {}).items():
-            attachments[index] = Attachment(self.adapters[index], self.memories[index], weights)
+        for index, own in (state or {}).items():
+            if isinstance(memory := self.memories[index], AttendedMemory):
+                attachments[index] = Attachment(self.adapters[index], memory, own)
         return attachments
 
     def attachments_for_writing(self, state: State) -> Attachments:

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
 from itertools import chain
+from operator import itemgetter
 from pathlib import Path
 from typing import overload
 
@@ -24,10 +25,10 @@ from common.tasks.questions import as_trained, require_question
 from mone.model.attached import Attached
 from mone.model.backbone import window_of
 from mone.model.fast import FastMoNe
-from mone.model.memory import FastWeights
 from mone.model.network import State
 from mone.model.segments import Place
-from mone.model.state import Memory
+from mone.model.slots.answers import LONGEST_ANSWER, prompt_before
+from mone.model.state import Memory, mapped
 from mone.model.writing import Writer, finite_rows
 from mone.schema.model import TINY
 from mone.schema.verbs import AskConfig
@@ -76,10 +77,7 @@ class Reader:
                 "This run is the in-context baseline, and has no memory.",
                 "Give a run of method=mone, or evaluate this one with method=lora.",
             )
-        state = {
-            i: FastWeights(*(x.detach() for x in fast))
-            for i, fast in self.model.unwritten().items()
-        }
+        state = mapped(torch.detach, self.model.unwritten())
         return Memory(state, 0, 0, self.fingerprint, self.backbone)
 
     def write(self, text: str, memory: Memory | None = None) -> Memory:
@@ -109,7 +107,7 @@ class Reader:
 
     def write_tokens(self, blocks: Iterable[Sequence[int]], memory: Memory | None = None) -> Memory:
         """Write a stream of tokens. How it is cut into `blocks` makes no difference."""
-        memory = self._require_ours(memory or self.unwritten(), "The memory")
+        memory = self.adopt(memory) if memory else self.unwritten()
         place = Place(memory.tokens, memory.segments)
         state, (length,) = self._writer.write(memory.state, [chain.from_iterable(blocks)], place)
         memory = self._after(memory, state, length)
@@ -128,10 +126,7 @@ class Reader:
         streams = [chain.from_iterable(self._tokens([_as_in_a_file(t)], None)) for t in texts]
         with torch.no_grad():
             state, lengths = self._writer.write(self.model.unwritten(len(texts)), streams)
-        rows = (
-            {i: FastWeights(*(x[row, None] for x in fast)) for i, fast in state.items()}
-            for row in range(len(texts))
-        )
+        rows = (mapped(itemgetter(slice(row, row + 1)), state) for row in range(len(texts)))
         return [
             self._after(blank, own, length) if is_finite else None
             for own, length, is_finite in zip(rows, lengths, finite_rows(state), strict=True)
@@ -235,10 +230,7 @@ class Reader:
         if all(memory is memories[0] for memory in memories):  # one state serves a whole batch
             memories = memories[:1]
         states = [self._require_ours(memory, "The memory").state for memory in memories]
-        state = {
-            layer: FastWeights(*map(torch.cat, zip(*(s[layer] for s in states), strict=True)))
-            for layer in states[0]
-        }
+        state = states[0] if len(states) == 1 else mapped(lambda *rows: torch.cat(rows), *states)
         written = torch.tensor([[memory.tokens] for memory in memories], device=self.device)
         first = 0 if model.settings.local_positions else written
         return Attached(model, state, first=first)
@@ -249,15 +241,25 @@ class Reader:
     def adopt(self, memory: Memory, what: str = "The memory") -> Memory:
         """Return `memory` on this model's device, unless another model wrote it."""
         self._require_ours(memory, what)
-        state = {
-            i: FastWeights(*(x.to(self.device) for x in fast)) for i, fast in memory.state.items()
-        }
+        state = mapped(lambda _, x: x.to(self.device), self.model.unwritten(), memory.state)
         return replace(memory, state=state)
 
     def _prompt(self, question: str, prefix: str) -> list[int]:
         prefixes = self.question_prefix, self.answer_prefix
         asked = as_trained(question, prefix, prefixes, self.trained_on)
-        return self.require_short(self.prompts.question(asked.text, asked.prefix))
+        return self.require_answerable(self.prompts.question(asked.text, asked.prefix))
+
+    def require_answerable(self, prompt: list[int]) -> list[int]:
+        """Return a question's tokens, unless they would be answered without the memory."""
+        slots = self.model.slots
+        if slots and not prompt_before(slots, prompt, len(prompt) - 1):
+            marker = self.tokenizer.decode(slots.lexicon.marker()).strip()
+            raise UserError(
+                f"This model's slots answer in at most {LONGEST_ANSWER} tokens after `{marker}`, "
+                "and this question does not end so.",
+                "Ask in the wording of its training, as eval=qa does, or use another model.",
+            )
+        return self.require_short(prompt)
 
     def require_short(self, prompt: list[int]) -> list[int]:
         """Return a question's tokens, unless they exceed the backbone's window."""

@@ -1,16 +1,19 @@
 """A written memory, and its file."""
 
 import os
+from collections import defaultdict, namedtuple
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
 from safetensors import SafetensorError, safe_open
+from torch import Tensor
 
 from common.base.atomic import writing, written_aside
 from common.base.checksums import DamagedError, load_checked, save_checked
 from common.base.files import require_format, rereadable
 from common.errors import UserError
-from mone.model.memory import FastWeights
+from mone.model.kind import LayerState
 
 MEMORY_FORMAT = 1
 KIND = "mone-memory"
@@ -18,9 +21,9 @@ KIND = "mone-memory"
 
 @dataclass(frozen=True, eq=False)
 class Memory:
-    """Fast weights, their velocity and counts. It holds none of the text, and never changes."""
+    """Each layer's state, and counts. It holds no token of the text, and never changes."""
 
-    state: dict[int, FastWeights]  # by layer, each [1, H, 3, D, D]
+    state: dict[int, LayerState]  # by layer, each of one row
     tokens: int
     segments: int
     model: str  # the fingerprint of the model that wrote it
@@ -48,18 +51,34 @@ class Memory:
         fix = "Give a file that `mone write` made, or write it again."
         try:
             with rereadable(Path(path).expanduser()) as source:
-                mapped, metadata = load_checked(source, required=is_memory_file(source))
-                tensors = {key: tensor.clone() for key, tensor in mapped.items()}
+                stored, metadata = load_checked(source, required=is_memory_file(source))
+                tensors = {key: tensor.clone() for key, tensor in stored.items()}
         except DamagedError as error:
             raise UserError(f"{path} is missing or damaged: {error}.", fix) from None
         if metadata.get("kind") != KIND:
             raise UserError(f"{path} is not a memory file.", fix)
         version = metadata.get("format", "")
         require_format(path, int(version) if version.isdecimal() else version, MEMORY_FORMAT)
-        layers = sorted({int(key.partition(".")[0]) for key in tensors})
-        state = {i: FastWeights(tensors[f"{i}.weights"], tensors[f"{i}.velocity"]) for i in layers}
+        layers: dict[int, dict[str, Tensor]] = defaultdict(dict)
+        for key, tensor in tensors.items():
+            layer, _, name = key.partition(".")
+            layers[int(layer)][name] = tensor
+        # Its model's `Reader.adopt` gives them the type and the order of their kind.
+        state = {i: namedtuple("Stored", own)(**own) for i, own in sorted(layers.items())}
         counts = int(metadata["tokens"]), int(metadata["segments"])
         return cls(state, *counts, metadata["model"], metadata["backbone"])
+
+
+def mapped(
+    function: Callable[..., Tensor], *states: dict[int, LayerState]
+) -> dict[int, LayerState]:
+    """Call `function` on the tensors of each name in `states`. The result is like the first."""
+    return {
+        layer: first._make(
+            function(*(getattr(state[layer], name) for state in states)) for name in first._fields
+        )
+        for layer, first in states[0].items()
+    }
 
 
 def require_replaceable(path: Path) -> None:

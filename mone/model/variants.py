@@ -17,20 +17,10 @@ from torch import Tensor, nn
 from common.base.schedule import Schedule
 from common.errors import UserError
 from mone.model.adapters import AdaptedAttention, Attention
+from mone.model.kind import AttendedMemory
 from mone.model.memory import FastWeights, LayerMemory, Update
 from mone.model.segments import Segment, TokenFeatures
 from mone.schema.model import MemoryKeys
-
-
-def build_memory(attention: Attention, settings: MemoryKeys) -> LayerMemory:
-    """Return the kind of memory that `settings` asks for, for one layer."""
-    if (hidden := attention.q_proj.in_features) % settings.heads:
-        raise UserError(
-            f"memory.heads={settings.heads} does not divide the backbone's width of {hidden}.",
-            "Choose a number that does.",
-        )
-    is_variant = settings.key_lags or settings.blocks > 1 or not settings.own_adapters
-    return (VariantMemory if is_variant else LayerMemory)(attention, settings)
 
 
 class VariantMemory(LayerMemory):
@@ -91,7 +81,7 @@ class VariantMemory(LayerMemory):
     def entry(self, recalled: Tensor, attention: AdaptedAttention) -> tuple[Tensor, Tensor]:
         if self.settings.own_adapters:
             return super().entry(recalled, attention)
-        return attention.project("k_proj", recalled), attention.project("v_proj", recalled)
+        return AttendedMemory.entry(self, recalled, attention)
 
 
 class Embeddings(nn.Module):

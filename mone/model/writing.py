@@ -13,9 +13,9 @@ from torch import Tensor
 from common.base.device import mixed_precision
 from common.data.batches import NO_TOKEN
 from common.errors import first_line
-from mone.model.memory import FastWeights
 from mone.model.network import MoNe, State
 from mone.model.segments import START, Place, first_lead
+from mone.schema.model import PAPER
 
 TOKENS_AT_ONCE = 2048  # independent segments run together, up to this many tokens
 CHECK_EVERY = 16  # pieces between checks for overflow, each of which waits for the device
@@ -51,7 +51,8 @@ class Writer:
     def _can_replay(self) -> bool:
         """Whether a piece's operations are the same wherever it stands in the text."""
         device, settings = self.model.backbone.device, self.model.settings
-        return device.type in GRAPH_DEVICES and settings.local_positions and settings.blocks == 1
+        is_uniform = settings.kind == PAPER and settings.local_positions and settings.blocks == 1
+        return device.type in GRAPH_DEVICES and is_uniform
 
     def _write(
         self, state: State, streams: Sequence[Iterator[int]], place: Place
@@ -101,8 +102,8 @@ class Writer:
 
 
 def finite_rows(state: State) -> list[bool]:
-    by_layer = [fast.weights.isfinite().flatten(1).all(1) for fast in state.values()]
-    return torch.stack(by_layer).all(0).tolist()
+    tensors = (x for own in state.values() for x in own)
+    return torch.stack([x.reshape(len(x), -1).isfinite().all(1) for x in tensors]).all(0).tolist()
 
 
 def _recorded(step: Step, inputs: Sequence[Tensor], expected: Sequence[Tensor]) -> Step | None:
@@ -124,4 +125,5 @@ def _recorded(step: Step, inputs: Sequence[Tensor], expected: Sequence[Tensor]) 
 
 
 def _as_state(like: State, tensors: Sequence[Tensor]) -> State:
-    return dict(zip(like, map(FastWeights, tensors[::2], tensors[1::2]), strict=True))
+    rest = iter(tensors)
+    return {index: own._make(islice(rest, len(own))) for index, own in like.items()}

@@ -7,6 +7,7 @@ from pydantic import Field, model_validator
 from common.config.fields import (
     Count,
     Fraction,
+    ImportPath,
     Limit,
     Location,
     NonNegative,
@@ -19,6 +20,18 @@ from common.config.values import Values
 from common.errors import UserError, require_number
 
 TINY = "tiny"  # the name of the backbone that is pretrained locally
+PAPER, SLOTS = "paper", "slots"  # the built-in kinds of memory
+PAPERS_KEYS = (
+    "momentum",
+    "renormalize",
+    "renormalize_output",
+    "token_gate",
+    "rope",
+    "own_adapters",
+    "token_values",
+    "key_lags",
+    "blocks",
+)
 
 
 class Backbone(Section):
@@ -72,6 +85,12 @@ class TinyBackbone(Backbone, when=TINY):
 class MemoryKeys(Section):
     """All that defines a trained model's writes and answers. A saved model holds these keys."""
 
+    chosen_by = "kind"
+    is_open = True
+
+    kind: ImportPath = PAPER
+    """The kind of memory: `paper`, [`slots`](mone.md#slots), or `module.Class` for
+    [your own](extending.md#a-kind-of-memory). `memory=` sets it, with the keys that suit it."""
     segment: Annotated[Count, Limit(2**17)] = 512
     """The segment length in tokens. The fast weights are updated once per segment."""
     heads: Annotated[Count, Limit(2**10)] = 4
@@ -137,6 +156,13 @@ class MemoryKeys(Section):
                 f"memory.overlap={self.overlap} is more than the limit of {most} tokens.",
                 "Use a smaller overlap, or a longer memory.segment.",
             )
+        fields = MemoryKeys.model_fields
+        changed = [key for key in PAPERS_KEYS if getattr(self, key) != fields[key].default]
+        if changed and self.kind != PAPER:
+            raise UserError(
+                f"memory.{changed[0]} is for the paper's layer, and memory.kind is {self.kind}.",
+                "Leave it out.",
+            )
         if self.read_while_writing and not self.adapt_while_writing:
             raise UserError(
                 "A segment cannot read the memory without the adapters.",
@@ -160,6 +186,34 @@ class MemoryKeys(Section):
         for index in self.adapted_layers:
             require_number("memory.adapted_layers", index, whole=True, at_most=depth - 1)
         return sorted(set(self.adapted_layers))
+
+
+class PaperKeys(MemoryKeys, when=PAPER):
+    pass
+
+
+class SlotKeys(MemoryKeys, when=SLOTS):
+    slots: Annotated[Count, Limit(2**20)] = 4096
+    """The number of slots. Once each holds a run, further runs are added to them in turn."""
+    run: Annotated[Count, Limit(2**8)] = 8
+    """The number of tokens that are written to one slot."""
+    types: Annotated[Count, Limit(2**10)] = 28
+    """The width of the keys under which a slot holds the tokens that may start an answer."""
+    width: Annotated[Count, Limit(2**14)] = 192
+    """The width of the networks that encode the text and the question."""
+
+    @model_validator(mode="after")
+    def _fits_the_ring(self) -> Self:
+        if self.segment % self.run or self.segment > self.slots * self.run:
+            raise UserError(
+                f"memory.segment={self.segment} must be a multiple of memory.run={self.run}, and "
+                f"at most the {self.slots * self.run:,} tokens that fill the slots."
+            )
+        if self.layers != 1 and not (isinstance(self.layers, list) and len(self.layers) == 1):
+            raise UserError("Slots read one layer.", "Choose it, as in memory.layers=[6].")
+        if not self.local_positions:
+            raise UserError("Slots need memory.local_positions=true.")
+        return self
 
 
 class Init(Section):

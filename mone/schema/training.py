@@ -6,6 +6,7 @@ from typing import Annotated, ClassVar, Literal, Self
 from pydantic import Field, model_validator
 
 from common.config import training
+from common.config.data import Qa
 from common.config.fields import (
     FREE,
     Count,
@@ -18,7 +19,7 @@ from common.config.fields import (
 from common.config.methods import MethodKeys
 from common.config.verbs import Piloted, Prepared
 from common.errors import UserError
-from mone.schema.model import Backbone, Calibration, Init, Loss, MemoryKeys
+from mone.schema.model import PAPER, SLOTS, Backbone, Calibration, Init, Loss, MemoryKeys
 
 
 class TrainConfig(training.TrainingConfig):
@@ -89,6 +90,37 @@ class TrainConfig(training.TrainingConfig):
                 raise UserError(f"calibration.{aid} needs init.name=calibrated.", "Set that too.")
         return self
 
+    @model_validator(mode="after")
+    def _training_suits_the_kind(self) -> Self:
+        if (kind := self.memory.kind) == PAPER:
+            return self
+        losses = self.loss.addressing, self.loss.sparsity, self.loss.distillation
+        if self.init.name != "backbone" or any(losses):
+            raise UserError(
+                f"memory.kind={kind} has its own initialization and loss.",
+                "Leave the `init` and `loss` keys at their defaults.",
+            )
+        is_marked = isinstance(self.data, Qa) and (self.data.answer_prefix or self.data.chat)
+        if kind == SLOTS and self.has_memory and not is_marked:
+            raise UserError(
+                "Slots train on questions whose answers follow a fixed prefix.",
+                "Use data=qa or data=squad with a data.answer_prefix, or memory=paper.",
+            )
+        return self
+
+
+class Counted(TrainConfig):
+    """A command that counts the operations of an answer."""
+
+    @model_validator(mode="after")
+    def _is_countable(self) -> Self:
+        if self.memory.kind == SLOTS:
+            raise UserError(
+                "The cost of reading slots depends on the answer, and needs trained weights.",
+                "Time a trained model with `mone eval eval=serving`.",
+            )
+        return self
+
 
 class PrepareConfig(Prepared, TrainConfig):
     pass
@@ -98,7 +130,7 @@ class PilotConfig(Piloted, TrainConfig):
     pass
 
 
-class BenchConfig(training.BenchConfig, TrainConfig):
+class BenchConfig(training.BenchConfig, Counted):
     options: ClassVar = {"method": ("mone",)}
     other_method = (
         "Only MoNe itself is timed.",
@@ -109,7 +141,7 @@ class BenchConfig(training.BenchConfig, TrainConfig):
     """The operations to time. An empty list times all of them."""
 
 
-class CostConfig(TrainConfig):
+class CostConfig(Counted):
     yaml_file = "mone/cost.yaml"
     trains = False
     options: ClassVar = BenchConfig.options

@@ -19,6 +19,7 @@ from common.base.hashing import digest
 from common.data.batches import NO_TOKEN
 from common.errors import UserError
 from common.eval.identity import model_identity
+from common.runs import upgrade
 from mone.model.network import Attachments, MoNe, Streams
 
 FORMAT = 2  # part of each file's name
@@ -90,7 +91,7 @@ class ActivationCache:
         if (key := tuple(layers)) not in self.identities:
             named = self.model.adapters.named_parameters()
             frozen = {name: x.detach().cpu() for name, x in named if not x.requires_grad}
-            settings = self.model.settings.to_dict()
+            settings = upgrade.hashed_memory(self.model.settings.to_dict())
             facts = [FORMAT, self.backbone, settings, layers, str(self.model.backbone.dtype)]
             self.identities[key] = checksum(frozen, {"facts": digest(facts)})
         return self.identities[key]

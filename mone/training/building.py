@@ -23,6 +23,7 @@ from mone.training.answers import AnswerFinder
 from mone.training.init.answers.fitted import freeze
 from mone.training.init.constants import set_constants
 from mone.training.init.initialize import require_initializable
+from mone.training.slots import TrainableSlots
 from mone.training.trainable import TrainableMoNe
 
 
@@ -55,7 +56,7 @@ def build_model(config: TrainConfig, tokenizer: Tokenizer) -> TrainableMoNe:
     require_initializable(model, config)
     if config.init.name == "fitted":
         for index in model.memories.indices():
-            freeze(model.memories[index])
+            freeze(model.papers_memory(index))
     fingerprint = None if shape_only else weights_fingerprint(backbone)
     if config.activation_cache_gb and model.memories:
         require_cacheable(model, config.calibration.lookback)
@@ -74,7 +75,8 @@ def build_model(config: TrainConfig, tokenizer: Tokenizer) -> TrainableMoNe:
         description["init"] = config.init.name
     finder = AnswerFinder(tokenizer, source.answers_are_spans)
     prompts = trained_prompts(tokenizer, source.chat) if config.loss.distillation else None
-    return TrainableMoNe(model, config, description, finder, prompts)
+    kind = TrainableSlots if model.slots else TrainableMoNe
+    return kind(model, config, description, finder, prompts)
 
 
 def untrained_model(config: TrainConfig) -> FastMoNe:

@@ -6,11 +6,13 @@ from common.config.values import Values
 from common.data.tokenizer import Tokenizer
 from common.runs.resuming import Parent, tokenizer_facts
 from mone.model.loading import Description, describe_parts, open_parts
+from mone.schema.model import MemoryKeys
 from mone.training.coordinates import load_plain_weights
 from mone.training.trainable import TrainableMoNe
 
 # The keys that determine the weights' shapes and meaning. Others, such as `segment`, may change.
 ARCHITECTURE = (
+    "kind",
     "heads",
     "layers",
     "adapted_layers",
@@ -43,6 +45,7 @@ def take_weights(trainable: TrainableMoNe, parent: Parent, tokenizer: Tokenizer)
 
 
 def _facts(saved: Description, tokenizer: Tokenizer) -> Values:
-    facts = {f"memory.{key}": saved["memory"][key] for key in ARCHITECTURE}
+    memory = MemoryKeys.with_defaults(saved["memory"])
+    facts = {f"memory.{key}": memory[key] for key in ARCHITECTURE}
     facts["init.name"] = saved.get("init", "not fitted")  # only a fitted memory is frozen
     return {"method": saved["method"], **tokenizer_facts(tokenizer), **facts}

@@ -7,6 +7,7 @@
 A context is then written once for all of them, and no question sees an earlier answer.
 """
 
+from operator import itemgetter
 from typing import NamedTuple
 
 import torch
@@ -15,6 +16,7 @@ from torch import Tensor
 from common.data.batches import NO_TOKEN
 from mone.model.fast import FastMoNe
 from mone.model.network import State, Streams
+from mone.model.state import mapped
 
 
 class Asked(NamedTuple):
@@ -59,7 +61,7 @@ def ask_apart(
     columns = (starts + offsets).clamp(max=tokens.shape[1] - 1)
     real = starts + offsets < ends
     questions = tokens[rows, columns].where(real, NO_TOKEN)
-    state = {i: fast._replace(weights=fast.weights[rows[:, 0]]) for i, fast in state.items()}
+    state = mapped(itemgetter(rows[:, 0]), state)
     first = first[rows[:, 0]] if isinstance(first, Tensor) else torch.full_like(rows, first)
     hidden, streams, positions = ask(model, questions, state, first, early_exit)
     places = rows.expand_as(columns)[real], columns[real]

@@ -19,6 +19,7 @@ from common.runs.folder import RunFolder
 from mone.model.fast import Trace
 from mone.model.reader import OverflowedError, Reader
 from mone.model.segments import Place, first_lead
+from mone.schema.model import PAPER
 from mone.schema.verbs import InspectConfig
 from mone.verbs.write_ask import open_reader
 
@@ -51,6 +52,11 @@ def command(config: InspectConfig) -> None:
 @torch.no_grad()
 def trace(reader: Reader, text: str) -> list[Segment]:
     """Write `text` by segments. A token's rate is the mean over layers, heads and matrices."""
+    if (kind := reader.model.settings.kind) != PAPER:
+        raise UserError(
+            f"`mone inspect` shows the write rates of the paper's layer, and this run has {kind}.",
+            "Give a run with memory=paper.",
+        )
     model, unwritten, start = reader.model, reader.unwritten().state, reader.prompts.start
     tokens = torch.tensor([*start, *reader.tokenizer.encode(text)], device=reader.device)
     offsets = [*[0] * (len(start) + 1), *reader.tokenizer.token_starts(text)[1:], len(text)]

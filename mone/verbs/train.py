@@ -50,6 +50,8 @@ class Hooks(ModelHooks[TrainConfig, TrainableMoNe]):
         return build_model(self.config, tokenizer)
 
     def activation_bytes(self, shape: TrainableMoNe, micro_batch_size: int, mixed: bool) -> int:
+        if shape.model.slots:  # which depend on the examples' answers, and are few
+            return 0
         return activation_bytes(shape, micro_batch_size, self.config.data.context, mixed)
 
     def flops(self) -> float:

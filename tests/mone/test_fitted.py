@@ -50,6 +50,7 @@ def test_an_answer_is_taken_with_its_lead_and_its_end_where_excerpts_overlap(mon
     answers = locate_answers(POSITIONS, OneExample(context, [4, 5, 6], [1, 2, 3]), 40, False)
     for answer, expected in zip(answers[0], [[4, 5, 6, 61], [1, 2, 3, 60]] * 40, strict=True):
         tokens, positions = answer.written[answer.sources].T
+        assert answer.prompt.tolist() == [98] and answer.targets.tolist() == [*expected[:3], END]
         assert tokens.tolist() == answer.tokens[answer.is_answer].tolist() == expected
         assert positions.min() >= excerpts.LEADS[0]
 

@@ -19,9 +19,8 @@ from tests.test_doc_commands import questions
 RECIPES = sorted(path.stem for path in (CONFIGS / "mone/recipe").glob("*.yaml"))
 # The tiny backbone is trained by test_learning.py, and the paper's recipe has its own test below.
 # On this backbone, `calibrated` is `cpu-ruler-aided`.
-OTHERS = [
-    name for name in RECIPES if name not in ("paper", "demo", "tiny", "tiny-paper", "calibrated")
-]
+ELSEWHERE = ("paper", "demo", "tiny", "tiny-paper", "calibrated")
+OTHERS = [name for name in RECIPES if name not in ELSEWHERE]
 
 
 def started(tmp_path, backbone, *keys):
@@ -98,12 +97,13 @@ def test_the_default_recipe_leaves_the_backbone_undisturbed(backbone, tmp_path):
 def test_a_recipe_starts(recipe, tmp_path, monkeypatch):
     monkeypatch.setattr(layers, "TOKENS", 2048)
     (rows := tmp_path / "questions.jsonl").write_text("".join(questions(400)))
-    data = f"data.path={rows}" if "squad" in recipe else "data.haystack=manual"
+    data = f"data.path={rows}" if "squad" in recipe or "slots" in recipe else "data.haystack=manual"
     keys = (f"recipe={recipe}", data, "init.samples=4", "data.questions=1")
     trainable, (batch, *_), _ = started(tmp_path, downloaded(SMOLLM2), *keys)
     loss, bare, norm = first_step(trainable.eval(), batch)
     assert 0 < norm < SUSPECT
-    if trainable.config.init.name != "calibrated":  # whose read-out replaces the backbone's
+    # These two replace the backbone's predictions.
+    if trainable.config.init.name != "calibrated" and not trainable.model.slots:
         assert abs(loss - bare) < 0.5
 
 

@@ -5,13 +5,13 @@ import math
 import torch
 
 from mone.model.network import MoNe
-from mone.schema.model import Init
+from mone.schema.model import PAPER, Init
 
 
 @torch.no_grad()
 def set_constants(model: MoNe, init: Init) -> None:
-    for index in model.memories.indices():
-        memory = model.memories[index]
+    for index in model.memories.indices() if model.settings.kind == PAPER else ():
+        memory = model.papers_memory(index)
         memory.gate.fill_(init.gate)
         memory.rate.bias.fill_(inverse_softplus(init.rate))
         if memory.momentum is not None:

@@ -8,6 +8,7 @@ from common.runs.folder import RunFolder
 from common.runs.resuming import Parent
 from common.train.hardware import choose_accelerator
 from mone.model.fast import FastMoNe
+from mone.schema.model import PAPER
 from mone.schema.training import TrainConfig
 from mone.training.init.answers.fitted import start_fitted
 from mone.training.init.answers.located import locate_answers
@@ -15,6 +16,7 @@ from mone.training.init.answers.trainable import start_trainable
 from mone.training.init.calibrated.calibrate import calibrate, require_calibratable
 from mone.training.init.examples import Examples
 from mone.training.init.induction import start_from_backbone
+from mone.training.init.slots import start_slots
 
 FROM_ANSWERS = {"answers": start_trainable, "fitted": start_fitted}
 SMALLEST_STEP = 5e-5  # of the adapters in training, to which their factors are sized
@@ -24,11 +26,11 @@ NARROWEST = 4  # channels of a head: a rotary pair for the reads' constant, and 
 
 def require_initializable(model: FastMoNe, config: TrainConfig) -> None:
     """Refuse a model that `initialize` cannot handle. Its shape is enough for this."""
-    if not model.memories or (name := config.init.name) == "random":
+    if not model.memories or config.memory.kind != PAPER or (name := config.init.name) == "random":
         return
     if name == "calibrated":
         require_calibratable(model, config)
-    elif (dim := model.memories[model.layers[0]].start.shape[-1]) < NARROWEST:
+    elif (dim := model.papers_memory(model.layers[0]).start.shape[-1]) < NARROWEST:
         raise UserError(
             f"memory.heads={config.memory.heads} leaves a head {dim} channels, and it needs "
             f"{NARROWEST}.",
@@ -60,6 +62,10 @@ def initialize(model: FastMoNe, examples: Examples, config: TrainConfig, inputs:
         return
     if Parent.of(config) or Checkpoints(RunFolder(config.out).checkpoints).steps():
         return  # stored weights will replace these
+    if model.slots:
+        start_slots(model, model.slots, examples, config.data.to_dict()["answer_prefix"])
+    if config.memory.kind != PAPER:
+        return
     trainer = config.trainer
     is_mixed = (
         trainer.precision == "bf16-mixed" and choose_accelerator(trainer.accelerator) == "cpu"

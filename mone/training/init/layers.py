@@ -37,19 +37,27 @@ class Layer(NamedTuple):
 
 def layers_on_text(model: FastMoNe, examples: Examples, bar: bool) -> Iterator[Layer]:
     """`bar` shows the progress."""
-    length = min(max(model.settings.segment, SHORTEST_ROW), LONGEST_ROW)
-    tokens = chain.from_iterable(_text_of(examples[index]) for index in count())
-    text = torch.tensor(list(islice(tokens, TOKENS - TOKENS % length))).view(-1, length)
+    text = typical_text(model, examples)
+    length = text.shape[1]
     decoder = model.backbone.model
     openers = _openers(decoder.embed_tokens.num_embeddings)
     rotary = decoder.rotary_emb(decoder.embed_tokens.weight, torch.arange(length)[None])
     layers = progress_bar(
         "Initializing", iterable=model.layers, unit="layer", leave=False, disable=not bar
     )
-    inputs = zip(layers, _inputs(model, text), _inputs(model, openers[:, None]), strict=True)
+    inputs = zip(
+        layers, bare_inputs(model, text), bare_inputs(model, openers[:, None]), strict=True
+    )
     for index, x, firsts in inputs:
         seen = Activations(x, rotary, decoder.rotary_emb.inv_freq, firsts)
-        yield Layer(index, model.memories[index], decoder.layers[index].self_attn, seen)
+        yield Layer(index, model.papers_memory(index), decoder.layers[index].self_attn, seen)
+
+
+def typical_text(model: FastMoNe, examples: Examples) -> Tensor:
+    """Return some of the examples' tokens, as segments [B, T]."""
+    length = min(max(model.settings.segment, SHORTEST_ROW), LONGEST_ROW)
+    tokens = chain.from_iterable(_text_of(examples[index]) for index in count())
+    return torch.tensor(list(islice(tokens, TOKENS - TOKENS % length))).view(-1, length)
 
 
 def _openers(vocabulary: int) -> Tensor:
@@ -63,7 +71,7 @@ def _text_of(sample: Sample) -> list[int]:
     return context or sample.input_ids.tolist()
 
 
-def _inputs(model: FastMoNe, tokens: Tensor) -> Iterator[Tensor]:
+def bare_inputs(model: FastMoNe, tokens: Tensor) -> Iterator[Tensor]:
     """Yield each memory's normed input in turn, as the bare backbone runs on `tokens` [B, T]."""
     positions = torch.arange(tokens.shape[1])[None]
     streams: Streams = {}

@@ -37,7 +37,7 @@ def addressing_loss(
     rotary = model.backbone.model.rotary_emb
     losses = []
     for index in model.layers:
-        memory = model.memories[index]
+        memory = model.papers_memory(index)
         project = model.attention(index).project
         x = torch.cat([trace.inputs[index].flatten(1, 2) for trace in traces], 1)
         x = x[:, : context.shape[1]]

@@ -19,9 +19,9 @@ from common.data.batches import NO_TOKEN
 from mone.model.attached import NarrowCache
 from mone.model.backbone import round_to_bfloat16
 from mone.model.fast import FastMoNe
-from mone.model.memory import FastWeights
 from mone.model.network import State
 from mone.model.segments import Segment
+from mone.model.state import mapped
 from mone.training.init.answers.located import Located
 from mone.training.init.linalg import rms
 
@@ -40,7 +40,7 @@ def fit_read_out(model: FastMoNe, located: Located, bar: bool) -> None:
     single = [number for number, answer in enumerate(answers) if not answer.recurs]
     recurring = [number for number, answer in enumerate(answers) if answer.recurs]
     sizes = [
-        (model.memories[index].entries.up[name].weight, size)
+        (model.papers_memory(index).entries.up[name].weight, size)
         for index in model.layers
         for name, size in STEP_SIZES.items()
     ]
@@ -97,7 +97,7 @@ def _written(model: FastMoNe, located: Located, groups: list[list[int]]) -> Stat
     sizes = torch.tensor([len(group) for group in groups])
     state = {}
     for index in model.layers:
-        memory = model.memories[index]
+        memory = model.papers_memory(index)
         rows = [[located[index][number] for number in group] for group in groups]
         x = pad_sequence([torch.cat([each.written for each in row]) for row in rows], True).float()
         counts = pad_sequence([torch.cat([each.counts for each in row]) for row in rows], True)
@@ -106,9 +106,8 @@ def _written(model: FastMoNe, located: Located, groups: list[list[int]]) -> Stat
         features = model.features_of(segment, x)
         update = memory.update(model.projections(index, x, features), features, counts > 0)
         update = update._replace(rates=update.rates * counts[..., None, None])
-        fast = memory.write(memory.unwritten(len(rows)), update, segment)
-        state[index] = FastWeights(fast.weights.repeat_interleave(sizes, 0), fast.velocity)
-    return state
+        state[index] = memory.write(memory.unwritten(len(rows)), update, segment)
+    return mapped(lambda x: x.repeat_interleave(sizes, 0), state)
 
 
 def _read_prompts(model: FastMoNe, prompts: list[Tensor]) -> tuple[NarrowCache, Tensor]:

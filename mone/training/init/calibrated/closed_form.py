@@ -50,7 +50,7 @@ def set_weights(model: MoNe, moments: Moments, aids: Calibration) -> None:
             elif not is_last:
                 layer.adapter(adapters, name, layer.stream_size, reads="values")
         if index in model.layers:
-            memory = model.memories[index]
+            memory = model.papers_memory(index)
             _start_addresses(memory, layer)
             _start_rates(memory, layer, aids.silence_filler)
             # A lower memory has no read-out yet, and would only disturb the layers above it.

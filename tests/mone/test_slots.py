@@ -1,0 +1,197 @@
+"""Slots: what they store, that training and answering agree, and that they learn to answer."""
+
+import json
+import random
+
+import pytest
+import torch
+from transformers import AutoTokenizer
+
+import mone
+from common.data.batches import NO_TOKEN
+from common.errors import UserError
+from common.runs.results import Results
+from mone.cli import main
+from mone.model.slots import bits
+from mone.model.slots.answers import Reading, prompt_before
+from mone.model.slots.lexicon import CODE, Words
+from mone.model.slots.memory import Ring
+from mone.training.slots import start_logits, written_runs
+from mone.verbs.cost import shape_of
+from tests.helpers import SMOLLM2, composer, downloaded
+from tests.small_models import save_model
+
+NAMES = ("Anna", "Boris", "Clara", "David", "Elena", "Felix", "Greta", "Henry", "Irene", "Jacob")
+THINGS = ("bridge", "tower", "mill", "church", "harbour", "school", "garden", "castle", "canal")
+KINDS = ("old", "new", "red", "stone", "north", "south", "small", "great", "wooden", "royal")
+
+
+def fact(generator, title):
+    thing = f"{generator.choice(KINDS)} {generator.choice(THINGS)} of {title}"
+    name, year = generator.choice(NAMES), str(generator.randint(1000, 1999))
+    asked = {f"Who built the {thing}?": name, f"When was the {thing} built?": year}
+    return f"The {thing} was built by {name} in {year} and still stands there today.", asked
+
+
+def save_facts(path, seed, count=240):
+    generator, rows = random.Random(seed), []
+    for _ in range(count):
+        title = "".join(generator.choices("bdfgklmnprstaeiou", k=7)).title()
+        context, asked = fact(generator, title)
+        rows += [{"context": context, "question": q, "answers": [a]} for q, a in asked.items()]
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return path
+
+
+@pytest.fixture(scope="module")
+def keys(tmp_path_factory):
+    """A small random backbone, with a real tokenizer."""
+    folder = tmp_path_factory.mktemp("slots")
+    tokenizer = AutoTokenizer.from_pretrained(downloaded(SMOLLM2))
+    save_model(folder / "backbone", tokenizer, hidden_size=64, initializer_range=0.02)
+    sizes = ("memory.layers=[1]", "memory.slots=256", "memory.segment=64", "memory.width=32")
+    data = (f"data.path={save_facts(folder / 'train.jsonl', 0)}", "data.contexts=[1,5]")
+    data += ("data.batch_size=2", "data.validation_samples=2", "data.absent_share=0.25")
+    return ("recipe=cpu-slots", f"backbone.name={folder / 'backbone'}", *sizes, *data)
+
+
+@pytest.fixture(scope="module")
+def run(keys, tmp_path_factory):
+    out = tmp_path_factory.mktemp("slots") / "run"
+    steps = ("trainer.max_steps=120", "optimizer.lr=1e-2", "trainer.accelerator=cpu")
+    assert main(["train", *keys, *steps, f"out={out}"]) == 0
+    return out
+
+
+@pytest.fixture(scope="module")
+def reader(run):
+    return mone.load(run)
+
+
+@pytest.fixture(scope="module")
+def facts():
+    generator = random.Random(1)
+    return [fact(generator, town) for town in ("Paris", "Oslo", "Cairo", "Lima", "Kyoto", "Quito")]
+
+
+def test_a_filter_has_its_words_and_few_others():
+    generator = torch.Generator().manual_seed(0)
+    words = Words(*torch.randint(2**31 - 1, (2, 50, 8), generator=generator))
+    real = torch.arange(8).expand(50, -1) < 6
+    held = bits.holds(bits.filter_of(words, real), words)  # [runs, R, 2, slots]
+    own = held.diagonal(dim1=0, dim2=3)
+    assert own[:6].all() and own[6:].float().mean() < 0.02
+    assert (held.sum() - own.sum()) / held.numel() < 0.002
+
+
+@torch.no_grad()
+def test_the_sums_in_the_slots_weigh_the_tokens_as_the_loss_does(reader, facts):
+    model, text = reader.model, " ".join(context for context, _ in facts)
+    tokens, prompt = (torch.tensor(reader.tokenizer.encode(x)) for x in (text, "Who built Oslo?"))
+    ring = Ring(*(x[0] for x in reader.write(text).state[1]))
+    assert len(tokens) > 64 and ring.runs == -(-len(tokens) // 8)
+    x = torch.randn(len(prompt), 64, generator=torch.Generator().manual_seed(0))
+    reading, runs = Reading(model.slots, ring, x, prompt), written_runs(model, tokens)
+    _, route = model.slots.route(x[None], prompt[None], runs.bits, ring.runs)
+    weights = (start_logits(route.logits, runs)[0, : len(tokens)] - reading.top).exp()
+    expected = torch.zeros_like(reading.starts)
+    for place, (weight, token) in enumerate(zip(weights, tokens, strict=True)):
+        expected[place // 8, :CODE] += weight * model.slots.lexicon.codes[token]
+        expected[place // 8, CODE] += weight
+    torch.testing.assert_close(
+        reading.starts, expected, rtol=1e-3, atol=1e-5 * float(weights.max())
+    )
+
+
+@torch.no_grad()
+def test_padding_leaves_no_trace_and_a_full_ring_keeps_its_size(reader):
+    model, tokens = reader.model, torch.randint(10, 5000, (2, 2100))
+    tokens[1, 70:] = NO_TOKEN
+    both = model.write(model.unwritten(2), tokens)[1]
+    alone = model.write(model.unwritten(), tokens[1:, :70])[1]
+    for ours, expected in zip(both, alone, strict=True):
+        torch.testing.assert_close(ours[1:], expected, rtol=1e-3, atol=1e-3)
+    assert both.runs.tolist() == [263, 9] and both.starts.shape[1] == 256
+
+
+def test_the_default_state_is_smaller_than_the_papers(keys):
+    config = composer("mone").load([key for key in keys if key.startswith(("r", "b", "memory.l"))])
+    assert config.memory.slots * config.memory.run == 32768
+    assert sum(x.numel() for x in shape_of(config).unwritten()[1]) <= 14.4e6
+
+
+def test_they_learn_to_answer_among_distractors_and_to_decline(run, tmp_path, mone_command):
+    rows = save_facts(tmp_path / "test.jsonl", seed=1, count=40)
+    tasks = ("eval.tasks=[qa_document,qa_absent]", "eval.lengths=512", "eval.samples=24")
+    shared = ("eval.questions_per_document=6", "eval.controls=true", f"out={tmp_path}/scores")
+    mone_command("eval", f"run={run}", "eval=qa", f"data.path={rows}", *tasks, *shared)
+    scores = {
+        (row["task"], row["method"], row["metric"]): row["value"]
+        for row in Results(tmp_path / "scores").rows()
+    }
+    print(scores)
+    assert scores["qa_document", "mone", "exact_match"] > 0.7
+    assert scores["qa_document", "swapped", "exact_match"] < 0.15
+    assert scores["qa_document", "unwritten", "wrongly_declined"] == 1
+    assert scores["qa_absent", "mone", "declined"] > 0.7
+
+
+def test_a_file_and_a_batch_give_the_same_answers(reader, facts, tmp_path):
+    memory = None
+    for context, _ in facts:
+        memory = reader.write(context, memory)
+    memory.save(tmp_path / "memory.safetensors")
+    questions = [question for _, asked in facts for question in asked]
+    alone = [reader.ask(memory, question) for question in questions]
+    assert len(set(alone)) > 4
+    assert reader.ask(mone.Memory.open(tmp_path / "memory.safetensors"), questions) == alone
+    others = [memory, reader.unwritten()]
+    assert reader.ask_many(others, questions[:1] * 2) == [alone[0], "unknown"]
+
+
+@torch.no_grad()
+def test_outside_an_answer_the_model_is_its_backbone(reader, facts):
+    memory, encode = reader.write(facts[0][0]), reader.tokenizer.encode
+    prompt = encode("Some text. Question: Who built it? Answer:")
+    tokens = torch.tensor([[*prompt, *encode(" Anna"), reader.tokenizer.end_id, *encode("More.")]])
+    ours, bare = reader.model_with(memory)(tokens).logits, reader.model.backbone(tokens).logits
+    differs = ~torch.isclose(ours, bare, atol=1e-5).all(-1)[0]
+    assert differs.nonzero()[:, 0].tolist() == [len(prompt) - 1, len(prompt)]
+
+
+def test_a_question_is_found_after_an_earlier_answer(reader):
+    prompt = reader.prompts.question("Question: Who?", "Answer:")
+    tokens = [*prompt, 500, reader.tokenizer.end_id, *prompt, 500]
+    found = prompt_before(reader.model.slots, tokens, len(tokens) - 1)
+    assert tokens[found] == prompt and found.stop == len(tokens) - 1
+    with pytest.raises(UserError, match="after `Answer:`"):
+        reader.require_answerable(prompt[:-2])
+
+
+@pytest.mark.parametrize(
+    ("key", "cause"),
+    [
+        ("memory.blocks=2", "is for the paper's layer"),
+        ("memory.layers=[0,1]", "Slots read one layer"),
+        ("memory.run=7", "must be a multiple"),
+        ("init.name=answers", "its own initialization"),
+        ("data.answer_prefix=", "follow a fixed prefix"),
+    ],
+)
+def test_keys_that_slots_cannot_honour_are_refused(keys, key, cause):
+    others = [each for each in keys if each.partition("=")[0] != key.partition("=")[0]]
+    with pytest.raises(UserError, match=cause):
+        composer("mone").load([*others, key])
+
+
+def test_other_commands_take_slots_or_refuse_them(keys, run, tmp_path, mone_command):
+    mone_command("train", *keys, "dry_run=true", f"out={tmp_path}/dry")
+    mone_command("export", f"run={run}", f"out={tmp_path}/export")
+    more = ("trainer.max_steps=1", "trainer.accelerator=cpu", f"out={tmp_path}/more")
+    mone_command("train", *keys, f"init_from={tmp_path}/export", *more)
+    stems = (mone.load(each).model.slots.lexicon.stems for each in (run, tmp_path / "more"))
+    assert torch.equal(*stems)
+    (text := tmp_path / "text.txt").write_text("Some text.")
+    refused = [("cost", *keys), ("bench", *keys), ("inspect", f"run={run}", f"context={text}")]
+    for command in refused:
+        assert "slots" in mone_command(*command, f"out={tmp_path}/refused", status=2).err
