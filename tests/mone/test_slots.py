@@ -14,7 +14,7 @@ from common.runs.results import Results
 from mone.cli import main
 from mone.model.slots import bits
 from mone.model.slots.answers import Reading, prompt_before
-from mone.model.slots.lexicon import CODE, Words
+from mone.model.slots.lexicon import CODE, Words, code_of, mixed
 from mone.model.slots.memory import Ring
 from mone.training.slots import start_logits, written_runs
 from mone.verbs.cost import shape_of
@@ -82,6 +82,19 @@ def test_a_filter_has_its_words_and_few_others():
     own = held.diagonal(dim1=0, dim2=3)
     assert own[:6].all() and own[6:].float().mean() < 0.02
     assert (held.sum() - own.sum()) / held.numel() < 0.002
+
+
+def test_stored_memories_keep_their_hashes():
+    """Memory files and trained models rest on these values, so they must never change."""
+    words = Words(torch.tensor([5]), torch.tensor([7]))
+    assert int(mixed(torch.tensor(12345), 678)) == 501685271
+    assert code_of(torch.tensor(42), 8).sign().tolist() == [1, -1, 1, -1, -1, -1, 1, -1]
+    assert bits.filter_of(words, torch.tensor([True])).nonzero()[:, 0].tolist() == [
+        58,
+        81,
+        106,
+        163,
+    ]
 
 
 @torch.no_grad()

@@ -246,3 +246,22 @@ def test_a_second_text_follows_the_same_document_and_lacks_the_answer(shared, da
 def test_only_a_document_can_be_shared(data):
     with pytest.raises(UserError, match=r"Leave out eval\.questions_per_document"):
         examples_of("qa_paragraph", data, None, shared=2)
+
+
+def test_joined_contexts_take_every_row_in_turn_and_answer_no_absent_question(data):
+    keys = data | {"contexts": [1, 5], "absent_share": 0.3}
+    task = Qa.open(
+        "qa_paragraph", PROMPTS, Request(data=keys, questions_per_example=16, for_training=True)
+    )
+    examples = [task.example(Split("train"), index, None) for index in range(18)]
+    towns = [towns_in(example.context) for example in examples]
+    assert [len(each) for each in towns] == [1, 5] * 9
+    assert len({town for each in towns for town in each}) == 54
+    asked = [(q, example.context) for example in examples for q in example.questions]
+    assert 5 < sum(not question.answers for question, _ in asked) < len(asked) / 2
+    for question, context in asked:
+        assert (
+            question.answers[0] in context
+            if question.answers
+            else is_absent(question.text, context)
+        )

@@ -65,7 +65,7 @@ def fit_read_out(model: FastMoNe, located: Located, bar: bool) -> None:
             gradients = torch.autograd.grad(_loss(model, located, groups), factors)
         for factor, gradient in zip(factors, gradients, strict=True):
             gradient[:, 0] = 0  # the switch's silent constant, which no prompt holds in place
-            factor.grad = F.normalize(gradient, dim=(0, 1))
+            factor.grad = F.normalize(gradient.flatten(), dim=0).view_as(gradient)
         optimizer.step()
         optimizer.zero_grad()
         schedule.step()
