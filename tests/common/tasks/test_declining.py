@@ -249,7 +249,7 @@ def test_only_a_document_can_be_shared(data):
 
 
 def test_joined_contexts_take_every_row_in_turn_and_answer_no_absent_question(data):
-    keys = data | {"contexts": [1, 5], "absent_share": 0.3}
+    keys = data | {"contexts": [1, 5], "absent_share": 0.3, "validation_share": 0.05}
     task = Qa.open(
         "qa_paragraph", PROMPTS, Request(data=keys, questions_per_example=16, for_training=True)
     )
