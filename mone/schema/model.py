@@ -193,13 +193,13 @@ class PaperKeys(MemoryKeys, when=PAPER):
 
 
 class SlotKeys(MemoryKeys, when=SLOTS):
-    slots: Annotated[Count, Limit(2**20)] = 4096
+    slots: Annotated[Count, Limit(2**20)] = 8192
     """The number of slots. Once each holds a run, further runs are added to them in turn."""
-    run: Annotated[Count, Limit(2**8)] = 8
+    run: Annotated[Count, Limit(2**8)] = 4
     """The number of tokens that are written to one slot."""
-    types: Annotated[Count, Limit(2**10)] = 28
+    types: Annotated[Count, Limit(2**10)] = 14
     """The width of the keys under which a slot holds the tokens that may start an answer."""
-    width: Annotated[Count, Limit(2**14)] = 192
+    width: Annotated[Count, Limit(2**14)] = 160
     """The width of the networks that encode the text and the question."""
 
     @model_validator(mode="after")

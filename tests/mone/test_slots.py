@@ -76,11 +76,11 @@ def facts():
 
 def test_a_filter_has_its_words_and_few_others():
     generator = torch.Generator().manual_seed(0)
-    words = Words(*torch.randint(2**31 - 1, (2, 50, 8), generator=generator))
-    real = torch.arange(8).expand(50, -1) < 6
+    words = Words(*torch.randint(2**31 - 1, (2, 50, 6), generator=generator))
+    real = torch.arange(6).expand(50, -1) < 4
     held = bits.holds(bits.filter_of(words, real), words)  # [runs, R, 2, slots]
     own = held.diagonal(dim1=0, dim2=3)
-    assert own[:6].all() and own[6:].float().mean() < 0.02
+    assert own[:4].all() and own[4:].float().mean() < 0.02
     assert (held.sum() - own.sum()) / held.numel() < 0.002
 
 
@@ -102,15 +102,15 @@ def test_the_sums_in_the_slots_weigh_the_tokens_as_the_loss_does(reader, facts):
     model, text = reader.model, " ".join(context for context, _ in facts)
     tokens, prompt = (torch.tensor(reader.tokenizer.encode(x)) for x in (text, "Who built Oslo?"))
     ring = Ring(*(x[0] for x in reader.write(text).state[1]))
-    assert len(tokens) > 64 and ring.runs == -(-len(tokens) // 8)
+    assert len(tokens) > 64 and ring.runs == -(-len(tokens) // 4)
     x = torch.randn(len(prompt), 64, generator=torch.Generator().manual_seed(0))
     reading, runs = Reading(model.slots, ring, x, prompt), written_runs(model, tokens)
     _, route = model.slots.route(x[None], prompt[None], runs.bits, ring.runs)
     weights = (start_logits(route.logits, runs)[0, : len(tokens)] - reading.top).exp()
     expected = torch.zeros_like(reading.starts)
     for place, (weight, token) in enumerate(zip(weights, tokens, strict=True)):
-        expected[place // 8, :CODE] += weight * model.slots.lexicon.codes[token]
-        expected[place // 8, CODE] += weight
+        expected[place // 4, :CODE] += weight * model.slots.lexicon.codes[token]
+        expected[place // 4, CODE] += weight
     torch.testing.assert_close(
         reading.starts, expected, rtol=1e-3, atol=1e-5 * float(weights.max())
     )
@@ -124,7 +124,7 @@ def test_padding_leaves_no_trace_and_a_full_ring_keeps_its_size(reader):
     alone = model.write(model.unwritten(), tokens[1:, :70])[1]
     for ours, expected in zip(both, alone, strict=True):
         torch.testing.assert_close(ours[1:], expected, rtol=1e-3, atol=1e-3)
-    assert both.runs.tolist() == [263, 9] and both.starts.shape[1] == 256
+    assert both.runs.tolist() == [525, 18] and both.starts.shape[1] == 256
 
 
 def test_the_default_state_is_smaller_than_the_papers(keys):

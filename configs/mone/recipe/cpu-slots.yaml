@@ -14,10 +14,10 @@ data:
   absent_share: 0.15
   chat: false  # the template would be most of a question's tokens
   context: 4096
-  batch_size: 3
+  batch_size: 2
   micro_batch_size: 1
   validation_samples: 12
 
 optimizer: {lr: 2.0e-3, betas: [0.9, 0.98], warmup: 0.02}
-trainer: {max_steps: 2400, val_check_interval: 400}  # two passes over SQuAD
+trainer: {max_steps: 1750, val_check_interval: 350}  # one pass over SQuAD
 checkpoint: {every: 100}

@@ -18,8 +18,7 @@ LONGEST_QUESTION, LONGEST_ANSWER = 96, 32  # tokens. Of a longer question, the e
 LIKELY_SLOTS, TOKENS_PER_SLOT = 8, 2  # that are decoded for an answer's first token
 # The logits of the slot in which an answer goes on: for each word or pair of the answer that it
 # has, and for each slot that it lies beyond the answer's start.
-MATCH, DISTANCE = 4.0, -0.5
-REACH = 4  # slots, over which an answer is followed
+MATCH, DISTANCE = 4.0, -0.25
 FAINT = 0.05  # of a slot's mass: the least that a first token counts for, as decoding is noisy
 
 
@@ -103,5 +102,6 @@ class Reading:
     def _near_start(self, first: Tensor) -> Tensor:
         """Return each slot's logit [S] for being at or just after the answer's `first` token."""
         started = (self.starts[:, :-1] @ self.codes[first]).maximum(FAINT * self.starts[:, -1])
-        shifted = [started.log().roll(distance) + DISTANCE * distance for distance in range(REACH)]
+        distances = range(1 + LONGEST_ANSWER // self.slots.settings.run)
+        shifted = [started.log().roll(distance) + DISTANCE * distance for distance in distances]
         return torch.stack(shifted).amax(0)

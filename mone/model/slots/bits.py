@@ -5,7 +5,7 @@ from torch import Tensor
 
 from mone.model.slots.lexicon import Words, mixed
 
-BYTES, HASHES = 256, 2
+BYTES, HASHES = 128, 2
 
 
 def filter_of(words: Words, real: Tensor) -> Tensor:

@@ -83,6 +83,6 @@ def mixed(first: Tensor, second: Tensor | int) -> Tensor:
 
 
 def code_of(hashes: Tensor, width: int) -> Tensor:
-    """Return pseudo-random signs [..., width], as vectors of length 1."""
+    """Return pseudo-random vectors [..., width] of length 1."""
     channels = torch.arange(width, device=hashes.device)
-    return (2 * (mixed(hashes[..., None], channels) % 2) - 1) / width**0.5
+    return F.normalize(mixed(hashes[..., None], channels) / PRIME - 0.5, dim=-1)

@@ -15,7 +15,14 @@ ENDING = 16  # the features of a token that tell whether an answer stops before 
 DROPOUT = 0.1
 POOLS = 4  # attention heads that sum up a question
 WEIGHTINGS = 3  # of a question's words
-REACHES = (1, 1, 2, 4, 8)  # by which each window of slots is wider than the last, on either side
+REACHES = (
+    1,
+    1,
+    2,
+    4,
+    8,
+    16,
+)  # by which each window of slots is wider than the last, on either side
 ROUTING = 48  # the router's hidden width
 FIRST_GAIN = 12.0  # logits for a slot whose windows have all of a question's words
 
@@ -74,7 +81,7 @@ class Router(nn.Module):
         super().__init__()
         self.types = types
         channels = (len(REACHES) + 1) * 2 * WEIGHTINGS
-        self.near = nn.Conv1d(channels, ROUTING, kernel_size=3, padding=1)
+        self.near = nn.Conv1d(channels, ROUTING, kernel_size=5, padding=2)
         self.of_question = nn.Linear(width, ROUTING + types + 2)
         self.by_type = nn.Linear(ROUTING, types)
         self.gains = nn.Parameter(torch.ones(channels))
