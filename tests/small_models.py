@@ -47,6 +47,13 @@ def small_tokenizer(family, start):
     )
 
 
+def declining_tokenizer():
+    """Slots need one token to decline with."""
+    tokenizer = small_tokenizer("byte_level", start=False)
+    tokenizer.add_tokens([" unknown"])
+    return tokenizer
+
+
 def _with_byte_fallback(trained, legacy):
     model = json.loads(trained.to_str())["model"]
     pieces = [*model["vocab"], *(f"<0x{byte:02X}>" for byte in range(256))]

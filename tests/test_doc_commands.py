@@ -21,7 +21,7 @@ from tests.helpers import (
     write_jsonl,
 )
 from tests.proteus.pretrained.fla_reference import save_checkpoint
-from tests.small_models import save_model, small_tokenizer
+from tests.small_models import declining_tokenizer, save_model
 from tests.validation import validate
 
 WITH_COMMANDS = pytest.mark.parametrize(
@@ -101,7 +101,7 @@ def users_files(tmp_path_factory):
     (folder / "benchmarks").mkdir()
     (folder / "tasks").mkdir()
     (folder / "tasks/mine.yaml").write_text(TASK)
-    tokenizer = small_tokenizer("byte_level", start=False)
+    tokenizer = declining_tokenizer()
     save_model(folder / "my-llama", tokenizer, num_hidden_layers=20, max_position_embeddings=8192)
     small_qwen.write(folder / "small-qwen")
     save_checkpoint(folder / "my-gated-deltanet", tokenizer)

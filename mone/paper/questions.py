@@ -15,7 +15,7 @@ SHORT = {"qa_sentence": "the answer's sentence", "qa_paragraph": "its paragraph"
 FURTHER = ("qa_document", "qa_followed", "qa_absent")
 METRICS = ("exact_match", "f1")
 NOTE = (
-    "lora has MoNe's adapters, examples and steps, with the context in its prompt, and the methods "
+    "lora trains adapters on MoNe's examples, with the context in its prompt, and the methods "
     "that end in -lora answer with it. icl and rag@4 are not trained. streaming and keydiff have a "
     "KV cache of the memory's size. The controls unwritten and swapped show what can be guessed "
     "without the context."

@@ -148,9 +148,9 @@ class Scale(verbs.Scale):
     """The number of measurements in the `serving` study."""
     questions_recipe: Overrides
     """Overrides for the `questions` study's `mone train` jobs."""
-    questions_lora: Several[Name] = Field(["adapter_lr_share=0.02"])
-    """Additional overrides for the `questions` study's `lora` baseline. Its plain adapters need a
-    far lower learning rate than MoNe's calibrated ones."""
+    questions_lora: Several[Name] = Field(["memory.adapted_layers=[16,17,18,19,20,21,22,23]"])
+    """Additional overrides for the `questions` study's `lora` baseline. Slots have no adapters, so
+    these name the layers for its own."""
     questions_rag: Overrides
     """Additional overrides for the `questions` study's `method=rag`, in place of `mone.rag`."""
     questions_path: Location | None = "rajpurkar/squad"

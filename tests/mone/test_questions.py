@@ -36,7 +36,7 @@ from tests.common.tasks.test_declining import articles
 from tests.common.tasks.test_qa import towns
 from tests.helpers import history, random_ids, snapshot
 from tests.mone.test_model import trained
-from tests.small_models import save_model, small_tokenizer
+from tests.small_models import declining_tokenizer, save_model, small_tokenizer
 from tests.test_reproduce import points
 
 PAGE = "Town 3 has 53 wells. Its mayor is No3x."
@@ -50,13 +50,13 @@ def rows(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def recipe(tmp_path_factory):
-    """`recipe=cpu-squad` on a small random Llama."""
+    """`recipe=cpu-squad-aided` on a small random Llama."""
     folder = tmp_path_factory.mktemp("llama")
     save_model(folder, small_tokenizer("byte_level", False), hidden_size=32, num_hidden_layers=3)
     memory = ("memory.layers=[2]", "memory.adapted_layers=[1,2]", "memory.rank=8", "memory.alpha=8")
     sizes = ("init.samples=6", "data.batch_size=4", "data.validation_samples=2")
     steps = ("trainer.max_steps=3", "trainer.accelerator=cpu")
-    return ("train", "recipe=cpu-squad", f"backbone.name={folder}", *memory, *sizes, *steps)
+    return ("train", "recipe=cpu-squad-aided", f"backbone.name={folder}", *memory, *sizes, *steps)
 
 
 @pytest.fixture(scope="module")
@@ -314,13 +314,12 @@ def test_lm_eval_scores_the_model_with_its_memory(run, tmp_path, mone_command):
 
 
 @pytest.mark.slow
-def test_the_study_scores_every_method_at_every_context(
-    recipe, tmp_path, mone_command, monkeypatch
-):
+def test_the_study_scores_every_method_at_every_context(tmp_path, mone_command, monkeypatch):
     monkeypatch.setattr(Qa, "max_new_tokens", 3)
     rows, out = articles(tmp_path / "rows.jsonl"), tmp_path / "study"
-    small = [key for key in recipe if key.startswith(("recipe", "memory", "init", "backbone"))]
-    backbone = next(key for key in small if key.startswith("backbone.name=")).partition("=")[2]
+    save_model(backbone := tmp_path / "llama", declining_tokenizer(), hidden_size=32)
+    small = ["recipe=cpu-squad", f"backbone.name={backbone}", "data.contexts=[1,2]"]
+    small += ["memory.layers=[1]", "memory.slots=128", "memory.width=8", "memory.rank=8"]
     keys = (f"mone.questions_recipe={json.dumps(small)}", f"mone.questions_path={rows}")
     keys += (f"data.path={rows}", f"method.encoder={backbone}", "mone.questions_longbench=[]")
     keys += ("data.absent_share=0.3", "trainer.accelerator=cpu", f"out={out}")

@@ -52,7 +52,7 @@ def keys(tmp_path_factory):
     sizes = ("memory.layers=[1]", "memory.slots=256", "memory.segment=64", "memory.width=32")
     data = (f"data.path={save_facts(folder / 'train.jsonl', 0)}", "data.contexts=[1,5]")
     data += ("data.batch_size=2", "data.validation_samples=2", "data.absent_share=0.25")
-    return ("recipe=cpu-slots", f"backbone.name={folder / 'backbone'}", *sizes, *data)
+    return ("recipe=cpu-squad", f"backbone.name={folder / 'backbone'}", *sizes, *data)
 
 
 @pytest.fixture(scope="module")

@@ -97,7 +97,7 @@ def test_the_default_recipe_leaves_the_backbone_undisturbed(backbone, tmp_path):
 def test_a_recipe_starts(recipe, tmp_path, monkeypatch):
     monkeypatch.setattr(layers, "TOKENS", 2048)
     (rows := tmp_path / "questions.jsonl").write_text("".join(questions(400)))
-    data = f"data.path={rows}" if "squad" in recipe or "slots" in recipe else "data.haystack=manual"
+    data = f"data.path={rows}" if "squad" in recipe else "data.haystack=manual"
     keys = (f"recipe={recipe}", data, "init.samples=4", "data.questions=1")
     trainable, (batch, *_), _ = started(tmp_path, downloaded(SMOLLM2), *keys)
     loss, bare, norm = first_step(trainable.eval(), batch)

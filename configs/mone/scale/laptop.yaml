@@ -23,6 +23,7 @@ mone:
   serving_lengths: [1088, 4352, 17408]
   serving_repeats: 3
   questions_recipe: [recipe=cpu-squad]
+  questions_lora: ["memory.adapted_layers=[22,23,24,25,26,27,28,29]"]
   questions_rag: [method.encoder=intfloat/e5-small-v2]
   questions_lengths: [512, 1024, 2048, 4096]
   questions_longbench: [multifieldqa_en]

@@ -19,7 +19,8 @@ mone:
   serving_repeats: 1
   # This study alone downloads its backbone, its encoder and SQuAD, unless backbone.name,
   # method.encoder and data.path are given.
-  questions_recipe: [recipe=cpu-squad, init.samples=4]
+  questions_recipe: [recipe=cpu-squad, "data.contexts=[1]"]
+  questions_lora: []
   questions_path: null
   questions_rag: [method.encoder=intfloat/e5-small-v2]
   questions_lengths: [256]

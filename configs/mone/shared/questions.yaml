@@ -1,31 +1,15 @@
 # @package _global_
-# What the recipes for natural questions share: the aids of docs/mone.md#calibration.
+# What the recipes for slots share.
 activation_checkpointing: false
-adapter_lr_share: 1.0
-same_final_lr: false
-separate_questions: true
 
-memory:
-  overlap: 1  # the first token is an attention sink, so one token goes before the text
-  heads: 2
-  rank: 192
-  alpha: 192.0
-  token_values: true  # a late layer's input no longer identifies a rare token
-  earlier_entries: false
-  rope: false
-  read_while_writing: false
-  momentum: false
-  renormalize: false
-  renormalize_output: false
+data:
+  contexts: [1, 3, 12]  # paragraphs in an example, which distract from one another
+  questions: 96
+  absent_share: 0.15
+  chat: false  # the template would be most of a question's tokens
+  context: 4096
+  micro_batch_size: 1
+  validation_samples: 12
 
-init: {name: calibrated, samples: 192, rate: 0.3, gate: 1.0}
-loss: {addressing: 1.0}
-
-calibration:
-  early_exit: true
-  silence_filler: false  # any word may be asked for
-
-data: {validation_samples: 48}
-
-optimizer: {lr: 0.01, eps: 1.0e-12, weight_decay: 0.0, warmup: 0.02, final_lr_share: 0.02}
-checkpoint: {every: 50}
+optimizer: {lr: 2.0e-3, betas: [0.9, 0.98], warmup: 0.02}
+checkpoint: {every: 100}

@@ -300,7 +300,7 @@ def test_a_stored_export_is_inherited_from(name):
 
 
 def test_a_mone_export_passes_on_its_memory_unless_a_recipe_sets_it():
-    export = ROOT / "pretrained/smollm2-135m-squad"
+    export = ROOT / "pretrained/smollm2-135m-squad-aided"
     saved = upgrade.mone_model(read_json(export / "mone.json"))
     config = composer("mone").compose([f"init_from={export}"])
     assert config["memory"] == saved["memory"] and config["backbone"]["name"] == saved["backbone"]
