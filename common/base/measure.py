@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils.flop_counter import FlopCounterMode
+from torch.utils.flop_counter import flop_registry
 
 
 def clock(device: torch.device) -> float:
@@ -65,11 +65,9 @@ def kept_bytes(function: Callable[[], object]) -> int:
 
 def multiply_adds(function: Callable[[], object]) -> int:
     """Count the multiply-adds of matmuls, with attention as a full square. Meta tensors work."""
-    counter = FlopCounterMode(display=False)
-    remembering_shapes = _LiveTensors()
-    with sdpa_kernel(SDPBackend.MATH), remembering_shapes, counter:
+    with sdpa_kernel(SDPBackend.MATH), _FlopCounter() as counter:
         function()
-    return counter.get_total_flops() // 2
+    return counter.flops // 2
 
 
 class _LiveTensors(TorchDispatchMode):
@@ -112,6 +110,23 @@ class _LiveTensors(TorchDispatchMode):
 
     def _free(self, size: int) -> None:
         self.now -= size
+
+
+class _FlopCounter(_LiveTensors):
+    """It has the formulas of torch's `FlopCounterMode`, which is several times slower."""
+
+    flops = 0
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if torch.is_inference_mode_enabled():  # where ops such as `linear` arrive whole
+            with self:
+                if (result := func.decompose(*args, **kwargs)) is not NotImplemented:
+                    return result
+        result = super().__torch_dispatch__(func, types, args, kwargs)
+        if formula := flop_registry.get(func.overloadpacket):
+            self.flops += formula(*args, **kwargs, out_val=result)
+        return result
 
 
 def _tensors(values: Sequence[object]) -> list[torch.Tensor]:

@@ -1,7 +1,9 @@
 import pytest
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils.flop_counter import FlopCounterMode
 
-from common.base.measure import peak_bytes
+from common.base.measure import multiply_adds, peak_bytes
 from common.cli.config import Composer
 from common.train.sizing import shape_of
 from mone.schema.training import TrainConfig
@@ -39,3 +41,17 @@ def test_the_activations_of_many_segments_follow_from_those_of_three(checkpointi
     gradients = sum(tensor.nbytes for tensor in model.trained_tensors().values())
     whole = peak_bytes(step, tokens.device) - gradients
     assert activation_bytes(shape, 2, 8 * 32, mixed=False) == pytest.approx(whole, rel=0.01)
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_multiply_adds_are_those_of_torchs_counter(mode):
+    hooks = Hooks(Composer(TrainConfig).load(["recipe=tiny", "dry_run=true"]))
+    model = shape_of(hooks, hooks.load_tokenizer()).model.requires_grad_(False)
+
+    @mode()
+    def write():
+        model.write(model.unwritten(), torch.zeros(1, 64, dtype=torch.long, device="meta"))
+
+    with sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:
+        write()
+    assert 2 * multiply_adds(write) == counter.get_total_flops() > 0
