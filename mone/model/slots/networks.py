@@ -107,7 +107,10 @@ def _coverage(weights: Tensor, matches: Tensor, filled: Tensor) -> Tensor:
     for reach in REACHES:
         last = windows[-1]
         windows.append(last | previous(last, reach) | previous(last.flip(-1), reach).flip(-1))
-    return torch.cat([weights @ window.to(weights.dtype) for window in windows], 2).flatten(1, 2)
+    covered = torch.cat([weights @ window.to(weights.dtype) for window in windows], 2)
+    # Training has no empty slots, so a text's last slots must not see windows that reach into them.
+    is_filled = torch.arange(matches.shape[-1], device=matches.device) < filled
+    return covered.flatten(1, 2) * is_filled
 
 
 class Stopper(nn.Module):
