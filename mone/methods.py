@@ -145,10 +145,16 @@ class FromMemory(Method[Reader]):
             return memory
         return None
 
+    def _prompt(self, example: Example) -> list[int]:
+        """Slots follow no instructions, so they get a benchmark's question without them."""
+        if self.reader.model.slots and example.query:
+            return self.reader.prompt(example.query)
+        return self.reader.require_answerable(self.prompts.alone(example))
+
     def _ask(
         self, memories: list[Memory | None], examples: Sequence[Example], max_new_tokens: int
     ) -> list[str]:
-        prompts = [self.reader.require_answerable(self.prompts.alone(e)) for e in examples]
+        prompts = [self._prompt(example) for example in examples]
         answers = [OVERFLOWED] * len(examples)
         for rows in batches_of(self.reader.model.backbone, prompts):
             decoder = self.reader.decoder_with([memories[row] or self.unwritten for row in rows])

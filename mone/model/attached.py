@@ -51,16 +51,22 @@ class Attached(PreTrainedModel, GenerationMixin):
         cache: Cache | None = None,
         logits_to_keep: int = 0,
         text: Tensor | None = None,
+        text_mask: Tensor | None = None,
+        return_dict: bool | None = None,
         **options: Any,
-    ) -> CausalLMOutputWithPast:
-        """`text` [B, N] is all tokens so far, where `cache` holds some, for what looks back."""
+    ) -> CausalLMOutputWithPast | tuple[Any, ...]:
+        """`text` [B, N] is all tokens so far, where `cache` holds some, for what looks back.
+
+        `text_mask` is its padding mask, which a static cache's `attention_mask` is not.
+        """
+        real = attention_mask if text_mask is None else text_mask
         if cache is None and options.get("use_cache"):
             cache = NarrowCache(config=self.config)
         if position_ids is None:
             cached = 0 if cache is None else cache.get_seq_length()
             position_ids = cached + torch.arange(input_ids.shape[1], device=input_ids.device)[None]
         if self.attachments:
-            words = self.words(input_ids if text is None else text, attention_mask)
+            words = self.words(input_ids if text is None else text, real)
             options |= {"attachments": self.attachments, "words": words}
         if self.answers and text is None and cache is not None and cache.get_seq_length():
             raise UserError("Slots read the whole question.", "With a cache, pass it as `text`.")
@@ -74,10 +80,10 @@ class Attached(PreTrainedModel, GenerationMixin):
         )
         if self.answers:
             text = input_ids if text is None else text
-            real = torch.ones_like(text) if attention_mask is None else attention_mask
+            real = torch.ones_like(text) if real is None else real
             answers = self.answers(text, real.bool(), output.logits.shape[1])
             output.logits = with_answers(output.logits, answers)
-        return output
+        return output.to_tuple() if return_dict is False else output
 
     def generate(self, *args: Any, **options: Any) -> Any:
         has_cache = options.keys() & {"cache", "past_key_values", "cache_implementation"}
@@ -87,7 +93,9 @@ class Attached(PreTrainedModel, GenerationMixin):
 
     def prepare_inputs_for_generation(self, input_ids: Tensor, *args: Any, **kwargs: Any) -> Any:
         inputs = GenerationMixin.prepare_inputs_for_generation(self, input_ids, *args, **kwargs)
-        return inputs | {"text": input_ids}
+        mask = kwargs.get("attention_mask")
+        mask = torch.ones_like(input_ids) if mask is None else mask
+        return inputs | {"text": input_ids, "text_mask": mask}
 
     def get_input_embeddings(self) -> torch.nn.Module:
         return self.backbone.get_input_embeddings()

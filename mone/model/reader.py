@@ -2,6 +2,7 @@
 
 import math
 import re
+import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
@@ -133,6 +134,12 @@ class Reader:
         ]
 
     def _after(self, memory: Memory, state: State, length: int) -> Memory:
+        if (slots := self.model.slots) and state[self.model.layers[0]].runs > slots.settings.slots:
+            warnings.warn(
+                f"The memory is full, and keeps only the last {slots.capacity:,} tokens. Split "
+                "the text among several memories, or train with more memory.slots.",
+                stacklevel=1,
+            )
         segments = memory.segments + math.ceil(length / self.model.settings.segment)
         return Memory(state, memory.tokens + length, segments, self.fingerprint, self.backbone)
 
@@ -165,7 +172,7 @@ class Reader:
         surely_short = window_of(self.model.backbone) // MOST_TOKENS_PER_CHARACTER
         for question in map(require_question, questions):
             if len(question) > surely_short:
-                self._prompt(question, prefix)
+                self.prompt(question, prefix)
         for first in range(0, len(questions), QUESTIONS_AT_ONCE):
             count = len(batch := questions[first : first + QUESTIONS_AT_ONCE])
             yield from self.ask_many([memory] * count, batch, max_new_tokens, [prefix] * count)
@@ -183,9 +190,7 @@ class Reader:
         if not questions:
             return []
         prefixes = prefixes or [""] * len(questions)
-        prompts = [
-            self._prompt(q, p) for q, p, _ in zip(questions, prefixes, memories, strict=True)
-        ]
+        prompts = [self.prompt(q, p) for q, p, _ in zip(questions, prefixes, memories, strict=True)]
         answers: dict[int, str] = {}
         for rows in batches_of(self.model.backbone, prompts):
             decoder = self.decoder_with([memories[row] for row in rows])
@@ -244,7 +249,8 @@ class Reader:
         state = mapped(lambda _, x: x.to(self.device), self.model.unwritten(), memory.state)
         return replace(memory, state=state)
 
-    def _prompt(self, question: str, prefix: str) -> list[int]:
+    def prompt(self, question: str, prefix: str = "") -> list[int]:
+        """Return a question's tokens, in the wording of the model's training."""
         prefixes = self.question_prefix, self.answer_prefix
         asked = as_trained(question, prefix, prefixes, self.trained_on)
         return self.require_answerable(self.prompts.question(asked.text, asked.prefix))
@@ -253,9 +259,9 @@ class Reader:
         """Return a question's tokens, unless they would be answered without the memory."""
         slots = self.model.slots
         if slots and not prompt_before(slots, prompt, len(prompt) - 1):
-            marker = self.tokenizer.decode(slots.lexicon.marker()).strip()
+            marker = self.tokenizer.decode(slots.lexicon.marker())
             raise UserError(
-                f"This model's slots answer in at most {LONGEST_ANSWER} tokens after `{marker}`, "
+                f"This model's slots answer in at most {LONGEST_ANSWER} tokens after {marker!r}, "
                 "and this question does not end so.",
                 "Ask in the wording of its training, as eval=qa does, or use another model.",
             )

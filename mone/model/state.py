@@ -21,7 +21,7 @@ KIND = "mone-memory"
 
 @dataclass(frozen=True, eq=False)
 class Memory:
-    """Each layer's state, and counts. It holds no token of the text, and never changes."""
+    """Each layer's state, and counts. It never changes."""
 
     state: dict[int, LayerState]  # by layer, each of one row
     tokens: int

@@ -194,7 +194,7 @@ class PaperKeys(MemoryKeys, when=PAPER):
 
 class SlotKeys(MemoryKeys, when=SLOTS):
     slots: Annotated[Count, Limit(2**20)] = 8192
-    """The number of slots. Once each holds a run, further runs are added to them in turn."""
+    """The number of slots. Once each holds a run, a further run replaces the oldest."""
     run: Annotated[Count, Limit(2**8)] = 4
     """The number of tokens that are written to one slot."""
     types: Annotated[Count, Limit(2**10)] = 14

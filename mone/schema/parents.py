@@ -4,8 +4,9 @@ from pathlib import Path
 
 from common.base.files import read_json
 from common.config.values import Values
+from common.errors import UserError
 from common.runs import upgrade
-from mone.schema.model import TINY
+from mone.schema.model import PAPER, TINY
 
 TINY_SHAPE = {
     "hidden_size": "hidden_size",
@@ -16,6 +17,12 @@ TINY_SHAPE = {
 
 def kept_keys(parent: Values, ours: Values) -> Values:
     """Return the parent's keys that set how its weights are used."""
+    theirs, wanted = (keys.get("memory.kind", PAPER) for keys in (parent, ours))
+    if theirs != wanted:
+        raise UserError(
+            f"The model of init_from has memory.kind={theirs}, and this command has {wanted}.",
+            "Give the recipe that trained it, which its README.md or config.yaml shows.",
+        )
     kept = {key: value for key, value in parent.items() if key.startswith("memory.")}
     if parent.get("init.name") == "fitted":  # whose weights no optimizer may move
         return kept | {"init.name": "fitted"}

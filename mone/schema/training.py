@@ -106,6 +106,8 @@ class TrainConfig(training.TrainingConfig):
                 "Slots train on questions whose answers follow a fixed prefix.",
                 "Use data=qa or data=squad with a data.answer_prefix, or memory=paper.",
             )
+        if kind == SLOTS and self.has_memory and self.memory.adapted_layers != []:
+            raise UserError("Slots have no adapters.", "Leave out memory.adapted_layers.")
         return self
 
 

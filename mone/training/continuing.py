@@ -6,7 +6,7 @@ from common.config.values import Values
 from common.data.tokenizer import Tokenizer
 from common.runs.resuming import Parent, tokenizer_facts
 from mone.model.loading import Description, describe_parts, open_parts
-from mone.schema.model import MemoryKeys
+from mone.schema.model import SLOTS, MemoryKeys
 from mone.training.coordinates import load_plain_weights
 from mone.training.trainable import TrainableMoNe
 
@@ -48,4 +48,6 @@ def _facts(saved: Description, tokenizer: Tokenizer) -> Values:
     memory = MemoryKeys.with_defaults(saved["memory"])
     facts = {f"memory.{key}": memory[key] for key in ARCHITECTURE}
     facts["init.name"] = saved.get("init", "not fitted")  # only a fitted memory is frozen
+    if memory["kind"] == SLOTS:  # they know an answer by the tokens before it
+        facts |= {f"data.{key}": saved["data"].get(key) for key in ("answer_prefix", "chat")}
     return {"method": saved["method"], **tokenizer_facts(tokenizer), **facts}

@@ -17,7 +17,7 @@ from common.data.batches import NO_TOKEN
 from common.data.source import Source
 from mone.model.answering import answer_tokens
 from mone.model.fast import FastMoNe
-from mone.model.slots.answers import LONGEST_QUESTION
+from mone.model.slots.answers import prompt_until
 from mone.model.slots.memory import Runs
 from mone.ops import without_autocast
 from mone.training.questions import question_spans
@@ -72,7 +72,8 @@ def example_loss(model: FastMoNe, context: Tensor, tokens: Tensor, targets: Tens
     is_echo = slots.is_echo(text[None], prompts)  # [Q, N]
     is_start = torch.stack([_occurrences(text, each.answer) for each in asked])
     if not len(found := (is_start.any(1) & ~is_absent).nonzero()[:, 0]):
-        return loss
+        # DDP needs a gradient for every weight.
+        return loss + 0 * sum(weight.sum() for weight in slots.stopper.parameters())
     starts = (starts + route.echo[:, None] * is_echo).log_softmax(1)
     right = starts.masked_fill(~is_start, -torch.inf)[found]
     loss = loss - right.logsumexp(1).sum()
@@ -119,7 +120,8 @@ def start_logits(by_type: Tensor, runs: Runs) -> Tensor:
 
 def _asked(model: FastMoNe, tokens: Tensor, targets: Tensor) -> list[Asked]:
     """Each question of the row [T] runs as a text of its own."""
-    (index,), is_target = model.layers, targets != IGNORED
+    (index,), is_target, slots = model.layers, targets != IGNORED, model.slots
+    assert slots is not None
     spans = [slice(start, end) for _, start, end in question_spans(is_target[None])]
     rows = pad_sequence([tokens[span] for span in spans], True, NO_TOKEN)
     positions = torch.arange(rows.shape[1], device=rows.device)[None]
@@ -127,7 +129,7 @@ def _asked(model: FastMoNe, tokens: Tensor, targets: Tensor) -> list[Asked]:
     asked = []
     for span, x in zip(spans, model.normed(index, streams[index]), strict=True):
         row, stop = tokens[span], int((~is_target[span]).sum()) + 1
-        start = max(0, stop - LONGEST_QUESTION)
+        start = prompt_until(slots, row.tolist(), stop).start
         asked.append(Asked(row[start:stop], row[stop:], x[start : len(row)]))
     return asked
 

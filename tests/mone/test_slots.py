@@ -8,15 +8,16 @@ import torch
 from transformers import AutoTokenizer
 
 import mone
+from common.base.loss import IGNORED
 from common.data.batches import NO_TOKEN
 from common.errors import UserError
 from common.runs.results import Results
 from mone.cli import main
 from mone.model.slots import bits
-from mone.model.slots.answers import Reading, prompt_before
+from mone.model.slots.answers import Reading, prompt_before, read_after
 from mone.model.slots.lexicon import CODE, Words, code_of, mixed
 from mone.model.slots.memory import Ring
-from mone.training.slots import start_logits, written_runs
+from mone.training.slots import example_loss, start_logits, written_runs
 from mone.verbs.cost import shape_of
 from tests.helpers import SMOLLM2, composer, downloaded
 from tests.small_models import save_model
@@ -107,7 +108,7 @@ def test_the_sums_in_the_slots_weigh_the_tokens_as_the_loss_does(reader, facts):
     expected = torch.zeros_like(reading.starts)
     for place, (weight, token) in enumerate(zip(weights, tokens, strict=True)):
         expected[place // 4, :CODE] += weight * model.slots.lexicon.codes[token]
-        expected[place // 4, CODE] += weight
+        expected[place // 4, CODE + place % 4] = weight
     torch.testing.assert_close(
         reading.starts, expected, rtol=1e-3, atol=1e-5 * float(weights.max())
     )
@@ -122,6 +123,78 @@ def test_padding_leaves_no_trace_and_a_full_ring_keeps_its_size(reader):
     for ours, expected in zip(both, alone, strict=True):
         torch.testing.assert_close(ours[1:], expected, rtol=1e-3, atol=1e-3)
     assert both.runs.tolist() == [525, 18] and both.starts.shape[1] == 256
+
+
+@pytest.mark.parametrize(
+    "passage",
+    [
+        " Władysław Łokietek of Łódź",
+        " 25000000 dollars or $1,000,000,000.50 in all",
+        " New York, New York, and New York State",
+        " 1 2 1 3 on May 5, 1990",
+        "北京是中国的首都",
+        " Αθήνα και Σπάρτη",
+    ],
+)
+@torch.no_grad()
+def test_a_passage_is_copied_from_any_place_and_ends_with_the_text(reader, passage):
+    slots, wanted = reader.model.slots, reader.tokenizer.encode_continuation(passage)
+    for place in (*range(1, 5), 59):  # the last one crosses into the second segment
+        lead = reader.tokenizer.encode(" the" * place)
+        ring = Ring(*(x[0] for x in reader.write_tokens([lead, wanted]).state[1]))
+        start, copied = torch.tensor(place), wanted[:1]
+        for _ in range(len(wanted) + 1):
+            if (read := read_after(slots, ring, start, torch.tensor(copied))) is None:
+                break
+            copied.append(int((slots.lexicon.codes @ read[:CODE]).argmax()))
+        assert copied == wanted
+
+
+def test_a_full_ring_warns_and_keeps_the_newest_text(reader, facts):
+    filler = reader.write_tokens([range(1000, 1000 + reader.model.slots.capacity)])
+    with pytest.warns(UserWarning, match="keeps only the last 1,024 tokens"):
+        full = reader.write(facts[0][0], filler).state[1]
+    alone = reader.write(facts[0][0]).state[1]
+    for name in ("starts", "follows", "bits"):
+        new, old = getattr(full, name).split([int(alone.runs), 256 - int(alone.runs)], 1)
+        assert torch.equal(new, getattr(alone, name)[:, : new.shape[1]])
+        assert torch.equal(old, getattr(filler.state[1], name)[:, new.shape[1] :])
+
+
+def test_questions_that_are_all_absent_give_every_weight_a_gradient(run):
+    """DDP fails otherwise."""
+    reader = mone.load(run)
+    slots, prompt = reader.model.slots.requires_grad_(), reader.prompt("Who built it?")
+    tokens = torch.tensor([*prompt, int(slots.lexicon.unknown), reader.tokenizer.end_id])
+    targets = tokens[1:].masked_fill(torch.arange(len(tokens) - 1) < len(prompt) - 1, IGNORED)
+    example_loss(reader.model, torch.arange(500, 520), tokens[:-1], targets).backward()
+    assert [name for name, weight in slots.named_parameters() if weight.grad is None] == []
+
+
+def test_a_static_cache_and_a_tuple_give_the_same_tokens(reader, facts):
+    model = reader.model_with(reader.write(facts[0][0]))
+    prompt = torch.tensor([reader.prompt(next(iter(facts[0][1])))])
+    usual = {"attention_mask": torch.ones_like(prompt), "max_new_tokens": 4, "use_cache": True}
+    tokens = model.generate(prompt, **usual)
+    assert torch.equal(model.generate(prompt, cache_implementation="static", **usual), tokens)
+    assert model(prompt, return_dict=False)[0][0, -1].argmax() == tokens[0, prompt.shape[1]]
+
+
+def test_longbench_asks_slots_in_their_own_wording(run, tmp_path, mone_command):
+    tasks = ("eval=longbench", "eval.tasks=[qasper]", "eval.stand_ins=always", "eval.samples=2")
+    mone_command("eval", f"run={run}", *tasks, f"out={tmp_path}")
+    assert {row["n"] for row in Results(tmp_path).rows()} == {2}
+
+
+@pytest.mark.parametrize(
+    ("key", "cause"),
+    [
+        ("data.answer_prefix=Reply:", "data.answer_prefix: Answer: there, Reply: here"),
+        ("memory=paper", "has memory.kind=slots, and this command has paper"),
+    ],
+)
+def test_a_child_keeps_the_kind_and_the_prefix(run, key, cause, tmp_path, mone_command):
+    assert cause in mone_command("train", f"init_from={run}", key, f"out={tmp_path}", status=2).err
 
 
 def test_the_default_state_is_smaller_than_the_papers(keys):
@@ -139,7 +212,6 @@ def test_they_learn_to_answer_among_distractors_and_to_decline(run, tmp_path, mo
         (row["task"], row["method"], row["metric"]): row["value"]
         for row in Results(tmp_path / "scores").rows()
     }
-    print(scores)
     assert scores["qa_document", "mone", "exact_match"] > 0.7
     assert scores["qa_document", "swapped", "exact_match"] < 0.15
     assert scores["qa_document", "unwritten", "wrongly_declined"] == 1
@@ -174,7 +246,7 @@ def test_a_question_is_found_after_an_earlier_answer(reader):
     tokens = [*prompt, 500, reader.tokenizer.end_id, *prompt, 500]
     found = prompt_before(reader.model.slots, tokens, len(tokens) - 1)
     assert tokens[found] == prompt and found.stop == len(tokens) - 1
-    with pytest.raises(UserError, match="after `Answer:`"):
+    with pytest.raises(UserError, match="after ' Answer:'"):
         reader.require_answerable(prompt[:-2])
 
 
@@ -185,6 +257,8 @@ def test_a_question_is_found_after_an_earlier_answer(reader):
         ("memory.layers=[0,1]", "Slots read one layer"),
         ("memory.run=7", "must be a multiple"),
         ("init.name=answers", "its own initialization"),
+        ("memory.adapted_layers=[0]", "have no adapters"),
+        ("data.tasks=[qa_paragraph,qa_document]", "would skip some sizes"),
         ("data.answer_prefix=", "follow a fixed prefix"),
     ],
 )

@@ -1,8 +1,9 @@
 """The keys of the sources that make or read questions."""
 
-from typing import Annotated, Any, Literal
+import math
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, create_model
+from pydantic import Field, create_model, model_validator
 
 from common.config.data.base import VALIDATION_SHARE, Data, Share
 from common.config.fields import (
@@ -21,6 +22,7 @@ from common.config.fields import (
 )
 from common.config.section import Section
 from common.config.values import Values
+from common.errors import UserError
 
 
 class Pairs(Data):
@@ -177,6 +179,16 @@ class Qa(Tasks, QaSettings, when="qa"):
 
     validation_share: Share = VALIDATION_SHARE
     """The fraction of the contexts held out for validation."""
+
+    @model_validator(mode="after")
+    def _rotations_meet(self) -> Self:
+        if self.tasks and math.gcd(len(self.tasks), len(self.contexts)) > 1:
+            raise UserError(
+                "data.tasks and data.contexts rotate together, so with "
+                f"{len(self.tasks)} and {len(self.contexts)} items a task would skip some sizes.",
+                "Repeat or drop an item, so that the two lengths have no common factor.",
+            )
+        return self
 
 
 class QuoteSettings(Validation):

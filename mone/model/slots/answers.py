@@ -5,21 +5,18 @@ until that answer's end. Everywhere else the model is its backbone.
 """
 
 from functools import cached_property
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from mone.model.slots import bits
-from mone.model.slots.lexicon import CODE, code_of, previous
+from mone.model.slots.lexicon import CODE
 from mone.model.slots.memory import Ring, Slots
 from mone.ops import without_autocast
 
 LONGEST_QUESTION, LONGEST_ANSWER = 96, 32  # tokens. Of a longer question, the end counts.
 LIKELY_SLOTS, TOKENS_PER_SLOT = 8, 2  # that are decoded for an answer's first token
-# The logits of the slot in which an answer goes on: for each word or pair of the answer that it
-# has, and for each slot that it lies beyond the answer's start.
-MATCH, DISTANCE = 4.0, -0.25
-FAINT = 0.05  # of a slot's mass: the least that a first token counts for, as decoding is noisy
 
 
 def prompt_before(slots: Slots, tokens: list[int], place: int) -> slice | None:
@@ -29,10 +26,22 @@ def prompt_before(slots: Slots, tokens: list[int], place: int) -> slice | None:
         if tokens[stop - 1] == end:
             return None
         if tokens[max(0, stop - len(marker)) : stop] == marker:
-            starts = range(stop - len(marker), max(0, stop - LONGEST_QUESTION), -1)
-            after_end = next((start for start in starts if tokens[start - 1] == end), starts.stop)
-            return slice(after_end, stop)
+            return prompt_until(slots, tokens, stop)
     return None
+
+
+def prompt_until(slots: Slots, tokens: list[int], stop: int) -> slice:
+    """A prompt begins after the end of an earlier answer, or of a system message."""
+    marker, end = slots.lexicon.marker(), int(slots.lexicon.end)
+    starts = range(stop - len(marker), max(0, stop - LONGEST_QUESTION), -1)
+    return slice(next((start for start in starts if tokens[start - 1] == end), starts.stop), stop)
+
+
+class Starts(NamedTuple):
+    """The likely first tokens of an answer, the best one first. Both are [N]."""
+
+    tokens: Tensor
+    positions: Tensor  # in the ring: R times the slot, plus the place in its run
 
 
 class Reading:
@@ -54,10 +63,12 @@ class Reading:
         lexicon = self.slots.lexicon
         with without_autocast(x):
             if not len(answer):
-                return int(lexicon.unknown) if self.absent() > 0 else self._first_token()
+                return int(lexicon.unknown if self.absent() > 0 else self.likely.tokens[0])
             if len(answer) == LONGEST_ANSWER or answer[0] == lexicon.unknown:
                 return int(lexicon.end)
-            token, ending = self._following(answer)
+            if (read := self.following(answer)) is None:
+                return int(lexicon.end)
+            token, ending = (self.codes @ read[:CODE]).argmax(), read[CODE:]
             is_echo = self.slots.is_echo(token[None], self.tokens)
             x, summary = self.slots.whitened(x[None]), self.question.summary.float()
             stops = self.slots.stopper(x, summary, ending[None], is_echo) > 0
@@ -65,43 +76,40 @@ class Reading:
 
     def absent(self) -> Tensor:
         """Return the logit that the memory has no answer."""
-        return self.route.absent[0] - self.top - self.starts[:, -1].sum().log()
+        return self.route.absent[0] - self.top - self.starts[:, CODE:].sum().log()
 
     @cached_property
     def starts(self) -> Tensor:
-        """[S, CODE + 1]: the sum of each slot's codes, weighted as first tokens, and its mass."""
+        """[S, CODE + R]: the sum of a slot's codes, weighted as first tokens, and the weights."""
         return ((self.route.logits[0] - self.top).exp()[:, None] @ self.ring.starts)[:, 0]
 
-    def _first_token(self) -> int:
+    @cached_property
+    def likely(self) -> Starts:
         """Matching pursuit: take a slot's strongest token, subtract its code, and repeat."""
-        masses = self.starts[:, -1]
-        rest = self.starts[masses.topk(min(LIKELY_SLOTS, len(masses))).indices, :-1]
-        found = []
-        for _ in range(TOKENS_PER_SLOT):
-            weight, token = (rest @ self.codes.T).max(-1)
+        masses, run = self.starts[:, CODE:], self.slots.settings.run
+        slots = masses.sum(1).topk(min(LIKELY_SLOTS, len(masses))).indices
+        strongest = masses[slots].topk(min(TOKENS_PER_SLOT, run))
+        rest, found = self.starts[slots, :CODE], []
+        for weight, place in zip(strongest.values.T, strongest.indices.T, strict=True):
+            token = (rest @ self.codes.T).argmax(-1)
             rest = rest - weight[:, None] * self.codes[token]
-            found.append((weight, token))
-        weights, tokens = map(torch.cat, zip(*found, strict=True))
+            found.append((weight, token, run * slots + place))
+        weights, tokens, positions = map(torch.cat, zip(*found, strict=True))
         echoes = self.route.echo[0] * self.slots.is_echo(tokens, self.tokens)
-        return int(tokens[(weights * echoes.exp()).argmax()])
+        order = (weights * echoes.exp()).argsort(descending=True)
+        return Starts(tokens[order], positions[order])
 
-    def _following(self, answer: Tensor) -> tuple[Tensor, Tensor]:
-        """Return the text's next token, and its features that tell whether the answer has ended."""
-        words = self.slots.lexicon.words(answer)
-        matches = bits.holds(self.ring.bits, words)  # [A, 2, S]
-        matches[0, 1] = False  # the first word has no pair
-        earlier = (matches | previous(matches))[-self.slots.settings.run : -1].sum((0, 1))
-        last_word, last_pair = matches[-1]
-        slot = (
-            self._near_start(answer[0]) + MATCH * (earlier + 2 * last_word + last_pair)
-        ).argmax()
-        follows = self.ring.follows[slot]
-        read = code_of(words.single[-1], len(follows)) @ follows
-        return (self.codes @ read[:CODE]).argmax(), read[CODE:]
+    def following(self, answer: Tensor) -> Tensor | None:
+        """Return what the text has after `answer`, if it has the answer and goes on."""
+        starts = self.likely.positions[self.likely.tokens == answer[0]]
+        return read_after(self.slots, self.ring, starts[0], answer) if len(starts) else None
 
-    def _near_start(self, first: Tensor) -> Tensor:
-        """Return each slot's logit [S] for being at or just after the answer's `first` token."""
-        started = (self.starts[:, :-1] @ self.codes[first]).maximum(FAINT * self.starts[:, -1])
-        distances = range(1 + LONGEST_ANSWER // self.slots.settings.run)
-        shifted = [started.log().roll(distance) + DISTANCE * distance for distance in distances]
-        return torch.stack(shifted).amax(0)
+
+def read_after(slots: Slots, ring: Ring, start: Tensor, passage: Tensor) -> Tensor | None:
+    """Return [CODE + ENDING] of the token after a `passage` [A] that begins at position `start`."""
+    position, run = (start + len(passage)) % slots.capacity, slots.settings.run
+    slot, place, words = position // run, position % run, slots.lexicon.words(passage)
+    has_word = bits.holds(ring.bits[slot][None], words)[-1, 0, 0]
+    if not (has_word and ring.starts[slot, :, CODE + place].any()):
+        return None
+    return slots.key_after(words.single[-1], place) @ ring.follows[slot]

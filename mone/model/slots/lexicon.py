@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from common.data.batches import NO_TOKEN
 
 CODE = 64  # the width of a token's code
-PIECES = 5  # the most tokens of a word that its hash covers
+PIECES = 16  # the most tokens of a word that its hash covers
 MARKER = 16  # the most tokens that mark a prompt's end
 PRIME = 2**31 - 1
 
@@ -25,7 +25,8 @@ class Lexicon(nn.Module):
     """Its tables are filled from the tokenizer when training starts, and stored with the model."""
 
     stems: Tensor  # [V]: equal for tokens that differ in case, spacing or their ending
-    joins: Tensor  # bool [V, 2]: whether a token begins, and ends, with a letter or digit
+    # bool [V, 3]: whether a token begins, and ends, within a word, and whether it is of a number
+    joins: Tensor
     codes: Tensor  # [V, CODE], of length 1
     prompt_end: Tensor  # [MARKER], padded with `NO_TOKEN`
     unknown: Tensor  # the token with which a question is declined
@@ -34,7 +35,7 @@ class Lexicon(nn.Module):
     def __init__(self, vocabulary: int) -> None:
         super().__init__()
         self.register_buffer("stems", torch.arange(vocabulary, dtype=torch.int32))
-        self.register_buffer("joins", torch.zeros(vocabulary, 2, dtype=torch.bool))
+        self.register_buffer("joins", torch.zeros(vocabulary, 3, dtype=torch.bool))
         self.register_buffer("codes", code_of(torch.arange(vocabulary), CODE), persistent=False)
         self.register_buffer("prompt_end", torch.zeros(MARKER, dtype=torch.long))
         self.register_buffer("unknown", torch.tensor(0))
@@ -43,7 +44,7 @@ class Lexicon(nn.Module):
     def fill(
         self,
         stems: list[int],
-        joins: list[tuple[bool, bool]],
+        joins: list[tuple[bool, bool, bool]],
         marker: list[int],
         unknown: int,
         end: int,
@@ -61,8 +62,8 @@ class Lexicon(nn.Module):
     def words(self, tokens: Tensor) -> Words:
         tokens = tokens.clamp(min=0)
         stems = self.stems[tokens].long()
-        begins, ends = self.joins[tokens].unbind(-1)
-        continues = begins & previous(ends)
+        begins, ends, numeric = self.joins[tokens].unbind(-1)
+        continues = (begins & previous(ends)) | (numeric & previous(numeric))
         single = stems
         for _ in range(PIECES - 1):
             single = mixed(previous(single), stems).where(continues, stems)

@@ -2,8 +2,8 @@
 
 A slot has two fast-weight matrices, in which its tokens' codes add up, and a set of hashed words:
 
-    starts     answer type -> the tokens of that type, for an answer's first token
-    follows    word -> the token after it, and whether an answer would end there
+    starts     answer type -> the tokens of that type and their places, for an answer's first token
+    follows    word and place -> the token after it, and whether an answer would end there
     bits       which words it has, by which a question is routed
 
 B is the batch, N the runs of a segment, R their tokens, S the slots and U the answer types.
@@ -20,7 +20,7 @@ from mone.model.adapters import Attention, Projections
 from mone.model.kind import MemoryKind
 from mone.model.segments import Segment, TokenFeatures
 from mone.model.slots import bits
-from mone.model.slots.lexicon import CODE, Lexicon, Words, code_of, previous
+from mone.model.slots.lexicon import CODE, Lexicon, Words, code_of, mixed, previous
 from mone.model.slots.networks import (
     ENDING,
     Encoder,
@@ -38,7 +38,7 @@ LARGEST_TYPE = 8.0  # the bound of a type's logit, so that sums of exponentials 
 
 
 class Ring(NamedTuple):
-    starts: Tensor  # [B, S, U, CODE + 1]. The last channel is the sum of the keys.
+    starts: Tensor  # [B, S, U, CODE + R]. The last channels are the keys, by place in the run.
     follows: Tensor  # [B, S, 2 R, CODE + ENDING]
     bits: Tensor  # uint8 [B, S, BYTES]
     runs: Tensor  # [B]: how many have been written
@@ -72,11 +72,16 @@ class Slots(MemoryKind):
         self.router = Router(settings.width, settings.types)
         self.stopper = Stopper(hidden, settings.width)
 
+    @property
+    def capacity(self) -> int:
+        """In tokens."""
+        return self.settings.slots * self.settings.run
+
     def unwritten(self, batch: int) -> Ring:
         settings, like = self.settings, self.places
         ring = (batch, settings.slots)
         return Ring(
-            starts=like.new_zeros(*ring, settings.types, CODE + 1),
+            starts=like.new_zeros(*ring, settings.types, CODE + settings.run),
             follows=like.new_zeros(*ring, 2 * settings.run, CODE + ENDING),
             bits=like.new_zeros(*ring, bits.BYTES, dtype=torch.uint8),
             runs=like.new_zeros(batch, dtype=torch.long),
@@ -108,23 +113,35 @@ class Slots(MemoryKind):
         filters = bits.filter_of(before, real)
         return Runs(tokens, types * real[..., None], endings, before.single, filters)
 
+    def key_after(self, word: Tensor, place: Tensor) -> Tensor:
+        """Return the key of the token at `place`, which tells a word's repeats in a run apart."""
+        return code_of(mixed(word, place), 2 * self.settings.run)
+
     def _added(self, ring: Ring, runs: Runs) -> Ring:
         """`follows` gets the least weights under which each word of a run gives its successor."""
         real = runs.tokens != NO_TOKEN
         codes = self.lexicon.codes[runs.tokens.clamp(min=0)]
         with without_autocast(codes):
-            starts = runs.types.mT @ F.pad(codes, (0, 1), value=1.0)
-            keys = code_of(runs.before, 2 * self.settings.run) * real[..., None]
+            starts = torch.cat([runs.types.mT @ codes, runs.types.mT], -1)
+            places = torch.arange(self.settings.run, device=real.device)
+            keys = self.key_after(runs.before, places) * real[..., None]
             overlaps = keys @ keys.mT + RIDGE * torch.eye(keys.shape[-2], device=keys.device)
             follows = keys.mT @ torch.linalg.solve(overlaps, torch.cat([codes, runs.endings], -1))
         rows = torch.arange(len(real), device=real.device)[:, None]
         slots = ring.runs[:, None] + torch.arange(real.shape[1], device=real.device)
         at = rows, slots % self.settings.slots
+        has_text = real.any(-1)
+
+        def replaced(old: Tensor, new: Tensor) -> Tensor:
+            """In a full ring the oldest run gives way, as a sum of two would blur both."""
+            is_new = has_text.view(*has_text.shape, *[1] * (new.ndim - 2))
+            return old.index_put(at, new.where(is_new, old[at]))
+
         return Ring(
-            starts=ring.starts.index_put(at, ring.starts[at] + starts),
-            follows=ring.follows.index_put(at, ring.follows[at] + follows),
-            bits=ring.bits.index_put(at, ring.bits[at] | runs.bits),
-            runs=ring.runs + real.any(-1).sum(1),
+            starts=replaced(ring.starts, starts),
+            follows=replaced(ring.follows, follows),
+            bits=replaced(ring.bits, runs.bits),
+            runs=ring.runs + has_text.sum(1),
         )
 
     def route(

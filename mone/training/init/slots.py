@@ -1,6 +1,8 @@
 """What slots take from the tokenizer and the backbone before their first step."""
 
+import re
 from itertools import takewhile
+from unicodedata import east_asian_width
 
 import torch
 
@@ -15,6 +17,7 @@ from mone.training.init.layers import bare_inputs, typical_text
 from mone.training.init.linalg import inverse_root
 
 STEM = 6  # characters
+NUMERIC = re.compile(r"[\d,.]+")
 RIDGE = 0.05  # of the whitening
 
 
@@ -42,11 +45,21 @@ def _fill(lexicon: Lexicon, prompts: Prompts, answer_prefix: str) -> None:
     # After another token, since SentencePiece drops the space of a first one.
     lead = len(tokenizer.decode(unknown))
     pieces = [tokenizer.decode([*unknown, token])[lead:] for token in range(len(lexicon.stems))]
-    stems: dict[str, int] = {}
+    stems: dict[str | int, int] = {}
     lexicon.fill(
-        stems=[stems.setdefault(piece.strip().casefold()[:STEM], len(stems)) for piece in pieces],
-        joins=[(piece[:1].isalnum(), piece[-1:].isalnum()) for piece in pieces],
+        stems=[stems.setdefault(_stem(*each), len(stems)) for each in enumerate(pieces)],
+        joins=[(_joins(x[:1]), _joins(x[-1:]), bool(NUMERIC.fullmatch(x))) for x in pieces],
         marker=[token for token, _ in shared][::-1],
         unknown=unknown[0],
         end=tokenizer.end_id,
     )
+
+
+def _stem(token: int, piece: str) -> str | int:
+    """All parts of characters decode alike, so each is its own stem."""
+    return token if "\N{REPLACEMENT CHARACTER}" in piece else piece.strip().casefold()[:STEM]
+
+
+def _joins(character: str) -> bool:
+    """In scripts without spaces an answer may begin anywhere, so each character is a word."""
+    return character.isalnum() and east_asian_width(character) != "W"
