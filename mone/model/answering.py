@@ -12,14 +12,18 @@ from mone.model.slots.answers import Reading, prompt_before
 from mone.model.state import mapped
 
 CERTAINTY = 30.0  # the logit of a token of an answer, where all others have 0
+Readings = dict[tuple[int, ...], Reading]  # by the state's row, and the tokens up to the answer
 
 
 @torch.no_grad()
-def answer_tokens(model: MoNe, state: State, text: Tensor, real: Tensor, last: int) -> Tensor:
+def answer_tokens(
+    model: MoNe, state: State, readings: Readings, text: Tensor, real: Tensor, last: int
+) -> Tensor:
     """Return [B, last]: the token after each of the last ones, or `NO_TOKEN` outside an answer.
 
     Args:
         state: with one row, or with one for each row of `text`.
+        readings: those of the previous call with this state. This call's replace them.
         text: [B, N], of which the tokens that are not `real` are padding.
     """
     (index,), slots = model.layers, model.slots
@@ -36,15 +40,16 @@ def answer_tokens(model: MoNe, state: State, text: Tensor, real: Tensor, last: i
     if not (asked := sorted({number for number, _ in prompts})):
         return answers
     inputs = dict(zip(asked, _inputs(model, [rows[number] for number in asked]), strict=True))
-    readings: dict[tuple[int, int], Reading] = {}
+    earlier = readings.copy()
+    readings.clear()
     for (number, column), prompt in prompts.items():
         tokens, x, place = rows[number], inputs[number], places[number][column]
-        if (key := (number, prompt.stop)) not in readings:
-            ring = mapped(itemgetter(number % len(state[index].runs)), state)[index]
-            readings[key] = Reading(slots, ring, x[prompt], tokens[prompt])
-        answers[number, column] = readings[key].next_token(
-            tokens[prompt.stop : place + 1], x[place]
-        )
+        row = number % len(state[index].runs)
+        if (key := (row, *tokens[: prompt.stop].tolist())) not in earlier:
+            ring = mapped(itemgetter(row), state)[index]
+            earlier[key] = Reading(slots, ring, x[prompt], tokens[prompt])
+        reading = readings[key] = earlier[key]
+        answers[number, column] = reading.next_token(tokens[prompt.stop : place + 1], x[place])
     return answers
 
 

@@ -38,7 +38,7 @@ class Attached(PreTrainedModel, GenerationMixin):
         self.backbone = model.backbone
         self.attachments = model.attachments(state) if adapted else {}
         self.words = model.embeddings.words
-        self.answers = partial(answer_tokens, model, state) if state and model.slots else None
+        self.answers = partial(answer_tokens, model, state, {}) if state and model.slots else None
         self.first = first
         self.training = False
         self.generation_config = GenerationConfig()

@@ -145,4 +145,5 @@ def _right_tokens(model: FastMoNe, context: Tensor, tokens: Tensor, targets: Ten
     spans = [slice(start, end) for _, start, end in question_spans(targets[None] != IGNORED)]
     rows = pad_sequence([tokens[span] for span in spans], True, NO_TOKEN)
     wanted = pad_sequence([targets[span] for span in spans], True, IGNORED)
-    return int((answer_tokens(model, state, rows, rows != NO_TOKEN, rows.shape[1]) == wanted).sum())
+    answers = answer_tokens(model, state, {}, rows, rows != NO_TOKEN, rows.shape[1])
+    return int((answers == wanted).sum())

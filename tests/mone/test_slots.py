@@ -150,6 +150,18 @@ def test_a_passage_is_copied_from_any_place_and_ends_with_the_text(reader, passa
         assert copied == wanted
 
 
+@torch.no_grad()
+def test_a_text_that_repeats_itself_is_declined_as_readily(reader):
+    """Twice the slots hold twice the chance matches, which must not count as evidence."""
+    tokens, prompt = list(range(1000, 1064)), torch.tensor(reader.prompt("Who built it?"))
+    x, logits = torch.randn(len(prompt), 64, generator=torch.Generator().manual_seed(0)), []
+    for repeats in (8, 16):
+        ring = Ring(*(x[0] for x in reader.write_tokens([tokens * repeats]).state[1]))
+        ring = ring._replace(bits=ring.bits.zero_(), starts=ring.starts.sign().abs())
+        logits.append(Reading(reader.model.slots, ring, x, prompt).absent())
+    assert logits[0] == pytest.approx(logits[1], abs=0.01)
+
+
 def test_a_full_ring_warns_and_keeps_the_newest_text(reader, facts):
     filler = reader.write_tokens([range(1000, 1000 + reader.model.slots.capacity)])
     with pytest.warns(UserWarning, match="keeps only the last 1,024 tokens"):

@@ -17,6 +17,7 @@ from mone.ops import without_autocast
 
 LONGEST_QUESTION, LONGEST_ANSWER = 96, 32  # tokens. Of a longer question, the end counts.
 LIKELY_SLOTS, TOKENS_PER_SLOT = 8, 2  # that are decoded for an answer's first token
+FEW_SLOTS = 128  # chosen on held-out training paragraphs
 
 
 def prompt_before(slots: Slots, tokens: list[int], place: int) -> slice | None:
@@ -75,8 +76,13 @@ class Reading:
         return int(lexicon.end if stops else token)
 
     def absent(self) -> Tensor:
-        """Return the logit that the memory has no answer."""
-        return self.route.absent[0] - self.top - self.starts[:, CODE:].sum().log()
+        """Return the logit that the memory has no answer.
+
+        Chance matches add up with the text's length, so beyond a few slots their mean counts.
+        """
+        filled = self.ring.runs.clamp(max=len(self.ring.bits))
+        mass = self.starts[:, CODE:].sum() / (filled / FEW_SLOTS).clamp(min=1)
+        return self.route.absent[0] - self.top - mass.log()
 
     @cached_property
     def starts(self) -> Tensor:
