@@ -23,6 +23,8 @@ from mone.ops import without_autocast
 from mone.training.questions import question_spans
 from mone.training.trainable import TrainableMoNe
 
+BALANCE = 0.2  # the weight of `imbalance`, for each answer
+
 
 class Asked(NamedTuple):
     """One question of an example, with the layer's normed inputs."""
@@ -79,10 +81,14 @@ def example_loss(model: FastMoNe, context: Tensor, tokens: Tensor, targets: Tens
     loss = loss - right.logsumexp(1).sum()
 
     # Of an answer's occurrences, the likeliest is followed.
+    firsts = right.argmax(1)
+    by_type = route.logits[found, firsts // slots.settings.run]
+    by_type = by_type + runs.types.flatten(0, 1)[firsts].log()
+    loss = loss + BALANCE * len(found) * imbalance(by_type)
     answered = [asked[number] for number in found]
     lengths = found.new_tensor([len(each.answer) for each in answered])
     steps = torch.cat([torch.arange(1, len(each.answer) + 1) for each in answered]).to(found)
-    following = (right.argmax(1).repeat_interleave(lengths) + steps).clamp(max=len(text) - 1)
+    following = (firsts.repeat_interleave(lengths) + steps).clamp(max=len(text) - 1)
     numbers = found.repeat_interleave(lengths)
     stops = slots.stopper(
         slots.whitened(torch.cat([each.x[len(each.prompt) :] for each in answered])),
@@ -92,6 +98,15 @@ def example_loss(model: FastMoNe, context: Tensor, tokens: Tensor, targets: Tens
     )
     is_last = (steps == lengths.repeat_interleave(lengths)).float()
     return loss + F.binary_cross_entropy_with_logits(stops, is_last, reduction="sum")
+
+
+def imbalance(by_type: Tensor) -> Tensor:
+    """Return how unevenly answers use the types, from their logits [N, U]. It is 0 at best.
+
+    Without it one or two types take all answers, and `who` is no longer told from `when`.
+    """
+    use = by_type.softmax(-1).mean(0)
+    return -(len(use) * use + 1e-5).log().mean()
 
 
 def written_runs(model: FastMoNe, context: Tensor) -> Runs:

@@ -13,11 +13,12 @@ from common.data.batches import NO_TOKEN
 from common.errors import UserError
 from common.runs.results import Results
 from mone.cli import main
+from mone.model.answering import _inputs
 from mone.model.slots import bits
 from mone.model.slots.answers import Reading, prompt_before, read_after
 from mone.model.slots.lexicon import CODE, Words, code_of, mixed
 from mone.model.slots.memory import Ring
-from mone.training.slots import example_loss, start_logits, written_runs
+from mone.training.slots import example_loss, imbalance, start_logits, written_runs
 from mone.verbs.cost import shape_of
 from tests.helpers import SMOLLM2, composer, downloaded
 from tests.small_models import save_model
@@ -158,7 +159,7 @@ def test_a_text_that_repeats_itself_is_declined_as_readily(reader):
     for repeats in (8, 16):
         ring = Ring(*(x[0] for x in reader.write_tokens([tokens * repeats]).state[1]))
         ring = ring._replace(bits=ring.bits.zero_(), starts=ring.starts.sign().abs())
-        logits.append(Reading(reader.model.slots, ring, x, prompt).absent())
+        logits.append(float(Reading(reader.model.slots, ring, x, prompt).absent()))
     assert logits[0] == pytest.approx(logits[1], abs=0.01)
 
 
@@ -228,6 +229,21 @@ def test_they_learn_to_answer_among_distractors_and_to_decline(run, tmp_path, mo
     assert scores["qa_document", "swapped", "exact_match"] < 0.15
     assert scores["qa_document", "unwritten", "wrongly_declined"] == 1
     assert scores["qa_absent", "mone", "declined"] > 0.7
+
+
+@torch.no_grad()
+def test_no_answer_type_takes_over(reader, facts):
+    """If one type takes all answers, a question's kind no longer chooses among a slot's tokens."""
+    text, asked = facts[0]
+    ring, uses = Ring(*(x[0] for x in reader.write(text).state[1])), []
+    for question in asked:
+        prompt = torch.tensor(reader.prompt(question))
+        route = Reading(reader.model.slots, ring, _inputs(reader.model, [prompt])[0], prompt).route
+        use = (route.logits[0].exp() * ring.starts[..., CODE:].sum(-1)).sum(0)
+        uses.append(use / use.sum())
+    assert torch.stack(uses).mean(0).max() < 0.25
+    assert imbalance(torch.eye(4) * 20) == pytest.approx(0, abs=1e-3)
+    assert imbalance(torch.eye(4)[[0, 0]] * 20) > 5
 
 
 def test_a_file_and_a_batch_give_the_same_answers(reader, facts, tmp_path):
