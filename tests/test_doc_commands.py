@@ -50,7 +50,7 @@ SMALLER = {
     r"^mone train .*name=my-llama": "data.batch_size=2",
     r"^mone train .*init_from": "trainer.max_steps=1",
     r" eval ": "eval.samples=2",
-    r" eval .*eval.lengths=\[?(4096|32768|131072|512,|256,)": "eval.lengths=1024",
+    r" eval .*eval.lengths=\[?(2048|4096|8192|32768|131072|512,|256,)": "eval.lengths=1024",
     r"eval=serving": "eval.lengths=136 eval.questions=[1,2]",
     r" hf=distilbert": "hf=my-llama",
     r" hf=Qwen": "hf=small-qwen",

@@ -1,11 +1,12 @@
 """The memories in `pretrained/` answer, on the real backbone, what their controls cannot."""
 
+import lzma
 import re
 
 import pytest
 
 import mone
-from tests.helpers import ROOT, SMOLLM2, commands_of, downloaded
+from tests.helpers import FIXTURES, ROOT, SMOLLM2, commands_of, downloaded
 
 NEEDLES = {"quiet-harbor": 4821936, "brave-lantern": 7350128, "dusty-violin": 2964715}
 FILLER = "The road ran north along the river, and by 1874 most of the mills had closed. " * 20
@@ -16,7 +17,7 @@ def _backbone():
     downloaded(SMOLLM2)
 
 
-@pytest.mark.parametrize("name", ["ruler", "squad"])
+@pytest.mark.parametrize("name", ["ruler", "squad", "squad-aided"])
 def test_an_export_is_small_and_names_no_local_path(name):
     files = list((ROOT / f"pretrained/smollm2-135m-{name}").iterdir())
     assert sum(file.stat().st_size for file in files) < 16e6
@@ -52,3 +53,16 @@ def test_the_first_command_of_the_manual_prints_what_it_says(tmp_path, monkeypat
     monkeypatch.chdir(tmp_path)
     _, *ask = commands_of(page)[0]
     assert f"prints `{mone_command(*ask).out.strip()}`" in page.read_text("utf-8")
+
+
+def test_a_stored_memory_of_slots_gives_the_manuals_answers(tmp_path):
+    stored = lzma.decompress((FIXTURES / "slots/lighthouse.safetensors.xz").read_bytes())
+    (tmp_path / "notes.safetensors").write_bytes(stored)
+    reader = mone.load(ROOT / "pretrained/smollm2-135m-squad")
+    memory = reader.load_memory(tmp_path / "notes.safetensors")
+    both = reader.write("The ferry carries 80 passengers.", memory)
+    asked = ["How tall is the tower?", "How many passengers does the ferry carry?"]
+    answers = reader.ask(both, [*asked, "Who wrote Hamlet?"])
+    assert f"# {answers}" in (ROOT / "docs/own-text.md").read_text("utf-8")
+    assert reader.ask(both, "What is the tower made of?") == "granite"
+    assert reader.ask(memory, asked) == ["42 metres", "unknown"]
