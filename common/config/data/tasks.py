@@ -164,7 +164,7 @@ class QaSettings(QaRows, Validation):
     absent_share: Fraction = 0.0
     """The fraction of the training and validation questions that are replaced by
     [one that the context does not answer](own-text.md#declining), with the target `unknown`."""
-    contexts: Annotated[list[Annotated[Count, Limit(2**10)]], Field(min_length=1)] = Field([1])
+    contexts: list[Annotated[Count, Limit(2**10)]] = Field(default=[1], min_length=1)
     """The number of contexts that a training example of `qa_paragraph` joins, each with its own
     questions. Examples take these numbers in rotation."""
     question_prefix: Text = "Question:"
