@@ -25,6 +25,7 @@ COMMANDS = [
     (proteus_main, "proteus prepare", "prepare workers=1"),
     (proteus_main, "proteus generate", "generate run=absent"),
     (mone_main, "mone", "train recipe=tiny"),
+    (mone_main, "mone", "train recipe=squad"),
     (mone_main, "mone bench", "bench recipe=tiny"),
     (mone_main, "mone cost", "cost recipe=tiny"),
     (mone_main, "mone eval", "eval run=absent eval=serving"),

@@ -103,8 +103,9 @@ def test_a_recipe_starts(recipe, tmp_path, monkeypatch):
     loss, bare, norm = first_step(trainable.eval(), batch)
     assert 0 < norm < SUSPECT
     # These two replace the backbone's predictions.
-    if trainable.config.init.name != "calibrated" and not trainable.model.slots:
-        assert abs(loss - bare) < 0.5
+    if (init := trainable.config.init.name) != "calibrated" and not trainable.model.slots:
+        assert loss < bare + 0.5
+        assert init == "fitted" or loss > bare - 0.5  # a fit to answers is meant to lower the loss
 
 
 @pytest.mark.parametrize("kind", ["llama", "qwen2", "qwen3"])
