@@ -317,12 +317,15 @@ def test_lm_eval_scores_the_model_with_its_memory(run, tmp_path, mone_command):
 def test_the_study_scores_every_method_at_every_context(tmp_path, mone_command, monkeypatch):
     monkeypatch.setattr(Qa, "max_new_tokens", 3)
     rows, out = articles(tmp_path / "rows.jsonl"), tmp_path / "study"
-    save_model(backbone := tmp_path / "llama", declining_tokenizer(), hidden_size=32)
+    # A document's whole KV cache must exceed four memories, or nothing would be evicted.
+    shape = {"hidden_size": 32, "head_dim": 256}
+    save_model(backbone := tmp_path / "llama", declining_tokenizer(), **shape)
     small = ["recipe=cpu-squad", f"backbone.name={backbone}", "data.contexts=[1,2]"]
     small += ["memory.layers=[1]", "memory.slots=128", "memory.width=8", "memory.rank=8"]
     keys = (f"mone.questions_recipe={json.dumps(small)}", f"mone.questions_path={rows}")
     keys += (f"data.path={rows}", f"method.encoder={backbone}", "mone.questions_longbench=[]")
     keys += ("data.absent_share=0.3", "trainer.accelerator=cpu", f"out={out}")
+    keys += ("mone.questions_lengths=[512]",)
     mone_command("reproduce", "questions", "scale=smoke", *keys)
     trained = {"mone", "unwritten", "swapped", "lora", "bm25-lora@4", "rag-lora@4"}
     trained |= {"streaming-lora", "keydiff-lora"}
