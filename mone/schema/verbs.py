@@ -148,9 +148,11 @@ class Scale(verbs.Scale):
     """The number of measurements in the `serving` study."""
     questions_recipe: Overrides
     """Overrides for the `questions` study's `mone train` jobs."""
-    questions_lora: Several[Name] = Field(["memory.adapted_layers=[16,17,18,19,20,21,22,23]"])
+    questions_lora: Several[Name] = Field(
+        [f"memory.adapted_layers=[{','.join(map(str, range(24)))}]", "optimizer.lr=6e-3"]
+    )
     """Additional overrides for the `questions` study's `lora` baseline. Slots have no adapters, so
-    these name the layers for its own."""
+    these name the layers and the learning rate for its own."""
     questions_rag: Overrides
     """Additional overrides for the `questions` study's `method=rag`, in place of `mone.rag`."""
     questions_path: Location | None = "rajpurkar/squad"

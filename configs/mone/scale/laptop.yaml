@@ -23,7 +23,9 @@ mone:
   serving_lengths: [1088, 4352, 17408]
   serving_repeats: 3
   questions_recipe: [recipe=cpu-squad]
-  questions_lora: ["memory.adapted_layers=[22,23,24,25,26,27,28,29]"]
+  questions_lora:
+    - memory.adapted_layers=[0,1,2,3,4,5,6,7,8,9,10,11,12,13,14,15,16,17,18,19,20,21,22,23,24,25,26,27,28,29]
+    - optimizer.lr=6e-3
   questions_rag: [method.encoder=intfloat/e5-small-v2]
   questions_lengths: [512, 1024, 2048, 4096]
   questions_longbench: [multifieldqa_en]
