@@ -11,6 +11,7 @@ from lightning.fabric.plugins.environments import (
     SLURMEnvironment,
     TorchElasticEnvironment,
 )
+from lightning.fabric.plugins.environments.lightning import find_free_network_port
 
 from common.base.terminal import quantity
 from common.errors import UserError
@@ -92,6 +93,25 @@ def require_launched(wanted: int, nodes: int = 1, distributed: bool = False) -> 
 def has_outside_launcher() -> bool:
     """Return whether torchrun or srun, and not rank 0, has started the other ranks."""
     return TorchElasticEnvironment.detect() or _srun_tasks() > 1
+
+
+def own_rendezvous() -> dict[str, str]:
+    """Return the environment in which the ranks of the next job meet. Call it on every rank.
+
+    torchrun's store outlives a job, and a rank that found an earlier job's addresses there would
+    hang. So rank 0 of each job hosts a new store, and torchrun's only passes on its port.
+    """
+    if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True":
+        return {}
+    address = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
+    # Rank 0 may be busy for long, and torchrun ends the others if it dies.
+    store = torch.distributed.TCPStore(*address, timeout=timedelta(days=7))
+    launch = f"proteus-mone/{os.environ['TORCHELASTIC_RESTART_COUNT']}"
+    job = store.add(f"{launch}/jobs of rank {os.environ['RANK']}", 1)
+    key = f"{launch}/port of job {job}"
+    if os.environ["RANK"] == "0":
+        store.set(key, str(find_free_network_port()))
+    return {"MASTER_PORT": store.get(key).decode(), "TORCHELASTIC_USE_AGENT_STORE": "False"}
 
 
 def _srun_tasks() -> int:

@@ -137,7 +137,9 @@ class Launcher:
     def _run_here(self, job: Job, inline: bool) -> Outcome:
         sys.stdout.flush()
         if not self.config(job).is_on_one_device:
-            return run_in_worker(self._command(job))
+            from common.base.launch import own_rendezvous
+
+            return run_in_worker(self._command(job), variables=own_rendezvous())
         function = self.verbs[job.verb].load(in_own_process=not self.inline)
         if not (inline or self.inline):
             return run_in_worker(self._command(job), fork=can_fork())

@@ -44,7 +44,9 @@ def can_fork() -> bool:
     return hasattr(ctypes.CDLL(None), "omp_pause_resource_all")
 
 
-def run_in_worker(command: list[str], fork: bool = False) -> Outcome:
+def run_in_worker(
+    command: list[str], fork: bool = False, variables: dict[str, str] | None = None
+) -> Outcome:
     """Run a command, forwarding stop signals to it and leaving no process behind.
 
     After a signal, this waits for the command to save. It counts as stopped unless it finished.
@@ -52,6 +54,7 @@ def run_in_worker(command: list[str], fork: bool = False) -> Outcome:
 
     Args:
         fork: run `python -m module ...` in a copy of this process, which has the imports already.
+        variables: set in the command's environment.
     """
     running: list[subprocess.Popen[bytes] | _Fork] = []
     signals: list[int] = []
@@ -65,7 +68,7 @@ def run_in_worker(command: list[str], fork: bool = False) -> Outcome:
     with tempfile.TemporaryDirectory() as folder:
         error_file = Path(folder, "error")
         try:
-            environment = os.environ | {ERROR_FILE: str(error_file)}
+            environment = os.environ | (variables or {}) | {ERROR_FILE: str(error_file)}
             if fork:
                 running.append(_Fork(command, environment))
             else:

@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from common.base.launch import own_rendezvous
 from common.runs.folder import RunFolder
 from common.train.hardware import peak_flops
 from tests.common.train.test_distributed import require_same_training, run
@@ -60,6 +61,22 @@ def test_a_sweep_in_a_one_task_job_starts_its_own_ranks(one_process, tmp_path):
     launch((*NINE_STEPS, "-m", *TWO), tmp_path / "run", batch_script(1) | {"SLURM_STEP_ID": 0})
     assert RunFolder(tmp_path / "run").record()["hardware"]["devices"] == 2
     require_same_training(tmp_path / "run", one_process)
+
+
+def test_each_job_under_torchrun_meets_in_a_store_of_its_own(monkeypatch):
+    """In torchrun's, the quicker rank would find its peer's address from the job before."""
+    assert own_rendezvous() == {}
+    agent = torch.distributed.TCPStore("127.0.0.1", 0, is_master=True)
+    torchrun = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(agent.port)}
+    torchrun |= {"TORCHELASTIC_USE_AGENT_STORE": "True", "TORCHELASTIC_RESTART_COUNT": "0"}
+    for name, value in torchrun.items():
+        monkeypatch.setenv(name, value)
+    monkeypatch.setattr("common.base.launch.find_free_network_port", iter([41, 42]).__next__)
+    for rank in "01":
+        monkeypatch.setenv("RANK", rank)
+        assert [own_rendezvous(), own_rendezvous()] == [
+            {"MASTER_PORT": port, "TORCHELASTIC_USE_AGENT_STORE": "False"} for port in ("41", "42")
+        ]
 
 
 def test_an_h200_has_a_peak_rate(monkeypatch):
