@@ -102,10 +102,11 @@ def test_a_recipe_starts(recipe, tmp_path, monkeypatch):
     trainable, (batch, *_), _ = started(tmp_path, downloaded(SMOLLM2), *keys)
     loss, bare, norm = first_step(trainable.eval(), batch)
     assert 0 < norm < SUSPECT
-    # These two replace the backbone's predictions.
-    if (init := trainable.config.init.name) != "calibrated" and not trainable.model.slots:
-        assert loss < bare + 0.5
-        assert init == "fitted" or loss > bare - 0.5  # a fit to answers is meant to lower the loss
+    init = trainable.config.init.name
+    if init == "fitted":  # it has already learned from answers
+        assert loss < bare
+    elif init != "calibrated" and not trainable.model.slots:  # these two replace the predictions
+        assert abs(loss - bare) < 0.5
 
 
 @pytest.mark.parametrize("kind", ["llama", "qwen2", "qwen3"])
