@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from common.base.launch import own_rendezvous
+from common.cli.worker import Outcome
 from common.runs.folder import RunFolder
 from common.train.hardware import peak_flops
 from tests.common.train.test_distributed import require_same_training, run
@@ -77,6 +78,19 @@ def test_each_job_under_torchrun_meets_in_a_store_of_its_own(monkeypatch):
         assert [own_rendezvous(), own_rendezvous()] == [
             {"MASTER_PORT": port, "TORCHELASTIC_USE_AGENT_STORE": "False"} for port in ("41", "42")
         ]
+
+
+def test_a_sweep_gives_each_job_its_own_rendezvous(proteus_command, micro, tmp_path, monkeypatch):
+    meetings, given = [{"MASTER_PORT": "41"}, {"MASTER_PORT": "42"}], []
+
+    def worker(command, variables=None):
+        given.append(variables)
+        return Outcome(0)
+
+    monkeypatch.setattr("common.base.launch.own_rendezvous", iter(meetings).__next__)
+    monkeypatch.setattr("common.cli.jobs.run_in_worker", worker)
+    proteus_command(*micro, "-m", *TWO, "seed=0,1", f"out={tmp_path}")
+    assert given == meetings
 
 
 def test_an_h200_has_a_peak_rate(monkeypatch):
