@@ -8,6 +8,7 @@ import torch
 
 from common.base.device import choose_device
 from common.base.measure import peak_bytes, race
+from common.base.products import fast_products
 from common.base.terminal import quantity
 from common.config.training import BenchConfig, TrainingConfig
 from common.train import hardware
@@ -60,7 +61,8 @@ class Bench:
         x = torch.randn(size, size, device=self.device).to(
             torch.bfloat16 if self.mixed else torch.float32
         )
-        return 2 * size**3 / race([lambda: x @ x], self.device, 5)[0]
+        with fast_products(self.device, size, size):
+            return 2 * size**3 / race([lambda: x @ x], self.device, 5)[0]
 
 
 def training_step(
@@ -72,12 +74,14 @@ def training_step(
 ) -> Callable[[], None]:
     """Return one step of a bare loop over a `Trainable`, with `tokens` as their own targets."""
     optimizer = build_optimizer(config.optimizer, model.train())
-    parameters = list(model.parameters())
+    parameters, width = list(model.parameters()), model.width()
+    count = max(each.numel() for each in (tokens, *context))
 
     def step() -> None:
-        with autocast():
-            loss = model.score(tokens, tokens, *context).loss / tokens.numel()
-        loss.backward()
+        with fast_products(tokens.device, count, width):
+            with autocast():
+                loss = model.score(tokens, tokens, *context).loss / tokens.numel()
+            loss.backward()
         torch.nn.utils.clip_grad_norm_(parameters, 1.0)
         optimizer.step()
         optimizer.zero_grad()

@@ -21,6 +21,7 @@ from transformers.utils.deprecation import deprecate_kwarg
 
 from common.base.loss import Score, score_targets
 from common.base.plugins import trusting_saved_names
+from common.base.products import fast_products
 from common.config.values import Values
 from common.errors import UserError
 from common.train.model import Trainable
@@ -149,13 +150,14 @@ class ProteusModel(ProteusPreTrainedModel):
         asked = self._setting("output_hidden_states", output_hidden_states)
         kept = hidden_state_indices(asked, len(layers) + 1)
         hidden_states = []
-        for index, layer in enumerate(layers):
-            hidden_states.append(x if index in kept else None)
-            if fused:
-                x, state = fused.through(layer, x, states[index])
-            else:
-                x, state = layer(x, tokens, states[index], samples)
-            states[index] = state if cache else None
+        with fast_products(x.device, x.shape[0] * x.shape[1], x.shape[2]):
+            for index, layer in enumerate(layers):
+                hidden_states.append(x if index in kept else None)
+                if fused:
+                    x, state = fused.through(layer, x, states[index])
+                else:
+                    x, state = layer(x, tokens, states[index], samples)
+                states[index] = state if cache else None
         x = self.norm(x)
         hidden_states.append(x if len(layers) in kept else None)
         if cache:

@@ -16,6 +16,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from common.base.device import mixed_precision
 from common.base.measure import clock, peak_bytes
+from common.base.products import fast_products
 from common.bench import training_step
 from common.cli.config import Composer
 from common.config.catalog import CONFIGS, options_in
@@ -83,9 +84,10 @@ def attention(races: Races) -> None:
     tokens = torch.randint(256, (1, 8192), device=races.device)
 
     def theirs() -> None:
-        with mixed_precision(races.device):
-            loss = peer(tokens, labels=tokens, use_cache=False).loss
-        loss.backward()
+        with fast_products(races.device, tokens.numel(), TINY["hidden_size"]):  # as ours does
+            with mixed_precision(races.device):
+                loss = peer(tokens, labels=tokens, use_cache=False).loss
+            loss.backward()
         torch.nn.utils.clip_grad_norm_(peer.parameters(), 1.0)
         optimizer.step()
         optimizer.zero_grad()
@@ -174,8 +176,13 @@ def writing(races: Races) -> None:
             for segment in segments:
                 meter.model.backbone.model(segment, use_cache=False)
 
-    times = races.seconds(meter.task("write", "mone", 2048), bare)
-    races.faster("MoNe writing 2,048 tokens, against the bare backbone", times, least=0.65)
+    def with_our_products() -> None:
+        with fast_products(races.device, 512, SMOLLM2["hidden_size"]):
+            bare()
+
+    write, *floors = races.seconds(meter.task("write", "mone", 2048), bare, with_our_products)
+    races.faster("MoNe writing 2,048 tokens, against the bare backbone", (write, floors[0]), 0.65)
+    races.faster("The same, if that has our matrix products", (write, floors[1]), 0.65)
     small = Meter(paper_mone(races, num_hidden_layers=1), 1, 1)
     peaks = (peak_bytes(small.task("write", "mone", n), races.device) / 1e6 for n in (131072, 4096))
     races.costs("Peak RAM to write 131,072 tokens, against 4,096", peaks, most=1.01, unit="MB")

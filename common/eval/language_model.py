@@ -13,6 +13,7 @@ from common.base.device import mixed_precision
 from common.base.hashing import weights_fingerprint
 from common.base.loss import LOGITS_AT_ONCE
 from common.base.pretrained import load_model, load_tokenizer, loading
+from common.base.products import fast_products
 from common.base.rotary import depends_on_length
 from common.data.source import Source
 from common.data.tokenizer import Tokenizer
@@ -112,10 +113,11 @@ class LanguageModel:
         return self._losses(inputs, targets)
 
     def _losses(self, inputs: Tensor, targets: Tensor) -> Tensor:
-        vocabulary = self.model.get_output_embeddings().weight.shape[0]
+        vocabulary, width = self.model.get_output_embeddings().weight.shape
         # Whole chunks, since a recurrent model's kernel takes no part of one.
         piece = 256 * max(1, LOGITS_AT_ONCE // (vocabulary * len(inputs) * 256))
         inputs, targets = inputs.to(self.model.device), targets.to(self.model.device)
         compute = losses_in_pieces if self.exact_cache else losses_of_one_pass
-        with mixed_precision(self.model.device):
+        fast = fast_products(inputs.device, len(inputs) * min(piece, inputs.shape[1]), width)
+        with mixed_precision(inputs.device), fast:
             return compute(self.model, inputs, targets, piece)

@@ -8,7 +8,7 @@ import sys
 import time
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import replace
 from typing import Generic
 
@@ -18,6 +18,7 @@ from common.base.atomic import error_number, keep_others, written_aside
 from common.base.checksums import add_checksums, has_damaged_weights
 from common.base.device import gpu_memory, naming_lost_ranks
 from common.base.launch import has_outside_launcher
+from common.base.products import fast_products
 from common.data.batches import Batches
 from common.errors import RunFailedError, RunStoppedError, first_line
 from common.runs import resuming
@@ -59,7 +60,8 @@ def train(hooks: ModelHooks[Config, Model], alone: bool = False) -> dict[str, fl
                 # Another launch may have used the folder while this one prepared its data.
                 resuming.require_own_folder(hooks.config)
                 if not _is_complete(run):
-                    training.fit()
+                    with training.fast_products():
+                        training.fit()
     elif is_first and not alone:
         print(f"{run.path} is finished, so nothing is trained or read again.", file=sys.stderr)
     return (run.metrics() or [{}])[-1] if is_first else {}
@@ -96,6 +98,7 @@ class Training(Generic[Config, Model]):
         self.tokenizer = self.hooks.load_tokenizer().for_data_version(self.data_version)
         shape = shape_of(self.hooks, self.tokenizer, self.checkpointing)
         self.parameters = sum(parameter.numel() for parameter in shape.parameters())
+        self.width = shape.width()
         if config.optimizer.name == "muon":
             self._announce_muon(shape)
         self._fit_to_device(shape)
@@ -106,6 +109,10 @@ class Training(Generic[Config, Model]):
         self.fingerprint = self.batches.source.prepare(self.tokenizer, config.samples)
         if self.trainer.is_global_zero:
             self.batches.source.print_plan(config.samples)
+
+    def fast_products(self) -> AbstractContextManager[object]:
+        tokens = self.batches.micro_batch_size * self.batches.source.context
+        return fast_products(self.trainer.strategy.root_device, tokens, self.width)
 
     def fit(self) -> None:
         """Train until the last step or a signal. Only rank 0 writes the folder."""

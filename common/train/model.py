@@ -63,6 +63,10 @@ class Trainable(nn.Module):
         """Return the FLOPs of training on one token, where they are known."""
         return None
 
+    def width(self) -> int:
+        """Return the size of a token's embedding, or 0 if the model has none."""
+        return next((m.embedding_dim for m in self.modules() if isinstance(m, nn.Embedding)), 0)
+
     def repeated_blocks(self) -> list[nn.Module]:
         """Return the modules to compile and to shard one by one."""
         return []

@@ -8,6 +8,7 @@ from torch import Tensor
 from transformers import Cache, DynamicCache, GenerationConfig, GenerationMixin, PreTrainedModel
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
+from common.base.products import fast_products
 from common.errors import UserError
 from mone.model.answering import answer_tokens, with_answers
 from mone.model.network import MoNe, State
@@ -70,14 +71,15 @@ class Attached(PreTrainedModel, GenerationMixin):
             options |= {"attachments": self.attachments, "words": words}
         if self.answers and text is None and cache is not None and cache.get_seq_length():
             raise UserError("Slots read the whole question.", "With a cache, pass it as `text`.")
-        output = self.backbone(
-            input_ids,
-            attention_mask,
-            position_ids=position_ids + self.first,
-            cache=cache,
-            logits_to_keep=logits_to_keep,
-            **options,
-        )
+        with fast_products(input_ids.device, input_ids.numel(), self.config.hidden_size):
+            output = self.backbone(
+                input_ids,
+                attention_mask,
+                position_ids=position_ids + self.first,
+                cache=cache,
+                logits_to_keep=logits_to_keep,
+                **options,
+            )
         if self.answers:
             text = input_ids if text is None else text
             real = torch.ones_like(text) if real is None else real

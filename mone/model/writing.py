@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from common.base.device import mixed_precision
+from common.base.products import fast_products
 from common.data.batches import NO_TOKEN
 from common.errors import first_line
 from mone.model.network import MoNe, State
@@ -58,7 +59,7 @@ class Writer:
         self, state: State, streams: Sequence[Iterator[int]], place: Place
     ) -> tuple[State, list[int]]:
         model = self.model
-        device = model.backbone.device
+        device, hidden = model.backbone.device, model.backbone.config.hidden_size
         segments = max(1, TOKENS_AT_ONCE // (model.settings.segment * len(streams)))
         width = segments * model.settings.segment
         lengths = [0] * len(streams)
@@ -73,7 +74,8 @@ class Writer:
                 state = self._replayed(state, context, lead)
             else:
                 here = Place(place.tokens + piece * width, place.segments + piece * segments, lead)
-                with mixed_precision(device):
+                at_once = len(rows) * min(longest, model.settings.segment)
+                with mixed_precision(device), fast_products(device, at_once, hidden):
                     state = model.write(state, context, here)
             lead = torch.cat([lead, context], 1)[:, longest:]
             lengths = [length + len(row) for length, row in zip(lengths, rows, strict=True)]
