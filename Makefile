@@ -10,7 +10,8 @@ SETUP := pyproject.toml constraints.txt
 FOR_GPU := $(if $(filter 1,$(CUDA)),true,nvidia-smi > /dev/null 2>&1)
 HAS_CUDA := $(BIN)/python -c 'import sys, torch; sys.exit(torch.version.cuda is None)'
 
-.PHONY: demo demo-proteus demo-mone test test-slow test-gpu test-cluster lint docs bench install
+.PHONY: demo demo-proteus demo-mone lint docs bench install
+.PHONY: test test-cpu test-interpreted test-slow test-gpu test-cluster
 
 DEMO := runs/quickstart
 DEMO_EVAL := eval run=$(DEMO)/mone eval.tasks=niah_single_2 'eval.lengths=[136,1088,4352]' \
@@ -33,9 +34,13 @@ demo-mone:
 	$(BIN)/mone $(DEMO_EVAL) method=icl
 	$(BIN)/mone report $(DEMO)/mone
 
-test: .venv/.dev .venv/flash-attn
+test: test-cpu test-interpreted
+
+test-cpu: .venv/.dev .venv/flash-attn
 	$(BIN)/pytest $(ON_ALL_CORES)
-	TRITON_INTERPRET=1 $(BIN)/$(KERNEL_TESTS) $(ON_ALL_CORES)
+
+test-interpreted: .venv/.dev
+	TRITON_INTERPRET=1 $(BIN)/$(KERNEL_TESTS)
 
 test-slow: .venv/.dev
 	$(BIN)/pytest -m slow

@@ -51,6 +51,7 @@ SMALLER = {
     r"^mone train .*init_from": "trainer.max_steps=1",
     r" eval ": "eval.samples=2",
     r" eval .*eval.lengths=\[?(2048|4096|8192|32768|131072|512,|256,)": "eval.lengths=1024",
+    r"^mone eval .*haystack=": "data.max_new_tokens=8",
     r"eval=serving": "eval.lengths=136 eval.questions=[1,2]",
     r" hf=distilbert": "hf=my-llama",
     r" hf=Qwen": "hf=small-qwen",

@@ -25,6 +25,8 @@ def test_a_sweep_is_trained_evaluated_and_read_with_no_subprocess(
     assert runs == [tmp_path / "schedule.blocks=1", tmp_path / "schedule.blocks=4"]
     for run in runs:
         assert proteus.run("eval", f"run={run}", "eval=perplexity", "eval.samples=2") == [run]
+    on_many = ("trainer=ddp", "trainer.devices=8", "data.batch_size=8", "dry_run=true")
+    proteus.run(*micro, "-m", *on_many, "seed=0,1", f"out={tmp_path / 'planned'}")
     frame = proteus.results(tmp_path)
     bits = frame[frame.metric == "bits_per_byte"].set_index("schedule.blocks").value
     assert sorted(bits.index) == [1, 4] and bits[1] != bits[4] and (bits > 1).all()

@@ -13,6 +13,7 @@ from common.base.device import full_precision
 
 # oneDNN takes about 10 µs longer to start a product, and 0.5 ms to compile each new shape.
 LEAST_MULTIPLY_ADDS = 2**24
+_ONEDNN = torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
 
 
 def fast_products(device: torch.device, tokens: int, width: int) -> AbstractContextManager[object]:
@@ -20,18 +21,18 @@ def fast_products(device: torch.device, tokens: int, width: int) -> AbstractCont
     if device.type != "cpu" or torch.compiler.is_compiling():
         return nullcontext()
     is_large = tokens * width**2 >= LEAST_MULTIPLY_ADDS
-    is_unset = is_large and torch.backends.mkldnn.matmul.fp32_precision == "none"
+    is_unset = is_large and _ONEDNN.fp32_precision == "none"
     return _through_onednn() if is_unset and _gains_and_stays_exact() else nullcontext()
 
 
 @contextmanager
 def _through_onednn() -> Iterator[None]:
     """Allowing bfloat16 is torch's only switch for it. oneDNN rounds only on a CPU with AMX."""
-    torch.backends.mkldnn.matmul.fp32_precision = "bf16"
+    _ONEDNN.fp32_precision = "bf16"
     try:
         yield
     finally:
-        torch.backends.mkldnn.matmul.fp32_precision = "none"
+        _ONEDNN.fp32_precision = "none"
 
 
 @cache

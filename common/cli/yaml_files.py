@@ -5,7 +5,7 @@ import sys
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from copy import deepcopy
-from functools import lru_cache
+from functools import cache, lru_cache
 from pathlib import Path
 from typing import Any, cast
 
@@ -44,8 +44,9 @@ class YamlFiles:
         self.folders = schema.folders()
         self.groups = schema.groups()
         self._declared = {key.name for key in schema.all_keys()} - self.groups.keys()
-        self._by_groups: dict[tuple[str, ...], Values] = {}
+        self._by_groups = _shipped(schema.yaml_file, *self.folders)
         if config_dir is not None:
+            self._by_groups = {}  # a user may edit these files between two calls
             self._add_folder(config_dir)
 
     def _add_folder(self, config_dir: str) -> None:
@@ -64,13 +65,17 @@ class YamlFiles:
         groups = tuple(each for each in overrides if each.partition("=")[0] in self.groups)
         others = [each for each in overrides if each not in groups]
         # Hydra takes a tenth of a second, and a sweep's jobs mostly differ in plain values alone.
-        if start is None and all(each.partition("=")[0] in self._declared for each in others):
-            if groups not in self._by_groups:
-                self._by_groups[groups] = self._with_hydra(groups)
-            composed = deepcopy(self._by_groups[groups])
+        are_declared = all(each.partition("=")[0] in self._declared for each in others)
+        if are_declared and (start is None or not groups):
+            composed = deepcopy(self._of_groups(groups) if start is None else start)
             if all(self._set_plain(composed, each) for each in others):
                 return composed
         return self._with_hydra(overrides, start)
+
+    def _of_groups(self, groups: tuple[str, ...]) -> Values:
+        if groups not in self._by_groups:
+            self._by_groups[groups] = self._with_hydra(groups)
+        return self._by_groups[groups]
 
     def _set_plain(self, composed: Values, override: str) -> bool:
         """Apply an override, unless it sweeps or concerns a whole section. Say whether it did."""
@@ -182,6 +187,12 @@ class YamlFiles:
             groups = [override for override in overrides if override.partition("=")[0] in others]
             return unknown_key(self.schema, found[1], self.compose(groups, start))
         return UserError(f"The config cannot be composed: {parse_fault(error)}.", "See --help.")
+
+
+@cache
+def _shipped(*files: str | Path | None) -> dict[tuple[str, ...], Values]:
+    """What has been composed from these files of ours, by the chosen groups."""
+    return {}
 
 
 @lru_cache(maxsize=1024)

@@ -195,6 +195,11 @@ class TrainingConfig(Estimated):
         return self.checkpointing is not False
 
     @property
+    def is_on_one_device(self) -> bool:
+        """A dry run starts no ranks, whatever the trainer that it estimates for."""
+        return self.dry_run or self.trainer.is_single
+
+    @property
     def has_auto_sizing(self) -> bool:
         return "auto" in (self.checkpointing, self.data.micro_batch_limit)
 

@@ -5,7 +5,7 @@ import json
 from bisect import bisect_left
 from collections.abc import Iterable, Iterator
 from copy import copy
-from functools import cached_property
+from functools import cached_property, lru_cache
 from itertools import chain
 from pathlib import Path
 from typing import NamedTuple, cast
@@ -62,8 +62,7 @@ class Tokenizer:
         self.end_id: int = vocabulary[self.end_token]
         self.vocab_size: int = max(vocabulary.values()) + 1
         self.dtype = np.dtype("<u2" if self.vocab_size <= 2**16 else "<u4")
-        definition = json.dumps([json.loads(self.backend.to_str()), self.end_id], sort_keys=True)
-        self.fingerprint = hashlib.sha256(definition.encode()).hexdigest()
+        self.fingerprint = _fingerprint(self.backend.to_str(), self.end_id)
 
     def __setstate__(self, state: dict[str, object]) -> None:
         vars(self).update(state)
@@ -248,6 +247,12 @@ def load_saved(folder: Path) -> PreTrainedTokenizerFast:
             f"The tokenizer in {folder} is missing or damaged: {first_line(error)}.",
             "Copy the folder again.",
         ) from None
+
+
+@lru_cache(maxsize=4)  # a command opens one tokenizer several times, and this takes 0.2 s
+def _fingerprint(definition: str, end_id: int) -> str:
+    ordered = json.dumps([json.loads(definition), end_id], sort_keys=True)
+    return hashlib.sha256(ordered.encode()).hexdigest()
 
 
 def _start(tokenizer: PreTrainedTokenizerFast) -> tuple[int, ...]:

@@ -18,6 +18,12 @@ def inverse_root(moment: Tensor, ridge: float = RIDGE) -> Tensor:
     return vectors * (values.clamp(min=0) + ridge * values.mean()).rsqrt() @ vectors.T
 
 
+def _solve(moment: Tensor, target: Tensor, ridge: float) -> Tensor:
+    """Like applying `inverse_root` twice, without the eigenvectors, which cost ten times more."""
+    damped = moment + ridge * moment.diag().mean() * torch.eye(len(moment)).to(moment)
+    return torch.linalg.solve(damped, target)
+
+
 def orthogonal(rows: int, columns: int) -> Tensor:
     return nn.init.orthogonal_(torch.empty(rows, columns, dtype=torch.float64))
 
@@ -32,8 +38,8 @@ def centred(code: Tensor, x: Tensor) -> Tensor:
     An adapter has no bias to subtract the mean with, so the input's best constant stands in.
     """
     x = x.double()
-    root = inverse_root(x.T @ x / len(x), 1e-3)
-    return code - (code @ x.mean(0)).outer(root @ root @ x.mean(0))
+    mean = x.mean(0)
+    return code - (code @ mean).outer(_solve(x.T @ x / len(x), mean, 1e-3))
 
 
 def classifier(wanted: Tensor, others: Tensor) -> Tensor:
@@ -46,8 +52,8 @@ def classifier(wanted: Tensor, others: Tensor) -> Tensor:
     missed, weight = typical, 1.0
     weights = wanted.new_zeros(wanted.shape[1])
     for step in range(NEWTON_STEPS):  # least squares, over the others that are still too high
-        root = inverse_root((fixed + weight * missed.T @ missed).double(), 1e-5)
-        best = root @ root @ (wanted.sum(0) - weight * missed.sum(0)).double()
+        moment, target = fixed + weight * missed.T @ missed, wanted.sum(0) - weight * missed.sum(0)
+        best = _solve(moment.double(), target.double(), 1e-5)
         weights = weights.lerp(best.to(weights), 1.0 if step < FULL_STEPS else 0.5)
         scores = torch.cat([x.float() @ weights[:-1] for x in others.split(ROWS_AT_ONCE)])
         too_high = (scores + weights[-1] > -1).nonzero()[:, 0]
@@ -76,8 +82,8 @@ def principal_components(covariance: Tensor, most: int) -> tuple[Tensor, Tensor]
 
 def canonical_codes(written: Tensor, asking: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """Return the maps [hidden, hidden] under which both [N, hidden] correlate, and how strongly."""
-    written, asking = (x.double() - x.double().mean(0) for x in (written, asking))
-    of_written, of_asking = (inverse_root(x.T.cov()) for x in (written, asking))
-    cross = of_written @ written.T @ asking @ of_asking / len(written)
+    written, asking = (x - x.mean(0, dtype=torch.float64) for x in (written, asking))
+    of_written, of_asking = (inverse_root(x.T @ x / (len(x) - 1)) for x in (written, asking))
+    cross = of_written @ (written.T @ asking) @ of_asking / len(written)
     left, correlations, right = torch.linalg.svd(cross)
     return left.T @ of_written, right @ of_asking, correlations
