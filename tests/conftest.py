@@ -14,6 +14,11 @@ from proteus.cli import main
 from tests.helpers import documents, write_jsonl
 
 
+def pytest_collection_modifyitems(items):
+    """A test of minutes goes first, or the other workers end up waiting for it."""
+    items.sort(key=lambda item: item.get_closest_marker("first") is None)
+
+
 class Result(NamedTuple):
     status: int
     out: str

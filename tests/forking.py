@@ -1,5 +1,6 @@
 """Commands in real processes, without paying for the imports each time."""
 
+import gc
 import multiprocessing
 import os
 import socket
@@ -53,6 +54,7 @@ def free_port():
 def _run(program, arguments, log, environment, before):
     import torch
 
+    gc.freeze()  # as a command does after its imports; a collection would copy every page
     os.environ.update(environment)
     torch.set_num_threads(1)
     with open(log, "a") as file:  # noqa: PTH123

@@ -61,6 +61,7 @@ def largest_share(weights):
     return (energy[..., 0] / energy.sum(-1)).max().item()
 
 
+@pytest.mark.first
 @pytest.mark.parametrize(
     "backbone", [SMOLLM2, pytest.param(SMOLLM2.replace("135", "360"), marks=pytest.mark.slow)]
 )

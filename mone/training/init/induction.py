@@ -31,6 +31,7 @@ from mone.training.init.layers import Activations, Layer, layers_on_text
 from mone.training.init.linalg import (
     canonical_codes,
     centred,
+    covariance,
     inverse_root,
     orthogonal,
     principal_components,
@@ -100,9 +101,9 @@ def start_memory(
 
 def _principal_code(frozen: Attention, text: Tensor, most: int) -> tuple[Tensor, Tensor]:
     """Return the maps to and from the principal components of the attention's values."""
-    x = text.flatten(0, 1).double()
+    x = text.flatten(0, 1)
     weight = frozen.v_proj.weight.double()
-    directions, deviations = principal_components(weight @ x.T.cov() @ weight.T, most)
+    directions, deviations = principal_components(weight @ covariance(x) @ weight.T, most)
     return centred(directions.T @ weight / deviations[:, None], x), directions * deviations
 
 
@@ -137,7 +138,7 @@ def _start_addresses(layer: Layer, pairs: Pairs, channels: Tensor, code_size: fl
         size = dominant_size(frozen, name, seen)
         set_adapter(memory.own, name, code_size * code, size / code_size * spread)
         # Half a deviation above zero, the SiLU passes most of the code.
-        shift = size * (spread.norm(dim=1) / 2 - spread @ code @ x.double().mean(0))
+        shift = size * (spread.norm(dim=1) / 2 - spread @ code @ x.mean(0, dtype=torch.float64))
         getattr(memory, f"{side}_shift").copy_(shift)
 
 

@@ -4,6 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from common.base.device import full_precision
 from mone.model.adapters import Adapters
 
 RIDGE = 1e-2  # of the mean eigenvalue
@@ -32,14 +33,22 @@ def rms(x: Tensor) -> float:
     return float(x.square().mean().sqrt())
 
 
+def covariance(x: Tensor, y: Tensor | None = None, correction: int = 1) -> Tensor:
+    """Of x [N, hidden] with y, or with itself. Once centred, float32 sums are exact enough."""
+    x = x.float() - x.float().mean(0)
+    y = x if y is None else y.float() - y.float().mean(0)
+    with full_precision(x.device):
+        return (x.T @ y).double() / (len(x) - correction)
+
+
 def centred(code: Tensor, x: Tensor) -> Tensor:
     """Give the linear map `code` a mean of zero on x [N, hidden].
 
     An adapter has no bias to subtract the mean with, so the input's best constant stands in.
     """
-    x = x.double()
-    mean = x.mean(0)
-    return code - (code @ mean).outer(_solve(x.T @ x / len(x), mean, 1e-3))
+    mean = x.mean(0, dtype=torch.float64)
+    moment = covariance(x, correction=0) + mean.outer(mean)
+    return code - (code @ mean).outer(_solve(moment, mean, 1e-3))
 
 
 def classifier(wanted: Tensor, others: Tensor) -> Tensor:
@@ -73,17 +82,16 @@ def set_adapter(adapters: Adapters, name: str, down: Tensor, up: Tensor) -> None
     adapters.up[name].weight[:, :rank] = up[:, :rank] / adapters.scale
 
 
-def principal_components(covariance: Tensor, most: int) -> tuple[Tensor, Tensor]:
+def principal_components(moment: Tensor, most: int) -> tuple[Tensor, Tensor]:
     """Return at most `most` principal directions and their deviations, the largest last."""
-    variances, directions = torch.linalg.eigh(covariance)
+    variances, directions = torch.linalg.eigh(moment)
     floor = 1e-6 * float(variances[-1])
     return directions[:, -most:], variances[-most:].clamp(min=floor).sqrt()
 
 
 def canonical_codes(written: Tensor, asking: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """Return the maps [hidden, hidden] under which both [N, hidden] correlate, and how strongly."""
-    written, asking = (x - x.mean(0, dtype=torch.float64) for x in (written, asking))
-    of_written, of_asking = (inverse_root(x.T @ x / (len(x) - 1)) for x in (written, asking))
-    cross = of_written @ (written.T @ asking) @ of_asking / len(written)
+    of_written, of_asking = (inverse_root(covariance(x)) for x in (written, asking))
+    cross = of_written @ covariance(written, asking, correction=0) @ of_asking
     left, correlations, right = torch.linalg.svd(cross)
     return left.T @ of_written, right @ of_asking, correlations
