@@ -14,8 +14,6 @@ HAS_CUDA := $(BIN)/python -c 'import sys, torch; sys.exit(torch.version.cuda is 
 .PHONY: test test-cpu test-interpreted test-slow test-gpu test-cluster
 
 DEMO := runs/quickstart
-DEMO_EVAL := eval run=$(DEMO)/mone eval.tasks=niah_single_2 'eval.lengths=[136,1088,4352]' \
-	eval.samples=20
 
 # The two methods train side by side, on one core each.
 demo: .venv/.base
@@ -30,8 +28,8 @@ demo-proteus:
 
 demo-mone:
 	$(BIN)/mone train recipe=demo out=$(DEMO)/mone
-	$(BIN)/mone $(DEMO_EVAL) eval.controls=true
-	$(BIN)/mone $(DEMO_EVAL) method=icl
+	$(BIN)/mone eval -m run=$(DEMO)/mone method=mone,icl eval.controls=true \
+		eval.tasks=niah_single_2 'eval.lengths=[136,1088,4352]' eval.samples=20
 	$(BIN)/mone report $(DEMO)/mone
 
 test: test-cpu test-interpreted

@@ -9,6 +9,8 @@ import torch
 from huggingface_hub import constants
 
 import mone
+from common.base.device import keep_freed_memory
+from common.base.products import fast_products
 from mone.cli import main as mone_main
 from proteus.cli import main
 from tests.helpers import documents, write_jsonl
@@ -35,7 +37,15 @@ def _isolated(tmp_path_factory, pytestconfig):
     os.environ["HF_MODULES_CACHE"] = str(folder / "modules")
     os.environ["OMP_NUM_THREADS"] = "1"
     torch.set_num_threads(1)
+    keep_freed_memory()  # as a command does
     gc.freeze()  # or each full collection goes through all that the libraries have imported
+
+
+@pytest.fixture
+def loops_products():
+    """Multiply as the training loop does for a pretrained backbone."""
+    with fast_products(torch.device("cpu"), tokens=2048, width=576):
+        yield
 
 
 @pytest.fixture

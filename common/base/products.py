@@ -8,11 +8,14 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cache
 
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from common.base.device import full_precision
 
 # oneDNN takes about 10 µs longer to start a product, and 0.5 ms to compile each new shape.
 LEAST_MULTIPLY_ADDS = 2**24
+# Fused attention cuts a short sequence into products so small that starting them takes longest.
+LONGEST_UNFUSED = 256
 _ONEDNN = torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
 
 
@@ -23,6 +26,15 @@ def fast_products(device: torch.device, tokens: int, width: int) -> AbstractCont
     is_large = tokens * width**2 >= LEAST_MULTIPLY_ADDS
     is_unset = is_large and _ONEDNN.fp32_precision == "none"
     return _through_onednn() if is_unset and _gains_and_stays_exact() else nullcontext()
+
+
+@contextmanager
+def fast_training(device: torch.device, rows: int, length: int, width: int) -> Iterator[None]:
+    """Like `fast_products`, for a process that runs no sequence longer than `length` meanwhile."""
+    with fast_products(device, rows * length, width):
+        is_short = length <= LONGEST_UNFUSED and _ONEDNN.fp32_precision == "bf16"
+        with sdpa_kernel(SDPBackend.MATH) if is_short and device.type == "cpu" else nullcontext():
+            yield
 
 
 @contextmanager

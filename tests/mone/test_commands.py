@@ -69,16 +69,11 @@ def test_two_processes_give_the_loss_of_one(quick, mone_run, tmp_path):
         assert ours[key] == pytest.approx(expected[key], abs=1e-4)
 
 
-@pytest.mark.parametrize(
-    "saved",
-    [TEXT.encode(), TEXT.encode("utf-8-sig"), TEXT.replace("\n", "\r\n").encode("utf-16")],
-    ids=["clean", "bom", "crlf-utf16"],
-)
-def test_a_streamed_file_gives_the_memory_of_its_whole_text(reader, tmp_path, saved):
-    (tmp_path / "a.txt").write_bytes(saved)
-    assert_same(
-        reader.write_file(tmp_path / "a.txt"), reader.write_tokens([reader.tokenizer.encode(TEXT)])
-    )
+def test_a_streamed_file_gives_the_memory_of_its_whole_text(reader, tmp_path):
+    whole = reader.write_tokens([reader.tokenizer.encode(TEXT)])
+    for encoding, newline in (("utf-8", "\n"), ("utf-8-sig", "\n"), ("utf-16", "\r\n")):
+        (tmp_path / "a.txt").write_text(TEXT, encoding, newline=newline)
+        assert_same(reader.write_file(tmp_path / "a.txt"), whole)
 
 
 def test_two_writes_cut_at_a_segments_end_equal_one(reader):

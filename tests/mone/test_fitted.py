@@ -76,6 +76,7 @@ def test_the_classifier_keeps_spread_out_others_below_zero():
     assert of_wanted.min() > 0 > of_others.max()
 
 
+@pytest.mark.usefixtures("loops_products")
 def test_fitted_reads_are_as_strong_after_a_long_text_and_speak_only_in_an_answer(
     tmp_path, monkeypatch
 ):

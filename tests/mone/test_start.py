@@ -5,7 +5,6 @@ import torch
 import torch.nn.functional as F
 
 from common.base.loss import IGNORED
-from common.base.products import fast_products
 from common.config.catalog import CONFIGS
 from common.data.batches import Batches
 from common.tasks.building import build_task_source
@@ -22,12 +21,7 @@ RECIPES = sorted(path.stem for path in (CONFIGS / "mone/recipe").glob("*.yaml"))
 # On this backbone, `calibrated` is `cpu-ruler-aided`.
 ELSEWHERE = ("paper", "demo", "tiny", "tiny-paper", "calibrated")
 OTHERS = [name for name in RECIPES if name not in ELSEWHERE]
-
-
-@pytest.fixture(autouse=True)
-def _with_the_loops_products():
-    with fast_products(torch.device("cpu"), tokens=2048, width=576):
-        yield
+pytestmark = pytest.mark.usefixtures("loops_products")
 
 
 def started(tmp_path, backbone, *keys):

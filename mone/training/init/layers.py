@@ -16,6 +16,7 @@ from mone.model.network import Streams
 from mone.training.init.examples import Examples
 
 TOKENS, FIRST_TOKENS = 8192, 512
+TOKENS_AT_ONCE = 1024  # whose activations stay in a CPU's cache
 SHORTEST_ROW, LONGEST_ROW = 16, 512
 
 
@@ -74,7 +75,11 @@ def _text_of(sample: Sample) -> list[int]:
 def bare_inputs(model: FastMoNe, tokens: Tensor) -> Iterator[Tensor]:
     """Yield each memory's normed input in turn, as the bare backbone runs on `tokens` [B, T]."""
     positions = torch.arange(tokens.shape[1])[None]
-    streams: Streams = {}
+    pieces = tokens.split(max(1, TOKENS_AT_ONCE // tokens.shape[1]))
+    streams: list[Streams] = [{} for _ in pieces]
     for index in model.layers:
-        streams = {index: model.run_layers(tokens, positions, {}, index, streams)[index]}
-        yield model.normed(index, streams[index])
+        streams = [
+            {index: model.run_layers(piece, positions, {}, index, known)[index]}
+            for piece, known in zip(pieces, streams, strict=True)
+        ]
+        yield model.normed(index, torch.cat([each[index] for each in streams]))

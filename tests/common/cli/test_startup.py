@@ -18,7 +18,7 @@ from common.train.loop import Training
 from mone.schema.training import TrainConfig as MoneConfig
 from proteus.cli import main
 from proteus.schema.training import TrainConfig
-from tests.helpers import ROOT, python, weights
+from tests.helpers import ROOT, composer, python, weights
 
 forks = pytest.mark.skipif(not can_fork(), reason="each job starts a new process here")
 
@@ -53,6 +53,16 @@ def test_plain_values_are_set_as_hydra_sets_them(schema, overrides):
     assert files.compose(overrides) == files._with_hydra(overrides)
     assert tuple(groups) in files._by_groups
     assert files.compose(groups) == files._with_hydra(groups)  # nothing is left of those values
+    saved, plain = files.compose(groups), [each for each in overrides if each not in groups]
+    assert files.compose(plain, saved) == files._with_hydra(plain, saved)
+    assert saved == YamlFiles(schema).compose(groups) == files._with_hydra(groups)
+
+
+def test_a_users_file_that_is_edited_is_read_again(tmp_path):
+    (tmp_path / "recipe").mkdir()
+    for seed in (1, 2):
+        (tmp_path / "recipe/mine.yaml").write_text(f"# @package _global_\nseed: {seed}")
+        assert composer("proteus", tmp_path).load(["recipe=mine"]).seed == seed
 
 
 @forks
