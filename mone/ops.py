@@ -25,7 +25,7 @@ def read(weights: Tensor, q: Tensor) -> Tensor:
     dtype = torch.promote_types(q.dtype, torch.float32)
     with without_autocast(q):
         w_in, w_gate, w_out = weights.to(dtype).unbind(2)
-        x = q.to(dtype).transpose(1, 2)
+        x = _by_head(q, dtype)
         return ((F.silu(x @ w_in.mT) * (x @ w_gate.mT)) @ w_out.mT).transpose(1, 2).to(q.dtype)
 
 
@@ -52,7 +52,7 @@ def write(
     with without_autocast(k):
         weights = weights.to(dtype)
         w_in, w_gate, w_out = weights.unbind(2)
-        k, v, rates = (x.to(dtype).transpose(1, 2) for x in (k, v, rates))  # [B, H, T, ...]
+        k, v, rates = (_by_head(x, dtype) for x in (k, v, rates))
         rate_in, rate_gate, rate_out = rates.split(1, -1)
         a, b, z = k @ w_in.mT, k @ w_gate.mT, v @ w_out
         gate = a.sigmoid()
@@ -72,6 +72,11 @@ def write(
                 scale = torch.cat([scale[:, :, :2], torch.ones_like(scale[:, :, 2:])], 2)
             updated = updated * scale
         return updated, velocity
+
+
+def _by_head(x: Tensor, dtype: torch.dtype) -> Tensor:
+    """Return [B, H, T, ...], laid out so, or each product with it would make its own copy."""
+    return x.to(dtype).transpose(1, 2).contiguous()
 
 
 def _require_shapes(**tensors: Tensor) -> None:

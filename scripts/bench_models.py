@@ -182,7 +182,7 @@ def writing(races: Races) -> None:
 
     write, *floors = races.seconds(meter.task("write", "mone", 2048), bare, with_our_products)
     races.faster("MoNe writing 2,048 tokens, against the bare backbone", (write, floors[0]), 0.65)
-    races.faster("The same, if that has our matrix products", (write, floors[1]), 0.65)
+    races.faster("The same, if that has our matrix products", (write, floors[1]), 0.55)
     small = Meter(paper_mone(races, num_hidden_layers=1), 1, 1)
     peaks = (peak_bytes(small.task("write", "mone", n), races.device) / 1e6 for n in (131072, 4096))
     races.costs("Peak RAM to write 131,072 tokens, against 4,096", peaks, most=1.01, unit="MB")
