@@ -8,7 +8,7 @@ import torch
 
 from common.base.device import choose_device
 from common.base.measure import peak_bytes, race
-from common.base.products import fast_products, fast_training
+from common.base.products import fast_attention, fast_products
 from common.base.terminal import quantity
 from common.config.training import BenchConfig, TrainingConfig
 from common.train import hardware
@@ -75,10 +75,10 @@ def training_step(
     """Return one step of a bare loop over a `Trainable`, with `tokens` as their own targets."""
     optimizer = build_optimizer(config.optimizer, model.train())
     parameters, width = list(model.parameters()), model.width()
-    length = max(each.shape[1] for each in (tokens, *context))
+    count = max(each.numel() for each in (tokens, *context))
 
     def step() -> None:
-        with fast_training(tokens.device, len(tokens), length, width):
+        with fast_products(tokens.device, count, width), fast_attention(tokens, *context):
             with autocast():
                 loss = model.score(tokens, tokens, *context).loss / tokens.numel()
             loss.backward()

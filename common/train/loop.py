@@ -18,7 +18,7 @@ from common.base.atomic import error_number, keep_others, written_aside
 from common.base.checksums import add_checksums, has_damaged_weights
 from common.base.device import gpu_memory, naming_lost_ranks
 from common.base.launch import has_outside_launcher
-from common.base.products import fast_training
+from common.base.products import fast_products
 from common.data.batches import Batches
 from common.errors import RunFailedError, RunStoppedError, first_line
 from common.runs import resuming
@@ -60,7 +60,7 @@ def train(hooks: ModelHooks[Config, Model], alone: bool = False) -> dict[str, fl
                 # Another launch may have used the folder while this one prepared its data.
                 resuming.require_own_folder(hooks.config)
                 if not _is_complete(run):
-                    with training.fast_kernels():
+                    with training.fast_products():
                         training.fit()
     elif is_first and not alone:
         print(f"{run.path} is finished, so nothing is trained or read again.", file=sys.stderr)
@@ -110,9 +110,9 @@ class Training(Generic[Config, Model]):
         if self.trainer.is_global_zero:
             self.batches.source.print_plan(config.samples)
 
-    def fast_kernels(self) -> AbstractContextManager[object]:
-        rows, length = self.batches.micro_batch_size, self.batches.source.context
-        return fast_training(self.trainer.strategy.root_device, rows, length, self.width)
+    def fast_products(self) -> AbstractContextManager[object]:
+        tokens = self.batches.micro_batch_size * self.batches.source.context
+        return fast_products(self.trainer.strategy.root_device, tokens, self.width)
 
     def fit(self) -> None:
         """Train until the last step or a signal. Only rank 0 writes the folder."""

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import lightning as L
@@ -14,6 +15,7 @@ from common.base.device import gpu_memory, memory_of
 from common.base.files import require_format
 from common.base.launch import from_first_rank
 from common.base.loss import IGNORED
+from common.base.products import fast_attention
 from common.config.training import TrainingConfig
 from common.data.batches import Batch, Batches
 from common.data.prefetch import built_ahead
@@ -123,13 +125,19 @@ class TrainingModule(L.LightningModule):
         return self.start.ramp.limit(rate, step) if self.start.ramp else rate
 
     def training_step(self, batch: Batch) -> Tensor:
-        score = self.model.score(*batch.tensors, **batch.arguments or {})
+        self.attention = partial(fast_attention, *batch.tensors)
+        with self.attention():
+            score = self.model.score(*batch.tensors, **batch.arguments or {})
         count = max(1, batch.step_targets)
         self.loss_share += score.loss.detach() / count
         self.tokens_share += self.batch_tokens
         objective = score.loss if score.penalty is None else score.loss + score.penalty
         # Lightning averages over micro-batches and ranks, and these shares should add up.
         return objective / count * (self.batches.accumulation * self.batches.world_size)
+
+    def backward(self, loss: Tensor, *args: Any, **kwargs: Any) -> None:
+        with self.attention():  # a block that is recomputed must keep the same tensors
+            super().backward(loss, *args, **kwargs)
 
     def configure_gradient_clipping(
         self, optimizer: torch.optim.Optimizer, *_: object, **__: object

@@ -71,13 +71,17 @@ class Attached(PreTrainedModel, GenerationMixin):
             options |= {"attachments": self.attachments, "words": words}
         if self.answers and text is None and cache is not None and cache.get_seq_length():
             raise UserError("Slots read the whole question.", "With a cache, pass it as `text`.")
+        kept: Tensor | int = logits_to_keep
+        if 0 < logits_to_keep < (length := input_ids.shape[1]):
+            # A slice is not contiguous, and the head would be read or copied once for each row.
+            kept = torch.arange(length - logits_to_keep, length, device=input_ids.device)
         with fast_products(input_ids.device, input_ids.numel(), self.config.hidden_size):
             output = self.backbone(
                 input_ids,
                 attention_mask,
                 position_ids=position_ids + self.first,
                 cache=cache,
-                logits_to_keep=logits_to_keep,
+                logits_to_keep=kept,
                 **options,
             )
         if self.answers:
