@@ -129,7 +129,8 @@ class Training(Generic[Config, Model]):
             while self.run.is_locked():
                 time.sleep(0.2)
             # Each of a launcher's ranks runs the whole sweep, so all must agree on a job's outcome.
-            if has_outside_launcher() and (record := self.run.record())["status"] == "failed":
+            # A pilot's rank 0 may have deleted the folder by now.
+            if has_outside_launcher() and (record := self.run.record()).get("status") == "failed":
                 raise RunFailedError(record["error"])
             return
 

@@ -1,6 +1,7 @@
 """Real processes over gloo."""
 
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -168,6 +169,28 @@ def test_no_rank_ends_before_the_model_is_written(command_of, tmp_path):
 def _save_models_slowly():
     save = Training._save_model
     Training._save_model = lambda *arguments: time.sleep(2) or save(*arguments)
+
+
+def test_a_late_rank_ends_well_if_a_pilot_has_deleted_the_run(command_of, tmp_path):
+    program, arguments = command_of("comba")
+    out, log = tmp_path / "run", tmp_path / "log"
+    arguments += ("trainer=ddp", *TWO, f"out={out}")
+    finish(start_ranks(program, arguments, log, before=_delete_a_run_once_it_is_free), log)
+    assert not out.exists()
+
+
+def _delete_a_run_once_it_is_free():
+    is_locked = RunFolder.is_locked
+
+    def until_deleted(run):
+        if os.environ["SLURM_PROCID"] == "0" or not run.is_finished():
+            return is_locked(run)
+        wait_for(lambda: not is_locked(run))
+        time.sleep(0.5)  # rank 0 reads its last metrics
+        shutil.rmtree(run.path)
+        return False
+
+    RunFolder.is_locked = until_deleted
 
 
 def test_a_rank_whose_peer_is_killed_names_the_cause(micro, tmp_path):
