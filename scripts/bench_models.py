@@ -3,11 +3,13 @@
 Size `tiny` in float32; on a GPU, bfloat16. Exits 1 if a ratio is outside its bound.
 """
 
+import math
 import sys
 import tempfile
 from contextlib import redirect_stdout
 from functools import partial
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from racing import Races
@@ -94,6 +96,17 @@ def attention(races: Races) -> None:
 
     comba = step(races, "model=comba", "data.context=8192", "data.micro_batch_size=1")
     races.faster("A `comba` step at 8,192, against Llama's", races.seconds(comba, theirs), least=2)
+
+
+def products(races: Races) -> None:
+    """They differ only on an AMD CPU."""
+    by_mkl = patch("common.base.products.LEAST_MULTIPLY_ADDS", math.inf)
+    wide = ("size=125m", "model.num_hidden_layers=2", "tokenizer=bytes", "data.context=2048")
+    for size, *keys in (("size=tiny",), (*wide, "data.micro_batch_size=1")):
+        for name in ("titans", "comba") if not races.on_gpu else ():
+            call = step(races, size, *keys, f"model={name}")
+            times = races.seconds(call, by_mkl(call))
+            races.faster(f"A `{name}` step at `{size}`, against torch's own products", times, 0.9)
 
 
 def cores(races: Races) -> None:
@@ -215,7 +228,7 @@ def paper(races: Races) -> None:
 
 
 if __name__ == "__main__":
-    functions = [blocks, resets, attention, cores, loop, decode, decode_against_llama]
+    functions = [blocks, resets, attention, products, cores, loop, decode, decode_against_llama]
     functions += [writing, answering, paper]
     everything = {function.__name__: function for function in functions}
     races = Races(__doc__, list(everything), rounds=3)
