@@ -5,8 +5,6 @@ CPU_TORCH := $(shell grep '^torch==' constraints.txt)+cpu
 KERNEL_TESTS := pytest --confcutdir=tests/gpu tests/gpu
 AS_ROOT := $(if $(filter 0,$(shell id -u)),,sudo)
 ON_ALL_CORES := --numprocesses=auto --maxprocesses=8 --dist=worksteal
-# Beside the tests, a job takes the time that they spend waiting.
-IN_THE_GAPS := nice -n 19
 SETUP := pyproject.toml constraints.txt
 # CUDA=1 is for a login node, which has no GPU of its own.
 FOR_GPU := $(if $(filter 1,$(CUDA)),true,nvidia-smi > /dev/null 2>&1)
@@ -40,7 +38,7 @@ test-cpu: .venv/.dev .venv/flash-attn
 	$(BIN)/pytest $(ON_ALL_CORES)
 
 test-interpreted: .venv/.dev
-	TRITON_INTERPRET=1 $(IN_THE_GAPS) $(BIN)/$(KERNEL_TESTS)
+	TRITON_INTERPRET=1 $(BIN)/$(KERNEL_TESTS)
 
 test-slow: .venv/.dev
 	$(BIN)/pytest -m slow
@@ -58,7 +56,7 @@ test-cluster: .venv/.dev
 lint: .venv/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(IN_THE_GAPS) $(BIN)/mypy
+	$(BIN)/mypy
 	$(BIN)/lint-imports
 
 docs: .venv/.base
