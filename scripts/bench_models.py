@@ -100,10 +100,12 @@ def attention(races: Races) -> None:
 
 def products(races: Races) -> None:
     """They differ only on an AMD CPU."""
+    if races.on_gpu:
+        return
     by_mkl = patch("common.base.products.LEAST_MULTIPLY_ADDS", math.inf)
     wide = ("size=125m", "model.num_hidden_layers=2", "tokenizer=bytes", "data.context=2048")
     for size, *keys in (("size=tiny",), (*wide, "data.micro_batch_size=1")):
-        for name in ("titans", "comba") if not races.on_gpu else ():
+        for name in ("titans", "comba"):
             call = step(races, size, *keys, f"model={name}")
             times = races.seconds(call, by_mkl(call))
             races.faster(f"A `{name}` step at `{size}`, against torch's own products", times, 0.9)

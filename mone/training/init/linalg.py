@@ -20,7 +20,7 @@ def inverse_root(moment: Tensor, ridge: float = RIDGE) -> Tensor:
 
 
 def _solve(moment: Tensor, target: Tensor, ridge: float) -> Tensor:
-    """Like applying `inverse_root` twice, without the eigenvectors, which cost ten times more."""
+    """Like applying `inverse_root` twice, without the cost of the eigenvectors."""
     damped = moment + ridge * moment.diag().mean() * torch.eye(len(moment)).to(moment)
     return torch.linalg.solve(damped, target)
 
